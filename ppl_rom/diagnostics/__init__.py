@@ -1,0 +1,1 @@
+"""KL, variance and error figures, from arrays alone."""

@@ -1,0 +1,1 @@
+"""The InferenceData layout: the only package that writes or reads it."""

@@ -1,0 +1,36 @@
+"""The names that make up the InferenceData layout, shared by its writer and its readers.
+
+Groups (a flat tree):
+
+- ``posterior``, ``prior``: equally weighted draws, ``(chain, draw, [experiment], [time], ...)``.
+- ``particles``: the same dims plus `LOG_WEIGHTS` ``(chain, draw, [experiment])``, where weights are unequal.
+  Weights are normalised over all chains and draws of one experiment.
+- ``sample_stats``: `LOG_EVIDENCE` and other figures per experiment.
+- ``log_likelihood``: one variable per observed site, ``(chain, draw, <site>_point)``, observed points only.
+- ``observed_data``, ``constant_data``: the model's arguments, each stored once; see `ARGUMENT`.
+"""
+
+LAYOUT_VERSION = 1
+
+# Dimensions.
+CHAIN, DRAW, EXPERIMENT, TIME = "chain", "draw", "experiment", "time"
+PATH_TIME = "path_time"  # the scan axis with the first state in front: one longer than TIME
+
+# Attributes of groups.
+VERSION = "ppl_rom_layout"
+
+# Attributes of variables.
+TIME_DIM = "time_dim"  # the variable's time dimension, where it has one
+ARGUMENT = "argument"  # on data: the model's keyword argument that this variable holds
+STATIC = "static"  # on data: 1 where the argument was a plain Python number or string
+ROLE = "role"  # on draws: one of the three below
+PARAMETER = "parameter"  # sampled outside the scan
+STEP_LATENT = "step_latent"  # sampled at each step: a state or its noise
+DETERMINISTIC = "deterministic"
+
+# Variables.
+LOG_WEIGHTS = "log_weights"
+LOG_EVIDENCE = "log_marginal_likelihood"  # ([experiment]); NaN where it can't be estimated
+LOG_EVIDENCE_ERROR = "log_marginal_likelihood_se"  # its Monte Carlo standard error
+TOTAL_LOG_LIKELIHOOD = "total_log_likelihood"  # log p(y | draw), in sample_stats and in particles
+LENGTH = "n_steps"  # in constant_data, (experiment): steps that count, where lengths differ; NaN follows

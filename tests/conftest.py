@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import jax
+import matplotlib
+import pytest
+from hypothesis import settings
+
+matplotlib.use("Agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def _with_precision(x64):
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", x64)
+    yield "float64" if x64 else "float32"
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture
+def x64():
+    yield from _with_precision(True)
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+def precision(request):
+    yield from _with_precision(request.param)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data in ../shared/data is absent")
+    return folder
