@@ -1,0 +1,234 @@
+"""Rayleigh-Bénard convection in a periodic unit cell: setups i to v of Héas and Herzet, section 5.
+
+The state x = (b, τ) has dims (field, s1, s2). With ψ = Δ⁻¹b and v = (∂₂ψ, -∂₁ψ),
+
+    ∂b/∂t = -v·∇b + ρ Δb + ρ ν ∂₁τ
+    ∂τ/∂t = -v·∇τ + Δτ + ∂₁ψ
+
+by centred differences and Euler steps. The first state is a sum of 20 modes. The prior allows all of them, but
+the true system uses ten, and the sensors are blind to five.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import xarray as xr
+from numpyro.contrib.control_flow import scan
+
+Array = Any  # from NumPy or JAX: the physics runs on both
+
+N_MODES = 20
+TRUE_MODES = (0, 1, 2, 4, 8, 10, 11, 12, 14, 19)
+MAX_AMPLITUDE = 20.0
+SLICE_DIMENSION = 40
+SUB_STEPS = 5
+SENSORS_PER_SIDE = 16
+NOISE_TO_PEAK = 10 ** (-26 / 20)
+NOISE_FLOOR_TO_PEAK = 1e-4  # stands in for zero noise, which has no density
+STATE_DIMS = ("field", "s1", "s2")
+
+_SETUPS: dict[str, dict[str, Any]] = {
+    "i": {"experiments": 30, "length": 2, "noisy": False, "in_slice": False},
+    "ii": {"experiments": 30, "length": 2, "in_slice": False},
+    "iii": {"experiments": 30, "length": 2},
+    "iv": {"experiments": 10, "length": 5},
+    "v": {"experiments": 10, "length": 5, "prandtl": 0.03, "rayleigh_range": (30.0, 300.0)},
+}
+
+
+def setup(name: str, grid: tuple[int, int] = (32, 16)) -> "Convection":
+    """One of the paper's setups, "i" to "v", on a grid of s1 by s2 cells."""
+    if name not in _SETUPS:
+        raise ValueError(f"Unknown setup {name!r}: choose one of {', '.join(_SETUPS)}.")
+    return Convection(grid=grid, **_SETUPS[name])
+
+
+@dataclass(frozen=True)
+class Convection:
+    """A convection problem: `model` is the program with the rough prior, and `simulate` the true system."""
+
+    experiments: int
+    length: int
+    grid: tuple[int, int] = (32, 16)
+    noisy: bool = True
+    in_slice: bool = True  # whether the first state strays a little from the span of the modes
+    prandtl: float = 0.0
+    rayleigh_range: tuple[float, float] | None = None  # None fixes ν at 30
+
+    def __post_init__(self) -> None:
+        if self.grid[0] < 21 or self.grid[1] < 4:
+            raise ValueError(f"A grid of {self.grid} can't resolve the 20 modes: use at least (21, 4).")
+
+    def model(self, y: Array = None, noise: Array = 1.0, length: int | None = None) -> None:
+        """One experiment. `y` has dims (time, field, sensor_s1, sensor_s2), and `noise` is its sd."""
+        bound = np.full(N_MODES, MAX_AMPLITUDE)
+        amplitudes = numpyro.sample("amplitudes", dist.Uniform(-bound, bound).to_event(1))
+        stray = nu = None
+        if self.in_slice:
+            stray = numpyro.sample("stray", dist.Normal().expand([SLICE_DIMENSION + 2]).to_event(1))
+        if self.rayleigh_range:
+            nu = numpyro.sample("nu", dist.Uniform(*self.rayleigh_range))
+
+        def step(x: Array, y_t: Array) -> tuple[Array, None]:
+            numpyro.deterministic("x", x)
+            numpyro.sample("y", dist.Normal(self.observe(x), noise).to_event(3), obs=y_t)
+            return self.advance(x, nu), None
+
+        scan(
+            step,
+            self.first_state(amplitudes, stray),
+            y,
+            length=(length or self.length) if y is None else None,
+        )
+
+    def simulate(self, seed: int = 0, experiments: int | None = None) -> xr.Dataset:
+        """Records `y` and their `noise`, beside the truth that made them: `x` and the parameters. In float64."""
+        rng = np.random.default_rng(seed)
+        count = self.experiments if experiments is None else experiments
+        parameters = self.draw_parameters(rng, count, modes=TRUE_MODES)
+        x = self.solve(
+            self.first_state(parameters["amplitudes"], parameters.get("stray")), parameters.get("nu")
+        )
+        y = self.observe(x)
+        noise = np.abs(y).max() * (NOISE_TO_PEAK if self.noisy else NOISE_FLOOR_TO_PEAK)
+        if self.noisy:
+            y = y + noise * rng.standard_normal(y.shape)
+        parameter_dims = {"amplitudes": ("start_mode",), "stray": ("direction",), "nu": ()}
+        sensors = np.arange(SENSORS_PER_SIDE) / SENSORS_PER_SIDE
+        return xr.Dataset(
+            {
+                "y": (("experiment", "time", "field", "sensor_s1", "sensor_s2"), y),
+                "noise": noise,
+                "x": (("experiment", "time", *STATE_DIMS), x),
+                **{name: (("experiment", *parameter_dims[name]), v) for name, v in parameters.items()},
+            },
+            coords={
+                "experiment": np.arange(count),
+                "time": SUB_STEPS * self.euler_step * np.arange(self.length),
+                "field": ["buoyancy", "temperature"],
+                "s1": self._s1,
+                "s2": self._s2,
+                "sensor_s1": sensors,
+                "sensor_s2": sensors,
+                "start_mode": np.arange(N_MODES),
+            },
+        )
+
+    def draw_parameters(
+        self, rng: np.random.Generator, count: int, modes: tuple[int, ...] = tuple(range(N_MODES))
+    ) -> dict[str, np.ndarray]:
+        """`count` draws from the prior, by site name, with the amplitudes outside `modes` set to zero."""
+        amplitudes = np.zeros((count, N_MODES))
+        amplitudes[:, modes] = rng.uniform(-MAX_AMPLITUDE, MAX_AMPLITUDE, (count, len(modes)))
+        parameters = {"amplitudes": amplitudes}
+        if self.in_slice:
+            parameters["stray"] = rng.standard_normal((count, SLICE_DIMENSION + 2))
+        if self.rayleigh_range:
+            parameters["nu"] = rng.uniform(*self.rayleigh_range, count)
+        return parameters
+
+    def first_state(self, amplitudes: Array, stray: Array = None) -> Array:
+        """x₁, with dims (*batch, field, s1, s2)."""
+        x = amplitudes @ self.modes.reshape(N_MODES, -1)
+        if stray is not None:
+            # Dropping two coordinates of a uniform point on a sphere leaves one that is uniform in a ball.
+            in_ball = stray[..., :SLICE_DIMENSION] / (stray**2).sum(-1, keepdims=True) ** 0.5
+            x = x + in_ball @ self._slice_axes
+        return x.reshape(*x.shape[:-1], 2, *self.grid)
+
+    def observe(self, x: Array) -> Array:
+        """h x: the s1 wavenumbers below 8 of both fields, on a 16 x 16 grid."""
+        along_s1, along_s2 = self._sensor_matrices
+        return along_s1 @ x @ along_s2.T
+
+    def advance(self, x: Array, nu: Array = None) -> jax.Array:
+        """The next snapshot, in JAX."""
+        return jax.lax.fori_loop(0, SUB_STEPS, lambda _, x: self._euler(x, nu), jnp.asarray(x))
+
+    def solve(self, first: np.ndarray, nu: np.ndarray | None = None) -> np.ndarray:
+        """Trajectories (batch, time, field, s1, s2) from first states, in NumPy: nothing is compiled."""
+        states = [first]
+        for _ in range(self.length - 1):
+            x = states[-1]
+            for _ in range(SUB_STEPS):
+                x = self._euler(x, None if nu is None else nu[:, None, None])
+            states.append(x)
+        return np.stack(states, axis=1)
+
+    @property
+    def euler_step(self) -> float:
+        """2e-4 on the paper's grid, and in proportion to the spacing squared on others."""
+        return 2e-4 * (32**2 + 16**2) / (self.grid[0] ** 2 + self.grid[1] ** 2)
+
+    @cached_property
+    def modes(self) -> np.ndarray:
+        """The first state's modes, with dims (mode, field, s1, s2)."""
+        phase = 2 * np.pi * np.arange(1, 11)[:, None, None] * self._s1[:, None]
+        modes = np.zeros((N_MODES, 2, *self.grid))
+        modes[:10, 0] = np.sin(phase) * np.sin(np.pi * self._s2)
+        modes[10:19, 1] = np.cos(phase[:9]) * np.sin(np.pi * self._s2)
+        modes[19, 1] = -np.sin(2 * np.pi * self._s2)
+        return modes
+
+    def _euler(self, x: Array, nu: Array) -> Array:
+        xp = x.__array_namespace__()
+        n1, n2 = self.grid
+
+        def derivatives(f: Array) -> tuple[Array, Array, Array]:
+            east, west, north, south = (xp.roll(f, shift, axis) for axis in (-2, -1) for shift in (-1, 1))
+            laplacian = (east + west - 2 * f) * n1**2 + (north + south - 2 * f) * n2**2
+            return (east - west) * (n1 / 2), (north - south) * (n2 / 2), laplacian
+
+        b, tau = x[..., 0, :, :], x[..., 1, :, :]
+        psi = xp.fft.irfft2(xp.fft.rfft2(b) * self._inverse_laplacian, s=self.grid)
+        psi_1, psi_2, _ = derivatives(psi)
+        b_1, b_2, b_laplacian = derivatives(b)
+        tau_1, tau_2, tau_laplacian = derivatives(tau)
+        b_rate = psi_1 * b_2 - psi_2 * b_1
+        if self.prandtl:
+            b_rate = b_rate + self.prandtl * (b_laplacian + (30.0 if nu is None else nu) * tau_1)
+        tau_rate = psi_1 * tau_2 - psi_2 * tau_1 + tau_laplacian + psi_1
+        return x + self.euler_step * xp.stack([b_rate, tau_rate], axis=-3)
+
+    @property
+    def _s1(self) -> np.ndarray:
+        return np.arange(self.grid[0]) / self.grid[0]
+
+    @property
+    def _s2(self) -> np.ndarray:
+        return np.arange(self.grid[1]) / self.grid[1]
+
+    @cached_property
+    def _inverse_laplacian(self) -> np.ndarray:
+        """1 / eigenvalue of the five-point Laplacian at each wavenumber, and zero for the constant."""
+        n1, n2 = self.grid
+        eigenvalues = -4 * (
+            (n1 * np.sin(np.pi * self._s1[:, None])) ** 2
+            + (n2 * np.sin(np.pi * self._s2[: n2 // 2 + 1])) ** 2
+        )
+        eigenvalues[0, 0] = np.inf
+        return 1 / eigenvalues
+
+    @cached_property
+    def _slice_axes(self) -> np.ndarray:
+        """Orthogonal rows as long as the ball's radius: 0.5 on the paper's grid, about 1e-3 of |x₁| on any."""
+        size = self.modes[0].size
+        directions, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((size, SLICE_DIMENSION)))
+        return 0.5 * np.sqrt(size / 1024) * directions.T
+
+    @cached_property
+    def _sensor_matrices(self) -> tuple[np.ndarray, np.ndarray]:
+        return _fourier_sampler(self.grid[0], below=8), _fourier_sampler(self.grid[1], below=self.grid[1])
+
+
+def _fourier_sampler(cells: int, below: int) -> np.ndarray:
+    """The (sensor, cell) matrix that keeps a periodic signal's wavenumbers under `below`, and reads it off."""
+    wavenumbers = np.fft.fftfreq(cells, 1 / cells)
+    offsets = np.arange(SENSORS_PER_SIDE)[:, None] / SENSORS_PER_SIDE - np.arange(cells) / cells
+    return np.cos(2 * np.pi * offsets[..., None] * wavenumbers[np.abs(wavenumbers) < below]).sum(-1) / cells
