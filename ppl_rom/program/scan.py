@@ -1,0 +1,120 @@
+"""Handlers that reach into NumPyro's `scan`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.primitives import Messenger
+
+Trace = dict[str, dict[str, Any]]
+
+
+class ScanCall(NamedTuple):
+    """The arguments of one ``scan(step, init, xs, length, reverse)``. `step` closes over the parameters."""
+
+    step: Callable[[Any, Any], tuple[Any, Any]]
+    init: Any
+    xs: Any
+    length: int
+    reverse: bool
+
+
+def scan_call(msg: dict[str, Any]) -> ScanCall | None:
+    """The call that a message announces, if it is a scan (`cond` sends the same type)."""
+    if msg["type"] != "control_flow" or msg["fn"] is not scan_wrapper:
+        return None
+    step, init, xs, length, reverse = msg["args"]
+    return ScanCall(step, init, xs, len(jax.tree.leaves(xs)[0]) if length is None else length, reverse)
+
+
+def is_latent(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def _given_or_mean(values: Mapping[str, Any]) -> Messenger:
+    def choose(site: dict[str, Any]) -> Any:
+        if not is_latent(site) or site["value"] is not None:
+            return None
+        if site["name"] in values:
+            return values[site["name"]]
+        shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+        try:
+            return jnp.broadcast_to(site["fn"].mean, shape)
+        except NotImplementedError:
+            raise ValueError(f"Site {site['name']!r} needs a value: its distribution has no mean.") from None
+
+    return handlers.substitute(substitute_fn=choose)
+
+
+class _ReachedScan(Exception):
+    pass
+
+
+class _stop_at_scan(Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if call := scan_call(msg):
+            raise _ReachedScan(call)
+
+
+def run_to_scan(
+    model: Callable[..., Any], arguments: Mapping[str, Any], values: Mapping[str, Any]
+) -> tuple[ScanCall | None, Trace]:
+    """Run the code before the first scan, with latents at `values` or else at their mean. Traceable.
+
+    Returns the scan's call (None if the program has none) and the sites passed on the way.
+    """
+    tracer = handlers.trace()
+    try:
+        with handlers.block(), _stop_at_scan(), tracer, _given_or_mean(values):
+            model(**arguments)
+    except _ReachedScan as reached:
+        return reached.args[0], tracer.trace
+    return None, tracer.trace
+
+
+def run_step(call: ScanCall, carry: Any, x: Any, values: Mapping[str, Any]) -> tuple[Any, Any, Trace]:
+    """One step with input `x`, with latents at `values` or else at their mean. Traceable.
+
+    Returns the next carry, the step's stacked output, and its sites.
+    """
+    with handlers.block(), handlers.trace() as trace, _given_or_mean(values):
+        carry, output = call.step(carry, x)
+    return carry, output, trace
+
+
+class limit_steps(Messenger):
+    """Let scans of length `length` run for `n_steps` only: later steps keep the carry and observe nothing.
+
+    Their latents still follow the prior, so they leave the posterior and the evidence as they were.
+    """
+
+    def __init__(self, length: int, n_steps: Any) -> None:
+        self.length, self.n_steps = length, n_steps
+        super().__init__()
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        call = scan_call(msg)
+        if call is None or call.length != self.length:
+            return
+
+        def step(carry: Any, inputs: tuple[Any, Any]) -> tuple[Any, Any]:
+            active, x = inputs
+            with _observe_if(active):
+                advanced, output = call.step(carry, x)
+            return jax.tree.map(lambda new, old: jnp.where(active, new, old), advanced, carry), output
+
+        active = jnp.arange(call.length) < self.n_steps
+        msg["args"] = call._replace(step=step, xs=(active, call.xs))
+
+
+class _observe_if(Messenger):
+    def __init__(self, active: Any) -> None:
+        self.active = active
+        super().__init__()
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"]:
+            msg["fn"] = msg["fn"].mask(self.active)
