@@ -5,8 +5,8 @@ The state x = (b, τ) has dims (field, s1, s2). With ψ = Δ⁻¹b and v = (∂�
     ∂b/∂t = -v·∇b + ρ Δb + ρ ν ∂₁τ
     ∂τ/∂t = -v·∇τ + Δτ + ∂₁ψ
 
-by centred differences and Euler steps. The first state is a sum of 20 modes. The prior allows all of them, but
-the true system uses ten, and the sensors are blind to five.
+by centred differences and Euler steps. The first state is a sum of 20 modes. The prior allows all of them,
+but the true system uses ten, and the sensors are blind to five.
 """
 
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ class Convection:
         )
 
     def simulate(self, seed: int = 0, experiments: int | None = None) -> xr.Dataset:
-        """Records `y` and their `noise`, beside the truth that made them: `x` and the parameters. In float64."""
+        """Records `y` and their `noise`, beside the truth that made them: `x` and the parameters."""
         rng = np.random.default_rng(seed)
         count = self.experiments if experiments is None else experiments
         parameters = self.draw_parameters(rng, count, modes=TRUE_MODES)
@@ -217,7 +217,7 @@ class Convection:
 
     @cached_property
     def _slice_axes(self) -> np.ndarray:
-        """Orthogonal rows as long as the ball's radius: 0.5 on the paper's grid, about 1e-3 of |x₁| on any."""
+        """Orthogonal rows as long as the ball's radius: 0.5 on the paper's grid, about 1e-3 of |x₁|."""
         size = self.modes[0].size
         directions, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((size, SLICE_DIMENSION)))
         return 0.5 * np.sqrt(size / 1024) * directions.T
@@ -228,7 +228,7 @@ class Convection:
 
 
 def _fourier_sampler(cells: int, below: int) -> np.ndarray:
-    """The (sensor, cell) matrix that keeps a periodic signal's wavenumbers under `below`, and reads it off."""
+    """The (sensor, cell) matrix that keeps a periodic signal's wavenumbers under `below` and samples it."""
     wavenumbers = np.fft.fftfreq(cells, 1 / cells)
     offsets = np.arange(SENSORS_PER_SIDE)[:, None] / SENSORS_PER_SIDE - np.arange(cells) / cells
     return np.cos(2 * np.pi * offsets[..., None] * wavenumbers[np.abs(wavenumbers) < below]).sum(-1) / cells
