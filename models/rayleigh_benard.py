@@ -27,6 +27,7 @@ N_MODES = 20
 TRUE_MODES = (0, 1, 2, 4, 8, 10, 11, 12, 14, 19)
 MAX_AMPLITUDE = 20.0
 SLICE_DIMENSION = 40
+FIXED_RAYLEIGH = 30.0
 SUB_STEPS = 5
 SENSORS_PER_SIDE = 16
 NOISE_TO_PEAK = 10 ** (-26 / 20)
@@ -59,7 +60,7 @@ class Convection:
     noisy: bool = True
     in_slice: bool = True  # whether the first state strays a little from the span of the modes
     prandtl: float = 0.0
-    rayleigh_range: tuple[float, float] | None = None  # None fixes ν at 30
+    rayleigh_range: tuple[float, float] | None = None  # None fixes ν
 
     def __post_init__(self) -> None:
         if self.grid[0] < 21 or self.grid[1] < 4:
@@ -149,16 +150,17 @@ class Convection:
 
     def advance(self, x: Array, nu: Array = None) -> jax.Array:
         """The next snapshot, in JAX."""
-        return jax.lax.fori_loop(0, SUB_STEPS, lambda _, x: self._euler(x, nu), jnp.asarray(x))
+        b, tau = jnp.asarray(x)  # carried apart, which saves a copy at each sub-step
+        return jnp.stack(jax.lax.fori_loop(0, SUB_STEPS, lambda _, f: self._euler(f[0], f[1], nu), (b, tau)))
 
     def solve(self, first: np.ndarray, nu: np.ndarray | None = None) -> np.ndarray:
         """Trajectories (batch, time, field, s1, s2) from first states, in NumPy: nothing is compiled."""
         states = [first]
+        b, tau = first.swapaxes(0, 1)
         for _ in range(self.length - 1):
-            x = states[-1]
             for _ in range(SUB_STEPS):
-                x = self._euler(x, None if nu is None else nu[:, None, None])
-            states.append(x)
+                b, tau = self._euler(b, tau, None if nu is None else nu[:, None, None])
+            states.append(np.stack([b, tau], axis=1))
         return np.stack(states, axis=1)
 
     @property
@@ -176,25 +178,31 @@ class Convection:
         modes[19, 1] = -np.sin(2 * np.pi * self._s2)
         return modes
 
-    def _euler(self, x: Array, nu: Array) -> Array:
-        xp = x.__array_namespace__()
-        n1, n2 = self.grid
-
-        def derivatives(f: Array) -> tuple[Array, Array, Array]:
-            east, west, north, south = (xp.roll(f, shift, axis) for axis in (-2, -1) for shift in (-1, 1))
-            laplacian = (east + west - 2 * f) * n1**2 + (north + south - 2 * f) * n2**2
-            return (east - west) * (n1 / 2), (north - south) * (n2 / 2), laplacian
-
-        b, tau = x[..., 0, :, :], x[..., 1, :, :]
-        psi = xp.fft.irfft2(xp.fft.rfft2(b) * self._inverse_laplacian, s=self.grid)
-        psi_1, psi_2, _ = derivatives(psi)
-        b_1, b_2, b_laplacian = derivatives(b)
-        tau_1, tau_2, tau_laplacian = derivatives(tau)
+    def _euler(self, b: Array, tau: Array, nu: Array) -> tuple[Array, Array]:
+        psi_1, psi_2, _ = self._derivatives(self._invert_laplacian(b))
+        b_1, b_2, b_laplacian = self._derivatives(b)
+        tau_1, tau_2, tau_laplacian = self._derivatives(tau)
         b_rate = psi_1 * b_2 - psi_2 * b_1
         if self.prandtl:
-            b_rate = b_rate + self.prandtl * (b_laplacian + (30.0 if nu is None else nu) * tau_1)
+            b_rate = b_rate + self.prandtl * (b_laplacian + (FIXED_RAYLEIGH if nu is None else nu) * tau_1)
         tau_rate = psi_1 * tau_2 - psi_2 * tau_1 + tau_laplacian + psi_1
-        return x + self.euler_step * xp.stack([b_rate, tau_rate], axis=-3)
+        return b + self.euler_step * b_rate, tau + self.euler_step * tau_rate
+
+    def _derivatives(self, f: Array) -> tuple[Array, Array, Array]:
+        """∂₁f, ∂₂f and Δf. Along the last axis a matrix product is faster than a shift."""
+        n1, n2 = self.grid
+        east, west = (f.__array_namespace__().roll(f, shift, axis=-2) for shift in (-1, 1))
+        north, south = (np.roll(np.eye(n2), shift, axis=-1) for shift in (-1, 1))
+        laplacian = (east + west - 2 * f) * n1**2 + f @ ((north + south - 2 * np.eye(n2)) * n2**2)
+        return (east - west) * (n1 / 2), f @ ((north - south) * (n2 / 2)), laplacian
+
+    def _invert_laplacian(self, f: Array) -> Array:
+        """Δ⁻¹f, with mean zero. On small grids, the transform is faster as matrices than as an FFT."""
+        if self.grid[0] * self.grid[1] > 64 * 64:
+            fft = f.__array_namespace__().fft
+            return fft.irfft2(fft.rfft2(f) / self._eigenvalues[:, : self.grid[1] // 2 + 1], s=self.grid)
+        along_s1, along_s2 = map(_hartley, self.grid)
+        return along_s1 @ (along_s1 @ f @ along_s2 / self._eigenvalues) @ along_s2
 
     @property
     def _s1(self) -> np.ndarray:
@@ -205,15 +213,14 @@ class Convection:
         return np.arange(self.grid[1]) / self.grid[1]
 
     @cached_property
-    def _inverse_laplacian(self) -> np.ndarray:
-        """1 / eigenvalue of the five-point Laplacian at each wavenumber, and zero for the constant."""
+    def _eigenvalues(self) -> np.ndarray:
+        """The five-point Laplacian's, by wavenumber. The constant's is infinite, so dividing removes it."""
         n1, n2 = self.grid
         eigenvalues = -4 * (
-            (n1 * np.sin(np.pi * self._s1[:, None])) ** 2
-            + (n2 * np.sin(np.pi * self._s2[: n2 // 2 + 1])) ** 2
+            (n1 * np.sin(np.pi * self._s1[:, None])) ** 2 + (n2 * np.sin(np.pi * self._s2)) ** 2
         )
         eigenvalues[0, 0] = np.inf
-        return 1 / eigenvalues
+        return eigenvalues
 
     @cached_property
     def _slice_axes(self) -> np.ndarray:
@@ -225,6 +232,12 @@ class Convection:
     @cached_property
     def _sensor_matrices(self) -> tuple[np.ndarray, np.ndarray]:
         return _fourier_sampler(self.grid[0], below=8), _fourier_sampler(self.grid[1], below=self.grid[1])
+
+
+def _hartley(cells: int) -> np.ndarray:
+    """A real Fourier transform that is its own inverse."""
+    phase = 2 * np.pi * np.outer(np.arange(cells), np.arange(cells)) / cells
+    return (np.cos(phase) + np.sin(phase)) / np.sqrt(cells)
 
 
 def _fourier_sampler(cells: int, below: int) -> np.ndarray:
