@@ -1,0 +1,35 @@
+"""Error figures of reduced models, from arrays."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def relative_error(
+    squared_errors: np.ndarray, squared_norms: np.ndarray, weights: np.ndarray, clusters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """√(E‖x - x̃‖² / E‖x‖²) and its standard error, from trajectories (P,) in independent `clusters`.
+
+    `squared_errors` is (P, ...). The standard error is the delta method's, and NaN with one cluster.
+    """
+    labels, cluster = np.unique(clusters, return_inverse=True)
+    errors = np.zeros((len(labels), *squared_errors.shape[1:]))
+    np.add.at(errors, cluster, (weights * squared_errors.T).T)
+    norms = np.bincount(cluster, weights * squared_norms)
+    with np.errstate(all="ignore"):  # one cluster, no error, or a roll-out that blew up
+        ratio = errors.sum(axis=0) / norms.sum()
+        scatter = np.square(errors - np.multiply.outer(norms, ratio)).sum(axis=0)
+        deviation = np.sqrt(scatter * len(labels) / (len(labels) - 1)) / norms.sum()
+        standard_error = np.where(ratio > 0, deviation / (2 * np.sqrt(ratio)), 0)
+    return np.sqrt(ratio), standard_error if len(labels) > 1 else np.full_like(ratio, np.nan)
+
+
+def lemma_1_constant(operator_norm: ArrayLike, n_times: int) -> float:
+    """c with ‖x - x̃‖² ≤ c Σₜ ‖xₜ - u xₜ₋₁‖², for trajectories of `n_times` snapshots.
+
+    c = maxₜ Σₖ (1 + 4 (k - 1)) ‖u‖^(2 (k - t)), over 2 ≤ t ≤ k ≤ T.
+    """
+    growth, tail, largest = float(np.square(operator_norm)), 0.0, 0.0
+    for time in range(n_times, 1, -1):
+        tail = 1 + 4 * (time - 1) + growth * tail
+        largest = max(largest, tail)
+    return largest

@@ -1,0 +1,168 @@
+"""Weighted trajectories, read from InferenceData, a file, or plain labelled arrays."""
+
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.diagnostics.weights import normalise
+from ppl_rom.results import layout
+from ppl_rom.results.variables import BATCH_DIMS, choose_variables, labelled_trajectories
+
+Groups = Mapping[str, xr.Dataset]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """P weighted trajectories, numbered in C order over `batch_dims`. The variables may still be on disk."""
+
+    group: xr.Dataset  # every site of these draws
+    names: tuple[str, ...]  # the variables that make up the state
+    batch_dims: tuple[Hashable, ...]
+    time_dim: Hashable
+    weights: np.ndarray  # (P,); each of the D experiments sums to 1 / D
+    experiment: np.ndarray  # (P,), in 0 … D - 1
+    lengths: np.ndarray  # (P,), snapshots that count
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.group.sizes[dim] for dim in self.batch_dims)
+
+    @property
+    def n_times(self) -> int:
+        return self.group.sizes[self.time_dim]
+
+    @property
+    def n_experiments(self) -> int:
+        return self.group.sizes.get(layout.EXPERIMENT, 1)
+
+    @property
+    def snapshot_weights(self) -> np.ndarray:
+        """(P, T): the trajectory's weight, and zero past its end."""
+        return self.weights[:, None] * (np.arange(self.n_times) < self.lengths[:, None])
+
+    def position(self, trajectory: int) -> dict[Hashable, int]:
+        """Where a trajectory is, for `isel`."""
+        return dict(
+            zip(self.batch_dims, map(int, np.unravel_index(trajectory, self.batch_shape)), strict=True)
+        )
+
+    def describe(self, trajectory: int, time: int) -> str:
+        """A snapshot's labels, for messages."""
+        position = {**self.position(trajectory), self.time_dim: time}
+        return ", ".join(f"{dim}={self.group[dim].values[index]}" for dim, index in position.items())
+
+
+@contextmanager
+def open_groups(idata: Any) -> Iterator[Groups]:
+    """The groups of InferenceData, a DataTree or a netCDF file. Plain trajectories are the posterior."""
+    if isinstance(idata, str | os.PathLike):
+        with xr.open_datatree(idata, cache=False) as tree, open_groups(tree) as groups:
+            yield groups
+    elif isinstance(idata, xr.DataTree) and idata.children:
+        yield {name: node.to_dataset() for name, node in idata.children.items()}
+    elif isinstance(idata, xr.DataTree):
+        yield {"posterior": idata.to_dataset()}
+    elif isinstance(idata, xr.Dataset | xr.DataArray):
+        yield {"posterior": labelled_trajectories(idata)}
+    elif callable(getattr(idata, "groups", None)):
+        yield {name: idata[name] for name in idata.groups()}
+    else:
+        raise TypeError(
+            f"Expected InferenceData, a path, or an xarray of trajectories, not {type(idata).__name__}. "
+            "Label a plain array: xr.DataArray(x, dims=('experiment', 'time', 'cell'))."
+        )
+
+
+def group_name(groups: Groups, source: str) -> str:
+    """The group that holds `source`: the posterior's weighted particles, where there are some."""
+    if source == "posterior" and "particles" in groups:
+        return "particles"
+    if source not in groups:
+        advice = " Ask `sample` for them with prior_draws=." if source == "prior" else ""
+        raise ValueError(f"There are no {source!r} draws; the groups are {sorted(groups)}.{advice}")
+    return source
+
+
+def read_draws(
+    groups: Groups, source: str, var_names: str | Sequence[str] | None, time_dim: str | None
+) -> Draws:
+    """The trajectories of `var_names` in the group `source`. Both names and time are found if None."""
+    found = group_name(groups, source)
+    group = groups[found]
+    observed = set(groups.get("observed_data", ()))
+    names, time = choose_variables(group, var_names, time_dim, observed)
+    batch_dims = tuple(dim for dim in group[names[0]].dims if dim in BATCH_DIMS and dim != time)
+    for name in names:
+        _check_variable(group[name], batch_dims)
+    if layout.EXPERIMENT not in batch_dims:
+        group = group.drop_dims(layout.EXPERIMENT, errors="ignore")
+
+    sizes = {dim: group.sizes[dim] for dim in batch_dims}
+    count = group.sizes.get(layout.EXPERIMENT, 1)
+    numbers = xr.Variable(layout.EXPERIMENT, np.arange(count)) if layout.EXPERIMENT in sizes else 0
+    experiment = _per_trajectory(numbers, sizes)
+    weights = _weights(_per_trajectory(_log_weights(groups, found), sizes), experiment)
+    lengths = _per_trajectory(_lengths(groups, group, time), sizes)
+    return Draws(group, names, batch_dims, time, weights, experiment, lengths)
+
+
+def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...]) -> None:
+    name = variable.name
+    if variable.dtype.kind == "c":
+        raise TypeError(f"{name!r} is complex. Pass its real and imaginary parts as two variables.")
+    if variable.dtype.kind not in "fiub":
+        raise TypeError(f"{name!r} holds {variable.dtype} values, not numbers.")
+    if variable.size == 0:
+        raise ValueError(f"{name!r} is empty: its sizes are {dict(variable.sizes)}.")
+    if not set(batch_dims) <= set(variable.dims):
+        raise ValueError(f"{name!r} has dims {variable.dims}, but every variable needs {batch_dims}.")
+
+
+def _per_trajectory(values: Any, sizes: Mapping[Hashable, int]) -> np.ndarray:
+    variable = xr.as_variable(values)
+    if extra := set(variable.dims) - set(sizes):
+        raise ValueError(f"Weights and lengths vary along {sorted(map(str, extra))}, which the draws lack.")
+    return variable.set_dims(sizes).values.ravel()
+
+
+def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
+    """A group's own weights, or those that other tools leave in sample_stats."""
+    group = groups[name]
+    if layout.LOG_WEIGHTS in group:
+        return group[layout.LOG_WEIGHTS]
+    stats = groups.get("sample_stats", xr.Dataset())
+    if name in ("posterior", "posterior_predictive") and layout.LOG_WEIGHTS in stats:
+        return for_draws(stats[layout.LOG_WEIGHTS], group)
+    return 0.0
+
+
+def for_draws(values: xr.DataArray, group: xr.Dataset) -> xr.DataArray:
+    """The entries of another group's variable that go with `group`, which may have been thinned or sorted."""
+    shared = [dim for dim in BATCH_DIMS if dim in values.indexes and dim in group.coords]
+    return values.sel({dim: group[dim].values for dim in shared})
+
+
+def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:
+    by_experiment = np.argsort(experiment, kind="stable").reshape(experiment.max() + 1, -1)
+    table = log_weights[by_experiment]
+    if not (usable := np.isfinite(table.max(axis=1))).all():
+        raise ValueError(
+            f"The {layout.LOG_WEIGHTS} of experiment number {np.argmin(usable)} hold NaN or +inf, "
+            "or are all -inf, so they can't be normalised."
+        )
+    weights = np.empty(len(experiment))
+    weights[by_experiment] = normalise(table) / len(table)
+    return weights
+
+
+def _lengths(groups: Groups, group: xr.Dataset, time_dim: Hashable) -> xr.DataArray | int:
+    constants = groups.get("constant_data", group)
+    if layout.LENGTH not in constants:
+        return group.sizes[time_dim]
+    lengths = for_draws(constants[layout.LENGTH], group).astype(int) + int(time_dim == layout.PATH_TIME)
+    return lengths.clip(max=group.sizes[time_dim])

@@ -1,0 +1,6 @@
+"""Weighted trajectories in, reduced models out."""
+
+from ppl_rom.rom.build import build_rom
+from ppl_rom.rom.model import ROM, load_rom
+
+__all__ = ["ROM", "build_rom", "load_rom"]

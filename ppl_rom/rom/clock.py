@@ -1,0 +1,82 @@
+"""The time axis: whether its steps are even, and the labels of a prediction."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.rom.states import Batch
+
+_DAY = np.timedelta64(1, "D")
+
+
+@dataclass(frozen=True)
+class Clock:
+    dim: str
+    times: np.ndarray  # the draws' labels if they are numbers or dates, and otherwise empty
+
+    @classmethod
+    def of(cls, times: xr.DataArray) -> "Clock":
+        usable = times.name in times.coords and times.dtype.kind in "fiumM"
+        return cls(str(times.name), times.values if usable else np.empty(0))
+
+    def ahead(self, batch: Batch, steps: int) -> Batch:
+        """`batch` followed by the time axis, which is labelled if the start is one known time."""
+        start = batch.coords.get(self.dim)
+        if self.dim in batch.dims:
+            renamed = f"start_{self.dim}"
+            coords = xr.Dataset(coords=batch.coords)
+            coords = coords if start is None else coords.rename({self.dim: renamed})
+            dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
+            return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
+        labels = None if start is None or start.ndim else self._after(start.values, steps)
+        return batch.then(self.dim, steps, labels)
+
+    def _after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
+        """The draws' own labels as far as they go, since xarray aligns on exact values; then even steps."""
+        if len(self.times) < 2 or (start.dtype.kind in "mM") != (self.times.dtype.kind in "mM"):
+            return None
+        at = np.flatnonzero(self.times == start)
+        known = self.times[at[0] :][: steps + 1] if len(at) else start[None]
+        if len(known) > steps:
+            return known[1:]
+        differences = _steps(self.times)
+        exact = differences.dtype.kind != "f"
+        if _uneven(self.times).any() or (exact and (differences != differences[0]).any()):
+            return None
+        step = differences[0] if exact else differences.mean()
+        return np.concatenate([known[1:], known[-1] + step * np.arange(1, steps + 2 - len(known))])
+
+
+def require_even_steps(times: xr.DataArray) -> None:
+    """One linear map stands for one length of time. Calendar months and years count as even."""
+    if (uneven := _uneven(times.values)).any():
+        at = int(np.argmax(uneven))
+        raise ValueError(
+            f"DMD needs even, increasing time steps, but {times.name!r} goes from {times.values[at]} to "
+            f"{times.values[at + 1]}. Resample or sort it, or use method='pod' or 'galerkin'."
+        )
+
+
+def _steps(times: np.ndarray) -> np.ndarray:
+    """The differences of numbers and dates; nothing for other labels."""
+    if times.dtype.kind == "O" and hasattr(times[0], "timetuple"):
+        return np.diff(times).astype("timedelta64[us]")
+    if times.dtype.kind in "fiu":
+        return np.diff(times.astype(np.float64 if times.dtype.kind == "f" else np.int64))
+    return np.diff(times) if times.dtype.kind in "mM" else np.empty(0)
+
+
+def _uneven(times: np.ndarray) -> np.ndarray:
+    steps = _steps(times)
+    if not len(steps):
+        return np.empty(0, bool)
+    dated = steps.dtype.kind == "m"
+    lengths = steps / _DAY if dated else steps
+    usual = np.median(lengths)
+    slack = 1e-3 * abs(usual)
+    if dated and usual >= 28:
+        slack = 3.0
+    elif times.dtype.kind == "f":
+        slack += 2 * float(np.spacing(np.abs(times).max()))
+    return ~(np.abs(lengths - usual) <= slack) | (lengths <= 0)

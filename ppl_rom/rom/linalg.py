@@ -1,0 +1,64 @@
+"""Factorising a few long vectors with matrix products alone, in place and to full precision.
+
+Householder QR runs several times slower than a product on such shapes, copies its input, and knows no mass
+matrix. One Gram matrix would lose half the digits, so whitening is repeated (Stathopoulos and Wu's SVQB).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+PANEL = 2**19  # values in one panel's temporary
+
+
+def panels(rows: int, columns: int) -> Iterator[slice]:
+    """Ranges of columns whose temporaries are small."""
+    step = max(256, PANEL // max(rows, 1))
+    return (slice(start, start + step) for start in range(0, columns, step))
+
+
+def add_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    """out += left @ right."""
+    for columns in panels(*out.shape):
+        out[:, columns] += left @ right[:, columns]
+
+
+def orthonormalise(
+    vectors: np.ndarray,
+    against: Sequence[np.ndarray] = (),
+    dual: Callable[[np.ndarray], np.ndarray] = lambda vectors: vectors,
+) -> np.ndarray:
+    """Orthonormal rows that span what `vectors` (l, n) add to the orthonormal blocks `against`.
+
+    `vectors` is overwritten. Rows are dropped only where they depend on the others exactly.
+    """
+    for sweep in range(6):
+        for block in against:
+            add_product(vectors, -(dual(vectors) @ block.T), block)
+        values, axes = np.linalg.eigh(vectors @ dual(vectors).T)
+        largest = values.max(initial=0)
+        if values.min(initial=0) < -1e-8 * max(largest, sweep):
+            raise ValueError("inner_product is not positive definite.")
+        if largest <= 0:
+            return vectors[:0]
+        # A sweep lifts weak directions by up to 1e7, so two of them reach the last digit.
+        least = 1e-14 * (largest if sweep == 0 else 1)
+        kept = values > (1e-8 if sweep >= 2 else -np.inf)
+        whitening = (axes[:, kept] / np.sqrt(np.maximum(values[kept], least))).T
+        for columns in panels(*vectors.shape):
+            vectors[: len(whitening), columns] = whitening @ vectors[:, columns]
+        vectors = vectors[: len(whitening)]
+        if sweep > 0 and values[kept].min(initial=1) > 0.1:
+            break
+    return vectors
+
+
+def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+    """Uᵀ times each of the tall matrices (N, l), where U is an orthonormal basis of the first one's columns.
+
+    The first result has the singular values and right singular vectors of `matrix`, in at most l rows.
+    """
+    if len(matrix) <= matrix.shape[1]:
+        return [matrix, *others]
+    basis = orthonormalise(matrix.T.copy())
+    return [basis @ each for each in (matrix, *others)]

@@ -1,0 +1,50 @@
+"""Weighted POD (Proposition 2), and the rule that sets every ROM's rank."""
+
+import warnings
+
+import numpy as np
+
+from ppl_rom.rom.subspace import Subspace
+
+DEFAULT_LOSS, DEFAULT_MOST = 1e-3, 200
+
+
+def choose_rank(subspace: Subspace, rank: int | None, energy: float | None) -> int:
+    """The rank to keep, with `subspace` grown to resolve that many POD modes."""
+
+    def wanted(subspace: Subspace) -> int:
+        if rank is not None:
+            return rank
+        if energy is not None:
+            return _rank_losing(subspace, (1 - energy) * subspace.total_energy)
+        return min(_default_rank(subspace), DEFAULT_MOST)
+
+    subspace.resolve(wanted, guess=rank or 30)
+    available = subspace.numerical_rank
+    if available == 0:
+        raise ValueError(
+            "The snapshots differ from their centre by rounding alone: there is nothing to reduce."
+        )
+    if rank is not None and rank > available:
+        warnings.warn(
+            f"rank={rank} is above the draws' numerical rank, so the ROM has rank {available}.", stacklevel=3
+        )
+    elif rank is None and energy is None and _default_rank(subspace) > DEFAULT_MOST:
+        warnings.warn(
+            f"The spectrum falls slowly: {DEFAULT_MOST} modes miss more than {DEFAULT_LOSS:.1%} of the "
+            "variance. The ROM keeps that many; choose with rank= or energy=.",
+            stacklevel=3,
+        )
+    return min(wanted(subspace), available)
+
+
+def _default_rank(subspace: Subspace) -> int:
+    """Judged against the variance about the mean, or one mode would do for temperatures in kelvin."""
+    weights = subspace.weights
+    deviations = subspace.coordinates - weights @ subspace.coordinates / weights.sum()
+    variance = weights @ np.vecdot(deviations, deviations) + subspace.outside_energy
+    return _rank_losing(subspace, DEFAULT_LOSS * variance)
+
+
+def _rank_losing(subspace: Subspace, allowed: float) -> int:
+    return max(1, int(np.count_nonzero(subspace.discarded() > allowed)))

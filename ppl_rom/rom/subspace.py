@@ -1,0 +1,153 @@
+"""A subspace that holds the snapshots' leading directions, with every snapshot's coordinates in it.
+
+This is the only part that works on full states. Each extension takes two passes over the snapshots: one to
+mix them into new directions, and one for the coordinates. Every ROM is then fitted in those coordinates.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ppl_rom.memory import require_memory
+from ppl_rom.rom.linalg import add_product, compress_rows, orthonormalise, panels
+from ppl_rom.rom.snapshots import Snapshots
+
+SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
+SMALL = 256  # a subspace is complete from the start if that takes no more directions than this
+
+
+class Subspace:
+    """l orthonormal directions Q, which grow on demand, and the weighted POD of the snapshots within them."""
+
+    def __init__(self, snapshots: Snapshots) -> None:
+        self.snapshots = snapshots
+        self.weights = snapshots.weights
+        self.coordinates = np.empty((snapshots.shape[0], 0))  # (N, l): ⟨x, Q⟩
+        self.energies = np.empty(snapshots.shape[0])  # (N,): ‖x‖²
+        self.outside = np.empty(snapshots.shape[0])  # (N,): the part of it that Q misses
+        self.singular_values = np.empty(0)
+        self.axes = np.empty((0, 0))  # the POD modes, as rows of coordinates
+        self._blocks: list[np.ndarray] = []
+        self._drawn = 0
+        self._capacity = min(np.count_nonzero(self.weights), snapshots.shape[1])
+        self._rng = np.random.default_rng(0)
+
+    @property
+    def total_energy(self) -> float:
+        return float(self.weights @ self.energies)
+
+    @property
+    def outside_energy(self) -> float:
+        return float(self.weights @ self.outside)
+
+    @property
+    def noise_floor(self) -> float:
+        """Singular values below this are rounding, of the stored draws or of the arithmetic."""
+        stored = self.total_energy + self.weights.sum() * self.snapshots.geometry.center_energy()
+        return 4 * self.snapshots.precision * np.sqrt(stored)
+
+    @property
+    def numerical_rank(self) -> int:
+        """That of the snapshots if `complete`, and otherwise a lower bound."""
+        return int(np.count_nonzero(self.singular_values > self.noise_floor))
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but rounding is outside: random directions have stopped finding more."""
+        return self._drawn >= self._capacity or self.numerical_rank + 10 <= self._drawn
+
+    def discarded(self) -> np.ndarray:
+        """The energy that POD leaves out at ranks 0, 1, 2, …"""
+        return np.cumsum(np.append(self.singular_values**2, self.outside_energy)[::-1])[::-1]
+
+    def lift(self, coordinates: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
+        """Coordinates (B, l) as working vectors (B, n)."""
+        blocks = [block[:, columns] for block in self._blocks]
+        vectors, start = coordinates[:, : len(blocks[0])] @ blocks[0], len(blocks[0])
+        for block in blocks[1:]:
+            add_product(vectors, coordinates[:, start : start + len(block)], block)
+            start += len(block)
+        return vectors
+
+    def resolve(self, wanted: Callable[["Subspace"], int], guess: int) -> None:
+        """Grow until the leading `wanted(self)` POD modes are within 1% of the optimal error.
+
+        `guess` is how many to allow for at first.
+        """
+        if not self._drawn:
+            self._draw(_oversampled(guess))
+        while not self.complete and _oversampled(count := wanted(self)) > self._drawn:
+            found_them_all = count < len(self.singular_values)
+            self._draw(_oversampled(count) if found_them_all else max(_oversampled(count), 2 * self._drawn))
+
+        # By interlacing, the optimum discards at least what is discarded inside Q. That certifies a spectrum
+        # that falls fast. A slow one takes block Krylov steps, until they gain a tenth of the slack.
+        count, before = min(wanted(self), len(self.singular_values)), np.inf
+        while not self.covers(error := self.discarded()[count]) and before - error > SLACK / 10 * error:
+            self.extend(self.weights[:, None] * (self.coordinates @ self.axes[: count + 10].T))
+            before = error
+
+    def covers(self, squared_error: float) -> bool:
+        """Whether all that is outside is too little to matter beside `squared_error`."""
+        negligible = max(SLACK / (1 + SLACK) * squared_error, 100 * self.noise_floor**2)
+        return self.complete or self.outside_energy <= negligible
+
+    def extend(self, mixing: np.ndarray) -> None:
+        """Add the directions mixingᵀ X, for `mixing` of shape (N, added)."""
+        self._require_memory(mixing.shape[1])
+        mixing = mixing / np.maximum(np.linalg.norm(mixing, axis=0), np.finfo(float).tiny)
+        directions = np.zeros((mixing.shape[1], self.snapshots.shape[1]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, chunk in self.snapshots:
+                add_product(directions, mixing[rows].T, chunk)
+                if not self._blocks:
+                    self.energies[rows] = self.snapshots.geometry.squared_norms(chunk)
+        self.snapshots.require_finite(self.energies)
+        if self.total_energy == 0:
+            raise ValueError("Every snapshot is zero, or equal to the centre: there is nothing to reduce.")
+        self._append(orthonormalise(directions, self._blocks, self.snapshots.geometry.dual))
+
+    def _draw(self, size: int) -> None:
+        """Grow to `size` random directions."""
+        if self._capacity <= max(SMALL, 1.25 * size):
+            size = self._capacity + 10  # to spare, since a square random matrix is ill-conditioned
+        self._require_memory(size - self._drawn)
+        mixing = self._rng.uniform(-1, 1, (len(self.weights), size - self._drawn))
+        mixing *= np.sqrt(self.weights)[:, None]
+        self._drawn = size
+        self.extend(mixing)
+
+    def _append(self, block: np.ndarray) -> None:
+        known = self.coordinates.shape[1]
+        self.coordinates = np.pad(self.coordinates, ((0, 0), (0, len(block))))
+        dual = self.snapshots.geometry.dual(block)
+        for rows, chunk in self.snapshots:
+            self.coordinates[rows, known:] = (dual @ chunk.T).T
+        self._blocks.append(block)
+        (factor,) = compress_rows(np.sqrt(self.weights)[:, None] * self.coordinates)
+        _, self.singular_values, self.axes = np.linalg.svd(factor, full_matrices=False)
+
+        self.outside = np.maximum(self.energies - np.vecdot(self.coordinates, self.coordinates), 0)
+        if self.outside_energy < 1e-12 * self.total_energy:  # the subtraction has few digits left
+            self.outside = np.zeros_like(self.outside) if self.complete else self._measure_outside()
+
+    def _measure_outside(self) -> np.ndarray:
+        geometry, outside = self.snapshots.geometry, np.zeros_like(self.outside)
+        for rows, chunk in self.snapshots:
+            for columns in panels(*chunk.shape) if geometry.coupling is None else [slice(None)]:
+                residual = chunk[:, columns] - self.lift(self.coordinates[rows], columns)
+                outside[rows] += geometry.squared_norms(residual)
+        return outside
+
+    def _require_memory(self, added: int) -> None:
+        count, width = self.snapshots.shape
+        size = self.coordinates.shape[1] + added
+        require_memory(
+            8 * (added * width + 4 * count * size + 4 * size**2),
+            f"A subspace of {size:,} directions for {count:,} snapshots of {width:,} cells",
+            "Ask for a lower rank or energy, or a larger cutoff.",
+        )
+
+
+def _oversampled(count: int) -> int:
+    return count + max(26, count // 4)
