@@ -1,5 +1,7 @@
 """Importance weights. Every function takes log weights along the last axis and works in float64."""
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -26,6 +28,41 @@ def variance_diagnostic(log_weights: ArrayLike) -> float:
     """½ Var(log w), which tends to KL(proposal ‖ target) as the two meet. Infinite if any weight is zero."""
     log_weights = np.asarray(log_weights, np.float64)
     return float(log_weights.var(ddof=1) / 2) if np.isfinite(log_weights).all() else np.inf
+
+
+def log_mean_error(log_weights: ArrayLike) -> float:
+    """The standard error of `log_mean_weight` over independent draws: √(1/ESS - 1/N)."""
+    return float(np.sqrt(max(1 / weight_ess(log_weights) - 1 / np.size(log_weights), 0)))
+
+
+def pareto_k(log_weights: ArrayLike) -> float:
+    """The shape of the weights' upper tail. Above 0.5 their variance is infinite; above 0.7, they are useless.
+
+    NaN where there is no tail to fit: under 25 weights, or ties among the largest.
+    """
+    from numpyro.infer.importance import _psis_khat  # ArviZ's would cost a second to import
+
+    log_weights = np.asarray(log_weights, np.float64)
+    if len(log_weights) < 25 or len(np.unique(np.sort(log_weights)[-len(log_weights) // 5 :])) < 5:
+        return np.nan
+    with warnings.catch_warnings(action="ignore"):
+        return _psis_khat(log_weights)
+
+
+def well_covered(log_weights: ArrayLike) -> bool:
+    """Whether a proposal covers its target: a high ESS, and weights that are all small or have a light tail."""
+    count = np.size(log_weights)
+    light_tail = normalise(log_weights).max() * count < 3 or pareto_k(log_weights) < 0.5
+    return bool(weight_ess(log_weights) > 0.3 * count and light_tail)
+
+
+def summarise(log_weights: ArrayLike) -> dict[str, float]:
+    """The figures by which a proposal is judged, under their names in ``sample_stats``."""
+    return {
+        "weight_ess": float(weight_ess(log_weights)),
+        "pareto_k": pareto_k(log_weights),
+        "variance_diagnostic": variance_diagnostic(log_weights),
+    }
 
 
 def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np.ndarray:

@@ -55,7 +55,9 @@ class Graph:
 
     def largest_array(self) -> int:
         """Elements in the largest value that is computed outside inner loops."""
-        return max((getattr(var.aval, "size", 1) for eqn in self.jaxpr.eqns for var in eqn.outvars), default=1)
+        return max(
+            (getattr(var.aval, "size", 1) for eqn in self.jaxpr.eqns for var in eqn.outvars), default=1
+        )
 
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""

@@ -42,7 +42,9 @@ def laplace_fits(target: Target, starts: np.ndarray) -> list[LaplaceFit]:
 
 def _climb(target: Target, z: np.ndarray, value: float, known: list[LaplaceFit]) -> LaplaceFit | None:
     """The fit at the mode above z; None if that mode is known, or there is no curvature to be had."""
-    least_squares = target.density.residuals is not None and target.dim <= DENSE_LIMIT
+    least_squares = target.dim <= DENSE_LIMIT and target.least_squares
+    if not (least_squares or target.differentiable):
+        return None
     fit = None
     for _ in range(MAX_STEPS):
         local = _gauss_newton(target, z) if least_squares else _newton(target, z, fit)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from threading import Lock
+from threading import RLock
 from typing import Any
 
 import jax
@@ -17,15 +17,27 @@ class Batched:
     def __init__(self, fn: Callable[[Any, Any], Any], block: int) -> None:
         self.block = block
         self._jitted = jax.jit(jax.vmap(fn, in_axes=(0, None)))
+        self._lowered: Any = None  # or the error that tracing raised
         self._compiled: Callable[..., Any] | None = None
-        self._lock = Lock()
+        self._lock = RLock()
+
+    def traces(self, points: np.ndarray, args: Any) -> bool:
+        """Whether JAX can trace the function, which fails for derivatives that it lacks."""
+        with self._lock:
+            if self._lowered is None:
+                block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), jnp.result_type(points))
+                try:
+                    self._lowered = self._jitted.lower(block, args)
+                except (TypeError, ValueError, NotImplementedError) as error:
+                    self._lowered = error
+        return not isinstance(self._lowered, Exception)
 
     def compile(self, points: np.ndarray, args: Any) -> Callable[..., Any]:
         with self._lock:
+            if not self.traces(points, args):
+                raise self._lowered
             if self._compiled is None:
-                dtype = jax.dtypes.canonicalize_dtype(points.dtype)
-                block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), dtype)
-                self._compiled = self._jitted.lower(block, args).compile()
+                self._compiled = self._lowered.compile()
         return self._compiled
 
     def __call__(self, points: np.ndarray, args: Any) -> Any:
@@ -91,6 +103,17 @@ class Target:
     @cached_property
     def _device_args(self) -> Any:
         return jax.device_put(self.args)
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether `value_and_grad` works: callbacks and while loops have no reverse-mode derivative."""
+        return self.density.terms_and_grad.traces(np.zeros((1, self.dim)), self._device_args)
+
+    @property
+    def least_squares(self) -> bool:
+        """Whether `linearise` works: ODE solvers often have no forward-mode derivative."""
+        gauss_newton, point = self.density.gauss_newton, np.zeros((1, self.dim))
+        return self.density.residuals is not None and gauss_newton.traces(point, self._device_args)
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """``(N, dim) -> (N,)``."""

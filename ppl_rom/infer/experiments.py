@@ -1,0 +1,191 @@
+"""Pairs each experiment's data with a program, so that as many as possible share one compilation."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_rom.infer.data import Data
+from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.missing import check_gaps
+from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
+from ppl_rom.transport.target import Target
+
+logger = logging.getLogger("ppl_rom")
+
+# Raised when a program looks at the values of a traced array.
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    program: Program
+    data: dict[str, Any]  # what the program takes; padded along time if the program is shared
+    arguments: dict[str, Any]  # what the model takes, as the user gave it
+    shapes: dict[str, tuple[int, ...]]  # of each site's value at this experiment's own length
+    where: str  # see `Data.where`
+
+    @cached_property
+    def target(self) -> Target:
+        return self.program.target(self.data)
+
+    @cached_property
+    def observations(self) -> dict[str, np.ndarray]:
+        return self.crop(self.program.observations(self.data))
+
+    def crop(self, values: Mapping[str, np.ndarray], leading: int = 0) -> dict[str, np.ndarray]:
+        """Drop the padding from site values, or pointwise densities, that have `leading` extra axes."""
+        cropped = {}
+        for name, value in values.items():
+            own, padded = self.shapes[name], self.program.shapes[name]
+            ends = [size if size != full else None for size, full in zip(own, padded, strict=True)]
+            cropped[name] = value[tuple(slice(end) for end in [None] * leading + ends)[: value.ndim]]
+        return cropped
+
+
+def read_experiments(model: Callable[..., Any], data: Data, centred: bool = False) -> list[Experiment]:
+    own = [data.experiment(index) for index in range(data.size(EXPERIMENT) or 1)]
+    try:
+        experiments = _padded(model, data, own, centred) or _by_shape(model, data, own, centred)
+    except _NEEDS_VALUES:
+        logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
+        experiments = []
+        for index, arrays in enumerate(own):
+            plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}
+            program = Program(model, data.others | arrays | plain, {}, centred=centred)
+            experiments.append(
+                Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index))
+            )
+    _check_time_axis(experiments[0].program, data)
+    for experiment in experiments:
+        _check_observations(experiment)
+    return experiments
+
+
+def _by_shape(
+    model: Callable[..., Any], data: Data, own: list[dict[str, Any]], centred: bool
+) -> list[Experiment]:
+    programs: dict[Any, Program] = {}
+    experiments = []
+    for index, arrays in enumerate(own):
+        shapes = tuple(array.shape for array in arrays.values())
+        if shapes not in programs:
+            programs[shapes] = Program(model, data.others, arrays, centred=centred)
+        program = programs[shapes]
+        experiments.append(
+            Experiment(program, arrays, data.others | arrays, program.shapes, data.where(index))
+        )
+    return experiments
+
+
+def _padded(
+    model: Callable[..., Any], data: Data, own: list[dict[str, Any]], centred: bool
+) -> list[Experiment]:
+    """Experiments of unequal length on the longest one's program; none if padding would change the answer."""
+    if data.lengths is None:
+        return []
+    lengths, longest = data.lengths, int(data.lengths.max())
+    shortest = int(lengths.argmin())
+    short = Program(model, data.others, own[shortest], centred=centred)
+    scans = [longest + length - lengths[shortest] for length in short.scan_lengths[:1]]  # may be T - 1
+    example = own[lengths.argmax()] | {N_STEPS: np.int32(0)}
+    program = Program(
+        model, data.others, example, centred=centred, stoppable=int(scans[0]) if scans else None
+    )
+    # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
+    blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
+    experiments = []
+    for index, arrays in enumerate(own):
+        extra = longest - lengths[index]
+        padded = {N_STEPS: np.int32(scans[0] - extra if scans else 0)}
+        for name, array in arrays.items():
+            widths = [(0, extra * (dim == TIME)) for dim in data.arrays[name].dims if dim != EXPERIMENT]
+            gaps = name in blank and array.dtype.kind == "f"
+            fill: dict[str, Any] = {"constant_values": np.nan} if gaps else {"mode": "edge"}
+            padded[name] = np.pad(array, widths, **fill) if widths else array
+        shapes = {
+            name: tuple(
+                size - extra * (size != least) for size, least in zip(shape, least_shape, strict=False)
+            )
+            for (name, shape), least_shape in zip(program.shapes.items(), short.shapes.values(), strict=False)
+        }
+        experiments.append(Experiment(program, padded, data.others | arrays, shapes, data.where(index)))
+    if experiments[shortest].shapes == short.shapes and _same_density(
+        experiments[shortest], short, own[shortest]
+    ):
+        return experiments
+    logger.info("Padding would change this model's density, so it is compiled once for each length.")
+    return []
+
+
+def _same_density(padded: Experiment, short: Program, data: dict[str, Any]) -> bool:
+    """Whether, at one random point, the padded program agrees site by site with the one of the true length."""
+    z = np.random.default_rng(0).uniform(-0.5, 0.5, padded.program.dim)
+    blocks = padded.program.split(z)
+    short_z = np.concatenate(
+        [blocks[site.key][tuple(map(slice, site.block_shape))].ravel() for site in short.latents]
+    )
+    expected, found = short.inspect(short_z, data), padded.program.inspect(z, padded.data)
+    pairs = [
+        (found["log_likelihood"][name].sum(), terms.sum())
+        for name, terms in expected["log_likelihood"].items()
+    ]
+    for part in ("values", "log_prior"):
+        pairs += [(value, expected[part][name]) for name, value in padded.crop(found[part]).items()]
+    tolerance = 1000 * np.finfo(short.dtype).eps
+    return bool(np.isfinite(found["terms"]).all()) and all(
+        np.allclose(a, b, rtol=0, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=0), equal_nan=True)
+        for a, b in ((np.asarray(a, float), np.asarray(b, float)) for a, b in pairs)
+    )
+
+
+def _check_time_axis(program: Program, data: Data) -> None:
+    """A scan over another axis than time can go unnoticed when the sizes happen to fit."""
+    for site in program.sites_of("observed"):
+        for name in site.arguments if site.in_scan else ():
+            dims = [dim for dim in data.arrays[name].dims if dim != EXPERIMENT] if name in data.arrays else []
+            if TIME in dims[1:] and data.arrays[name].sizes[dims[0]] == site.shape[0]:
+                raise ValueError(
+                    f"{name!r} has dims {tuple(dims)}, but a scan runs along the first axis. Put time first: "
+                    f"data.transpose({TIME!r}, ...)."
+                )
+
+
+def _check_observations(experiment: Experiment) -> None:
+    for site in experiment.program.sites_of("observed"):
+        if (value := experiment.observations.get(site.name)) is None:
+            continue
+        if np.isinf(value).any():
+            raise ValueError(
+                f"Site {site.name!r} is given infinite data{experiment.where}, first at index "
+                f"{tuple(np.argwhere(np.isinf(value))[0].tolist())}. Mark missing readings with NaN."
+            )
+        check_gaps(site.name, site.indivisible, value)
+
+
+def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
+    """Says which site rules out the points `tried`, all of which have zero density."""
+    terms = experiment.program.evaluate(tried[:16], experiment.data)["log_likelihood"]
+    sites = [name for name, values in terms.items() if not np.isfinite(values).all()]
+    observed = {
+        name
+        for site in experiment.program.sites_of("observed")
+        if not site.dependent
+        for name in site.arguments
+    }
+    suspects = [
+        name for name, value in experiment.data.items() if name not in observed and np.isnan(value).any()
+    ]
+    cause = f"The likelihood of {', '.join(map(repr, sites))}" if sites else "The prior density"
+    advice = (
+        f"{', '.join(map(repr, suspects))} holds NaN, which means 'missing' only in data that is passed as obs= "
+        "without a latent mixed in."
+        if suspects
+        else "Check that the data lies in its distribution's support, that scales are positive, and that the "
+        "simulator stays finite; or give a feasible start with init=."
+    )
+    return ValueError(f"{cause} is zero or NaN at all {len(tried)} points tried{experiment.where}. {advice}")

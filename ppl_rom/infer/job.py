@@ -1,0 +1,58 @@
+"""What a sampler is given for one experiment, and what it gives back."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from ppl_rom.infer.experiments import Experiment
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Settings:
+    chains: int
+    draws: int  # per chain
+    warmup: int
+    particles: int
+    init: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    settings: Settings
+    rng: np.random.Generator  # this experiment's own stream
+    advance: Callable[[float], None]  # reports a share of the work as done; raises if the run was stopped
+
+
+@dataclass
+class Draws:
+    """A sampler's answer, in the program's coordinates."""
+
+    z: np.ndarray  # (chains * draws, dim), equally weighted, chain by chain
+    stats: dict[str, float]  # one figure for the experiment
+    draw_stats: dict[str, np.ndarray] = field(default_factory=dict)  # (chains * draws,)
+    particles: np.ndarray | None = None  # (N, dim), where weights are unequal
+    log_weights: np.ndarray | None = None  # (N,)
+    doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
+
+
+def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`fn` over `items` on all cores, in the caller's precision. Compiled code releases Python's lock."""
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def call(item: Item) -> Result:
+        with jax.enable_x64(x64):
+            return fn(item)
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

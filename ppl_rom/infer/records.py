@@ -1,0 +1,103 @@
+"""From a sampler's coordinates to the sites' values, and the labels that they will be stored under."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from ppl_rom.infer.data import Data, Dims
+from ppl_rom.infer.experiments import Experiment
+from ppl_rom.infer.job import Draws, Job
+from ppl_rom.results import layout
+from ppl_rom.results.labels import Labels, make_labels
+from ppl_rom.results.write import Arrays, Record
+
+
+def label_results(data: Data, experiments: list[Experiment], dims: Dims, attrs: Mapping[str, Any]) -> Labels:
+    longest = experiments[0 if data.lengths is None else data.lengths.argmax()]
+    program = longest.program
+    observed: dict[str, str] = {}
+    for site in program.sites_of("observed"):
+        for name in (site.arguments or data.arrays) if not site.dependent else ():
+            if (
+                name in data.arrays
+                and name not in observed.values()
+                and all(
+                    np.array_equal(
+                        experiment.observations[site.name], experiment.arguments[name], equal_nan=True
+                    )
+                    for experiment in experiments
+                )
+            ):
+                observed.setdefault(site.name, name)
+    plain = {name: value for name, value in data.others.items() if isinstance(value, int | str)}
+    return make_labels(
+        program.sites,
+        program.scan_lengths[0] if program.scan_lengths else None,
+        data.arrays | {name: xr.Variable((), value, {layout.STATIC: 1}) for name, value in plain.items()},
+        observed,
+        dims=dims,
+        coords=data.coords,
+        attrs=attrs,
+        templates=data.templates,
+        lengths=data.lengths,
+    )
+
+
+def bytes_per_draw(experiment: Experiment) -> int:
+    sites = experiment.program.sites_of("latent", "deterministic")
+    pointwise = experiment.program.graph.shapes["log_likelihood"].values()
+    return sum(prod(item.shape) * item.dtype.itemsize for item in (*sites, *pointwise))
+
+
+def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
+    experiment, chains = job.experiment, job.settings.chains
+    posterior, log_likelihood, total = _evaluate(experiment, draws.z, chains)
+    stats = {name: np.asarray(value) for name, value in draws.stats.items()}
+    stats |= _by_chain(draws.draw_stats, chains) | {layout.TOTAL_LOG_LIKELIHOOD: total}
+    particles: Arrays = {}
+    if draws.particles is not None and draws.log_weights is not None:
+        # A particle of weight zero may hold a failed solve; it keeps its place, with the best one's values.
+        alive = np.where(
+            np.isfinite(draws.log_weights), np.arange(len(draws.particles)), draws.log_weights.argmax()
+        )
+        particles, _, total = _evaluate(experiment, draws.particles[alive], 1)
+        particles |= {layout.LOG_WEIGHTS: draws.log_weights[None], layout.TOTAL_LOG_LIKELIHOOD: total}
+    return Record(
+        posterior, log_likelihood, experiment.observations, stats, particles, _prior(job, prior_draws)
+    )
+
+
+def _evaluate(experiment: Experiment, z: np.ndarray, chains: int) -> tuple[Arrays, Arrays, np.ndarray]:
+    """The sites' values, the observations' pointwise log-likelihood, and its total with any factors."""
+    outputs = experiment.program.evaluate(z, experiment.data)
+    total = np.zeros(len(z))
+    for terms in outputs["log_likelihood"].values():
+        total += terms.reshape(len(z), -1).sum(axis=1, dtype=np.float64)
+    pointwise = {
+        site.name: outputs["log_likelihood"][site.name] for site in experiment.program.sites_of("observed")
+    }
+    values, pointwise = (
+        _by_chain(experiment.crop(part, leading=1), chains) for part in (outputs["values"], pointwise)
+    )
+    return values, pointwise, total.reshape(chains, -1)
+
+
+def _prior(job: Job, count: int) -> Arrays:
+    if not count:
+        return {}
+    program, data = job.experiment.program, job.experiment.data
+    if program.normal_coordinates.all():  # nothing more to compile
+        values = program.evaluate(job.rng.standard_normal((count, program.dim)), data)["values"]
+    else:
+        values = program.draw_prior(jax.random.split(jax.random.key(job.rng.integers(2**31)), count), data)
+    return _by_chain(job.experiment.crop(values, leading=1), 1)
+
+
+def _by_chain(arrays: Mapping[str, np.ndarray], chains: int) -> Arrays:
+    return {
+        name: array.reshape(chains, len(array) // chains, *array.shape[1:]) for name, array in arrays.items()
+    }

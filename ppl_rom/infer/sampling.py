@@ -1,0 +1,185 @@
+"""`sample`: a NumPyro program and its data in, InferenceData out."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from threading import Event
+from typing import Any
+
+import jax
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from ppl_rom.infer.data import Dims, Record, read_data
+from ppl_rom.infer.experiments import Experiment, read_experiments
+from ppl_rom.infer.job import Draws, Job, Settings, thread_map
+from ppl_rom.infer.nuts import sample_nuts
+from ppl_rom.infer.records import bytes_per_draw, label_results, make_record
+from ppl_rom.infer.sis import first_data_targets, sample_sis
+from ppl_rom.infer.smc import sample_smc
+from ppl_rom.memory import require_memory
+from ppl_rom.results import write
+from ppl_rom.transport.laplace import DENSE_LIMIT
+
+logger = logging.getLogger("ppl_rom")
+
+METHODS = ("auto", "nuts", "sis", "smc")
+_LEAST_PARTICLES = 256
+
+
+def sample(
+    model: Callable[..., Any],
+    data: Record | Sequence[Record] | None = None,
+    *,
+    method: str = "auto",
+    draws: int = 250,
+    chains: int = 4,
+    seed: Any = 0,
+    dims: Dims | None = None,
+    coords: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Mapping[str, Any]] | None = None,
+    lengths: Sequence[int] | None = None,
+    warmup: int = 500,
+    particles: int | None = None,
+    init: Mapping[str, Any] | None = None,
+    prior_draws: int = 0,
+    progress: bool = True,
+) -> Any:
+    """Draw from the posterior of a NumPyro program, for each experiment in `data`.
+
+    Args:
+        model: the program for one experiment. NaN in what it observes means missing.
+        data: its keyword arguments, as a dict or a Dataset (whose other variables are left alone). A variable
+            with an ``experiment`` dimension is split. Or a list of such records, one for each experiment,
+            which may differ in length.
+        method: "smc", "nuts", "sis", or "auto", which picks one and logs why to the "ppl_rom" logger.
+        draws: per chain and experiment.
+        chains: for "smc" and "sis", the draws are cut into this many runs.
+        seed: an integer or a JAX key. Each experiment has a stream of its own.
+        dims: names for the last axes of sites and plain arrays, as in ArviZ.
+        coords: labels along those dimensions.
+        attrs: attributes by site, such as ``{"x": {"units": "K"}}``.
+        lengths: how many time steps of each experiment count, if `data` is padded.
+        warmup: NUTS's tuning steps per chain.
+        particles: the population of "smc" and "sis". By default ``chains * draws``, and at least 256.
+        init: values of latent sites at which the search for modes, and NUTS, start.
+        prior_draws: how many draws per experiment go into the ``prior`` group.
+        progress: whether to show a progress bar.
+
+    Returns:
+        ArviZ's InferenceData (a DataTree from ArviZ 1 on). ``posterior`` is equally weighted.
+    """
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
+    _check_counts(draws=(draws, 1), chains=(chains, 1), warmup=(warmup, 0), prior_draws=(prior_draws, 0))
+    particles = max(chains * draws, _LEAST_PARTICLES) if particles is None else particles
+    _check_counts(particles=(particles, 2 if method == "sis" else max(chains * draws, 2)))
+    streams = _seed_sequence(seed)
+    given = read_data(model, data, dims or {}, coords or {}, lengths)
+    experiments = read_experiments(model, given, centred=method == "nuts")
+    if method == "auto":
+        method = _choose_method(experiments[0])
+        if method == "nuts":
+            experiments = read_experiments(model, given, centred=True)
+    labels = label_results(given, experiments, dims or {}, attrs or {})
+    settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
+    _check_memory(experiments, settings, method, prior_draws)
+    samplers = _samplers(method, experiments)
+
+    stopped = Event()
+    bar = tqdm(total=len(experiments), desc=method, disable=not progress, bar_format=_BAR)
+
+    def advance(share: float) -> None:
+        if stopped.is_set():
+            raise InterruptedError
+        bar.update(min(share, bar.total - bar.n))
+
+    def run(index: int) -> tuple[write.Record, list[str]]:
+        rng = np.random.default_rng([*streams, index])
+        job = Job(experiments[index], settings, rng, advance)
+        result = samplers[index](job)
+        return make_record(job, result, prior_draws), result.doubts
+
+    try:
+        with (
+            bar,
+            threadpool_limits(1, "blas"),
+        ):  # experiments fill the cores, and results don't depend on how many
+            records, doubts = zip(*thread_map(run, range(len(experiments))), strict=True)
+    finally:
+        stopped.set()
+    if notes := [
+        f"{item.where}: {doubt}." for item, own in zip(experiments, doubts, strict=True) for doubt in own
+    ]:
+        more = f" The same goes for {len(notes) - 1} more." * (len(notes) > 1)
+        warnings.warn(f"The draws are unreliable{notes[0]}{more}", stacklevel=2)
+    return write.to_inference_data(records, labels, {"method": method})
+
+
+_BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
+
+
+def _choose_method(experiment: Experiment) -> str:
+    dim = experiment.program.dim
+    if dim <= DENSE_LIMIT:
+        method, reason = (
+            "smc",
+            f"a Gaussian fit to its {dim} latent values is cheap, and tempering corrects it",
+        )
+    elif not experiment.target.differentiable:
+        method, reason = "smc", "the model has no gradients"
+    else:
+        method, reason = "nuts", f"its {dim} latent values are too many for a dense Gaussian fit"
+    logger.info("Sampling with %r, since %s.", method, reason)
+    return method
+
+
+def _samplers(method: str, experiments: list[Experiment]) -> list[Callable[[Job], Draws]]:
+    if method == "sis":
+        return [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
+    return [{"nuts": sample_nuts, "smc": sample_smc}[method]] * len(experiments)
+
+
+def _seed_sequence(seed: Any) -> list[int]:
+    if (
+        isinstance(seed, jax.Array)
+        and seed.size <= 2
+        and not jax.dtypes.issubdtype(seed.dtype, np.signedinteger)
+    ):
+        return np.asarray(jax.random.key_data(seed)).tolist()
+    _check_counts(seed=(seed, 0))
+    return [int(seed)]
+
+
+def _check_counts(**counts: tuple[Any, int]) -> None:
+    for name, (value, least) in counts.items():
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+
+
+def _checked_init(init: Mapping[str, Any], experiment: Experiment) -> dict[str, np.ndarray]:
+    program = experiment.program
+    shapes = {site.name: site.shape for site in program.latents}
+    try:
+        return {
+            name: np.broadcast_to(np.asarray(value, program.dtype), shapes[name])
+            for name, value in init.items()
+        }
+    except (KeyError, ValueError):
+        given = {name: np.shape(value) for name, value in init.items()}
+        raise ValueError(f"init= has the shapes {given}, but the latent sites are {shapes}.") from None
+
+
+def _check_memory(experiments: list[Experiment], settings: Settings, method: str, prior_draws: int) -> None:
+    count = settings.chains * settings.draws + prior_draws + settings.particles * (method == "sis")
+    sizes = [count * bytes_per_draw(experiment) for experiment in experiments]
+    population = 100 * settings.particles * max(experiment.program.dim for experiment in experiments)
+    require_memory(
+        len(sizes) * max(sizes) + min(len(sizes), os.cpu_count() or 1) * (max(sizes) + population),
+        f"{count:,} draws of {len(sizes)} experiment(s), with working space,",
+        "Ask for fewer draws, or record fewer deterministic sites.",
+    )

@@ -1,0 +1,75 @@
+"""Sequential importance sampling (Héas and Herzet, section 3.2), with a proposal that has seen the first data.
+
+The paper's footnote 7 draws the first state near y₁ and then weights by y₁ again. Here the proposal is the
+Gaussian fit to p(z | y₁), mixed with the prior, and the weights divide by it. Later steps follow the prior.
+Without resampling, the product of the steps' weights is one evaluation of the whole density.
+"""
+
+import logging
+
+import numpy as np
+
+from ppl_rom.diagnostics import weights
+from ppl_rom.infer.experiments import Experiment, zero_density_error
+from ppl_rom.infer.job import Draws, Job
+from ppl_rom.infer.proposal import fit_proposal
+from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.markov import NotMarkovError, check_markov
+from ppl_rom.results import layout
+from ppl_rom.transport.target import Target
+
+logger = logging.getLogger("ppl_rom")
+
+_LEAST_ESS = 15  # below it the evidence is far too low, by more than its standard error shows
+
+
+def first_data_targets(experiments: list[Experiment]) -> list[Target]:
+    """Each posterior given the steps up to the first observed one; given all, if there are no Markov steps."""
+    stoppable: dict[Program, Program | None] = {}
+    targets = []
+    for experiment in experiments:
+        if experiment.program not in stoppable:
+            stoppable[experiment.program] = _stoppable(experiment)
+        program = stoppable[experiment.program]
+        if program is None:
+            targets.append(experiment.target)
+            continue
+        series = [
+            value
+            for site in program.sites
+            if site.in_scan and (value := experiment.observations.get(site.name)) is not None
+        ]
+        seen = [step for value in series for step in np.nonzero(~np.isnan(value))[0][:1]]
+        targets.append(program.target(experiment.data | {N_STEPS: np.int32(min(seen, default=0) + 1)}))
+    return targets
+
+
+def _stoppable(experiment: Experiment) -> Program | None:
+    program = experiment.program
+    values = program.evaluate(np.zeros((1, program.dim)), experiment.data)["values"]
+    draw = experiment.crop({site.name: values[site.name][0] for site in program.latents})
+    try:
+        check_markov(program.model, experiment.arguments, draw)
+    except NotMarkovError as reason:
+        logger.info("The program is sampled as a flat density, since %s.", reason)
+        return None
+    example = experiment.data | {N_STEPS: np.int32(0)}
+    return Program(program.model, program.fixed, example, stoppable=program.scan_lengths[0])
+
+
+def sample_sis(job: Job, first_data: Target) -> Draws:
+    settings = job.settings
+    proposal = fit_proposal(job, first_data)
+    z = proposal.sample(job.rng, settings.particles)
+    log_weights = job.experiment.target.log_density(z) - proposal.log_prob(z)
+    if not np.isfinite(log_weights).any():
+        raise zero_density_error(job.experiment, z)
+    job.advance(1)
+    stats = weights.summarise(log_weights)
+    ess = stats[layout.ESS] = stats[layout.WEIGHT_ESS]
+    collapsed = ess < _LEAST_ESS
+    stats[layout.LOG_EVIDENCE] = np.nan if collapsed else float(weights.log_mean_weight(log_weights))
+    stats[layout.LOG_EVIDENCE_ERROR] = np.nan if collapsed else weights.log_mean_error(log_weights)
+    doubts = [f"the weights collapsed onto {ess:.1f} particles; try method='smc'"] * collapsed
+    chosen = weights.resample(job.rng, log_weights, settings.chains * settings.draws)
+    return Draws(z[chosen], stats, particles=z, log_weights=log_weights, doubts=doubts)

@@ -1,0 +1,77 @@
+"""Adaptive tempering from the Gaussian fits q to the posterior π, along q^(1-β) π^β."""
+
+import numpy as np
+
+from ppl_rom.diagnostics import weights
+from ppl_rom.diagnostics.chains import worst_ess
+from ppl_rom.infer.experiments import zero_density_error
+from ppl_rom.infer.job import Draws, Job
+from ppl_rom.infer.moves import Mover
+from ppl_rom.infer.proposal import fit_proposal
+from ppl_rom.results import layout
+
+MAX_STAGES = 200
+_KEPT_SHARE = 0.5  # of the ESS, at each stage
+_MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
+
+
+def sample_smc(job: Job) -> Draws:
+    target, settings, count = job.experiment.target, job.settings, job.settings.particles
+    mover = Mover(target, fit_proposal(job, target), job.rng)
+    job.advance(0.3)
+    population = mover.draw(count)
+    if not np.isfinite(population.log_target).any():
+        raise zero_density_error(job.experiment, population.z)
+    first_ratio = population.log_ratio
+    # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.
+    local = not weights.well_covered(first_ratio)
+    beta, log_evidence, variance, stages, worst_memory = 0.0, 0.0, 0.0, 0, 0.0
+    origins = np.arange(count)
+    while beta < 1:
+        if (stages := stages + 1) > MAX_STAGES:
+            raise RuntimeError(
+                f"SMC reached only β = {beta:.2g} in {MAX_STAGES} stages{job.experiment.where}. Try "
+                "method='nuts', or give a start near the posterior with init=."
+            )
+        step = _next_step(population.log_ratio, 1 - beta)
+        beta = 1.0 if step == 1 - beta else beta + step
+        log_weights = step * population.log_ratio
+        log_evidence += float(weights.log_mean_weight(log_weights))
+        variance += weights.log_mean_error(log_weights) ** 2
+        # The spread of the final weight over first ancestors also sees moves that failed to mix.
+        by_origin = np.bincount(origins, weights.normalise(log_weights), count)
+        chosen = weights.resample(job.rng, log_weights, count)
+        population, origins = population.take(chosen), origins[chosen]
+        population, memory = mover.mix(population, beta, local, _FINAL_MEMORY if beta == 1 else _MEMORY)
+        worst_memory = max(worst_memory, memory)
+        job.advance(0.7 * step)
+    variance = max(variance, worst_memory * np.square(by_origin - 1 / count).sum())
+    z = population.z[np.linspace(0, count - 1, settings.chains * settings.draws).astype(int)]
+    stats = {
+        layout.LOG_EVIDENCE: log_evidence,
+        layout.LOG_EVIDENCE_ERROR: np.sqrt(variance),
+        layout.ESS: worst_ess(z, settings.chains),
+        layout.ACCEPTANCE: mover.acceptance,
+        layout.STAGES: stages,
+        **weights.summarise(first_ratio),
+    }
+    doubts = [f"SMC's moves left a correlation of {worst_memory:.2f}; try method='nuts'"] * (
+        worst_memory > 0.7
+    )
+    return Draws(z, stats, doubts=doubts)
+
+
+def _next_step(log_ratio: np.ndarray, remaining: float) -> float:
+    """The rise in β that keeps `_KEPT_SHARE` of the feasible particles' ESS, by bisection in log β."""
+    log_ratio = log_ratio[np.isfinite(log_ratio)]
+
+    def keeps_enough(step: float) -> bool:
+        return bool(weights.weight_ess(step * log_ratio) >= _KEPT_SHARE * len(log_ratio))
+
+    if keeps_enough(remaining):
+        return remaining
+    low, high = 1e-100, remaining
+    for _ in range(16):
+        middle = np.sqrt(low * high)
+        low, high = (middle, high) if keeps_enough(middle) else (low, middle)
+    return float(low)

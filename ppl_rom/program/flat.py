@@ -1,0 +1,243 @@
+"""A program as one density on R^d, with its data as arguments so that one compilation serves all data."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from ppl_rom.program import coordinates
+from ppl_rom.program.graph import Graph
+from ppl_rom.program.markov import site_log_prob
+from ppl_rom.program.missing import gaussian_residuals, mask_missing
+from ppl_rom.program.scan import Trace, limit_steps
+from ppl_rom.program.sites import Site, find_sites
+from ppl_rom.transport.gaussian import LOG_TWO_PI
+from ppl_rom.transport.target import Batched, Density, Target
+
+N_STEPS = "ppl_rom_n_steps"  # the entry of `data` that ends the scan early, in a program that has one
+
+_PARTIAL_SUM = 1024  # terms added on the device; the host adds the rest in float64
+_BLOCK_ELEMENTS = 2**17  # a block of points should stay in the cache
+_KEPT_PROGRAMS = 8
+
+
+class Program:
+    """``model(**fixed, **data)`` as a density over the vector z of its latents' coordinates.
+
+    By default z is non-centred: each latent is a function of its coordinates and of the earlier latents, and
+    where its family allows, z is N(0, I) under the prior. With `centred`, a latent whose distribution
+    depends on others keeps the parametrisation that the user wrote.
+
+    Args:
+        fixed: arguments that are part of the program.
+        data: an example of the array arguments. Any others of the same shapes can be used later.
+        stoppable: the length of a scan that ``data[N_STEPS]`` may end early.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        fixed: Mapping[str, Any],
+        data: Mapping[str, Any],
+        *,
+        centred: bool = False,
+        stoppable: int | None = None,
+    ) -> None:
+        self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
+        self.sites, self.scan_lengths = find_sites(self._run, data)
+        self.latents = self.sites_of("latent")
+        if not self.latents:
+            raise ValueError("The model has no latent sites, so there is nothing to infer.")
+        self.shapes = {site.name: site.shape for site in self.sites}
+        self.dim = sum(prod(site.block_shape) for site in self.latents)
+        self.dtype = np.dtype(jnp.result_type(float))
+        self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
+        self._constants = jax.device_put(self.graph.constants)
+        self.compiled = _compiled(self.graph, self.dim)
+
+    def sites_of(self, *kinds: str) -> list[Site]:
+        return [site for site in self.sites if site.kind in kinds]
+
+    def target(self, data: Mapping[str, Any]) -> Target:
+        """The joint density of z and `data`. Its integral is the evidence."""
+        return Target(self.compiled.density, (data, self._constants))
+
+    def evaluate(self, z: np.ndarray, data: Mapping[str, Any]) -> dict[str, dict[str, np.ndarray]]:
+        """For points ``(N, dim)``: ``"values"`` of latent and deterministic sites, and the pointwise
+        ``"log_likelihood"`` of observations and factors, by site name."""
+        return self.compiled.evaluate(z, jax.device_put((data, self._constants)))
+
+    def inspect(self, z: np.ndarray, data: Mapping[str, Any]) -> dict[str, Any]:
+        """For one point: what `evaluate` gives, the ``"log_prior"`` of latents that aren't standard normal in
+        z, and the ``"terms"`` of the log density."""
+        return jax.device_get(self.compiled.inspect(z.astype(self.dtype), (data, self._constants)))
+
+    def observations(self, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The observed values by site name, except those that depend on latents."""
+        return jax.device_get(
+            self.compiled.observations(np.zeros(self.dim, self.dtype), (data, self._constants))
+        )
+
+    @cached_property
+    def normal_coordinates(self) -> np.ndarray:
+        """``(dim,)``: where z is exactly standard normal under the prior."""
+        return np.concatenate(
+            [np.full(prod(site.block_shape), self._is_normal(site)) for site in self.latents]
+        )
+
+    def split(self, z: Any) -> dict[str, Any]:
+        """One point's coordinates, by the latents' keys."""
+        ends = np.cumsum([prod(site.block_shape) for site in self.latents])
+        return {
+            site.key: z[end - prod(site.block_shape) : end].reshape(site.block_shape)
+            for site, end in zip(self.latents, ends, strict=True)
+        }
+
+    def locate(self, noise: np.ndarray, values: Mapping[str, Any], data: Mapping[str, Any]) -> np.ndarray:
+        """The z ``(N, dim)`` with latents at `values`, and the others as non-centred `noise` puts them."""
+        return np.asarray(self._locate(noise.astype(self.dtype), values, data), np.float64)
+
+    def draw_prior(self, keys: jax.Array, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Latent and deterministic sites under the prior, one draw a key."""
+        return jax.device_get(self._draw_prior(keys, data))
+
+    def _run(self, data: Mapping[str, Any]) -> None:
+        arguments = {name: value for name, value in data.items() if name != N_STEPS}
+        with limit_steps(self.stoppable, data[N_STEPS]) if self.stoppable else nullcontext():
+            self.model(**self.fixed, **arguments)
+
+    def _trace(self, data: Mapping[str, Any], setter: handlers.Messenger) -> Trace:
+        # Where an observed value depends on latents, its NaN may be a failed solve, and must not pass as a gap.
+        exempt = [site.name for site in self.sites_of("observed") if site.dependent]
+        with handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
+            self._run(data)
+        return trace
+
+    def _is_centred(self, site: Site) -> bool:
+        return self.centred and site.dependent
+
+    def _is_normal(self, site: Site) -> bool:
+        return site.normal and not self._is_centred(site)
+
+    def _everything(self, z: jax.Array, data: Mapping[str, Any]) -> dict[str, Any]:
+        latents, blocks = {site.key: site for site in self.latents}, self.split(z)
+
+        def choose(key: str, site: dict[str, Any], block: jax.Array) -> jax.Array:
+            transform = coordinates.site_transform(site["fn"], self._is_centred(latents[key]))
+            value = transform(block)
+            if not self._is_normal(latents[key]):
+                coordinates.side_output(key, jnp.sum(transform.log_abs_det_jacobian(block, value)))
+            elif (invalid := coordinates.invalid_width(site["fn"])) is not False:
+                coordinates.side_output(key, jnp.where(invalid, -jnp.inf, 0))
+            return value
+
+        trace = self._trace(data, coordinates.set_latents(choose, blocks))
+        log_prior = {
+            site.name: site_log_prob(trace[site.name]) for site in self.latents if not self._is_normal(site)
+        }
+        log_likelihood = {
+            site.name: site_log_prob(trace[site.name]) for site in self.sites_of("observed", "factor")
+        }
+        terms = [-(blocks[site.key] ** 2 + LOG_TWO_PI) / 2 for site in self.latents if self._is_normal(site)]
+        terms += [*log_prior.values(), *log_likelihood.values(), *coordinates.side_outputs(trace).values()]
+        return {
+            "terms": jnp.concatenate([_partial_sums(term).astype(z.dtype) for term in terms]),
+            "values": {
+                site.name: trace[site.name]["value"] for site in self.sites_of("latent", "deterministic")
+            },
+            "log_prior": log_prior,
+            "log_likelihood": log_likelihood,
+            "observations": {
+                site.name: trace[site.name]["value"]
+                for site in self.sites_of("observed")
+                if not site.dependent
+            },
+            "least_squares": self._least_squares(trace),
+        }
+
+    def _least_squares(self, trace: Trace) -> tuple[jax.Array, list[Any]] | None:
+        """Residuals and what their normalisers depend on, if the prior and all observations are Gaussian."""
+        sites = [trace[site.name] for site in self.sites_of("observed")]
+        if not sites or self.sites_of("factor") or not self.normal_coordinates.all():
+            return None
+        parts = [site["scale"] is None and gaussian_residuals(site["fn"], site["value"]) for site in sites]
+        if not all(parts):
+            return None
+        residuals, normalisers = zip(*parts, strict=True)
+        return jnp.concatenate([jnp.ravel(part) for part in residuals]), list(normalisers)
+
+    @cached_property
+    def _locate(self) -> Callable[..., jax.Array]:
+        latents = {site.key: site for site in self.latents}
+
+        def locate(noise: jax.Array, values: Mapping[str, Any], data: Mapping[str, Any]) -> jax.Array:
+            def choose(key: str, site: dict[str, Any], block: jax.Array) -> jax.Array:
+                given = latents[key].name in values
+                value = block if given else coordinates.site_transform(site["fn"], centred=False)(block)
+                transform = coordinates.site_transform(site["fn"], self._is_centred(latents[key]))
+                coordinates.side_output(key, transform.inv(value))
+                return value
+
+            blocks = {key: values.get(latents[key].name, block) for key, block in self.split(noise).items()}
+            outputs = coordinates.side_outputs(self._trace(data, coordinates.set_latents(choose, blocks)))
+            return jnp.concatenate([jnp.ravel(block) for block in outputs.values()])
+
+        return jax.jit(jax.vmap(locate, in_axes=(0, None, None)))
+
+    @cached_property
+    def _draw_prior(self) -> Callable[..., dict[str, jax.Array]]:
+        def draw(key: jax.Array, data: Mapping[str, Any]) -> dict[str, jax.Array]:
+            trace = self._trace(data, handlers.seed(rng_seed=key))
+            return {site.name: trace[site.name]["value"] for site in self.sites_of("latent", "deterministic")}
+
+        return jax.jit(jax.vmap(draw, in_axes=(0, None)))
+
+
+def _partial_sums(terms: Any) -> jax.Array:
+    terms = jnp.ravel(terms)
+    if terms.size <= _PARTIAL_SUM:
+        return terms.sum(keepdims=True)
+    return jnp.pad(terms, (0, -terms.size % _PARTIAL_SUM)).reshape(-1, _PARTIAL_SUM).sum(axis=1)
+
+
+class Compiled:
+    """The functions of one graph, each compiled when first called. They take ``(z, (data, constants))``."""
+
+    def __init__(self, graph: Graph, dim: int) -> None:
+        self.graph = graph = Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)  # keeps no data alive
+        terms = graph.select(lambda outputs: outputs["terms"])
+        block = int(2 ** np.floor(np.log2(np.clip(_BLOCK_ELEMENTS / terms.largest_array(), 8, 512))))
+        residuals = None
+        if graph.shapes["least_squares"] and not graph.needs(lambda outputs: outputs["least_squares"][1])[0]:
+            residuals = _with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
+        self.density = Density(_with_constants(terms), dim, block, residuals)
+        self.evaluate = Batched(self.part("values", "log_likelihood"), block)
+        self.inspect = jax.jit(self.part("values", "log_likelihood", "log_prior", "terms"))
+        self.observations = jax.jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
+        self.kernels: dict[Any, Any] = {}  # what samplers compile for this density
+
+    def part(self, *names: str) -> Callable[[Any, Any], Any]:
+        return _with_constants(self.graph.select(lambda outputs: {name: outputs[name] for name in names}))
+
+
+def _with_constants(graph: Graph) -> Callable[[Any, Any], Any]:
+    return lambda z, args: graph(z, args[0], constants=args[1])
+
+
+_recent: OrderedDict[str, Compiled] = OrderedDict()
+
+
+def _compiled(graph: Graph, dim: int) -> Compiled:
+    """Reuse goes by what the model computes, not by which function it is: a changed global is noticed."""
+    key = graph.fingerprint()
+    _recent[key] = compiled = _recent.pop(key, None) or Compiled(graph, dim)
+    while len(_recent) > _KEPT_PROGRAMS:
+        _recent.popitem(last=False)
+    return compiled
