@@ -88,7 +88,7 @@ def _check_not_a_batch(variable: xr.DataArray, time_dim: Hashable) -> None:
     before, after = variable.dims[:at], variable.dims[at + 1 :]
     if before and after and not set(variable.dims) & set(BATCH_DIMS):
         raise ValueError(
-            f"{variable.name!r} has dims {variable.dims}: does {before[0]!r} count trajectories, or is it part "
-            f"of the state? Use .rename({before[0]}={layout.EXPERIMENT!r}) for the first, and "
+            f"{variable.name!r} has dims {variable.dims}: does {before[0]!r} count trajectories, or is it "
+            f"part of the state? Use .rename({before[0]}={layout.EXPERIMENT!r}) for the first, and "
             f".transpose({time_dim!r}, ...) for the second."
         )

@@ -27,14 +27,15 @@ class Assessment:
         count = len(draws.weights)
         self._clusters = draws.experiment if draws.n_experiments > 1 else np.arange(count) * BATCHES // count
 
-    def error(self, name: str, squared: np.ndarray, chosen: np.ndarray | None = None) -> dict:
-        """`name` and its standard error, from squared errors (P,) or (P, k), or those of a resample."""
-        if chosen is None:
-            figures = relative_error(squared, self._norms, self.draws.weights, self._clusters)
-        else:
-            figures = relative_error(
-                squared, self._norms[chosen], np.ones(len(chosen)), self._clusters[chosen]
-            )
+    def drift(self, path: np.ndarray, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Squared errors inside the basis of roll-outs (B, T - 1, k); infinite for one that blew up."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            gaps = np.where(self.counted[chosen, 1:, None], self.reduced[chosen, 1:] - path, 0)
+            return np.nan_to_num(np.square(gaps).sum(axis=(1, 2)), nan=np.inf, posinf=np.inf)
+
+    def error(self, name: str, squared: np.ndarray) -> dict:
+        """`name` and its standard error, from each trajectory's squared error, (P,) or (P, k)."""
+        figures = relative_error(squared, self._norms, self.draws.weights, self._clusters)
         dims = ("rank",) * (squared.ndim - 1)
         return {name: (dims, figures[0]), f"{name}_se": (dims, figures[1])}
 
@@ -62,8 +63,7 @@ class Assessment:
         one_step = missed[:, None] + _beyond(np.einsum("ptk,ptk->pk", later, later)) + inside
         matrix = fit.reader @ fit.basis.T
         with np.errstate(over="ignore", invalid="ignore"):
-            drift = np.where(counted, later - powers(matrix, stepped[:, 0], later.shape[1]), 0)
-            rollout = missed + np.nan_to_num(np.square(drift).sum(axis=(1, 2)), nan=np.inf, posinf=np.inf)
+            rollout = missed + self.drift(powers(matrix, stepped[:, 0], later.shape[1]))
         pod_error = np.sqrt(self.subspace.discarded()[1 : len(matrix) + 1] / self.subspace.total_energy)
         figures = xr.Dataset(
             {

@@ -60,7 +60,13 @@ def build_rom(
     method = _checked_method(method, model, cutoff)
     _check_size(rank, energy)
     with open_groups(idata) as groups:
-        draws = read_draws(groups, "posterior" if source == "mean" else source, var_names, time_dim)
+        selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
+        projection = None
+        if method == "galerkin" and model is not None:
+            from ppl_rom.rom.projection import Projection  # POD and DMD don't wait for NumPyro to load
+
+            projection = Projection(model, *selection)
+        draws = projection.draws if projection else read_draws(*selection)
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
         times = draws.group[draws.time_dim][: draws.lengths.max()]
         if method == "dmd":
@@ -80,6 +86,9 @@ def build_rom(
         if fit:
             dynamics = LinearDynamics(basis, snapshots.geometry.functionals(subspace.lift(fit.reader)))
             figures.append(assessment.dmd_figures(fit))
+        if projection:
+            dynamics, rollout = projection.finish(basis, assessment)
+            figures.append(rollout)
     summary = Summary(xr.merge(figures).assign_attrs(method=method, source=source))
     return ROM(snapshots.layout, basis, dynamics, Clock.of(times), summary)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl_rom.diagnostics.weights import resample
 from ppl_rom.results.read import Draws
 from ppl_rom.rom.linalg import compress_rows
+from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace import Subspace
 
 FOLDS = 5
@@ -162,12 +162,8 @@ class _Trial:
     """One fold: a regression on the other folds, and short roll-outs to judge it on."""
 
     def __init__(self, regression: _Regression, subspace: Subspace, held_out: np.ndarray) -> None:
-        starts, weights = held_out, subspace.weights[held_out]
-        if len(starts) > WINDOWS:
-            rng = np.random.default_rng(0)
-            order = rng.permutation(len(starts))  # or a regular stride could land on one time only
-            starts = starts[order[resample(rng, np.log(weights[order]), WINDOWS)]]
-            weights = np.full(WINDOWS, weights.sum() / WINDOWS)
+        shuffled = np.random.default_rng(0).permutation(held_out)  # a regular stride could hit one time only
+        starts, weights = subsample(shuffled, subspace.weights[shuffled], WINDOWS)
         steps = starts + np.arange(HORIZON)[:, None]
         inside = np.logical_and.accumulate(np.isin(steps, held_out))
         self._regression = regression

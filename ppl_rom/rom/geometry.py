@@ -149,6 +149,6 @@ def _block(field: Field, weights: Any) -> sparse.sparray:
         return sparse.diags_array(np.broadcast_to(np.asarray(weights, np.float64), template.shape).ravel())
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"inner_product has shape {np.shape(weights)}. For {template.name!r} it must be cell weights that "
-            f"broadcast to {dict(template.sizes)}, or a {template.size} x {template.size} matrix."
+            f"inner_product has shape {np.shape(weights)}. For {template.name!r} it must be cell weights "
+            f"that broadcast to {dict(template.sizes)}, or a {template.size} x {template.size} matrix."
         ) from error

@@ -204,4 +204,8 @@ def load_rom(path: str | os.PathLike, model: Callable | None = None) -> ROM:
     dynamics: Dynamics | None = None
     if summary.data.attrs["method"] == "dmd":
         dynamics = LinearDynamics(basis, tree["dynamics"]["reader"].values)
+    elif summary.data.attrs["method"] == "galerkin":
+        from ppl_rom.rom.galerkin import GalerkinDynamics  # POD and DMD don't wait for NumPyro to load
+
+        dynamics = GalerkinDynamics.from_dataset(tree["dynamics"].to_dataset(), layout, basis, model)
     return ROM(layout, basis, dynamics, clock, summary)

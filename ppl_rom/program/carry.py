@@ -1,0 +1,297 @@
+"""Reading a `Transition` off a program: which variables are its carry, and what its step depends on."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl_rom.program.dynamics import Input, Spec, Transition, advance, first_slots
+from ppl_rom.program.graph import Graph
+from ppl_rom.program.scan import is_latent
+
+PROBE_STEPS = 3  # few, since chaos would soon part a rerun from its draw
+
+
+@dataclass(frozen=True)
+class Example:
+    """One draw, with the arguments of the run that made it."""
+
+    static: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    private: set[str]  # observations and per-experiment arguments, which a transition never stores
+    sites: dict[str, np.ndarray]
+    series: dict[str, np.ndarray]  # the variables that may be the state, time first
+
+
+class Reading(NamedTuple):
+    transition: Transition
+    offset: int  # the step that leads on from snapshot t is number t + offset
+    fills: dict[str, np.ndarray]  # what the carry holds in the cells that a variable masks
+
+
+def read_transition(model: Callable[..., Any], example: Example, *, use_all: bool) -> Reading:
+    """Rerun the draw's first steps, and find its series among the carry's leaves, before or after advancing.
+
+    With `use_all` every series must be a leaf; otherwise the state is made of those that are.
+    """
+    program = _Program(model, example)
+    paths = program.rerun()
+    leaves = {slot: path for slot, path in enumerate(paths) if use_all or slot not in program.counters}
+    offset, states = _match(example.series, leaves)
+    if not states or (use_all and len(states) < len(example.series)):
+        raise program.mismatch(
+            f"{[name for name in example.series if name not in states]} equal none of them"
+        )
+    transition = program.transition_of(states)
+    fills = {name: paths[slot][-1].ravel()[_masked(example.series[name])] for name, slot in states.items()}
+    return Reading(transition, offset, fills)
+
+
+class _Program:
+    """A program's structure, found by tracing it with one draw."""
+
+    def __init__(self, model: Callable[..., Any], example: Example) -> None:
+        self.example = example
+        self.base = _callable_form(model, example)
+        given = {**example.sites, **{name: example.arrays[name] for name in self.base.traced}}
+        jax.eval_shape(self._survey, given)
+        if missing := [name for name in self.parameters + self.step_latents if name not in example.sites]:
+            raise ValueError(
+                f"Galerkin checks the program against the draws, which lack its sites {missing}. "
+                "Is this the program that was sampled?"
+            )
+        self.values = {name: given[name] for name in self.base.traced + self.parameters}
+        kept = self.base.concrete + list(self.values)
+        self.base = replace(self.base, specs={name: self.base.specs[name] for name in kept})
+        self.noise = {name: example.sites[name][:PROBE_STEPS] for name in self.step_latents}
+        self._start = Graph.trace(lambda values: first_slots(self.base.reach_scan(values)[0]), self.values)
+        self.slots = self._start.shapes
+        self.counters = self._find_counters()
+
+    def _survey(self, values: dict[str, Any]) -> None:
+        call, trace = self.base.reach_scan(values)
+        slots = first_slots(call)
+        carry, step_trace = advance(call, slots, self._first_of(values, call.length, trace))
+        self.length, self.n_leaves = call.length, len(carry)
+        self.parameters = [name for name, site in trace.items() if is_latent(site)]
+        self.step_latents = [name for name, site in step_trace.items() if is_latent(site)]
+        self.passed_on = {slot for slot, leaf in enumerate(carry) if leaf is slots[slot]}
+        self.names: list[str] = []
+        self.paths: list[tuple] = []
+        for (part, *keys), leaf in jax.tree.leaves_with_path((call.init, call.xs)):
+            path = tuple(
+                next(getattr(k, at) for at in ("key", "name", "idx") if hasattr(k, at)) for k in keys
+            )
+            guesses = [name for name in self.base.traced if values[name] is leaf and part.idx == 1]
+            guesses += [key for key in path[-1:] if isinstance(key, str)]
+            guesses.append(("carry", "xs")[part.idx] + jax.tree_util.keystr(tuple(keys)))
+            self.names.append(next(name for name in guesses if name not in self.names))
+            self.paths.append(path)
+
+    @staticmethod
+    def _first_of(values: Mapping[str, Any], length: int, before: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            n: value[0] for n, value in values.items() if n not in before and value.shape[:1] == (length,)
+        }
+
+    def _start_needs(self, slot: int) -> set[str]:
+        (used,) = self._start.needs(lambda slots: slots[slot])
+        return {name for name in used if used[name]}
+
+    def _find_counters(self) -> set[int]:
+        """Scalar leaves that nothing random ever reaches, such as the time."""
+        scalars = [slot for slot in range(self.n_leaves) if not self.slots[slot].shape]
+        scalars = [slot for slot in scalars if not self._start_needs(slot) & set(self.parameters)]
+        if not scalars:
+            return set()
+
+        def step(slots: list, values: dict, noise: dict) -> list:
+            return advance(self.base.reach_scan(values)[0], slots, noise)[0]
+
+        graph = Graph.trace(step, self.slots, self.values, {n: value[0] for n, value in self.noise.items()})
+        counters = set()
+        for slot in scalars:
+            slots, values, noise = graph.needs(lambda carry, slot=slot: carry[slot])  # type: ignore[misc]
+            others = slots[:slot] + slots[slot + 1 : self.n_leaves]
+            if not any([*others, *noise.values(), *(values[name] for name in self.parameters)]):
+                counters.add(slot)
+        return counters - self.passed_on
+
+    def rerun(self) -> list[np.ndarray]:
+        """Each leaf of the carry, at the start and after each of the draw's first steps."""
+        steps = min(PROBE_STEPS, self.length)
+
+        def run(values: dict, noise: dict) -> list:
+            call, _ = self.base.reach_scan(values)
+            start = first_slots(call)[: self.n_leaves]
+
+            def step(carry: list, given: tuple) -> tuple[list, list]:
+                carry = advance(call, carry + given[0], given[1])[0]
+                return carry, carry
+
+            xs = [leaf[:steps] for leaf in jax.tree.leaves(call.xs)]
+            later = jax.lax.scan(step, start, (xs, noise), steps)[1]
+            return [jnp.concatenate([first[None], rest]) for first, rest in zip(start, later, strict=True)]
+
+        return jax.device_get(jax.jit(run)(self.values, self.noise))
+
+    def mismatch(self, problem: str) -> ValueError:
+        leaves = {self.names[slot]: self.slots[slot].shape for slot in range(self.n_leaves)}
+        variables = {name: value.shape[1:] for name, value in self.example.series.items()}
+        return ValueError(
+            f"Galerkin's variables {variables} must be the leaves of the scan's carry, {leaves}, but "
+            f"{problem}. Record each leaf with numpyro.deterministic, all before or all after advancing; "
+            "check that this is the program that was sampled; or use method='dmd'."
+        )
+
+    def transition_of(self, states: dict[str, int]) -> Transition:
+        """The transition of these leaves, which asks only for what their next values depend on."""
+        if counts := [name for name, slot in states.items() if self.slots[slot].dtype.kind != "f"]:
+            raise ValueError(f"Galerkin can't project {counts}, which the scan carries as integers.")
+        shocks, averaged = self._noise_drawn_in_advance()
+        free = set(range(len(self.slots))) - set(states.values()) - self.passed_on - averaged
+        inputs = {
+            self.names[slot]: Input(
+                slot, Spec.of(self.slots[slot]), self.paths[slot] if slot >= self.n_leaves else None
+            )
+            for slot in sorted(free)
+        }
+        noisy = replace(self.base, states=states, inputs=inputs, sites=list(self.example.sites))
+        mean = replace(noisy, specs={name: spec for name, spec in noisy.specs.items() if name not in shocks})
+        values = {name: value for name, value in self.values.items() if name not in shocks}
+        state = {name: self.slots[slot] for name, slot in states.items()}
+        given = {name: self.slots[each.slot] for name, each in inputs.items()}
+        _, used_values, used_inputs = Graph.trace(mean.step, state, values, given).needs()
+
+        inputs = {name: each for name, each in inputs.items() if used_inputs[name]}
+        hidden = [
+            n for n, each in inputs.items() if each.slot < self.n_leaves and each.slot not in self.counters
+        ]
+        if hidden:
+            raise self.mismatch(f"the step also depends on {hidden}, which no variable equals")
+        needed = [name for name in values if used_values[name]]
+        shared = [name for name in needed if name in self.base.traced and name not in self.example.private]
+        scales = self._noise_scales([name for name in needed if name not in shared], shocks, states)
+        stored = {name: np.asarray(values[name]) for name in shared + scales}
+        required = [name for name in needed if name not in stored]
+        return replace(mean, stored={**mean.stored, **stored}, required=required, inputs=inputs)
+
+    def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
+        """Sites with a value for each step that reach the scan through xs, and the slots that they fill."""
+        per_step = {name for name in self.parameters if self.values[name].shape[:1] == (self.length,)}
+        reached = {slot: self._start_needs(slot) & per_step for slot in range(self.n_leaves, len(self.slots))}
+        shocks = set().union(*reached.values())
+        if not shocks:
+            return set(), set()
+        mean = replace(self.base, specs={n: spec for n, spec in self.base.specs.items() if n not in shocks})
+        xs = jax.jit(lambda values: jax.tree.leaves(mean.reach_scan(values)[0].xs))(self.values)
+        steady = [(leaf == leaf[0]).all() for leaf in jax.device_get(xs)]
+        return shocks, {slot for slot in reached if reached[slot] and steady[slot - self.n_leaves]}
+
+    def _noise_scales(self, names: list[str], shocks: set[str], states: dict[str, int]) -> list[str]:
+        """Those of `names` that move the state only by multiplying the noise, as in x + sigma * eps."""
+        if not names or not (shocks or self.noise):
+            return []
+        mean = replace(self.base, specs={n: spec for n, spec in self.base.specs.items() if n not in shocks})
+        noise = {name: value[0] for name, value in self.noise.items()}
+
+        @jax.jit
+        def steps(values: dict) -> list:
+            start = first_slots(self.base.reach_scan(self.values)[0])
+            results = []
+            for transition, latents in ((mean, {}), (self.base, noise)):
+                call, _ = transition.reach_scan(values)
+                slots = first_slots(call)
+                for slot in states.values():  # off the start, which may be a state of rest
+                    slots[slot] = start[slot] + 0.1 * jnp.cos(jnp.arange(start[slot].size)).reshape(
+                        start[slot].shape
+                    )
+                carry = advance(call, slots, latents)[0]
+                results.append(jnp.concatenate([carry[slot].ravel() for slot in states.values()]))
+            return results
+
+        def unmoved(name: str) -> list[bool]:
+            moved = steps({**self.values, name: np.asarray(1.5 * self.values[name])})
+            return [np.array_equal(a, b, equal_nan=True) for a, b in zip(moved, usual, strict=True)]
+
+        usual = steps(self.values)
+        sampled = [name for name in names if name in self.parameters and self.values[name].dtype.kind == "f"]
+        return [name for name in sampled if unmoved(name) == [True, False]]
+
+
+def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
+    """A transition that reaches the scan, tracing every array argument that the program lets it."""
+    arrays = example.arrays
+    try:
+        inspect.signature(model).bind(**example.static, **arrays)
+    except TypeError as error:
+        raise ValueError(
+            f"The draws come with the arguments {[*example.static, *arrays]}, which don't fit the program: "
+            f"{error}. Bind any others with functools.partial."
+        ) from error
+
+    def form(traced: list[str], withheld: set[str]) -> Transition:
+        concrete = [name for name in arrays if name not in traced]
+        specs = {name: Spec.of(value) for name, value in {**example.sites, **arrays}.items()}
+        stored = {name: arrays[name] for name in concrete if name not in withheld}
+        return Transition(model, example.static, concrete, traced, specs, stored)
+
+    def traces(traced: list[str]) -> bool:
+        def first_step() -> None:
+            call, _ = form(traced, set()).reach_scan({})
+            advance(call, first_slots(call), {})
+
+        try:
+            jax.eval_shape(first_step)
+        except (TypeError, IndexError):  # what JAX raises for a tracer where a value is needed
+            return False
+        return True
+
+    traced = list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])]
+    return form(traced, example.private)
+
+
+def _masked(series: np.ndarray) -> np.ndarray:
+    return np.isnan(series[0]).ravel()
+
+
+def _match(series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray]) -> tuple[int, dict[str, int]]:
+    """The offset at which most leaves are found, and the slot of each variable that is one."""
+    options = []
+    for offset in (0, 1):
+        gaps = [
+            (gap, -len(values), name, slot)
+            for name, values in series.items()
+            for slot, path in leaves.items()
+            if (gap := _gap(values, path[offset:])) <= 1
+        ]
+        found: dict[int, tuple[str, float]] = {}
+        for gap, _, name, slot in sorted(gaps):
+            if slot not in found and name not in dict(found.values()):
+                found[slot] = name, gap
+        states = {found[slot][0]: slot for slot in found}
+        longest = max((len(series[name]) for name in states), default=0)
+        worst = max((gap for _, gap in found.values()), default=0)
+        options.append((-len(states), -longest, worst, offset, {n: states[n] for n in series if n in states}))
+    return min(options)[-2:]
+
+
+def _gap(series: np.ndarray, path: np.ndarray) -> float:
+    """How far a variable is from a leaf's path, in units of what rounding could explain."""
+    if series[0].size != path[0].size:
+        return np.inf
+    times, masked = min(len(series), len(path)), _masked(series)
+    recorded, rerun = (each[:times].reshape(times, -1).astype(np.float64) for each in (series, path))
+    ended = np.isnan(recorded).all(axis=1)
+    recorded, rerun = recorded[~ended], rerun[~ended]
+    hidden = np.nan_to_num(rerun[1:, masked])
+    if ended[0] or (hidden != hidden[:1]).any():
+        return np.inf
+    difference = np.linalg.norm(recorded[:, ~masked] - rerun[:, ~masked])
+    single = np.float32 in (series.dtype, path.dtype)
+    allowed = (1e-3 if single else 1e-7) * np.linalg.norm(recorded[:, ~masked])
+    return float(difference / allowed) if allowed else 0.0 if difference == 0 else np.inf

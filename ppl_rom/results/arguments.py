@@ -1,0 +1,62 @@
+"""The arguments that a program was sampled with, and the sites of single draws."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.results import layout
+from ppl_rom.results.read import Draws, Groups, for_draws
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """By keyword."""
+
+    static: dict[str, Any]  # plain Python numbers and strings
+    arrays: dict[str, xr.DataArray]
+    observed: set[str]
+
+    @property
+    def split(self) -> set[str]:
+        return {name for name, array in self.arrays.items() if layout.EXPERIMENT in array.dims}
+
+    def of_experiment(self, number: int) -> dict[str, np.ndarray]:
+        position = {layout.EXPERIMENT: number}
+        return {name: a.isel(position, missing_dims="ignore").values for name, a in self.arrays.items()}
+
+
+def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> Arguments:
+    """What `sample` stored. In other data, variables that are named like one of the program's `keywords`."""
+    holders = {name: groups[name] for name in ("observed_data", "constant_data") if name in groups}
+    holders = holders or {"draws": draws.group.drop_dims([layout.CHAIN, layout.DRAW], errors="ignore")}
+    static, arrays, observed = {}, {}, set()
+    for holder, group in holders.items():
+        for name in group.variables:
+            variable = group[name]
+            guessed = name in keywords and name in group.data_vars and layout.VERSION not in group.attrs
+            keyword = variable.attrs.get(layout.ARGUMENT, name if guessed else None)
+            if keyword is None:
+                continue
+            if variable.attrs.get(layout.STATIC):
+                static[keyword] = variable.values.item()
+                continue
+            arrays[keyword] = for_draws(variable, draws.group)
+            if holder == "observed_data":
+                observed.add(keyword)
+    return Arguments(static, arrays, observed)
+
+
+def sites_of(draws: Draws, trajectory: int, names: Collection[str]) -> dict[str, np.ndarray]:
+    """One draw's value of each of these sites."""
+    draw = draws.group[list(names)].isel(draws.position(trajectory), missing_dims="ignore")
+    return {name: draw[name].values for name in names}
+
+
+def mean_sites(draws: Draws, experiment: int, names: Collection[str]) -> Mapping[str, np.ndarray]:
+    """One experiment's weighted mean of each of these sites."""
+    weights = np.where(draws.experiment == experiment, draws.weights * draws.n_experiments, 0)
+    labelled = xr.DataArray(weights.reshape(draws.batch_shape), dims=draws.batch_dims)
+    return {name: draws.group[name].weighted(labelled).sum(draws.batch_dims).values for name in names}

@@ -1,0 +1,109 @@
+"""A user's `params` and `inputs`, checked and lined up with a batch of states."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.program.dynamics import Input, Spec, Transition
+from ppl_rom.rom.states import Batch
+
+
+class Forcing(NamedTuple):
+    params: dict[str, Any]
+    inputs: dict[str, Any]
+
+    def at_step(self, index: Any) -> "Forcing":
+        return Forcing(self.params, {name: series[index] for name, series in self.inputs.items()})
+
+
+def arrange(
+    transition: Transition, batch: Batch, steps: int | None, params: Any, inputs: Any, library: Any
+) -> tuple[Forcing, Forcing]:
+    """The values that differ between the B states, as (B, ...), and those that all share.
+
+    Inputs have an axis of `steps` in front of their own shape, unless that is None. `library` is NumPy, or
+    `jax.numpy` for values that may be tracers.
+    """
+    own, shared = Forcing({}, {}), Forcing({}, {})
+    time = () if steps is None else (steps,)
+    wanted = [(0, name, value, transition.specs[name]) for name, value in _params(transition, params).items()]
+    for name, value in _inputs(transition.inputs, inputs).items():
+        spec = transition.inputs[name].spec
+        wanted.append((1, name, value, Spec((*time, *spec.shape), spec.kind)))
+    for part, name, value, spec in wanted:
+        value = library.asarray(_batch_first(value, batch) if isinstance(value, xr.DataArray) else value)
+        value = value.astype(spec.dtype) if spec.kind == "f" else value
+        outer = value.shape[: max(value.ndim - len(spec.shape), 0)]
+        if value.shape[len(outer) :] != spec.shape or not _broadcasts(outer, batch.shape):
+            each = " (one for each step)" if part == 1 and time else ""
+            raise ValueError(
+                f"{name!r} has shape {value.shape}, but needs {spec.shape}{each}, with the batch shape "
+                f"{batch.shape} in front if it differs between states."
+            )
+        if outer:
+            spread = library.broadcast_to(value, (*batch.shape, *spec.shape))
+            own[part][name] = spread.reshape(prod(batch.shape), *spec.shape)
+        else:
+            shared[part][name] = value
+    return own, shared
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def _batch_first(value: xr.DataArray, batch: Batch) -> np.ndarray:
+    """A labelled value's batch dims, matched to the states' by name and by label."""
+    if not set(value.dims) & set(batch.dims):
+        return value.values
+    labels = {
+        dim: batch.coords[dim].values for dim in batch.dims if dim in batch.coords and dim in value.indexes
+    }
+    value = value.sel({dim: at for dim, at in labels.items() if not np.array_equal(at, value[dim].values)})
+    absent = [dim for dim in batch.dims if dim not in value.dims]
+    return value.expand_dims(absent).transpose(*batch.dims, ...).values
+
+
+def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
+    """Those that the step uses. A whole posterior group may be passed."""
+    params = {} if params is None else params
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict or a Dataset, by site name: {transition.required}.")
+    if missing := [name for name in transition.required if name not in params]:
+        raise ValueError(f"The program's step depends on {missing}: pass params={{{missing[0]!r}: ...}}.")
+    settable = [
+        name for name in transition.required + list(transition.stored) if name not in transition.concrete
+    ]
+    harmless = {*settable, *transition.traced, *transition.sites}
+    if not isinstance(params, xr.Dataset) and (unknown := [name for name in params if name not in harmless]):
+        raise ValueError(f"params can't set {unknown}. This ROM's step takes {settable}.")
+    return {name: params[name] for name in settable if name in params}
+
+
+def _inputs(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
+    """Inputs come by name, or in the structure of the scan's xs; a lone one may come bare."""
+    if given is not None and not wanted:
+        raise ValueError("The program's step takes no inputs: it doesn't depend on the scan's xs.")
+    found = {name: _find(name, each, given, alone=len(wanted) == 1) for name, each in wanted.items()}
+    if missing := {name: wanted[name].spec.shape for name, value in found.items() if value is None}:
+        raise ValueError(
+            f"The program's step depends on the inputs {missing} (name: shape at one step). "
+            f"Pass inputs={{{next(iter(missing))!r}: ...}}, with a value for each step."
+        )
+    return found
+
+
+def _find(name: str, wanted: Input, given: Any, alone: bool) -> Any:
+    if isinstance(given, Mapping) and name in given:
+        return given[name]
+    if not isinstance(given, Mapping | tuple):
+        return given if alone else None
+    try:
+        for key in wanted.path or [name]:
+            given = given[key] if isinstance(given, Mapping) or isinstance(key, int) else getattr(given, key)
+    except (KeyError, IndexError, AttributeError, TypeError):
+        return None
+    return given

@@ -1,0 +1,124 @@
+"""The paper's ROM-1 (21): z' = encode(f(decode(z))), where f is the step of the program's own scan."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from ppl_rom.program.dynamics import Transition
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.forcing import Forcing, arrange
+from ppl_rom.rom.states import Batch, StateLayout
+
+BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
+
+
+class FullStep:
+    """The program's step on flat states (B, n). It knows no basis, so every rank shares its compilations."""
+
+    def __init__(self, transition: Transition, layout: StateLayout, fills: np.ndarray) -> None:
+        self.transition, self.layout, self.fills = transition, layout, fills
+        self._compiled = jax.jit(jax.vmap(self._single, in_axes=(0, 0, None)))
+
+    def __call__(self, states: Any, own: Forcing, shared: Forcing) -> jax.Array:
+        """`own` has a value for each state, and `shared` one for all."""
+        return self._compiled(states, own, shared)
+
+    def _single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
+        fields, state, filled = self.layout.fields, {}, 0
+        for name, field in fields.items():
+            state[name] = vector[field.columns]
+            if field.masked:
+                masked = np.isnan(field.template.values).ravel()
+                cells = np.zeros(len(masked))
+                cells[masked] = self.fills[filled : (filled := filled + masked.sum())]
+                state[name] = jnp.asarray(cells).at[field.live].set(state[name])
+        params, inputs = {**shared.params, **own.params}, {**shared.inputs, **own.inputs}
+        after = self.transition.step(state, params, inputs)
+        return jnp.concatenate([after[n][f.live] if f.masked else after[n] for n, f in fields.items()])
+
+
+@dataclass(frozen=True)
+class GalerkinDynamics:
+    basis: Basis
+    full_step: FullStep
+    signature: np.ndarray  # (2, n): a made-up state and its successor, by which to know the program again
+    signature_forcing: np.ndarray  # the parameters and inputs of that step, flat
+
+    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+        shape = reduced.shape[:-1]
+        batch = Batch(tuple(range(len(shape))), shape, {})
+        own, shared = arrange(self.full_step.transition, batch, None, params, inputs, jnp)
+        states = self.basis.decode(reduced.reshape(prod(shape), -1))
+        return self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
+
+    def roll_out(self, states: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+        own, shared = arrange(self.full_step.transition, batch, steps, params, inputs, np)
+        return self.run(self.basis.encode(states), steps, own, shared)
+
+    def run(self, starts: np.ndarray, steps: int, own: Forcing, shared: Forcing) -> np.ndarray:
+        """Reduced states (B, k) to (B, steps, k). Blocks have a few sizes only, as each is compiled."""
+        count, rank = starts.shape
+        size = 1 << (max(1, min(count, BLOCK_VALUES // len(self.basis.center))) - 1).bit_length()
+        path = np.empty((count, steps, rank))
+        for first in range(0, count, size):
+            rows = np.minimum(np.arange(first, first + size), count - 1)
+            reduced, block = starts[rows], jax.tree.map(lambda values, rows=rows: values[rows], own)
+            for step in range(steps):
+                now = block.at_step((slice(None), step)), shared.at_step(step)
+                with np.errstate(over="ignore", invalid="ignore"):
+                    reduced = self.basis.encode(np.asarray(self.full_step(self.basis.decode(reduced), *now)))
+                path[rows, step] = reduced
+        return path
+
+    def with_basis(self, basis: Basis) -> "GalerkinDynamics":
+        return replace(self, basis=basis)
+
+    def to_dataset(self) -> xr.Dataset:
+        return self.full_step.transition.to_dataset().assign(
+            fills=("masked_cell", self.full_step.fills),
+            signature=(("before_after", "cell"), self.signature),
+            signature_forcing=("forcing", self.signature_forcing),
+        )
+
+    @classmethod
+    def from_dataset(
+        cls, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
+    ) -> "GalerkinDynamics":
+        full_step = FullStep(Transition.from_dataset(saved, model), layout, saved["fills"].values)
+        signature, forcing = saved["signature"].values, saved["signature_forcing"].values
+        if model is not None:
+            _require_same_program(full_step, signature, forcing)
+        return cls(basis, full_step, signature, forcing)
+
+
+def successor(full_step: FullStep, state: np.ndarray, flat_forcing: np.ndarray) -> np.ndarray:
+    """One step of one state, with the required parameters and then the inputs laid end to end."""
+    transition = full_step.transition
+    params = {name: transition.specs[name] for name in transition.required}
+    inputs = {name: each.spec for name, each in transition.inputs.items()}
+    sizes = [prod(spec.shape) for spec in (*params.values(), *inputs.values())]
+    pieces = iter(np.split(flat_forcing, np.cumsum(sizes, dtype=int)))
+
+    def filled(specs: Mapping) -> dict:
+        return {name: next(pieces).reshape(spec.shape).astype(spec.dtype) for name, spec in specs.items()}
+
+    after = full_step(state[None], Forcing({}, {}), Forcing(filled(params), filled(inputs)))
+    return np.asarray(after, np.float64)[0]
+
+
+def _require_same_program(full_step: FullStep, signature: np.ndarray, forcing: np.ndarray) -> None:
+    problem = "`model` is not the program that this ROM was built with"
+    try:
+        found = successor(full_step, signature[0], forcing)
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(f"{problem}: {error}") from error
+    before, after, found = np.nan_to_num([*signature, found], posinf=0, neginf=0)
+    allowed = 1e-3 * np.linalg.norm(after - before) + 1e-5 * np.linalg.norm(after)
+    if np.linalg.norm(found - after) > allowed:
+        raise ValueError(f"{problem}: its step gives another result.")

@@ -1,0 +1,101 @@
+"""Building a Galerkin model: tying a program to its draws, and rolling the ROM out on some of them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+import xarray as xr
+
+from ppl_rom.program.carry import Example, read_transition
+from ppl_rom.results.arguments import mean_sites, read_arguments, sites_of
+from ppl_rom.results.read import Groups, group_name, read_draws
+from ppl_rom.results.variables import time_dimension, timed_variables
+from ppl_rom.rom.assess import Assessment
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.forcing import Forcing
+from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
+from ppl_rom.rom.subsample import subsample
+
+ROLL_OUTS = 64  # trajectories behind the summary's roll-out error
+
+
+class Projection:
+    """A program, with the `draws` of the variables that are its carry."""
+
+    def __init__(
+        self,
+        model: Callable,
+        groups: Groups,
+        source: str,
+        var_names: str | Sequence[str] | None,
+        time_dim: str | None,
+    ) -> None:
+        group = groups[group_name(groups, source)]
+        timed = timed_variables(group, time_dim)
+        draws = read_draws(groups, source, timed[:1] or None if var_names is None else var_names, time_dim)
+        self._arguments = arguments = read_arguments(groups, draws, inspect.signature(model).parameters)
+        names = (
+            [name for name in timed if name not in arguments.observed] if var_names is None else draws.names
+        )
+
+        example = int(np.lexsort((draws.weights, draws.lengths * (draws.weights > 0)))[-1])
+        numeric = [str(name) for name in group if group[name].dtype.kind in "fiub"]
+        sites = sites_of(draws, example, numeric)
+        draw = draws.group[list(names)].isel(draws.position(example), missing_dims="ignore")
+        series = {
+            name: draw[name].transpose(time_dimension(draw[name], time_dim), ...).values for name in names
+        }
+        arrays = arguments.of_experiment(draws.experiment[example])
+        given = Example(arguments.static, arrays, arguments.observed | arguments.split, sites, series)
+        self._reading = read_transition(model, given, use_all=var_names is not None)
+        self.draws = read_draws(groups, source, list(self._reading.transition.states), time_dim)
+
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, xr.Dataset]:
+        """The dynamics on `basis`, and their roll-out error on the assessed draws."""
+        draws, reduced = assessment.draws, assessment.reduced
+        layout, (transition, _, fills) = assessment.subspace.snapshots.layout, self._reading
+        full_step = FullStep(transition, layout, np.concatenate([fills[name] for name in layout.fields]))
+        order = np.argsort(draws.experiment, kind="stable")
+        chosen, weights = subsample(order, draws.weights[order], ROLL_OUTS)
+        forcing = self._forcing(chosen, of_means=draws is not self.draws)
+
+        typical = basis.decode(np.sqrt(np.square(reduced[chosen]).mean(axis=(0, 1))))
+        flat = self._typical(forcing)
+        signature = np.stack([typical, successor(full_step, typical, flat)])
+        dynamics = GalerkinDynamics(basis, full_step, signature, flat)
+
+        path = dynamics.run(reduced[chosen, 0], draws.n_times - 1, forcing, Forcing({}, {}))
+        # Only the drift inside the basis is sampled. What the basis misses is known for every draw.
+        squared = assessment.missed.sum(axis=1)
+        squared[chosen] += assessment.drift(path, chosen) * weights / draws.weights[chosen]
+        return dynamics, xr.Dataset(assessment.error("rollout_error", squared))
+
+    def _forcing(self, chosen: np.ndarray, of_means: bool) -> Forcing:
+        """Each chosen trajectory's own parameters and inputs, stacked."""
+        transition, offset, _ = self._reading
+        names = [name for name in transition.specs if name not in transition.concrete + transition.traced]
+        names = [name for name in names if transition.inputs or name in transition.required]
+        schedule, runs = jax.jit(transition.schedule), []
+        for index in chosen:
+            sites = mean_sites(self.draws, index, names) if of_means else sites_of(self.draws, index, names)
+            arrays = self._arguments.of_experiment(index if of_means else self.draws.experiment[index])
+            values = {**sites, **{name: arrays[name] for name in transition.traced}}
+            inputs = jax.device_get(schedule(values)) if transition.inputs else {}
+            params = {name: values[name] for name in transition.required}
+            runs.append(Forcing(params, inputs).at_step(slice(offset, None)))
+        return jax.tree.map(lambda *values: np.stack(values), *runs)
+
+    def _typical(self, forcing: Forcing) -> np.ndarray:
+        """Parameters and inputs of a usual size, flat. Nothing of an observation goes in."""
+        transition = self._reading.transition
+
+        def usual(values: Mapping[str, np.ndarray], name: str, axes: tuple[int, ...]) -> np.ndarray:
+            total = np.nan_to_num(values[name].astype(np.float64)).sum(axes).ravel()
+            count = max(np.prod([values[name].shape[axis] for axis in axes]), 1)
+            return total / count * (name not in self._arguments.observed)
+
+        params = [usual(forcing.params, name, (0,)) for name in transition.required]
+        return np.concatenate(
+            [[], *params, *(usual(forcing.inputs, name, (0, 1)) for name in transition.inputs)]
+        )
