@@ -20,6 +20,7 @@ import numpyro
 import numpyro.distributions as dist
 import xarray as xr
 from numpyro.contrib.control_flow import scan
+from scipy.special import gammaln
 
 Array = Any  # from NumPy or JAX: the physics runs on both
 
@@ -72,7 +73,7 @@ class Convection:
         amplitudes = numpyro.sample("amplitudes", dist.Uniform(-bound, bound).to_event(1))
         stray = nu = None
         if self.in_slice:
-            stray = numpyro.sample("stray", dist.Normal().expand([SLICE_DIMENSION + 2]).to_event(1))
+            stray = numpyro.sample("stray", dist.Normal().expand([SLICE_DIMENSION]).to_event(1))
         if self.rayleigh_range:
             nu = numpyro.sample("nu", dist.Uniform(*self.rayleigh_range))
 
@@ -129,7 +130,7 @@ class Convection:
         amplitudes[:, modes] = rng.uniform(-MAX_AMPLITUDE, MAX_AMPLITUDE, (count, len(modes)))
         parameters = {"amplitudes": amplitudes}
         if self.in_slice:
-            parameters["stray"] = rng.standard_normal((count, SLICE_DIMENSION + 2))
+            parameters["stray"] = rng.standard_normal((count, SLICE_DIMENSION))
         if self.rayleigh_range:
             parameters["nu"] = rng.uniform(*self.rayleigh_range, count)
         return parameters
@@ -138,9 +139,7 @@ class Convection:
         """x₁, with dims (*batch, field, s1, s2)."""
         x = amplitudes @ self.modes.reshape(N_MODES, -1)
         if stray is not None:
-            # Dropping two coordinates of a uniform point on a sphere leaves one that is uniform in a ball.
-            in_ball = stray[..., :SLICE_DIMENSION] / (stray**2).sum(-1, keepdims=True) ** 0.5
-            x = x + in_ball @ self._slice_axes
+            x = x + _to_ball(stray) @ self._slice_axes
         return x.reshape(*x.shape[:-1], 2, *self.grid)
 
     def observe(self, x: Array) -> Array:
@@ -232,6 +231,20 @@ class Convection:
     @cached_property
     def _sensor_matrices(self) -> tuple[np.ndarray, np.ndarray]:
         return _fourier_sampler(self.grid[0], below=8), _fourier_sampler(self.grid[1], below=self.grid[1])
+
+
+def _to_ball(z: Array) -> Array:
+    """A smooth map that takes a standard normal z (..., d) to a uniform point of the unit ball.
+
+    The radius is F^(1/d), where F is the χ² distribution function at |z|². With u = |z|²/2, its series is
+    F = u^(d/2) Σₖ e⁻ᵘ uᵏ / Γ(d/2 + k + 1), and the factor in front cancels the division by |z|.
+    """
+    xp, d, k = z.__array_namespace__(), z.shape[-1], np.arange(100)
+    u = xp.sum(z**2, axis=-1, keepdims=True) / 2 + 1e-12
+    log_terms = k * xp.log(u) - u - gammaln(d / 2 + k + 1)
+    largest = xp.max(log_terms, axis=-1, keepdims=True)
+    log_sum = largest + xp.log(xp.sum(xp.exp(log_terms - largest), axis=-1, keepdims=True))
+    return z * xp.exp(log_sum / d) / 2**0.5
 
 
 def _hartley(cells: int) -> np.ndarray:

@@ -94,7 +94,8 @@ def test_the_slice_is_uniform_in_a_ball():
     stray = problem.draw_parameters(np.random.default_rng(0), 2000)["stray"]
     offsets = problem.first_state(np.zeros((2000, 20)), stray).reshape(2000, -1)
     assert np.linalg.matrix_rank(offsets[:100]) == 40
-    assert stats.kstest((np.linalg.norm(offsets, axis=1) / 0.5) ** 40, "uniform").pvalue > 1e-3
+    volume_inside = (np.linalg.norm(offsets, axis=1) / 0.5) ** 40
+    assert_allclose(volume_inside, stats.chi2(40).cdf((stray**2).sum(axis=1)), rtol=1e-9)
 
 
 @pytest.mark.parametrize(
