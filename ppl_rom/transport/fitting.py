@@ -1,0 +1,168 @@
+"""Fit a map to an unnormalised density: with given terms and points, or automatically in greedy layers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.transport.gaussian import Gaussian
+from ppl_rom.transport.growth import grow
+from ppl_rom.transport.laplace import laplace_fits
+from ppl_rom.transport.lazy import PullBack, Section, Spectrum, separating_rotation
+from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, LazyMap, Map
+from ppl_rom.transport.points import Points, Seed
+from ppl_rom.transport.quality import HostDensity, Quality, log_weights
+from ppl_rom.transport.solver import Trial, minimise
+from ppl_rom.transport.target import Target
+from ppl_rom.transport.terms import Terms
+from ppl_rom.transport.triangular import TriangularMap
+
+MAX_RANK = 64  # the most variables that one automatic layer acts on
+_PROBES = 256  # gradients for the matrix H
+_LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
+_FAIR = 0.25  # a layer with a diagnostic below this is kept without trying other axes for it
+
+
+class MapFit(NamedTuple):
+    map: Map  # takes N(0, I) to about the target
+    diagnostic: float  # ½ Var of the log weights, at held-out points where the target has density
+    outside: float  # the share of those points where it has none
+    evaluations: int  # of the target, not counting the Laplace fit
+
+
+class _Counted:
+    """A target that counts the points at which it is evaluated."""
+
+    def __init__(self, target: HostDensity) -> None:
+        self.target, self.dim, self.count = target, target.dim, 0
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        self.count += len(z)
+        return self.target.log_density(z)
+
+    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.count += len(z)
+        return self.target.value_and_grad(z)
+
+
+def fit_map(
+    target: Target,
+    start: Gaussian | None = None,
+    *,
+    seed: Seed = 0,
+    tolerance: float = 0.05,
+    max_order: int = 5,
+    max_layers: int = 4,
+    max_evaluations: int = 200_000,
+) -> MapFit:
+    """A map from N(0, I) to the target: a Gaussian, and as many nonlinear layers and terms as pay.
+
+    Each layer is fitted to what the earlier ones leave. It is kept only if it does better on held-out
+    points, so the result is never worse than `start` there. Only the target's own functions are compiled.
+
+    Args:
+        start: by default, the Laplace fit at the mode above the origin.
+        tolerance: growth stops once the variance diagnostic is below this.
+        max_evaluations: no round of growth starts after this many evaluations of the target.
+    """
+    if not tolerance > 0 or max_order < 1:
+        raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
+    rng, counted = np.random.default_rng(seed), _Counted(target)
+    check = _check_points(target.dim, rng)
+
+    def assess(transport: Map) -> Quality:
+        return Quality.of(log_weights(transport, counted, check))
+
+    def exhausted() -> bool:
+        return counted.count >= max_evaluations
+
+    base = best = _gaussian_map(target, start)
+    quality = assess(best)
+    if not quality.loss < target.dim:
+        # A mode can lie far from the mass, as in a funnel's neck. The reference is then a better start.
+        reference = _gaussian_map(target, Gaussian.standard(np.zeros(target.dim)))
+        if (other := assess(reference)).elbo > quality.elbo:
+            base = reference
+            best, quality = (reference, other) if other.beats(quality) else (best, quality)
+
+    for _ in range(max_layers):
+        if quality.diagnostic < tolerance or exhausted():
+            break
+        to_beat = quality
+        for basis, section in _frames(PullBack(counted, base), rng, tolerance):
+            inner = grow(section, rng, tolerance, max_order, exhausted)
+            candidate = ComposedMap([inner if basis is None else LazyMap(basis, inner), base])
+            reached = assess(candidate)
+            if reached.beats(quality) and (reached.beats(to_beat, _LAYER_GAIN) or reached.loss < tolerance):
+                best, quality = candidate, reached
+            if exhausted() or (quality is not to_beat and quality.diagnostic < max(_FAIR, tolerance)):
+                break
+        if quality is to_beat:
+            break
+        base = best
+    return MapFit(best, quality.diagnostic, quality.outside, counted.count)
+
+
+def fit_terms(
+    target: Target, terms: Terms, points: Points, start: Gaussian | None = None, *, seed: Seed = 0
+) -> MapFit:
+    """The triangular map with these terms that minimises KL(map ‖ target), as estimated on `points`.
+
+    The map is followed by the Cholesky factor of `start`, which is by default the Laplace fit.
+    """
+    if not target.dim == terms.dim == points.x.shape[1]:
+        raise ValueError(
+            f"the target, terms and points must have one dimension, not {target.dim}, {terms.dim} and "
+            f"{points.x.shape[1]}"
+        )
+    counted, start = _Counted(target), start or _laplace(target)
+    base = AffineMap(start.mean, start.cholesky())
+    trial = minimise(Trial(TriangularMap(terms), PullBack(counted, base), points), 200, 1e-6)
+    transport = ComposedMap([trial.map, base])
+    # A stream of its own, since `points` may come from the same seed.
+    check = _check_points(target.dim, np.random.default_rng(seed).spawn(1)[0])
+    quality = Quality.of(log_weights(transport, counted, check))
+    return MapFit(transport, quality.diagnostic, quality.outside, counted.count)
+
+
+def _check_points(dim: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal((2048 if dim <= 256 else 512, dim))
+
+
+def _laplace(target: Target) -> Gaussian:
+    fits = laplace_fits(target, np.zeros((1, target.dim)))
+    if not fits:
+        raise ValueError(
+            "the target has no finite density and gradient at the origin: "
+            "give `start`, a Gaussian near its mass (see `laplace_fits`)"
+        )
+    return fits[0].gaussian
+
+
+def _gaussian_map(target: Target, start: Gaussian | None) -> Map:
+    """Where it is small, the Gaussian's triangular form, which keeps each variable clear of later ones."""
+    start = start or _laplace(target)
+    if start.dim != target.dim:
+        raise ValueError(f"start has {start.dim} dimensions, and the target {target.dim}")
+    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_RANK else GaussianMap(start)
+
+
+def _frames(
+    pull_back: PullBack, rng: np.random.Generator, tolerance: float
+) -> Iterator[tuple[np.ndarray | None, HostDensity]]:
+    """Axes for the next layer, the likeliest first: a lazy map's basis, and the density along it."""
+    dim = pull_back.dim
+    if dim <= MAX_RANK and not isinstance(pull_back.map, ComposedMap):
+        yield None, pull_back  # the variables as they come: programs name causes before their effects
+
+    anchors = rng.standard_normal((_PROBES, dim))
+    spectrum = Spectrum.of(pull_back, anchors)
+    basis = spectrum.directions(min(max(spectrum.rank(tolerance / 4), 1), MAX_RANK))
+    basis = basis @ separating_rotation(Section(pull_back, basis, np.zeros_like(anchors)), rng)
+    yield basis, Section(pull_back, basis, anchors)
+
+    # The least Gaussian variables first, if a layer's worth of them hold most of the trace.
+    ranked = np.argsort(-spectrum.diagonal)[:MAX_RANK]
+    if spectrum.diagonal[ranked].sum() > spectrum.bounds[0]:
+        basis = (np.arange(dim)[:, None] == ranked).astype(float)
+        yield basis, Section(pull_back, basis, anchors)

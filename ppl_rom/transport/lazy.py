@@ -1,0 +1,139 @@
+"""Find the few directions in which a target departs from N(0, I), and see the target along them alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.diagnostics.weights import normalise
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.maps import AffineMap, GaussianMap, Map
+from ppl_rom.transport.quality import HostDensity
+
+_HESSIANS = 6
+_HESSIAN_STEP = 0.05
+
+
+class PullBack:
+    """The density of x, where T(x) has the target's. It is N(0, I) if the map is exact."""
+
+    def __init__(self, target: HostDensity, transport: Map) -> None:
+        self.target, self.map, self.dim = target, transport, target.dim
+
+    def log_density(self, x: np.ndarray) -> np.ndarray:
+        return self.map.pull_back(self.target.log_density)(x)
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        z, log_det = self.map.forward(x)
+        values, gradients = self.target.value_and_grad(z)
+        return values + log_det, self.map.pull_gradient(x, gradients)
+
+
+class Section:
+    """A pull-back as a density of y, at x = U y + x⊥, divided by the reference density of x⊥.
+
+    Row n of a batch takes x⊥ from row n mod K of `anchors` ``(K, d)``. With anchors drawn from the reference,
+    a map on y has the same log weights here as its lazy map has on the whole space.
+    """
+
+    def __init__(self, pull_back: PullBack, basis: np.ndarray, anchors: np.ndarray) -> None:
+        self.dim = basis.shape[1]
+        self._target: HostDensity = pull_back
+        self._axes, self._anchors = basis.T, anchors - anchors @ basis @ basis.T
+        self._offsets = -standard_normal_log_density(self._anchors) + standard_normal_log_density(
+            basis[0] * 0
+        )
+        if isinstance(pull_back.map, AffineMap | GaussianMap):  # applied once here, and not for every batch
+            self._target = pull_back.target
+            self._axes = pull_back.map(self._axes) - pull_back.map(np.zeros(len(basis)))
+            self._anchors, log_det = pull_back.map.forward(self._anchors)
+            self._offsets += log_det
+
+    def _blocks(self, y: np.ndarray) -> list[np.ndarray]:
+        return np.split(y, range(len(self._anchors), len(y), len(self._anchors)))
+
+    def _lift(self, y: np.ndarray) -> np.ndarray:
+        points = y @ self._axes
+        points += self._anchors[: len(y)]
+        return points
+
+    def log_density(self, y: np.ndarray) -> np.ndarray:
+        values = [self._target.log_density(self._lift(block)) for block in self._blocks(y)]
+        return np.concatenate(values) + np.resize(self._offsets, len(y))
+
+    def value_and_grad(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        results = (self._target.value_and_grad(self._lift(block)) for block in self._blocks(y))
+        values, gradients = zip(
+            *((value, gradient @ self._axes.T) for value, gradient in results), strict=True
+        )
+        return np.concatenate(values) + np.resize(self._offsets, len(y)), np.concatenate(gradients)
+
+
+class Spectrum(NamedTuple):
+    """H = E[∇r ∇rᵀ] for r = log(π / ρ), kept as its factor: H = factorᵀ factor."""
+
+    factor: np.ndarray  # (N, d)
+    eigenvalues: np.ndarray  # (min(N, d),), falling
+    mixtures: np.ndarray  # (N, min(N, d)): eigenvector i is along factorᵀ mixtures[:, i]
+
+    @classmethod
+    def of(cls, target: HostDensity, x: np.ndarray, under_target: bool = False) -> "Spectrum":
+        """From the gradients at the reference draws x ``(N, d)``; nothing larger than x is formed.
+
+        The mean is under the reference, as in the slides, or by importance weights under the target. Only
+        the second makes `bounds` a bound, but it needs a target that is close to the reference.
+        """
+        values, gradients = target.value_and_grad(x)
+        weights = np.isfinite(values) / max(np.isfinite(values).sum(), 1)
+        if under_target:
+            weights = normalise(values - standard_normal_log_density(x))
+        factor = (gradients + x) * np.sqrt(weights)[:, None]
+        if len(x) > target.dim:
+            mixtures, singular_values, _ = np.linalg.svd(factor, full_matrices=False)
+            return cls(factor, singular_values**2, mixtures)
+        eigenvalues, mixtures = np.linalg.eigh(factor @ factor.T)
+        return cls(factor, eigenvalues[::-1].clip(0), mixtures[:, ::-1])
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """½ Σ_{i ≥ r} λᵢ for r = 0, 1, …: the trace bound on KL(target ‖ the best lazy map of rank r)."""
+        return np.append(np.cumsum(self.eigenvalues[::-1])[::-1], 0) / 2
+
+    def rank(self, tolerance: float) -> int:
+        """The least rank whose bound is within `tolerance`."""
+        return int(np.argmax(self.bounds <= tolerance))
+
+    def directions(self, rank: int) -> np.ndarray:
+        """The leading eigenvectors ``(d, rank)``."""
+        return np.linalg.qr(self.factor.T @ self.mixtures[:, :rank])[0]
+
+    @property
+    def diagonal(self) -> np.ndarray:
+        return np.einsum("nd,nd->d", self.factor, self.factor)
+
+
+def separating_rotation(section: HostDensity, rng: np.random.Generator) -> np.ndarray:
+    """The rotation ``(r, r)`` after which the target is closest to a product of one-dimensional densities.
+
+    Eigenvectors of H mix directions of like eigenvalue, and a map on the mixture needs O(r³) terms. The
+    Hessians of a product are all diagonal, so diagonalise several jointly. Less Gaussian axes come first.
+    """
+    rank = section.dim
+    stencil = np.vstack([np.zeros(rank), _HESSIAN_STEP * np.eye(rank)])
+    probes = rng.standard_normal((_HESSIANS, 1, rank)) + stencil
+    values, gradients = section.value_and_grad(probes.reshape(-1, rank))
+    residuals = (gradients.reshape(probes.shape) + probes)[
+        np.isfinite(values).reshape(_HESSIANS, -1).all(axis=1)
+    ]
+    hessians = residuals[:, 1:] - residuals[:, :1]
+    hessians = hessians + hessians.mT
+    rotation = np.linalg.eigh(np.tensordot(rng.standard_normal(len(hessians)), hessians, 1))[1]
+    for _ in range(30):
+        # Half of each pair's Jacobi angle, all at once, kept orthogonal by Cayley's transform.
+        rotated = rotation.T @ hessians @ rotation
+        diagonals = np.einsum("kii->ki", rotated)
+        gaps = diagonals[:, None, :] - diagonals[:, :, None]
+        angles = np.arctan2(4 * (gaps * rotated).sum(axis=0), (gaps**2 - 4 * rotated**2).sum(axis=0)) / 4
+        turn = np.triu(angles, 1) / 4
+        turn -= turn.T
+        rotation = rotation @ np.linalg.solve(np.eye(rank) - turn, np.eye(rank) + turn)
+    return rotation[:, np.argsort(-np.square(hessians @ rotation).sum(axis=(0, 1)))]

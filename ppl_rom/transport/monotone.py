@@ -1,0 +1,91 @@
+"""The increasing function I(x) = ∫₀ˣ h(t̄)² + ε dt of one variable, and its inverse.
+
+h is a polynomial, given by its coefficients of 1, t, t², … along the first axis, and t̄ is t clipped to
+±`SLOPE_RADIUS`. So I is linear beyond that radius. Everything is elementwise, in NumPy or JAX.
+"""
+
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_rom.transport.maps import Array, namespace
+
+# Both are part of the file format.
+MIN_SLOPE = 1e-3  # ε
+SLOPE_RADIUS = 4.0  # a fit sees few points beyond it, so a polynomial there is guesswork
+
+_MAX_ITERATIONS = 100
+
+
+@cache
+def unit_quadrature(count: int) -> list[tuple[float, float]]:
+    """Gauss-Legendre nodes and weights on [0, 1]. They are exact for h², if h has `count` coefficients."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
+
+
+def polynomial(coefficients: Array, t: Array) -> Array:
+    value = coefficients[-1]
+    for power in reversed(range(len(coefficients) - 1)):
+        value = value * t + coefficients[power]
+    return value
+
+
+def integral(h: Array, x: Array) -> tuple[Array, Array]:
+    """I(x) and its slope."""
+    if len(h) == 1:
+        slope = h[0] ** 2 + MIN_SLOPE
+        return slope * x, slope
+    edge = namespace(h, x).clip(x, -SLOPE_RADIUS, SLOPE_RADIUS)
+    slope = polynomial(h, edge) ** 2 + MIN_SLOPE
+    mean_slope = MIN_SLOPE
+    for node, weight in unit_quadrature(len(h)):
+        mean_slope = mean_slope + weight * polynomial(h, node * edge) ** 2
+    return edge * mean_slope + (x - edge) * slope, slope
+
+
+def solve(h: Array, value: Array) -> tuple[Array, Array]:
+    """The x at which I(x) = value, and the slope there."""
+    if len(h) == 1:
+        slope = h[0] ** 2 + MIN_SLOPE
+        return value / slope, slope
+    # The search isn't differentiated. Two Newton steps from its result reach full precision, and carry the
+    # root's derivatives up to the third.
+    x = _search(h, value) if namespace(h, value) is np else _search(*jax.lax.stop_gradient((h, value)))
+    for _ in range(2):
+        reached, slope = integral(h, x)
+        x = x - (reached - value) / slope
+    return x, integral(h, x)[1]
+
+
+def _search(h: Array, value: Array) -> Array:
+    """The root to half precision: Newton's method, bisecting where it leaves the bracket or stalls."""
+    xp = namespace(h, value)
+    tolerance = float(np.finfo(value.dtype).eps) ** 0.5
+    radius = xp.full_like(value, SLOPE_RADIUS)
+    edge = xp.where(value < 0, -radius, radius)
+    at_edge, edge_slope = integral(h, edge)
+    inside = abs(value) < abs(at_edge)
+    start = xp.where(inside, edge * value / at_edge, edge + (value - at_edge) / edge_slope)
+
+    def unfinished(state: Any) -> Array:
+        iteration, *_, last_move = state
+        return (iteration < _MAX_ITERATIONS) & (last_move > tolerance).any()
+
+    def step(state: Any) -> Any:
+        iteration, x, low, high, last_move = state
+        reached, slope = integral(h, x)
+        low, high = xp.where(reached < value, x, low), xp.where(reached < value, high, x)
+        newton = x - (reached - value) / slope
+        safe = (low <= newton) & (newton <= high) & (abs(newton - x) < 0.75 * last_move)
+        moved = xp.where(last_move > tolerance, xp.where(safe, newton, (low + high) / 2), x)
+        return iteration + 1, moved, low, high, abs(moved - x)
+
+    state = (0, start, xp.minimum(edge, 0), xp.maximum(edge, 0), 2 * radius * inside)
+    if xp is not np:
+        return jax.lax.while_loop(unfinished, step, state)[1]
+    while unfinished(state):
+        state = step(state)
+    return state[1]

@@ -1,0 +1,41 @@
+"""Weighted points that stand for the reference N(0, I)."""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_GRID = 1_000_000
+
+Seed = int | np.random.Generator
+
+
+class Points(NamedTuple):
+    x: np.ndarray  # (N, dim)
+    weights: np.ndarray  # (N,), summing to one
+
+    @classmethod
+    def equal(cls, x: np.ndarray) -> "Points":
+        return cls(x, np.full(len(x), 1 / len(x)))
+
+
+def monte_carlo(dim: int, count: int, seed: Seed = 0) -> Points:
+    """Independent draws."""
+    return Points.equal(np.random.default_rng(seed).standard_normal((count, dim)))
+
+
+def quasi_monte_carlo(dim: int, count: int, seed: Seed = 0) -> Points:
+    """Scrambled Sobol' points; `count` is rounded up to a power of two."""
+    from scipy.stats import qmc  # slow to import
+
+    engine = qmc.MultivariateNormalQMC(np.zeros(dim), seed=np.random.default_rng(seed))
+    return Points.equal(engine.random(1 << (count - 1).bit_length()))
+
+
+def gauss_hermite(dim: int, nodes: int) -> Points:
+    """The tensor grid with `nodes` points an axis, exact up to the degree 2·nodes - 1 in each variable."""
+    if nodes**dim > MAX_GRID:
+        raise ValueError(f"a grid of {nodes}^{dim} points is over {MAX_GRID:,}: use quasi_monte_carlo")
+    axis, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    index = np.array(list(product(range(nodes), repeat=dim)))
+    return Points(axis[index], (weights / weights.sum())[index].prod(axis=-1))

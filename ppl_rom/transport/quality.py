@@ -1,0 +1,53 @@
+"""How well a map fits a density, from the log weights log(T♯π / ρ) at reference points."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ppl_rom.diagnostics.weights import variance_diagnostic
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.maps import Map
+
+
+class HostDensity(Protocol):
+    """What fitting needs of a `Target`: NumPy batches ``(N, dim)`` in, and -inf where there is no density."""
+
+    @property
+    def dim(self) -> int: ...
+
+    def log_density(self, z: np.ndarray) -> np.ndarray: ...
+
+    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def log_weights(transport: Map, target: HostDensity, x: np.ndarray) -> np.ndarray:
+    """log π(T(x)) + log det ∇T(x) - log ρ(x): constant if the map is exact."""
+    z, log_det = transport.forward(x)
+    return target.log_density(z) + log_det - standard_normal_log_density(x)
+
+
+class Quality(NamedTuple):
+    diagnostic: float  # ½ Var of the log weights, over the points where the target has density
+    outside: float  # the share of points where it has none
+    elbo: float  # the log evidence less KL(map ‖ target), with the map cut down to the target's support
+
+    @classmethod
+    def of(cls, log_weights: np.ndarray) -> "Quality":
+        finite = log_weights[np.isfinite(log_weights)]
+        share = len(finite) / len(log_weights)
+        if len(finite) < 2:
+            return cls(np.inf, 1 - share, -np.inf)
+        with np.errstate(over="ignore"):
+            return cls(variance_diagnostic(finite), 1 - share, float(finite.mean() + np.log(share)))
+
+    @property
+    def loss(self) -> float:
+        """The diagnostic, plus the divergence that the points outside the support stand for."""
+        return self.diagnostic - np.log1p(-self.outside) if self.outside < 1 else np.inf
+
+    def beats(self, other: "Quality", margin: float = 0.0) -> bool:
+        """Whether the loss is lower by the share `margin`, on the same points.
+
+        A map that is far too narrow has a modest variance too, so the KL divergence must not have risen.
+        """
+        return self.loss < (1 - margin) * other.loss and self.elbo > other.elbo - 0.1

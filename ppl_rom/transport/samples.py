@@ -1,0 +1,150 @@
+"""Fit a map to weighted samples, by maximum likelihood: this minimises KL(target ‖ map).
+
+The triangular map S that is fitted runs from the standardised samples to the reference.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl_rom.diagnostics.weights import normalise, weight_ess
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.maps import AffineMap, ComposedMap, InverseMap, Map
+from ppl_rom.transport.points import Points
+from ppl_rom.transport.terms import Term, Terms
+from ppl_rom.transport.triangular import Linearisation, TriangularMap
+
+MAX_GROWN_DIM = 32  # there are dim³/6 candidates of order 2
+_FOLDS = 5
+_MAX_ROUNDS = 10
+_CANDIDATE_BLOCK = 256
+
+
+class SampleFit(NamedTuple):
+    map: Map  # takes N(0, I) to about the samples' distribution
+    log_score: float  # the mean log density of held-out samples, before the last refit took them in too
+
+
+def fit_samples(
+    samples: ArrayLike,
+    log_weights: ArrayLike | None = None,
+    *,
+    terms: Terms | None = None,
+    max_order: int = 5,
+) -> SampleFit:
+    """A map for the samples ``(N, dim)``. Without `terms`, it grows while held-out samples gain by it.
+
+    Samples are held out in runs, so keep a chain's draws, or a particle's copies, side by side.
+    """
+    points = _checked(samples, log_weights, terms)
+    mean = points.weights @ points.x
+    centred = (points.x - mean) * np.sqrt(points.weights)[:, None]
+    spread = np.linalg.norm(centred, axis=0)
+    if not (spread > 1e-14 * np.abs(mean)).all() or np.linalg.matrix_rank(centred / spread) < len(mean):
+        raise ValueError("the samples lie in a subspace, so they have no density: drop redundant variables")
+    # Given terms keep their meaning only if the variables aren't mixed.
+    frame = AffineMap(mean, np.diag(spread) if terms else np.linalg.cholesky(centred.T @ centred))
+    standard, log_det = frame.inverse(points.x)
+    points = Points(standard, points.weights)
+
+    # Twenty runs of equal weight, of which every fifth is held out.
+    held_out = (4 * _FOLDS * (np.cumsum(points.weights) - points.weights / 2)).astype(int) % _FOLDS == 2
+    training, check = _subset(points, ~held_out), _subset(points, held_out)
+    chosen = _maximise(TriangularMap(terms), training) if terms else _grow(training, check, max_order)
+    transport = ComposedMap([InverseMap(_maximise(chosen, points)), frame])
+    return SampleFit(transport, _log_score(chosen, check) + float(log_det[0]))
+
+
+def _checked(samples: ArrayLike, log_weights: ArrayLike | None, terms: Terms | None) -> Points:
+    x = np.asarray(samples, np.float64)
+    if x.ndim != 2 or not x.size:
+        raise ValueError(f"samples must have the shape (N, dim), not {x.shape}")
+    log_weights = np.zeros(len(x)) if log_weights is None else np.asarray(log_weights, np.float64)
+    if log_weights.shape != (len(x),) or not np.isfinite(log_weights.max()):
+        raise ValueError(f"log_weights must be {len(x)} numbers, none NaN or +inf, and not all -inf")
+    weights, dim = normalise(log_weights), x.shape[1]
+    if not np.isfinite(x[weights > 0]).all():
+        raise ValueError("some samples are not finite: drop them, or give them a log weight of -inf")
+    if terms and terms.dim != dim:
+        raise ValueError(f"the terms have {terms.dim} dimensions, and the samples {dim}")
+    if not terms and dim > MAX_GROWN_DIM:
+        raise ValueError(
+            f"terms are chosen automatically up to {MAX_GROWN_DIM} dimensions, not {dim}: give `terms`"
+        )
+    needed = max(20, 4 * (np.bincount(terms.component).max() if terms else dim + 1))
+    if (effective := weight_ess(log_weights)) < needed or weights.max() > 0.2:
+        raise ValueError(
+            f"the samples' effective size is {effective:.0f}, and this map needs {needed} or more"
+        )
+    return _subset(Points(x, weights), weights > 0)
+
+
+def _subset(points: Points, chosen: np.ndarray) -> Points:
+    return Points(points.x[chosen], points.weights[chosen] / points.weights[chosen].sum())
+
+
+def _log_score(standardiser: TriangularMap, points: Points) -> float:
+    return float(points.weights @ standardiser.pull_back(standard_normal_log_density)(points.x))
+
+
+def _scores(standardiser: TriangularMap, points: Points) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's log density ``(N,)``, and its derivatives by the coefficients ``(terms, N)``."""
+    local = Linearisation(standardiser, points.x)
+    return standard_normal_log_density(local.z) + local.log_det, local.coefficient_gradient(-local.z)
+
+
+def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
+    """L-BFGS, in units of each coefficient's Fisher information."""
+    from scipy.optimize import minimize  # slow to import
+
+    units = (_scores(start, points)[1] ** 2 @ points.weights + 1e-12) ** -0.5
+
+    def moved(step: np.ndarray) -> TriangularMap:
+        return TriangularMap(start.terms, start.coefficients + units * step)
+
+    def loss(step: np.ndarray) -> tuple[float, np.ndarray]:
+        values, scores = _scores(moved(step), points)
+        return -values @ points.weights, -units * (scores @ points.weights)
+
+    options = {"maxiter": 500, "maxcor": 30, "gtol": 1e-4}
+    return moved(minimize(loss, np.zeros_like(units), jac=True, method="L-BFGS-B", options=options).x)
+
+
+def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
+    dim = training.x.shape[1]
+    best = current = _maximise(TriangularMap(Terms.total_order(dim, 1)), training)
+    stalls = 0
+    for order in range(2, 2 + _MAX_ROUNDS):
+        if new := _significant_terms(current, training, min(order, max_order)):
+            current = _maximise(current.with_terms(Terms(dim, [*current.terms.terms, *new])), training)
+        if _log_score(current, check) > _log_score(best, check):
+            best = current
+        elif (stalls := stalls + 1) == 2:
+            break
+    return best
+
+
+def _significant_terms(standardiser: TriangularMap, points: Points, order: int) -> list[Term]:
+    """For each component, the best one or two absent terms, if Rao's score test finds them clearly needed."""
+    terms, root = standardiser.terms, np.sqrt(points.weights)
+    present_scores = _scores(standardiser, points)[1]
+    found = []
+    for k in range(terms.dim):
+        present = [used for component, used in terms.terms if component == k]
+        parents = {*present, *((j, j) for j in range(k + 1))}
+        children = {tuple(sorted((*used, j))) for used in parents if len(used) < order for j in range(k + 1)}
+        candidates = [(k, used) for used in sorted(children.difference(present))]
+        span = np.linalg.qr((present_scores[terms.component == k] * root).T)[0]
+        statistics = []
+        for start in range(0, len(candidates), _CANDIDATE_BLOCK):
+            block = candidates[start : start + _CANDIDATE_BLOCK]
+            own = [*Terms.diagonal(terms.dim).terms, *((k, used) for used in present), *block]
+            scores = _scores(standardiser.with_terms(Terms(terms.dim, own)), points)[1][-len(block) :] * root
+            novel = (scores - scores @ span @ span.T) * root
+            statistics += (novel.sum(axis=1) ** 2 / ((novel**2).sum(axis=1) + 1e-300)).tolist()
+        ranked = sorted(zip(statistics, candidates, strict=True), reverse=True)[:2]
+        found += [
+            term for statistic, term in ranked if statistic > 2 * np.log(terms.dim * len(candidates)) + 4
+        ]
+    return found

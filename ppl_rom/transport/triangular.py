@@ -1,0 +1,183 @@
+"""Monotone triangular maps, Tₖ(x) = cₖ(x₀, …, xₖ₋₁) + ∫₀^xₖ hₖ(x₀, …, xₖ₋₁, t)² + ε dt.
+
+Inside this file points are columns, ``(dim, N)``, so that each variable is contiguous.
+"""
+
+from collections.abc import Callable
+from math import sqrt
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_rom.transport import monotone
+from ppl_rom.transport.maps import Array, Map, namespace
+from ppl_rom.transport.monotone import MIN_SLOPE, SLOPE_RADIUS, polynomial
+from ppl_rom.transport.terms import Terms, hermite_table, products
+
+RADIUS = 6.0  # earlier variables are clipped here, except in linear shifts; part of the file format
+_BLOCK = 2**15  # NumPy works through about this many numbers at a time, which stay in the cache
+
+
+class TriangularMap(Map):
+    """The map with one coefficient for each of `terms`; by default, the identity.
+
+    It is a bijection whatever the coefficients are, and grows at most linearly.
+    """
+
+    leaves = ("coefficients",)
+    static = ("terms",)
+
+    def __init__(self, terms: Terms, coefficients: Array = None) -> None:
+        if coefficients is None:
+            coefficients = sqrt(1 - MIN_SLOPE) * np.array([used == (k,) for k, used in terms.terms])
+        if coefficients.shape != (len(terms),):
+            raise ValueError(f"{terms} needs coefficients of shape ({len(terms)},), not {coefficients.shape}")
+        self.terms, self.coefficients = terms, coefficients
+
+    @property
+    def dim(self) -> int:
+        return self.terms.dim
+
+    def with_terms(self, terms: Terms) -> "TriangularMap":
+        """The map that keeps the coefficients of shared terms, and starts new terms at zero."""
+        known = dict(zip(self.terms.terms, self.coefficients.tolist(), strict=True))
+        return TriangularMap(terms, np.array([known.get(term, 0.0) for term in terms.terms]))
+
+    def forward(self, x: Array) -> tuple[Array, Array]:
+        weights = self.weights(self.terms.slots)
+
+        def move(x: Array) -> tuple[Array, Array]:
+            parts = combine(weights, products(self.table(x), self.terms.factors))
+            rise, slope = monotone.integral(parts[1:], x)
+            return parts[0] + rise, slope
+
+        return self._on_columns(move, x, _BLOCK // self.dim)
+
+    def inverse(self, z: Array) -> tuple[Array, Array]:
+        xp = namespace(z, self.coefficients)
+        factors, slots = self.terms.by_component
+        factors, weights = xp.asarray(factors), xp.asarray(self.weights(slots))
+        own_rows = 1 + self.dim * np.arange(self.terms.table_degree + 1)
+
+        def move(z: Array) -> tuple[Array, Array]:
+            def solve_component(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                table, slopes = state
+                parts = weights[:, k] @ products(table, factors[k])
+                x, slope = monotone.solve(parts[1:], z[k] - parts[0])
+                return _put(table, own_rows + k, self.table(x[None])[1:]), _put(slopes, k, slope)
+
+            state = self.table(xp.zeros_like(z)), xp.ones_like(z)
+            if xp is np:
+                for k in range(self.dim):
+                    state = solve_component(k, state)
+            else:
+                state = jax.lax.fori_loop(0, self.dim, solve_component, state)
+            return state[0][1 : 1 + self.dim], 1 / state[1]
+
+        return self._on_columns(move, z, _BLOCK // 8)
+
+    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return Linearisation(self, x).point_gradient(gradient)
+
+    def table(self, x: Array) -> Array:
+        return hermite_table(x, self.terms.table_degree, RADIUS)
+
+    def weights(self, slots: np.ndarray) -> Array:
+        """The coefficients laid out by `slots`, with h in powers of t."""
+        xp = namespace(self.coefficients)
+        spread = xp.concatenate([self.coefficients, xp.zeros_like(self.coefficients[:1])])[slots]
+        return combine(self.terms.to_powers.astype(spread.dtype), spread.reshape(len(slots), -1)).reshape(
+            slots.shape
+        )
+
+    def _on_columns(
+        self, move: Callable[[Array], tuple[Array, Array]], points: Array, block: int
+    ) -> tuple[Array, Array]:
+        """Apply `move`, which gives new columns and the Jacobian's diagonal, to points ``(..., dim)``."""
+        self._check(points)
+        xp = namespace(points, self.coefficients)
+        rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
+        if xp is np:
+            moved, log_det, block = np.empty_like(rows), np.empty_like(rows[:, 0]), max(block, 64)
+            for start in range(0, len(rows), block):
+                columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
+                moved[start : start + block] = columns.T
+                log_det[start : start + block] = np.log(slopes).sum(axis=0)
+        else:
+            columns, slopes = move(rows.T)
+            moved, log_det = columns.T, xp.log(slopes).sum(axis=0)
+        return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
+
+
+def combine(weights: Array, features: Array) -> Array:
+    """``(..., M), (M, N) -> (..., N)``, as one matrix product."""
+    return (weights.reshape(-1, len(features)) @ features).reshape(*weights.shape[:-1], features.shape[1])
+
+
+def _put(array: Array, index: Any, value: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        array[index] = value
+        return array
+    return array.at[index].set(value)
+
+
+class Linearisation:
+    """A map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x) in NumPy.
+
+    They are written out because automatic differentiation would compile for each new set of terms.
+    The methods take `gradient` ``(N, dim)``, which is ∇f at the images `z`.
+    """
+
+    def __init__(self, transport: TriangularMap, x: np.ndarray) -> None:
+        self._terms, self._x = transport.terms, np.ascontiguousarray(x.T)
+        self._table = transport.table(self._x)
+        self._features = products(self._table, self._terms.factors)
+        self._weights = transport.weights(self._terms.slots)
+        parts = combine(self._weights, self._features)
+        self._h, self._edge = parts[1:], self._x.clip(-SLOPE_RADIUS, SLOPE_RADIUS)
+        rise, self._slope = monotone.integral(self._h, self._x)
+        self.z, self.log_det = (parts[0] + rise).T, np.log(self._slope).sum(axis=0)
+
+    def _part_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of tⁿ in h."""
+        g, h, edge = gradient.T, self._h, self._edge
+        result = np.zeros((1 + len(h), *g.shape))
+        result[0] = g
+        # L depends on h through its values at the quadrature's nodes, and at the edge.
+        nodes = [(node * edge, weight * g * edge) for node, weight in monotone.unit_quadrature(len(h))]
+        for t, weight in [*nodes, (edge, g * (self._x - edge) + 1 / self._slope)]:
+            term = 2 * weight * polynomial(h, t)
+            for power in range(len(h)):
+                result[1 + power] += term
+                term *= t
+        return result
+
+    def coefficient_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """``(terms, N)``: the derivative of L at each point by each coefficient."""
+        terms = self._terms
+        by_part = np.tensordot(terms.to_powers.T, self._part_gradient(gradient), 1)
+        result = by_part[terms.part, terms.component]
+        result *= self._features[terms.feature]
+        return result
+
+    def point_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """``(N, dim)``: ∇ₓL."""
+        terms, x, h = self._terms, self._x, self._h
+        result = gradient.T * self._slope
+        if len(h) > 1:
+            h_prime = polynomial(h[1:] * np.arange(1, len(h))[:, None, None], self._edge)
+            result += 2 * polynomial(h, self._edge) * h_prime / self._slope * (x == self._edge)
+
+        # The table's derivative, by ψₙ' = √n ψₙ₋₁.
+        lower = [np.ones_like(x), *self._table[1:].reshape(-1, *x.shape)[1:]]
+        inside = np.abs(x) < RADIUS
+        slopes = [sqrt(n + 1) * lower[n] * inside for n in range(terms.table_degree)]
+        derivatives = np.concatenate([np.zeros_like(x[:1]), lower[0], *slopes])
+        by_feature = np.tensordot(self._weights, self._part_gradient(gradient), ((0, 1), (0, 1)))
+        for column, rows in enumerate(terms.factors.T):
+            others = terms.factors.copy()
+            others[:, column] = 0
+            owner = np.arange(terms.dim)[:, None] == (rows - 1) % terms.dim
+            result += owner @ (by_feature * derivatives[rows] * products(self._table, others))
+        return result.T
