@@ -17,10 +17,12 @@ from ppl_rom.transport.target import Target
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
 
-MAX_RANK = 64  # the most variables that one automatic layer acts on
+MAX_TRIANGULAR = 128  # the most variables for a first layer on all of them
+MAX_RANK = 64  # the most directions of a lazy layer
+_LOWEST = -1e50  # log density
 _PROBES = 256  # gradients for the matrix H
 _LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
-_FAIR = 0.25  # a layer with a diagnostic below this is kept without trying other axes for it
+_FAIR = 0.25  # if a layer's first round gets the diagnostic below this, no other axes are tried
 
 
 class MapFit(NamedTuple):
@@ -31,18 +33,67 @@ class MapFit(NamedTuple):
 
 
 class _Counted:
-    """A target that counts the points at which it is evaluated."""
+    """A target that counts its evaluations, and takes a density so low that it would overflow as none."""
 
     def __init__(self, target: HostDensity) -> None:
         self.target, self.dim, self.count = target, target.dim, 0
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         self.count += len(z)
-        return self.target.log_density(z)
+        values = self.target.log_density(z)
+        return np.where(values < _LOWEST, -np.inf, values)
 
     def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.count += len(z)
-        return self.target.value_and_grad(z)
+        values, gradients = self.target.value_and_grad(z)
+        gradients[values < _LOWEST] = 0
+        return np.where(values < _LOWEST, -np.inf, values), gradients
+
+
+class _Search:
+    """The settings of one automatic fit, and the held-out points on which it compares whole maps."""
+
+    def __init__(
+        self,
+        target: _Counted,
+        rng: np.random.Generator,
+        tolerance: float,
+        max_order: int,
+        max_evaluations: int,
+    ) -> None:
+        self.target, self.rng, self.tolerance = target, rng, tolerance
+        self.max_order, self.max_evaluations = max_order, max_evaluations
+        self.check = _check_points(target.dim, rng)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.target.count >= self.max_evaluations
+
+    def assess(self, transport: Map) -> Quality:
+        return Quality.of(log_weights(transport, self.target, self.check))
+
+    def add_layer(self, base: Map) -> tuple[Map, Quality]:
+        """Give each set of axes one round, until one does fairly well. Then grow the best of them."""
+
+        def layered(basis: np.ndarray | None, inner: TriangularMap) -> tuple[Map, Quality]:
+            whole = ComposedMap([inner if basis is None else LazyMap(basis, inner), base])
+            return whole, self.assess(whole)
+
+        entries = []
+        for basis, section in _frames(PullBack(self.target, base), self.rng, self.tolerance):
+            rounds = grow(section, self.rng, self.tolerance, self.max_order)
+            first = next(rounds)
+            whole, quality = layered(basis, first)
+            entries.append((quality, whole, basis, first, rounds))
+            if quality.diagnostic < max(_FAIR, self.tolerance) or self.exhausted:
+                break
+        quality, whole, basis, first, rounds = max(entries, key=lambda entry: entry[0].elbo)
+        last = first
+        while not self.exhausted and (grown := next(rounds, None)):
+            last = grown
+        if last is not first and (later := layered(basis, last))[1].beats(quality):
+            return later
+        return whole, quality
 
 
 def fit_map(
@@ -67,40 +118,24 @@ def fit_map(
     """
     if not tolerance > 0 or max_order < 1:
         raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
-    rng, counted = np.random.default_rng(seed), _Counted(target)
-    check = _check_points(target.dim, rng)
-
-    def assess(transport: Map) -> Quality:
-        return Quality.of(log_weights(transport, counted, check))
-
-    def exhausted() -> bool:
-        return counted.count >= max_evaluations
-
+    search = _Search(_Counted(target), np.random.default_rng(seed), tolerance, max_order, max_evaluations)
     base = best = _gaussian_map(target, start)
-    quality = assess(best)
+    quality = search.assess(best)
     if not quality.loss < target.dim:
         # A mode can lie far from the mass, as in a funnel's neck. The reference is then a better start.
         reference = _gaussian_map(target, Gaussian.standard(np.zeros(target.dim)))
-        if (other := assess(reference)).elbo > quality.elbo:
+        if (other := search.assess(reference)).elbo > quality.elbo:
             base = reference
             best, quality = (reference, other) if other.beats(quality) else (best, quality)
 
     for _ in range(max_layers):
-        if quality.diagnostic < tolerance or exhausted():
+        if quality.diagnostic < tolerance or search.exhausted:
             break
-        to_beat = quality
-        for basis, section in _frames(PullBack(counted, base), rng, tolerance):
-            inner = grow(section, rng, tolerance, max_order, exhausted)
-            candidate = ComposedMap([inner if basis is None else LazyMap(basis, inner), base])
-            reached = assess(candidate)
-            if reached.beats(quality) and (reached.beats(to_beat, _LAYER_GAIN) or reached.loss < tolerance):
-                best, quality = candidate, reached
-            if exhausted() or (quality is not to_beat and quality.diagnostic < max(_FAIR, tolerance)):
-                break
-        if quality is to_beat:
+        layered, reached = search.add_layer(base)
+        if not reached.beats(quality, 0 if reached.diagnostic < tolerance else _LAYER_GAIN):
             break
-        base = best
-    return MapFit(best, quality.diagnostic, quality.outside, counted.count)
+        base, best, quality = layered, layered, reached
+    return MapFit(best, quality.diagnostic, quality.outside, search.target.count)
 
 
 def fit_terms(
@@ -117,7 +152,7 @@ def fit_terms(
         )
     counted, start = _Counted(target), start or _laplace(target)
     base = AffineMap(start.mean, start.cholesky())
-    trial = minimise(Trial(TriangularMap(terms), PullBack(counted, base), points), 200, 1e-6)
+    trial = minimise(Trial(TriangularMap(terms), PullBack(counted, base), points), 1e-8, 200, 1e-6)
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.
     check = _check_points(target.dim, np.random.default_rng(seed).spawn(1)[0])
@@ -144,7 +179,7 @@ def _gaussian_map(target: Target, start: Gaussian | None) -> Map:
     start = start or _laplace(target)
     if start.dim != target.dim:
         raise ValueError(f"start has {start.dim} dimensions, and the target {target.dim}")
-    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_RANK else GaussianMap(start)
+    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_TRIANGULAR else GaussianMap(start)
 
 
 def _frames(
@@ -152,12 +187,13 @@ def _frames(
 ) -> Iterator[tuple[np.ndarray | None, HostDensity]]:
     """Axes for the next layer, the likeliest first: a lazy map's basis, and the density along it."""
     dim = pull_back.dim
-    if dim <= MAX_RANK and not isinstance(pull_back.map, ComposedMap):
-        yield None, pull_back  # the variables as they come: programs name causes before their effects
-
     anchors = rng.standard_normal((_PROBES, dim))
     spectrum = Spectrum.of(pull_back, anchors)
-    basis = spectrum.directions(min(max(spectrum.rank(tolerance / 4), 1), MAX_RANK))
+    rank = max(spectrum.rank(tolerance / 10), 1)
+    if isinstance(pull_back.map, AffineMap) and (dim <= 16 or rank > dim / 4):
+        yield None, pull_back  # the variables as they come: programs name causes before their effects
+
+    basis = spectrum.directions(min(rank, MAX_RANK))
     basis = basis @ separating_rotation(Section(pull_back, basis, np.zeros_like(anchors)), rng)
     yield basis, Section(pull_back, basis, anchors)
 

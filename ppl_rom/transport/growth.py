@@ -1,6 +1,6 @@
 """Grow a triangular map term by term, for a target that is already roughly N(0, I)."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,51 +10,49 @@ from ppl_rom.transport.solver import Trial, minimise
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
 from ppl_rom.transport.triangular import RADIUS, TriangularMap
 
-MAX_GROWN_TERMS = 800
+MAX_NEW_TERMS = 300  # beyond a shift and a scale for each variable
 _BATCH = 512  # training sets are multiples of this
 _POINTS_PER_TERM = 8
 _CHECK_POINTS = 1024
 _MAX_ROUNDS = 12
+_MAX_STEPS = 30  # in a round
 _PROGRESS = 0.1  # the share by which a round must lower the diagnostic, to count as progress
 
 
 def grow(
-    target: HostDensity,
-    rng: np.random.Generator,
-    tolerance: float,
-    max_order: int,
-    exhausted: Callable[[], bool],
-) -> TriangularMap:
+    target: HostDensity, rng: np.random.Generator, tolerance: float, max_order: int
+) -> Iterator[TriangularMap]:
     """Add terms and refit, until the diagnostic on held-out points is below `tolerance` or stops falling.
 
-    Each round may use one more order than the last. A round without progress doubles the training points.
+    Yields the best map so far after each round. A round may use one more order than the last. After a round
+    without progress, the training points are doubled and weaker evidence admits a term.
     """
     check = rng.standard_normal((_CHECK_POINTS, target.dim))
-    best = TriangularMap(Terms.diagonal(target.dim))
-    quality = Quality.of(log_weights(best, target, check))
     x = rng.standard_normal((_BATCH, target.dim))
-    trial = Trial(best, target, Points.equal(x))
-    stalls = 0
+    best = current = TriangularMap(Terms.diagonal(target.dim))
+    trial = Trial(current, target, Points.equal(x))
+    quality = Quality(np.inf, 1, -np.inf)
+    stalls, stalled = 0, False
     for order in range(2, 2 + _MAX_ROUNDS):
-        if stalls == 2 or exhausted():
-            break
-        terms = trial.map.terms
-        new = _promising_terms(trial, min(order, max_order), tolerance)
-        terms = Terms(target.dim, [*terms.terms, *new])
-        count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalls else 1))
+        new = _promising_terms(trial, min(order, max_order), tolerance, lenient=stalls > 0)
+        terms = Terms(target.dim, [*current.terms.terms, *new])
+        count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
         x = np.vstack([x, rng.standard_normal((count - len(x), target.dim))])
-        trial = minimise(Trial(trial.map.with_terms(terms), target, Points.equal(x)), 30, 0.03)
-        candidate = _pruned(trial, tolerance)
-        reached = Quality.of(log_weights(candidate, target, check))
-        stalls += not reached.beats(quality, _PROGRESS)
+        trial = minimise(
+            Trial(current.with_terms(terms), target, Points.equal(x)), tolerance, _MAX_STEPS, 0.01
+        )
+        current = _pruned(trial, tolerance)
+        reached = Quality.of(log_weights(current, target, check))
+        stalled = not reached.beats(quality, _PROGRESS)
+        stalls += stalled
         if reached.beats(quality):
-            best, quality = candidate, reached
-        if quality.diagnostic < tolerance:
-            break
-    return best
+            best, quality = current, reached
+        yield best
+        if quality.diagnostic < tolerance or stalls == 2:
+            return
 
 
-def _promising_terms(trial: Trial, order: int, tolerance: float) -> list[Term]:
+def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) -> list[Term]:
     """The absent terms that promise most, among those that stand out from the sampling noise.
 
     Near the identity, the term (k, β) changes the log weight ℓ by a multiple of ψ_β with one more degree in
@@ -73,16 +71,23 @@ def _promising_terms(trial: Trial, order: int, tolerance: float) -> list[Term]:
 
     gains: dict[Term, float] = {}
     for k, residual in enumerate(trial.residuals().T):
-        for variables, mean in _significant_projections(residual, table, list(parents[k]), k, terms.dim):
+        # On the squared z-score: about the largest of as many nulls, or just beyond a typical one.
+        threshold = 3 if lenient else 1.5 * np.log(terms.dim * len(parents[k]) * (k + 1))
+        for variables, mean in _projections(residual, table, list(parents[k]), k, terms.dim, threshold):
             gains[k, variables] = mean**2 / (2 * variables.count(k) + 2)
     present = set(terms.terms)
     ranked = sorted((term for term in gains if term not in present), key=lambda term: -gains[term])
-    room = min(max(len(terms), 24), MAX_GROWN_TERMS - len(terms))
+    room = min(max(2 * terms.dim if lenient else len(terms), 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
     return [term for term in ranked[:room] if gains[term] > tolerance / (10 * len(terms))]
 
 
-def _significant_projections(
-    residual: np.ndarray, table: np.ndarray, parents: list[tuple[int, ...]], k: int, dim: int
+def _projections(
+    residual: np.ndarray,
+    table: np.ndarray,
+    parents: list[tuple[int, ...]],
+    k: int,
+    dim: int,
+    threshold: float,
 ) -> list[tuple[tuple[int, ...], float]]:
     """(β, E[residual ψ_β]) wherever that mean is clearly not zero, for β = a parent and one of x₀, …, xₖ."""
     count = len(residual)
@@ -97,20 +102,16 @@ def _significant_projections(
     if repeats:
         index = tuple(np.transpose(repeats))
         means[index], squares[index] = repeated.mean(axis=1), (repeated**2).mean(axis=1)
-    threshold = (
-        2 * np.log(dim * means.size) + 2
-    )  # on the squared z-score: beyond the largest of as many nulls
     rows, columns = np.nonzero(count * means**2 > threshold * (squares - means**2))
     found = zip(rows.tolist(), columns.tolist(), strict=True)
     return [(tuple(sorted((*parents[row], j))), means[row, j]) for row, j in found]
 
 
 def _pruned(trial: Trial, tolerance: float) -> TriangularMap:
-    """The map without the terms that do next to nothing."""
+    """The map without the terms that do next to nothing, or no more than fit the sampling noise."""
     transport, terms = trial.map, trial.map.terms
-    with np.errstate(over="ignore"):
-        effects = transport.coefficients**2 * (trial.jacobian**2 @ trial.weights) / 2
-    idle = effects < tolerance / (100 * len(terms))
+    effects = transport.coefficients**2 * (trial.jacobian**2 @ trial.weights) / 2
+    idle = effects < max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
     kept = [
         (k, used) for (k, used), drop in zip(terms.terms, idle, strict=True) if not drop or used in [(), (k,)]
     ]

@@ -37,8 +37,7 @@ class Quality(NamedTuple):
         share = len(finite) / len(log_weights)
         if len(finite) < 2:
             return cls(np.inf, 1 - share, -np.inf)
-        with np.errstate(over="ignore"):
-            return cls(variance_diagnostic(finite), 1 - share, float(finite.mean() + np.log(share)))
+        return cls(variance_diagnostic(finite), 1 - share, float(finite.mean() + np.log(share)))
 
     @property
     def loss(self) -> float:

@@ -15,30 +15,36 @@ from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
 
-_MEMORY = 6  # secant pairs
-_EXACT = 1e-13  # a divergence that is only rounding error
+_MIN_STIFFNESS = 0.3
+_MEMORY = 12  # secant pairs
+_SECANT_LIMIT = 0.9  # above this λ, Gauss-Newton does better alone
 _MAX_SLOPE_STEP = 0.5  # in a coefficient of h: longer steps can jump across h = 0, to a poor local minimum
 
 
 class Trial:
-    """A map on the training points, for one batch of gradients. Points of no density get no weight."""
+    """A map on the training points, for one batch of the target's gradients.
+
+    If some points have no density, the objective is that of the map cut down to the target's support.
+    """
 
     def __init__(self, transport: TriangularMap, target: HostDensity, points: Points) -> None:
         self.map, self.target, self.points = transport, target, points
         self._local = Linearisation(transport, points.x)
-        values, self._gradient = target.value_and_grad(self._local.z)
+        values, gradient = target.value_and_grad(self._local.z)
         self.inside = np.isfinite(values)
+        # Points outside stand for the flow across the support's edge, with about the map's own score.
+        self._gradient = np.where(self.inside[:, None], gradient, -points.x / self._local.slope.T)
         share = points.weights[self.inside].sum()
-        self.weights = self.inside * points.weights / (share or 1)
-        if not share:
-            self.errors, self.divergence, self._log_evidence, self._waste = self.weights, np.inf, 0.0, 0.0
-            return
-        log_weights = values + self._local.log_det - standard_normal_log_density(points.x)
-        peak = log_weights.max()
-        log_evidence = peak + np.log(self.weights @ np.exp(log_weights - peak))
-        self.errors = np.where(self.inside, log_weights - log_evidence, 0)
-        self.divergence = float(self.weights @ (np.expm1(self.errors) - self.errors))
-        self._log_evidence, self._waste = log_evidence + np.log(share), -np.log(share)
+        self._all_weights = points.weights / (share or 1)
+        self.weights = self.inside * self._all_weights
+        self.errors, self.divergence, self._log_evidence = np.zeros_like(values), np.inf, 0.0
+        if share:
+            log_weights = values + self._local.log_det - standard_normal_log_density(points.x)
+            peak = log_weights.max()
+            level = peak + np.log(self.weights @ np.exp(log_weights - peak))
+            self.errors = np.where(self.inside, log_weights - level, 0)
+            self.divergence = float(self.weights @ (np.expm1(self.errors) - self.errors))
+            self._log_evidence = level + np.log(share)
 
     @property
     def trust(self) -> float:
@@ -56,40 +62,62 @@ class Trial:
         return (self._local.point_gradient(self._gradient) + self.points.x) * self.inside[:, None]
 
     def loss(self, trust: float) -> float:
-        return self.divergence + self._waste - (1 - trust) * self._log_evidence
+        return self.divergence - (1 - trust) * self._log_evidence
 
     def gradient(self, trust: float) -> np.ndarray:
-        return self.jacobian @ (self.weights * (trust * np.expm1(self.errors) + trust - 1))
+        return self.jacobian @ (self._all_weights * (trust * np.expm1(self.errors) + trust - 1))
 
     def curvature(self, trust: float) -> np.ndarray:
-        """The Gauss-Newton matrix of reweighted least squares, in which very low weights count linearly."""
-        errors = np.where(self.errors == 0, 1e-20, self.errors if trust else self.errors.clip(max=-1e-20))
-        weights = self.weights * np.expm1(errors) / errors
-        centre = self.jacobian @ weights / weights.sum() if trust else np.zeros(len(self.jacobian))
-        scaled = (self.jacobian - centre[:, None]) * np.sqrt(weights)
-        matrix = scaled @ scaled.T
+        """A positive definite stand-in for the Hessian."""
+        matrix = np.zeros((len(self.map.terms),) * 2)
+        if (doubt := (1 - trust) ** 2) > 1e-3:
+            matrix += doubt * self._block_curvature()
+        if trust:
+            matrix += (1 - doubt) * self._gauss_newton()
         return matrix + np.diag(1e-6 * np.diag(matrix) + 1e-9)
 
+    def _gauss_newton(self) -> np.ndarray:
+        """That of reweighted least squares on ℓ, in which very low log weights count linearly."""
+        errors = np.where(self.errors == 0, 1e-20, self.errors)
+        weights = self.weights * np.expm1(errors) / errors
+        scaled = (self.jacobian - (self.jacobian @ weights / weights.sum())[:, None]) * np.sqrt(weights)
+        return scaled @ scaled.T
 
-def minimise(trial: Trial, max_steps: int, precision: float) -> Trial:
-    """Step until the next step promises to gain less than `precision` times min(divergence, 1)."""
+    def _block_curvature(self) -> np.ndarray:
+        """The Hessian if each component stood alone, with the target's mean curvature by Stein's identity."""
+        slope, component = self._local.slope.T, self.map.terms.component
+        stiffness = (self.weights @ (-self._gradient * slope * self.points.x)).clip(_MIN_STIFFNESS)
+        by_log_det = self._local.coefficient_gradient(np.zeros_like(slope))
+        by_move = self._local.coefficient_gradient(np.sqrt(stiffness) / slope) - by_log_det
+        scaled = np.hstack([by_move, by_log_det]) * np.tile(np.sqrt(self.weights), 2)
+        matrix = np.zeros((len(component),) * 2)
+        for k in range(self.map.dim):
+            own = np.flatnonzero(component == k)
+            block = scaled[own]
+            matrix[own[:, None], own] = block @ block.T
+        return matrix
+
+
+def minimise(trial: Trial, tolerance: float, max_steps: int, precision: float) -> Trial:
+    """Step until the next step promises to gain less than `precision` times min(divergence, 1).
+
+    Below `tolerance`, go on only while the steps head for an exact map, and to a millionth of it at most.
+    """
     pairs: list[tuple[np.ndarray, np.ndarray]] = []
     for _ in range(max_steps):
-        if not _EXACT < trial.divergence < np.inf:
+        if not 1e-6 * tolerance < trial.divergence < np.inf:
             break
         trust = trial.trust
-        with np.errstate(over="ignore", invalid="ignore"):
-            gradient, curvature = trial.gradient(trust), trial.curvature(trust)
-        if not np.isfinite(curvature).all():
-            break
-        step = -_solve(curvature, [] if trust else pairs, gradient)
-        if -gradient @ step / 2 < precision * min(trial.divergence, 1):
+        gradient = trial.gradient(trust)
+        step = -_solve(trial.curvature(trust), pairs if trust < _SECANT_LIMIT else [], gradient)
+        worthwhile = 0.25 if trial.divergence < tolerance else precision
+        if -gradient @ step / 2 < worthwhile * min(trial.divergence, 1):
             break
         better = _line_search(trial, step, gradient, trust)
         if better is None:
             break
         moved = better.map.coefficients - trial.map.coefficients
-        if not trust and moved @ (change := better.gradient(trust) - gradient) > 0:
+        if moved @ (change := better.gradient(trust) - gradient) > 0:
             pairs = [*pairs, (moved, change)][-_MEMORY:]
         trial = better
     return trial

@@ -136,8 +136,8 @@ class Linearisation:
         self._weights = transport.weights(self._terms.slots)
         parts = combine(self._weights, self._features)
         self._h, self._edge = parts[1:], self._x.clip(-SLOPE_RADIUS, SLOPE_RADIUS)
-        rise, self._slope = monotone.integral(self._h, self._x)
-        self.z, self.log_det = (parts[0] + rise).T, np.log(self._slope).sum(axis=0)
+        rise, self.slope = monotone.integral(self._h, self._x)
+        self.z, self.log_det = (parts[0] + rise).T, np.log(self.slope).sum(axis=0)
 
     def _part_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of tⁿ in h."""
@@ -146,7 +146,7 @@ class Linearisation:
         result[0] = g
         # L depends on h through its values at the quadrature's nodes, and at the edge.
         nodes = [(node * edge, weight * g * edge) for node, weight in monotone.unit_quadrature(len(h))]
-        for t, weight in [*nodes, (edge, g * (self._x - edge) + 1 / self._slope)]:
+        for t, weight in [*nodes, (edge, g * (self._x - edge) + 1 / self.slope)]:
             term = 2 * weight * polynomial(h, t)
             for power in range(len(h)):
                 result[1 + power] += term
@@ -164,10 +164,10 @@ class Linearisation:
     def point_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """``(N, dim)``: ∇ₓL."""
         terms, x, h = self._terms, self._x, self._h
-        result = gradient.T * self._slope
+        result = gradient.T * self.slope
         if len(h) > 1:
             h_prime = polynomial(h[1:] * np.arange(1, len(h))[:, None, None], self._edge)
-            result += 2 * polynomial(h, self._edge) * h_prime / self._slope * (x == self._edge)
+            result += 2 * polynomial(h, self._edge) * h_prime / self.slope * (x == self._edge)
 
         # The table's derivative, by ψₙ' = √n ψₙ₋₁.
         lower = [np.ones_like(x), *self._table[1:].reshape(-1, *x.shape)[1:]]
