@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from ppl_rom.program.dynamics import Input, Spec, Transition, advance, first_slots
 from ppl_rom.program.graph import Graph
@@ -161,7 +162,7 @@ class _Program:
             for slot in sorted(free)
         }
         noisy = replace(self.base, states=states, inputs=inputs, sites=list(self.example.sites))
-        mean = replace(noisy, specs={name: spec for name, spec in noisy.specs.items() if name not in shocks})
+        mean = _at_mean(noisy, shocks)
         values = {name: value for name, value in self.values.items() if name not in shocks}
         state = {name: self.slots[slot] for name, slot in states.items()}
         given = {name: self.slots[each.slot] for name, each in inputs.items()}
@@ -175,10 +176,12 @@ class _Program:
             raise self.mismatch(f"the step also depends on {hidden}, which no variable equals")
         needed = [name for name in values if used_values[name]]
         shared = [name for name in needed if name in self.base.traced and name not in self.example.private]
-        scales = self._noise_scales([name for name in needed if name not in shared], shocks, states)
+        scales = self._noise_scales([name for name in needed if name in self.parameters], mean)
         stored = {name: np.asarray(values[name]) for name in shared + scales}
         required = [name for name in needed if name not in stored]
-        return replace(mean, stored={**mean.stored, **stored}, required=required, inputs=inputs)
+        return self._forget_unused(
+            replace(mean, stored={**mean.stored, **stored}, required=required, inputs=inputs)
+        )
 
     def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
         """Sites with a value for each step that reach the scan through xs, and the slots that they fill."""
@@ -187,31 +190,27 @@ class _Program:
         shocks = set().union(*reached.values())
         if not shocks:
             return set(), set()
-        mean = replace(self.base, specs={n: spec for n, spec in self.base.specs.items() if n not in shocks})
+        mean = _at_mean(self.base, shocks)
         xs = jax.jit(lambda values: jax.tree.leaves(mean.reach_scan(values)[0].xs))(self.values)
         steady = [(leaf == leaf[0]).all() for leaf in jax.device_get(xs)]
         return shocks, {slot for slot in reached if reached[slot] and steady[slot - self.n_leaves]}
 
-    def _noise_scales(self, names: list[str], shocks: set[str], states: dict[str, int]) -> list[str]:
+    def _noise_scales(self, names: list[str], mean: Transition) -> list[str]:
         """Those of `names` that move the state only by multiplying the noise, as in x + sigma * eps."""
-        if not names or not (shocks or self.noise):
+        if not names or not (self.noise or mean.specs != self.base.specs):
             return []
-        mean = replace(self.base, specs={n: spec for n, spec in self.base.specs.items() if n not in shocks})
         noise = {name: value[0] for name, value in self.noise.items()}
 
         @jax.jit
         def steps(values: dict) -> list:
-            start = first_slots(self.base.reach_scan(self.values)[0])
             results = []
             for transition, latents in ((mean, {}), (self.base, noise)):
                 call, _ = transition.reach_scan(values)
-                slots = first_slots(call)
-                for slot in states.values():  # off the start, which may be a state of rest
-                    slots[slot] = start[slot] + 0.1 * jnp.cos(jnp.arange(start[slot].size)).reshape(
-                        start[slot].shape
-                    )
+                slots, start = first_slots(call), self._start(self.values)
+                for slot in (*mean.states.values(), *(each.slot for each in mean.inputs.values())):
+                    slots[slot] = _jostled(start[slot])
                 carry = advance(call, slots, latents)[0]
-                results.append(jnp.concatenate([carry[slot].ravel() for slot in states.values()]))
+                results.append(jnp.concatenate([carry[slot].ravel() for slot in mean.states.values()]))
             return results
 
         def unmoved(name: str) -> list[bool]:
@@ -219,8 +218,48 @@ class _Program:
             return [np.array_equal(a, b, equal_nan=True) for a, b in zip(moved, usual, strict=True)]
 
         usual = steps(self.values)
-        sampled = [name for name in names if name in self.parameters and self.values[name].dtype.kind == "f"]
-        return [name for name in sampled if unmoved(name) == [True, False]]
+        return [n for n in names if self.values[n].dtype.kind == "f" and unmoved(n) == [True, False]]
+
+    def _forget_unused(self, transition: Transition) -> Transition:
+        """Arguments that can't be traced may be observations. Keep one only if zeros change the step."""
+
+        def result(candidate: Transition) -> Any:
+            def step(values: dict) -> jax.Array:
+                slots = [_jostled(slot) for slot in self._start(values)]
+                state = {name: slots[slot] for name, slot in candidate.states.items()}
+                inputs = {name: slots[each.slot] for name, each in candidate.inputs.items()}
+                return ravel_pytree(candidate.step(state, values, inputs))[0]
+
+            return jax.jit(step)(self.values)
+
+        usual = result(transition) if transition.concrete else None
+        for name in transition.concrete:
+            without = replace(transition, stored={k: v for k, v in transition.stored.items() if k != name})
+            try:
+                with np.errstate(all="ignore"):
+                    unused = np.array_equal(result(without), usual, equal_nan=True)
+            except (ValueError, TypeError, IndexError, ArithmeticError):  # the program refuses zeros there
+                unused = False
+            if unused:
+                transition = without
+            elif name in self.example.private:
+                raise ValueError(
+                    f"The step depends on the data {name!r}, which a ROM can't store, and takes it through "
+                    "NumPy, so it can't be passed later. Use jax.numpy on it."
+                )
+        return transition
+
+
+def _at_mean(transition: Transition, shocks: set[str]) -> Transition:
+    """A site that has no spec gets no value, and so takes its mean."""
+    return replace(transition, specs={n: spec for n, spec in transition.specs.items() if n not in shocks})
+
+
+def _jostled(slot: jax.Array) -> jax.Array:
+    """A value near `slot`. At rest, or at time zero, a dependence could hide."""
+    if jnp.issubdtype(slot.dtype, jnp.floating):
+        return slot + (0.2 + 0.1 * jnp.cos(jnp.arange(slot.size, dtype=slot.dtype))).reshape(slot.shape)
+    return jnp.ones_like(slot)
 
 
 def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
@@ -234,15 +273,15 @@ def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
             f"{error}. Bind any others with functools.partial."
         ) from error
 
-    def form(traced: list[str], withheld: set[str]) -> Transition:
+    def form(traced: list[str]) -> Transition:
         concrete = [name for name in arrays if name not in traced]
         specs = {name: Spec.of(value) for name, value in {**example.sites, **arrays}.items()}
-        stored = {name: arrays[name] for name in concrete if name not in withheld}
+        stored = {name: arrays[name] for name in concrete}
         return Transition(model, example.static, concrete, traced, specs, stored)
 
     def traces(traced: list[str]) -> bool:
         def first_step() -> None:
-            call, _ = form(traced, set()).reach_scan({})
+            call, _ = form(traced).reach_scan({})
             advance(call, first_slots(call), {})
 
         try:
@@ -252,7 +291,7 @@ def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
         return True
 
     traced = list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])]
-    return form(traced, example.private)
+    return form(traced)
 
 
 def _masked(series: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.results import layout
+from ppl_rom.results.labels import variable_name
 from ppl_rom.results.read import Draws, Groups, for_draws
 
 
@@ -51,12 +52,21 @@ def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> A
 
 def sites_of(draws: Draws, trajectory: int, names: Collection[str]) -> dict[str, np.ndarray]:
     """One draw's value of each of these sites."""
-    draw = draws.group[list(names)].isel(draws.position(trajectory), missing_dims="ignore")
-    return {name: draw[name].values for name in names}
+    position, variables = draws.position(trajectory), draws.group.variables
+    return {
+        name: variables[variable_name(name)].isel(position, missing_dims="ignore").values for name in names
+    }
+
+
+def site_names(draws: Draws) -> list[str]:
+    """What the draws' numeric variables may be called in the program, where a scope gives "a/b"."""
+    names = [str(name) for name, variable in draws.group.items() if variable.dtype.kind in "fiub"]
+    return list(dict.fromkeys(names + [name.replace(".", "/") for name in names]))
 
 
 def mean_sites(draws: Draws, experiment: int, names: Collection[str]) -> Mapping[str, np.ndarray]:
     """One experiment's weighted mean of each of these sites."""
     weights = np.where(draws.experiment == experiment, draws.weights * draws.n_experiments, 0)
     labelled = xr.DataArray(weights.reshape(draws.batch_shape), dims=draws.batch_dims)
-    return {name: draws.group[name].weighted(labelled).sum(draws.batch_dims).values for name in names}
+    sites = {name: draws.group[variable_name(name)].weighted(labelled) for name in names}
+    return {name: site.sum(draws.batch_dims).values for name, site in sites.items()}

@@ -16,8 +16,8 @@ def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> xr.D
     def per_experiment(name: str) -> np.ndarray:
         return np.broadcast_to(for_draws(stats[name], draws.group).values, draws.n_experiments)
 
-    if layout.VERSION in stats.attrs and "ess" in stats:
-        figures["ess"] = per_experiment("ess")
+    if layout.VERSION in stats.attrs and layout.ESS in stats:
+        figures["ess"] = per_experiment(layout.ESS)
     holder = draws.group if layout.LOG_WEIGHTS in draws.group else stats
     if layout.LOG_EVIDENCE in stats and layout.TOTAL_LOG_LIKELIHOOD in holder:
         # KL(posterior ‖ prior) = E[log p(y | x)] - log p(y).

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ppl_rom.diagnostics.weights import normalise
@@ -45,6 +46,14 @@ class Draws:
         """(P, T): the trajectory's weight, and zero past its end."""
         return self.weights[:, None] * (np.arange(self.n_times) < self.lengths[:, None])
 
+    @property
+    def clocks(self) -> list[np.ndarray]:
+        """The times of the snapshots: one series, or one for each experiment if they differ."""
+        if layout.STEP_TIMES not in self.group.coords:
+            return [self.group[self.time_dim].values[: self.lengths.max()]]
+        times = self.group[layout.STEP_TIMES].transpose(layout.EXPERIMENT, ..., missing_dims="ignore")
+        return [each[~pd.isnull(each)] for each in np.atleast_2d(times.values)]
+
     def position(self, trajectory: int) -> dict[Hashable, int]:
         """Where a trajectory is, for `isel`."""
         return dict(
@@ -54,7 +63,8 @@ class Draws:
     def describe(self, trajectory: int, time: int) -> str:
         """A snapshot's labels, for messages."""
         position = {**self.position(trajectory), self.time_dim: time}
-        return ", ".join(f"{dim}={self.group[dim].values[index]}" for dim, index in position.items())
+        dims = [dim for dim in self.group[self.names[0]].dims if dim in position]
+        return ", ".join(f"{dim}={self.group[dim].values[position[dim]]}" for dim in dims)
 
 
 @contextmanager
@@ -96,7 +106,7 @@ def read_draws(
     group = groups[found]
     observed = set(groups.get("observed_data", ()))
     names, time = choose_variables(group, var_names, time_dim, observed)
-    batch_dims = tuple(dim for dim in group[names[0]].dims if dim in BATCH_DIMS and dim != time)
+    batch_dims = tuple(dim for dim in _storage_order(group[names[0]]) if dim in BATCH_DIMS and dim != time)
     for name in names:
         _check_variable(group[name], batch_dims)
     if layout.EXPERIMENT not in batch_dims:
@@ -109,6 +119,12 @@ def read_draws(
     weights = _weights(_per_trajectory(_log_weights(groups, found), sizes), experiment)
     lengths = _per_trajectory(_lengths(groups, group, time), sizes)
     return Draws(group, names, batch_dims, time, weights, experiment, lengths)
+
+
+def _storage_order(variable: xr.DataArray) -> list[Hashable]:
+    """The dims from slowest to fastest in memory, so that chunks can be views."""
+    strides = variable.variable.isel(dict.fromkeys(variable.dims, slice(2))).values.strides
+    return [variable.dims[axis] for axis in np.argsort(-np.abs(strides), kind="stable")]
 
 
 def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...]) -> None:

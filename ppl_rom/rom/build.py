@@ -7,10 +7,11 @@ from typing import Any
 import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
-from ppl_rom.results.read import open_groups, read_draws
+from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock, require_even_steps
+from ppl_rom.rom.cutoff import held_out_cutoff
 from ppl_rom.rom.dmd import fit_dmd
 from ppl_rom.rom.geometry import measure
 from ppl_rom.rom.linear import LinearDynamics
@@ -68,9 +69,9 @@ def build_rom(
             projection = Projection(model, *selection)
         draws = projection.draws if projection else read_draws(*selection)
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
-        times = draws.group[draws.time_dim][: draws.lengths.max()]
+        clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
         if method == "dmd":
-            _check_times(times)
+            _check_times(draws)
         if source == "mean":
             draws = mean_trajectories(draws)
         snapshots = Snapshots(draws)
@@ -79,7 +80,9 @@ def build_rom(
         rank = choose_rank(subspace, rank, energy)
 
         dynamics: Dynamics | None = None
-        fit = fit_dmd(subspace, draws, rank, cutoff) if method == "dmd" else None
+        fit = None
+        if method == "dmd":
+            fit = fit_dmd(subspace, rank, held_out_cutoff(subspace, rank) if cutoff is None else cutoff)
         axes = fit.basis if fit else subspace.axes[:rank]
         basis, assessment = Basis.spanning(subspace, axes), Assessment(subspace, axes)
         figures = [assessment.basis_figures(), quality]
@@ -90,7 +93,7 @@ def build_rom(
             dynamics, rollout = projection.finish(basis, assessment)
             figures.append(rollout)
     summary = Summary(xr.merge(figures).assign_attrs(method=method, source=source))
-    return ROM(snapshots.layout, basis, dynamics, Clock.of(times), summary)
+    return ROM(snapshots.layout, basis, dynamics, clock, summary)
 
 
 def _checked_method(method: str | None, model: Callable | None, cutoff: float | None) -> str:
@@ -117,7 +120,7 @@ def _check_size(rank: int | None, energy: float | None) -> None:
         raise ValueError(f"energy is a share of the variance, so in (0, 1]; not {energy!r}.")
 
 
-def _check_times(times: xr.DataArray) -> None:
-    if len(times) < 2:
-        raise ValueError(f"DMD needs two or more times, and {times.name!r} has one. Use method='pod'.")
-    require_even_steps(times)
+def _check_times(draws: Draws) -> None:
+    if draws.lengths.max() < 2:
+        raise ValueError(f"DMD needs two or more times, and {draws.time_dim!r} has one. Use method='pod'.")
+    require_even_steps(draws.time_dim, draws.clocks)

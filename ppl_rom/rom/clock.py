@@ -1,10 +1,12 @@
 """The time axis: whether its steps are even, and the labels of a prediction."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
+from ppl_rom.results.layout import STEP_TIMES
 from ppl_rom.rom.states import Batch
 
 _DAY = np.timedelta64(1, "D")
@@ -30,7 +32,8 @@ class Clock:
             dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
             return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
         labels = None if start is None or start.ndim else self._after(start.values, steps)
-        return batch.then(self.dim, steps, labels)
+        coords = {name: coord.variable for name, coord in batch.coords.items() if name != STEP_TIMES}
+        return replace(batch, coords=coords).then(self.dim, steps, labels)
 
     def _after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
         """The draws' own labels as far as they go, since xarray aligns on exact values; then even steps."""
@@ -42,19 +45,20 @@ class Clock:
             return known[1:]
         differences = _steps(self.times)
         exact = differences.dtype.kind != "f"
-        if _uneven(self.times).any() or (exact and (differences != differences[0]).any()):
+        if _uneven([self.times]).any() or (exact and (differences != differences[0]).any()):
             return None
         step = differences[0] if exact else differences.mean()
         return np.concatenate([known[1:], known[-1] + step * np.arange(1, steps + 2 - len(known))])
 
 
-def require_even_steps(times: xr.DataArray) -> None:
+def require_even_steps(dim: Hashable, clocks: Sequence[np.ndarray]) -> None:
     """One linear map stands for one length of time. Calendar months and years count as even."""
-    if (uneven := _uneven(times.values)).any():
+    if (uneven := _uneven(clocks)).any():
         at = int(np.argmax(uneven))
+        before, after = (np.concatenate([times[part] for times in clocks]) for part in np.s_[:-1, 1:])
         raise ValueError(
-            f"DMD needs even, increasing time steps, but {times.name!r} goes from {times.values[at]} to "
-            f"{times.values[at + 1]}. Resample or sort it, or use method='pod' or 'galerkin'."
+            f"DMD needs even, increasing time steps, but {dim!r} goes from {before[at]} to {after[at]}. "
+            "Resample or sort it, or use method='pod' or 'galerkin'."
         )
 
 
@@ -67,8 +71,8 @@ def _steps(times: np.ndarray) -> np.ndarray:
     return np.diff(times) if times.dtype.kind in "mM" else np.empty(0)
 
 
-def _uneven(times: np.ndarray) -> np.ndarray:
-    steps = _steps(times)
+def _uneven(clocks: Sequence[np.ndarray]) -> np.ndarray:
+    steps, times = np.concatenate([_steps(times) for times in clocks]), np.concatenate(clocks)
     if not len(steps):
         return np.empty(0, bool)
     dated = steps.dtype.kind == "m"

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.program.dynamics import Input, Spec, Transition
+from ppl_rom.results.labels import variable_name
 from ppl_rom.rom.states import Batch
 
 
@@ -72,13 +73,18 @@ def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
     params = {} if params is None else params
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict or a Dataset, by site name: {transition.required}.")
+    scoped = {variable_name(name): name for name in transition.specs}
+    checked, params = (
+        not isinstance(params, xr.Dataset),
+        {scoped.get(key, key): params[key] for key in params},
+    )
     if missing := [name for name in transition.required if name not in params]:
         raise ValueError(f"The program's step depends on {missing}: pass params={{{missing[0]!r}: ...}}.")
     settable = [
         name for name in transition.required + list(transition.stored) if name not in transition.concrete
     ]
     harmless = {*settable, *transition.traced, *transition.sites}
-    if not isinstance(params, xr.Dataset) and (unknown := [name for name in params if name not in harmless]):
+    if checked and (unknown := [name for name in params if name not in harmless]):
         raise ValueError(f"params can't set {unknown}. This ROM's step takes {settable}.")
     return {name: params[name] for name in settable if name in params}
 

@@ -60,5 +60,9 @@ def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """
     if len(matrix) <= matrix.shape[1]:
         return [matrix, *others]
+    if not others:
+        values, axes = np.linalg.eigh(matrix.T @ matrix)
+        if (values > 1e-10 * values.max(initial=0)).all():  # six digits at least
+            return [(axes * np.sqrt(values)).T]
     basis = orthonormalise(matrix.T.copy())
     return [basis @ each for each in (matrix, *others)]

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 import xarray as xr
 
 from ppl_rom.program.carry import Example, read_transition
-from ppl_rom.results.arguments import mean_sites, read_arguments, sites_of
+from ppl_rom.results.arguments import mean_sites, read_arguments, site_names, sites_of
 from ppl_rom.results.read import Groups, group_name, read_draws
 from ppl_rom.results.variables import time_dimension, timed_variables
 from ppl_rom.rom.assess import Assessment
@@ -40,8 +41,7 @@ class Projection:
         )
 
         example = int(np.lexsort((draws.weights, draws.lengths * (draws.weights > 0)))[-1])
-        numeric = [str(name) for name in group if group[name].dtype.kind in "fiub"]
-        sites = sites_of(draws, example, numeric)
+        sites = sites_of(draws, example, site_names(draws))
         draw = draws.group[list(names)].isel(draws.position(example), missing_dims="ignore")
         series = {
             name: draw[name].transpose(time_dimension(draw[name], time_dim), ...).values for name in names
@@ -76,12 +76,16 @@ class Projection:
         transition, offset, _ = self._reading
         names = [name for name in transition.specs if name not in transition.concrete + transition.traced]
         names = [name for name in names if transition.inputs or name in transition.required]
-        schedule, runs = jax.jit(transition.schedule), []
+        differ = self._arguments.split & set(transition.concrete)
+        schedules, runs = {}, []
         for index in chosen:
-            sites = mean_sites(self.draws, index, names) if of_means else sites_of(self.draws, index, names)
-            arrays = self._arguments.of_experiment(index if of_means else self.draws.experiment[index])
+            experiment = index if of_means else self.draws.experiment[index]
+            sites = (mean_sites if of_means else sites_of)(self.draws, index, names)
+            arrays = self._arguments.of_experiment(experiment)
             values = {**sites, **{name: arrays[name] for name in transition.traced}}
-            inputs = jax.device_get(schedule(values)) if transition.inputs else {}
+            if (key := experiment if differ else 0) not in schedules:
+                schedules[key] = jax.jit(replace(transition, stored=arrays).schedule)
+            inputs = jax.device_get(schedules[key](values)) if transition.inputs else {}
             params = {name: values[name] for name in transition.required}
             runs.append(Forcing(params, inputs).at_step(slice(offset, None)))
         return jax.tree.map(lambda *values: np.stack(values), *runs)

@@ -15,7 +15,7 @@ from ppl_rom.rom.geometry import Geometry
 from ppl_rom.rom.states import Batch, Field, StateLayout
 
 # Matrix products want a few hundred rows at a time. Copies stay within these sizes, in float64 values.
-CHUNK_ROWS, SMALLEST_CHUNK, LARGEST_CHUNK = 256, 2**21, 2**25
+CHUNK_ROWS, SMALLEST_CHUNK, LARGEST_CHUNK = 256, 2**19, 2**25
 _BOOKKEEPING = (results_layout.ROLE, results_layout.TIME_DIM)
 
 

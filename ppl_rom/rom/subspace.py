@@ -2,17 +2,20 @@
 
 This is the only part that works on full states. Each extension takes two passes over the snapshots: one to
 mix them into new directions, and one for the coordinates. Every ROM is then fitted in those coordinates.
+The directions are random, but their seed is fixed and what they miss is measured.
 """
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy import sparse
 
 from ppl_rom.memory import require_memory
 from ppl_rom.rom.linalg import add_product, compress_rows, orthonormalise, panels
 from ppl_rom.rom.snapshots import Snapshots
 
 SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
+MIXED = 4  # snapshots in each of the first directions
 SMALL = 256  # a subspace is complete from the start if that takes no more directions than this
 
 
@@ -24,17 +27,30 @@ class Subspace:
         self.weights = snapshots.weights
         self.coordinates = np.empty((snapshots.shape[0], 0))  # (N, l): ⟨x, Q⟩
         self.energies = np.empty(snapshots.shape[0])  # (N,): ‖x‖²
-        self.outside = np.empty(snapshots.shape[0])  # (N,): the part of it that Q misses
+        self.complete = False  # whether nothing but rounding is outside
         self.singular_values = np.empty(0)
         self.axes = np.empty((0, 0))  # the POD modes, as rows of coordinates
         self._blocks: list[np.ndarray] = []
-        self._drawn = 0
+        self._outside: np.ndarray | None = None
+        self._size = self._drawn = 0  # directions sought from the snapshots; those from all of them
+        self._converged = 0  # leading modes that a Krylov step no longer improved
         self._capacity = min(np.count_nonzero(self.weights), snapshots.shape[1])
         self._rng = np.random.default_rng(0)
 
     @property
     def total_energy(self) -> float:
         return float(self.weights @ self.energies)
+
+    @property
+    def outside(self) -> np.ndarray:
+        """(N,): the part of each snapshot's energy that Q misses."""
+        if self._outside is None:
+            outside = np.maximum(self.energies - np.vecdot(self.coordinates, self.coordinates), 0)
+            if max(self.weights @ outside, self.noise_floor**2) < 1e-13 * self.total_energy:
+                # The subtraction has fewer digits left than the draws have.
+                outside = np.zeros_like(outside) if self.complete else self._measure_outside()
+            self._outside = outside
+        return self._outside
 
     @property
     def outside_energy(self) -> float:
@@ -50,11 +66,6 @@ class Subspace:
     def numerical_rank(self) -> int:
         """That of the snapshots if `complete`, and otherwise a lower bound."""
         return int(np.count_nonzero(self.singular_values > self.noise_floor))
-
-    @property
-    def complete(self) -> bool:
-        """Whether nothing but rounding is outside: random directions have stopped finding more."""
-        return self._drawn >= self._capacity or self.numerical_rank + 10 <= self._drawn
 
     def discarded(self) -> np.ndarray:
         """The energy that POD leaves out at ranks 0, 1, 2, …"""
@@ -74,18 +85,25 @@ class Subspace:
 
         `guess` is how many to allow for at first.
         """
-        if not self._drawn:
-            self._draw(_oversampled(guess))
-        while not self.complete and _oversampled(count := wanted(self)) > self._drawn:
+        if not self._size:
+            self._start(_oversampled(guess))
+        while not self.complete:
+            count = wanted(self)
             found_them_all = count < len(self.singular_values)
-            self._draw(_oversampled(count) if found_them_all else max(_oversampled(count), 2 * self._drawn))
-
-        # By interlacing, the optimum discards at least what is discarded inside Q. That certifies a spectrum
-        # that falls fast. A slow one takes block Krylov steps, until they gain a tenth of the slack.
-        count, before = min(wanted(self), len(self.singular_values)), np.inf
-        while not self.covers(error := self.discarded()[count]) and before - error > SLACK / 10 * error:
+            if _oversampled(count) > self._size:
+                self._draw(max(_oversampled(count) - self._size, 16 if found_them_all else self._size))
+                continue
+            # By interlacing, the optimum discards at least what is discarded inside Q. That certifies a
+            # spectrum that falls fast. A slow one takes random directions, and then block Krylov steps.
+            error = self.discarded()[min(count, len(self.singular_values))]
+            if self.covers(error) or count <= self._converged:
+                return
+            if self._drawn < count + 10:
+                self._draw(count + 16 - self._drawn)
+                continue
             self.extend(self.weights[:, None] * (self.coordinates @ self.axes[: count + 10].T))
-            before = error
+            if self.discarded()[min(count, len(self.singular_values))] >= (1 - SLACK / 10) * error:
+                self._converged = count
 
     def covers(self, squared_error: float) -> bool:
         """Whether all that is outside is too little to matter beside `squared_error`."""
@@ -100,39 +118,55 @@ class Subspace:
         with np.errstate(invalid="ignore", over="ignore"):
             for rows, chunk in self.snapshots:
                 add_product(directions, mixing[rows].T, chunk)
+        self.snapshots.require_finite(directions)
+        self._append(directions)
+
+    def _start(self, size: int) -> None:
+        """Signed sums of a few snapshots cost next to nothing, and are often enough."""
+        if self._capacity <= max(SMALL, 1.25 * size):
+            self._draw(size)
+            return
+        self._require_memory(size)
+        picks = self._rng.choice(len(self.weights), MIXED * size, p=self.weights / self.weights.sum())
+        places = np.arange(len(picks)) % size, picks
+        signs = self._rng.uniform(0.5, 1, len(picks)) * self._rng.choice([-1, 1], len(picks))
+        self._size = size
+        self._append(self.snapshots.combine(sparse.csc_array((signs, places), (size, len(self.weights)))))
+        self.complete = self.numerical_rank + 10 <= size and self.covers(0)
+
+    def _draw(self, added: int) -> None:
+        """Add random mixtures of all the snapshots. When some of them find nothing new, nothing is left."""
+        known = self.numerical_rank if self._blocks else 0
+        everything = self._capacity <= max(SMALL, 1.25 * (known + added))
+        if everything:  # with some to spare, since a square random matrix is ill-conditioned
+            added = self._capacity - known + 10
+        self._require_memory(added)
+        mixing = self._rng.uniform(-1, 1, (len(self.weights), added))
+        mixing *= np.sqrt(self.weights)[:, None]
+        self._size, self._drawn = self._size + added, self._drawn + added
+        self.extend(mixing)
+        self.complete |= everything or self.numerical_rank <= known + added - 10
+
+    def _append(self, directions: np.ndarray) -> None:
+        geometry, known = self.snapshots.geometry, self.coordinates.shape[1]
+        block = orthonormalise(directions, self._blocks, geometry.dual)
+        dual = geometry.dual(block)
+        self.coordinates = np.hstack([self.coordinates, np.empty((len(self.weights), len(block)))])
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, chunk in self.snapshots:
+                self.coordinates[rows, known:] = (dual @ chunk.T).T  # the faster way round
                 if not self._blocks:
-                    self.energies[rows] = self.snapshots.geometry.squared_norms(chunk)
+                    self.energies[rows] = geometry.squared_norms(chunk)
         self.snapshots.require_finite(self.energies)
         if self.total_energy == 0:
             raise ValueError("Every snapshot is zero, or equal to the centre: there is nothing to reduce.")
-        self._append(orthonormalise(directions, self._blocks, self.snapshots.geometry.dual))
-
-    def _draw(self, size: int) -> None:
-        """Grow to `size` random directions."""
-        if self._capacity <= max(SMALL, 1.25 * size):
-            size = self._capacity + 10  # to spare, since a square random matrix is ill-conditioned
-        self._require_memory(size - self._drawn)
-        mixing = self._rng.uniform(-1, 1, (len(self.weights), size - self._drawn))
-        mixing *= np.sqrt(self.weights)[:, None]
-        self._drawn = size
-        self.extend(mixing)
-
-    def _append(self, block: np.ndarray) -> None:
-        known = self.coordinates.shape[1]
-        self.coordinates = np.pad(self.coordinates, ((0, 0), (0, len(block))))
-        dual = self.snapshots.geometry.dual(block)
-        for rows, chunk in self.snapshots:
-            self.coordinates[rows, known:] = (dual @ chunk.T).T
         self._blocks.append(block)
         (factor,) = compress_rows(np.sqrt(self.weights)[:, None] * self.coordinates)
         _, self.singular_values, self.axes = np.linalg.svd(factor, full_matrices=False)
-
-        self.outside = np.maximum(self.energies - np.vecdot(self.coordinates, self.coordinates), 0)
-        if self.outside_energy < 1e-12 * self.total_energy:  # the subtraction has few digits left
-            self.outside = np.zeros_like(self.outside) if self.complete else self._measure_outside()
+        self._outside = None
 
     def _measure_outside(self) -> np.ndarray:
-        geometry, outside = self.snapshots.geometry, np.zeros_like(self.outside)
+        geometry, outside = self.snapshots.geometry, np.zeros_like(self.energies)
         for rows, chunk in self.snapshots:
             for columns in panels(*chunk.shape) if geometry.coupling is None else [slice(None)]:
                 residual = chunk[:, columns] - self.lift(self.coordinates[rows], columns)

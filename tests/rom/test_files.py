@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+from ppl_rom import build_rom, load_rom
+from ppl_rom.files import save_tree
+
+FORMAT_1 = Path(__file__).parent / "files" / "dmd_format_1.nc"
+
+
+def halving():
+    """Two variables, one with land, that halve every day."""
+    rng = np.random.default_rng(0)
+    decay = xr.DataArray(0.5 ** np.arange(4), {"time": pd.date_range("2020-01-01", periods=4)})
+    sst = xr.DataArray(rng.standard_normal((9, 3)), {"port": ["a", "b", "c"]}, ("experiment", "port"))
+    sst = (sst.where(sst.port != "b") * decay).assign_attrs(units="K", flag=True, notes={"a": None})
+    return xr.Dataset({"sst": sst, "level": xr.DataArray(rng.standard_normal(9), dims="experiment") * decay})
+
+
+@pytest.mark.parametrize("method", ["pod", "dmd"])
+def test_a_loaded_rom_is_the_same(method, tmp_path):
+    data = halving()
+    rom = build_rom(
+        data, var_names=["sst", "level"], method=method, center=True, inner_product={"sst": [1, 2, 3]}
+    )
+    rom.save(tmp_path / "rom.nc")
+    loaded = load_rom(tmp_path / "rom.nc")
+    loaded.save(tmp_path / "rom.nc")
+    xr.testing.assert_equal(loaded.project(data), rom.project(data))
+    xr.testing.assert_identical(loaded.summary().data, rom.summary().data)
+    assert (loaded.method, loaded.basis.sst.attrs) == (method, {"units": "K"})
+    if method == "dmd":
+        xr.testing.assert_equal(loaded.predict(data.isel(time=1), 5), rom.predict(data.isel(time=1), 5))
+
+
+def test_format_1_still_opens():
+    start = halving().isel(time=-1)
+    predicted = load_rom(FORMAT_1).predict(start, 2).isel(time=-1)
+    assert_allclose(predicted.sst, start.sst / 4)
+    assert_allclose(predicted.level, start.level / 4)
+    assert predicted.time == np.datetime64("2020-01-06")
+
+
+def test_a_file_does_not_grow_with_the_draws(dense, tmp_path):
+    for draws in (5, 500):
+        build_rom(dense.results(dense.trajectories(np.ones(9), draws=draws)), rank=3).save(
+            tmp_path / f"{draws}"
+        )
+    assert (tmp_path / "500").stat().st_size == (tmp_path / "5").stat().st_size
+
+
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    path, rom = tmp_path / "rom.nc", load_rom(FORMAT_1)
+    path.write_bytes(b"old")
+
+    def run_out_of_space(self, target, **_):
+        target.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", run_out_of_space)
+    with pytest.raises(OSError, match="No space"):
+        rom.save(path)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+def test_other_files_are_refused_by_name(tmp_path):
+    path = tmp_path / "file.nc"
+    writers = {
+        "truncated": lambda: path.write_bytes(FORMAT_1.read_bytes()[:2000]),
+        "not netCDF": lambda: path.write_text("a,b\n1,2\n"),
+        "not written by": lambda: xr.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf"),
+        "holds a map": lambda: save_tree(xr.DataTree(), path, "map", 1),
+        "format 2.*Upgrade": lambda: save_tree(xr.DataTree(), path, "ROM", 2),
+    }
+    for message, write in writers.items():
+        write()
+        with pytest.raises(ValueError, match=message):
+            load_rom(path)
+    with pytest.raises(FileNotFoundError):
+        load_rom(tmp_path / "absent.nc")
