@@ -1,0 +1,350 @@
+"""A program with one scan as a hidden Markov chain: pure JAX functions, traced once, that threads may share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers, primitives
+from numpyro.ops.pytree import PytreeTrace
+
+from ppl_rom.program import coordinates
+from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.graph import Graph
+from ppl_rom.program.markov import NotMarkovError, site_log_prob
+from ppl_rom.program.missing import gaussian_residuals, mask_missing
+from ppl_rom.program.scan import ScanCall, scan_call
+from ppl_rom.program.sites import Site
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.sequential.chain import Chain, Move
+
+Blocks = dict[str, Any]  # non-centred coordinates, by site name
+Shapes = dict[str, tuple[int, ...]]
+
+_MOVE = ("state", "log_prior", "log_likelihood", "residuals", "values", "observations")
+
+
+class StateSpace:
+    """`program` as a `Chain` for each value of its static parameters θ. Raises `NotMarkovError` otherwise.
+
+    θ, the first move's noise and each step's noise are the latents' non-centred coordinates, laid end to end.
+    The joint density is N(θ; 0, I) times the chain's. The state is the scan's carry, flattened.
+
+    Attributes:
+        parameters: coordinate shapes, by site, of the latents before the scan that its steps use.
+        initial: of those that only make the first carry.
+        noise: of one step's latents. That includes noise that is drawn before the scan and fed to it by rows.
+        kernels: what has been compiled for this structure, whatever the data.
+    """
+
+    def __init__(self, program: Program, data: Mapping[str, Any]) -> None:
+        _check_sites(program)
+        self.sites, self.dtype, self.length = program.sites, program.dtype, program.scan_lengths[0]
+        before = {site.name: site.block_shape for site in program.latents if not site.in_scan}
+        self._own_noise = {site.name: site.block_shape[1:] for site in program.latents if site.in_scan}
+        opening = Graph.trace(lambda *args: self._open(program, *args), self._abstract(before), data)
+        self._opening, self._closing, constants = replace(opening, constants=[]), None, []
+        if any(site.after_scan and not site.in_scan for site in self.sites):
+            step = self._step.shapes
+            stacks = [jax.ShapeDtypeStruct((self.length, *leaf.shape), leaf.dtype) for leaf in step["stacks"]]
+            closing = Graph.trace(
+                lambda *args: self._close(program, *args), self._abstract(before), step["state"], stacks, data
+            )
+            self._closing, constants = replace(closing, constants=[]), closing.constants
+        self._constants = jax.device_put((opening.constants, constants))
+
+        in_steps, in_rows = (opening.needs(_pick(name))[0] for name in ("closure", "xs"))
+        elsewhere = opening.needs(_pick("closure", "state", "log_prior", "log_likelihood"))[0]
+        self._fed = {
+            name: shape
+            for name, shape in before.items()
+            if in_rows[name] and not elsewhere[name] and shape[:1] == (self.length,)
+        }
+        rest = {name: shape for name, shape in before.items() if name not in self._fed}
+        self.parameters = {name: shape for name, shape in rest.items() if in_steps[name] or in_rows[name]}
+        self.initial = {name: shape for name, shape in rest.items() if name not in self.parameters}
+        self.noise = self._own_noise | {name: shape[1:] for name, shape in self._fed.items()}
+        self.parameter_dim, self.start_dim, self.noise_dim = map(
+            _size, (self.parameters, self.initial, self.noise)
+        )
+        self.state_dim = opening.shapes["state"].size
+
+        self._fed_rows = [
+            any(opening.needs(lambda outputs, row=row: outputs["xs"][row])[0][name] for name in self._fed)  # type: ignore[misc]
+            for row in range(len(opening.shapes["xs"]))
+        ]
+        curved = opening.needs(_pick("curved"))[0]
+        self._start_is_squares = not any(curved[name] for name in self.initial)
+        state, noise, rows = self._step.needs(_pick("curved"))
+        self._step_is_squares = not (
+            state or any(noise.values()) or np.any(np.logical_and(rows, self._fed_rows))
+        )
+        self._parts = {
+            names: self._opening.select(_pick(*names)) for names in (_MOVE, ("closure", "xs"), ("xs",))
+        }
+        self.step_fingerprint = self._step.fingerprint()
+        key = ("state space", opening.fingerprint(), self.step_fingerprint)
+        self.kernels: dict[Any, Any] = program.compiled.kernels.setdefault(key, {})
+        if self._fed:
+            self._check_fed_noise(data)
+
+    def args(self, data: Mapping[str, Any]) -> Any:
+        """What `chain` takes for one experiment: a pytree of arrays, to be passed through `jit`."""
+        return data, *self._constants
+
+    def chain(self, theta: jax.Array, args: Any) -> Chain:
+        """The chain at the parameters `theta` ``(parameter_dim,)``. Traceable.
+
+        A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the pointwise
+        ``"log_likelihood"`` and the ``"observations"``; the ``"log_prior"`` part of its log weight; and for a
+        step, the leaves that the scan ``"stacks"``.
+        """
+        blocks = self._blocks(theta)
+        context = self._evaluate(("closure", "xs"), blocks, args)
+
+        def start(_: jax.Array, noise: jax.Array) -> Move:
+            outputs = self._evaluate(_MOVE, blocks | _split(noise, self.initial), args)
+            return _move(outputs, self._start_is_squares)
+
+        def step(t: Any, state: jax.Array, noise: jax.Array) -> Move:
+            own = _split(noise, self.noise)
+            rows = self._rows(t, context["xs"], blocks, own, args)
+            own = {name: own[name] for name in self._own_noise}
+            outputs = self._step(state, own, rows, constants=context["closure"])
+            if N_STEPS in args[0]:  # past its end, an experiment keeps its state and observes nothing
+                active = t < args[0][N_STEPS]
+                outputs["state"] = jnp.where(active, outputs["state"], state)
+                for part in ("log_likelihood", "residuals"):
+                    outputs[part] = jax.tree.map(lambda terms: jnp.where(active, terms, 0), outputs[part])
+            return _move(outputs, self._step_is_squares)
+
+        return Chain(start, step, self.length, self.start_dim, self.state_dim, self.noise_dim)
+
+    def sites_along(
+        self, theta: jax.Array, first: jax.Array, noise: jax.Array, last: jax.Array, steps: Any, args: Any
+    ) -> dict[str, Any]:
+        """The ``"values"`` and ``"log_likelihood"`` of all sites along one path, as `Program.evaluate` has them.
+
+        `first` is the first move's noise, `noise` ``(length, noise_dim)`` and `steps` the steps' noise and
+        stacked outputs, and `last` the final state.
+        """
+        rows = jax.vmap(lambda noise: _split(noise, self.noise))(noise)
+        blocks = self._blocks(theta) | _split(first, self.initial) | {name: rows[name] for name in self._fed}
+        before = self._evaluate(_MOVE, blocks, args)
+        sites = {part: before[part] | steps[part] for part in ("values", "log_likelihood")}
+        if self._closing:
+            sites["values"] |= self._closing(blocks, last, steps["stacks"], args[0], constants=args[2])
+        return sites
+
+    def inputs(self, args: Any) -> list[jax.Array]:
+        """The leaves of the scan's `xs`, with all coordinates at zero."""
+        return self._evaluate(("xs",), self._blocks(jnp.zeros(self.parameter_dim)), args)["xs"]
+
+    def arguments_outside_rows(self) -> list[str]:
+        """The data that the program uses in any other way than as rows of the scan's `xs`."""
+        needed = self._opening.needs(_pick("closure", *_MOVE))[1]
+        return [name for name, used in needed.items() if used]
+
+    def _abstract(self, shapes: Shapes) -> Blocks:
+        return {name: jax.ShapeDtypeStruct(shape, self.dtype) for name, shape in shapes.items()}
+
+    def _blocks(self, theta: jax.Array) -> Blocks:
+        zeros = {name: jnp.zeros(shape, self.dtype) for name, shape in (self.initial | self._fed).items()}
+        return zeros | _split(theta, self.parameters)
+
+    def _evaluate(self, names: tuple[str, ...], blocks: Blocks, args: Any) -> dict[str, Any]:
+        return self._parts[names](blocks, args[0], constants=args[1])
+
+    def _rows(self, t: Any, xs: list[jax.Array], blocks: Blocks, noise: Blocks, args: Any) -> list[jax.Array]:
+        """Row t of `xs`. Fed noise is repeated along time, which the compiler reduces to the one row."""
+        if self._fed:
+            repeated = {name: jnp.broadcast_to(noise[name], shape) for name, shape in self._fed.items()}
+            noisy = self._evaluate(("xs",), blocks | repeated, args)["xs"]
+            xs = [new if fed else old for new, old, fed in zip(noisy, xs, self._fed_rows, strict=True)]
+        return [jax.lax.dynamic_index_in_dim(leaf, t, keepdims=False) for leaf in xs]
+
+    def _check_fed_noise(self, data: Mapping[str, Any]) -> None:
+        def both(blocks: Blocks, args: Any) -> Any:
+            xs = self._evaluate(("xs",), blocks, args)["xs"]
+            fed = {name: blocks[name] for name in self._fed}
+            by_row = jax.lax.map(
+                lambda row: self._rows(row[0], xs, blocks, row[1], args), (jnp.arange(self.length), fed)
+            )
+            return xs, by_row
+
+        rng, shapes = np.random.default_rng(0), self.parameters | self.initial | self._fed
+        blocks = {name: rng.uniform(-1, 1, shape).astype(self.dtype) for name, shape in shapes.items()}
+        whole, by_row = self.kernels.setdefault("fed noise", jax.jit(both))(blocks, self.args(data))
+        if not all(
+            np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True) for a, b in zip(whole, by_row, strict=True)
+        ):
+            raise NotMarkovError(f"a row of its scan's inputs depends on other rows of {list(self._fed)}")
+
+    def _open(self, program: Program, blocks: Blocks, data: Mapping[str, Any]) -> dict[str, Any]:
+        """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
+        before = [site for site in self.sites if not site.after_scan]
+        call, outputs = _run_sites(lambda: _reach_scan(lambda: _run(program, data)), blocks, before)
+        xs, xs_tree = jax.tree.flatten(call.xs)
+        leaves, self._carry_tree = jax.tree.flatten(call.init)
+        self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
+        self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
+        if not all(jnp.issubdtype(dtype, jnp.number) or dtype == bool for dtype in dtypes):
+            raise NotMarkovError("its scan carries something other than numbers")
+        returned: list[Any] = []
+
+        def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
+            (carry, stacked), outputs = _run_sites(
+                lambda: call.step(self._carry(state), xs_tree.unflatten(rows)),
+                noise,
+                [site for site in self.sites if site.in_scan],
+            )
+            returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
+            stacks, self._stacked_tree = jax.tree.flatten(stacked)
+            return outputs | {"state": _join(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
+
+        rows = [jax.ShapeDtypeStruct(jnp.shape(leaf)[1:], jnp.result_type(leaf)) for leaf in xs]
+        inputs = jax.ShapeDtypeStruct((_size(shapes),), self.dtype), self._abstract(self._own_noise), rows
+        graph = Graph.trace(step, *inputs)
+        if returned != dtypes:  # a first carry of 0 that becomes a float
+            dtypes[:] = returned
+            graph = Graph.trace(step, *inputs)
+        self._step = replace(graph, constants=[])
+        return outputs | {"state": _join(leaves, self.dtype), "closure": graph.constants, "xs": xs}
+
+    def _close(
+        self, program: Program, blocks: Blocks, last: jax.Array, stacks: list[jax.Array], data: Any
+    ) -> dict[str, Any]:
+        """The deterministic sites after the scan, given what it returns."""
+        given = _given_scan(
+            self._carry(last), self._stacked_tree.unflatten(stacks), lambda: _run(program, data)
+        )
+        values = _run_sites(given, blocks, [site for site in self.sites if not site.in_scan])[1]["values"]
+        return {site.name: values[site.name] for site in self.sites if site.after_scan and not site.in_scan}
+
+    def _carry(self, state: jax.Array) -> Any:
+        leaves = _split(state, self._carry_shapes).values()
+        return self._carry_tree.unflatten(map(_cast, leaves, self._carry_dtypes))
+
+
+def _run(program: Program, data: Mapping[str, Any]) -> None:
+    program.model(**program.fixed, **{name: value for name, value in data.items() if name != N_STEPS})
+
+
+def _check_sites(program: Program) -> None:
+    if len(program.scan_lengths) != 1:
+        raise NotMarkovError(f"it has {len(program.scan_lengths)} numpyro.contrib.control_flow.scan, not one")
+    weighing = program.sites_of("latent", "observed", "factor")
+    if later := [site.name for site in weighing if site.after_scan and not site.in_scan]:
+        raise NotMarkovError(f"the sites {later} come after its scan")
+
+
+class _Reached(Exception):
+    pass
+
+
+class _stop(primitives.Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if call := scan_call(msg):
+            around = primitives._PYRO_STACK[primitives._PYRO_STACK.index(self) + 1 :]
+            if others := [type(item).__name__ for item in around if not isinstance(item, mask_missing)]:
+                raise NotMarkovError(f"its scan runs under the handlers {others}; move them into the step")
+            if call.reverse:
+                raise NotMarkovError("its scan runs in reverse")
+            raise _Reached(call)
+
+
+class _given_scan(primitives.Messenger):
+    def __init__(self, carry: Any, stacked: Any, fn: Callable[[], Any]) -> None:
+        self.carry, self.stacked = carry, stacked
+        super().__init__(fn)
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if call := scan_call(msg):
+            msg["value"] = (call.length, None, self.carry), (PytreeTrace({}), self.stacked)
+
+
+def _reach_scan(run: Callable[[], Any]) -> ScanCall:
+    try:
+        with _stop():
+            run()
+    except _Reached as reached:
+        return reached.args[0]
+    raise NotMarkovError("its scan is inside other control flow")
+
+
+def _run_sites(run: Callable[[], Any], blocks: Blocks, sites: Sequence[Site]) -> tuple[Any, dict[str, Any]]:
+    """What `run` returns with its latents at the coordinates `blocks`, and what its `sites` give.
+
+    ``"curved"`` holds all that makes the log weight differ from -½|residuals|².
+    """
+    latents = {site.key.partition("/")[2]: site for site in sites if site.kind == "latent"}
+
+    def choose(key: str, message: dict[str, Any], _: Any) -> jax.Array:
+        site = latents[key.partition("/")[2]]
+        block, transform = blocks[site.name], coordinates.site_transform(message["fn"], centred=False)
+        value = transform(block)
+        if not site.normal:
+            log_det = jnp.sum(transform.log_abs_det_jacobian(block, value))
+            coordinates.side_output(key, log_det - standard_normal_log_density(block.ravel()))
+        elif (invalid := coordinates.invalid_width(message["fn"])) is not False:
+            coordinates.side_output(f"{key}/width", jnp.where(invalid, -jnp.inf, 0))
+        return value
+
+    exempt = [site.name for site in sites if site.kind == "observed" and site.dependent]
+    with handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt):  # noqa: SIM117
+        with coordinates.set_latents(choose, {}):
+            result = run()
+    priors = [site_log_prob(trace[site.name]).sum() for site in latents.values() if not site.normal]
+    weighing = [site for site in sites if site.kind in ("observed", "factor")]
+    log_likelihood = {site.name: site_log_prob(trace[site.name]) for site in weighing}
+    residuals, curved = [], [priors, [blocks[site.name] for site in latents.values() if not site.normal]]
+    for site in weighing:
+        message = trace[site.name]
+        parts = gaussian_residuals(message["fn"], message["value"]) if message["scale"] is None else None
+        residuals.append(parts[0] if parts else jnp.zeros(0))
+        curved.append(parts[1] if parts else log_likelihood[site.name])
+    dtype = jnp.result_type(float)
+    return result, {
+        "log_prior": sum([*priors, *coordinates.side_outputs(trace).values()], jnp.zeros((), dtype)),
+        "log_likelihood": log_likelihood,
+        "residuals": _join(residuals, dtype),
+        "curved": curved,
+        "values": {s.name: trace[s.name]["value"] for s in sites if s.kind in ("latent", "deterministic")},
+        "observations": {
+            s.name: trace[s.name]["value"] for s in sites if s.kind == "observed" and not s.dependent
+        },
+    }
+
+
+def _move(outputs: dict[str, Any], squares: bool) -> Move:
+    log_weight = outputs["log_prior"] + sum(terms.sum() for terms in outputs["log_likelihood"].values())
+    kept = {name: part for name, part in outputs.items() if name not in ("state", "residuals", "curved")}
+    return Move(outputs["state"], log_weight, outputs["residuals"] if squares else None, kept)
+
+
+def _pick(*names: str) -> Callable[[Any], Any]:
+    return lambda outputs: {name: outputs[name] for name in names}
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(prod, shapes.values()))
+
+
+def _split(vector: jax.Array, shapes: Shapes) -> Blocks:
+    ends = np.cumsum([prod(shape) for shape in shapes.values()], dtype=int).tolist()
+    return {
+        name: vector[end - prod(shape) : end].reshape(shape)
+        for (name, shape), end in zip(shapes.items(), ends, strict=True)
+    }
+
+
+def _join(arrays: Iterable[Any], dtype: Any) -> jax.Array:
+    parts = [jnp.ravel(array).astype(dtype) for array in arrays]
+    return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
+
+
+def _cast(leaf: jax.Array, dtype: Any) -> jax.Array:
+    return (leaf if jnp.issubdtype(dtype, jnp.floating) else jnp.round(leaf)).astype(dtype)
