@@ -3,14 +3,27 @@
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
+_SCREENED = 64
+
 
 def worst_ess(z: np.ndarray, chains: int) -> float:
     """The smallest autocorrelation ESS, capped at the number of draws. A stuck coordinate counts as 1."""
     if len(z) < 4 * chains:
         return np.nan
     with np.errstate(all="ignore"):
-        ess = effective_sample_size(z.reshape(chains, -1, z.shape[-1]))
+        ess = effective_sample_size(_slowest(z).reshape(chains, len(z) // chains, -1))
     return float(np.where(ess < 0, len(z), np.nan_to_num(ess, nan=1)).min(initial=len(z)))  # < 0: antithetic
+
+
+def _slowest(z: np.ndarray) -> np.ndarray:
+    """The coordinates with the highest correlation from draw to draw: a full ESS of thousands costs seconds."""
+    if z.shape[-1] > _SCREENED:
+        mean_square = z.mean(axis=0) ** 2
+        lagged, square = (
+            np.einsum("nd,nd->d", z[lag:], z[: len(z) - lag]) / (len(z) - lag) for lag in (1, 0)
+        )
+        z = z[:, np.argsort((lagged - mean_square) / (square - mean_square))[-_SCREENED:]]
+    return z.astype(np.float64)
 
 
 def worst_r_hat(z: np.ndarray, chains: int) -> float:

@@ -27,7 +27,11 @@ def weight_ess(log_weights: ArrayLike) -> np.ndarray:
 def variance_diagnostic(log_weights: ArrayLike) -> float:
     """½ Var(log w), which tends to KL(proposal ‖ target) as the two meet. Infinite if any weight is zero."""
     log_weights = np.asarray(log_weights, np.float64)
-    return float(log_weights.var(ddof=1) / 2) if np.isfinite(log_weights).all() else np.inf
+    return (
+        float(log_weights.var(ddof=1) / 2)
+        if len(log_weights) > 1 and np.isfinite(log_weights).all()
+        else np.inf
+    )
 
 
 def log_mean_error(log_weights: ArrayLike) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from ppl_rom.transport.target import Target
 logger = logging.getLogger("ppl_rom")
 
 # Raised when a program looks at the values of a traced array.
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Experiment:
     def observations(self) -> dict[str, np.ndarray]:
         return self.crop(self.program.observations(self.data))
 
+    def recentred(self) -> "Experiment":
+        return replace(self, program=self.program.recentred(self.data))
+
     def crop(self, values: Mapping[str, np.ndarray], leading: int = 0) -> dict[str, np.ndarray]:
         """Drop the padding from site values, or pointwise densities, that have `leading` extra axes."""
         cropped = {}
@@ -47,34 +50,32 @@ class Experiment:
         return cropped
 
 
-def read_experiments(model: Callable[..., Any], data: Data, centred: bool = False) -> list[Experiment]:
+def read_experiments(model: Callable[..., Any], data: Data) -> list[Experiment]:
     own = [data.experiment(index) for index in range(data.size(EXPERIMENT) or 1)]
     try:
-        experiments = _padded(model, data, own, centred) or _by_shape(model, data, own, centred)
-    except _NEEDS_VALUES:
+        experiments = _padded(model, data, own) or _by_shape(model, data, own)
+    except NEEDS_VALUES:
         logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
         experiments = []
         for index, arrays in enumerate(own):
             plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}
-            program = Program(model, data.others | arrays | plain, {}, centred=centred)
+            program = Program(model, data.others | arrays | plain, {})
             experiments.append(
                 Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index))
             )
     _check_time_axis(experiments[0].program, data)
     for experiment in experiments:
-        _check_observations(experiment)
+        check_observations(experiment)
     return experiments
 
 
-def _by_shape(
-    model: Callable[..., Any], data: Data, own: list[dict[str, Any]], centred: bool
-) -> list[Experiment]:
+def _by_shape(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
     programs: dict[Any, Program] = {}
     experiments = []
     for index, arrays in enumerate(own):
         shapes = tuple(array.shape for array in arrays.values())
         if shapes not in programs:
-            programs[shapes] = Program(model, data.others, arrays, centred=centred)
+            programs[shapes] = Program(model, data.others, arrays)
         program = programs[shapes]
         experiments.append(
             Experiment(program, arrays, data.others | arrays, program.shapes, data.where(index))
@@ -82,20 +83,16 @@ def _by_shape(
     return experiments
 
 
-def _padded(
-    model: Callable[..., Any], data: Data, own: list[dict[str, Any]], centred: bool
-) -> list[Experiment]:
+def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
     """Experiments of unequal length on the longest one's program; none if padding would change the answer."""
     if data.lengths is None:
         return []
     lengths, longest = data.lengths, int(data.lengths.max())
     shortest = int(lengths.argmin())
-    short = Program(model, data.others, own[shortest], centred=centred)
+    short = Program(model, data.others, own[shortest])
     scans = [longest + length - lengths[shortest] for length in short.scan_lengths[:1]]  # may be T - 1
     example = own[lengths.argmax()] | {N_STEPS: np.int32(0)}
-    program = Program(
-        model, data.others, example, centred=centred, stoppable=int(scans[0]) if scans else None
-    )
+    program = Program(model, data.others, example, stoppable=int(scans[0]) if scans else None)
     # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
     blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
     experiments = []
@@ -155,7 +152,7 @@ def _check_time_axis(program: Program, data: Data) -> None:
                 )
 
 
-def _check_observations(experiment: Experiment) -> None:
+def check_observations(experiment: Experiment) -> None:
     for site in experiment.program.sites_of("observed"):
         if (value := experiment.observations.get(site.name)) is None:
             continue

@@ -33,7 +33,7 @@ class Job:
 
 @dataclass
 class Draws:
-    """A sampler's answer, in the program's coordinates."""
+    """A sampler's answer, in the program's coordinates or in those of `sites`."""
 
     z: np.ndarray  # (chains * draws, dim), equally weighted, chain by chain
     stats: dict[str, float]  # one figure for the experiment
@@ -41,6 +41,11 @@ class Draws:
     particles: np.ndarray | None = None  # (N, dim), where weights are unequal
     log_weights: np.ndarray | None = None  # (N,)
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
+    sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
+
+
+def in_thread(fn: Callable[[], Result]) -> Result:
+    return thread_map(lambda call: call(), [fn])[0]
 
 
 def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

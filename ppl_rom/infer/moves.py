@@ -1,16 +1,19 @@
 """MCMC moves of a whole population, which leave the tempered density q^(1-β) π^β unchanged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.infer.proposal import Proposal
+from ppl_rom.infer.surrogate import Surrogate
 from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.target import Target
+from ppl_rom.transport.quality import HostDensity
 
 MAX_MOVES = 40
 _MAX_LEAPFROGS = 48
+_SURROGATE_STEP = 0.25  # its steps cost no solve, so they can be short
 
 
 class Population(NamedTuple):
@@ -37,9 +40,11 @@ class Mover:
     Crank-Nicolson moves where there are no gradients. Step sizes carry over from one temperature to the next.
     """
 
-    target: Target
+    target: HostDensity
     proposal: Proposal
     rng: np.random.Generator
+    differentiable: Callable[[], bool]  # asked late, since asking traces the gradient
+    surrogate: Surrogate | None = None  # steers Hamiltonian moves while it is close to π
     leapfrog_step: float = 0.5
     angle: float = 0.5  # of the Crank-Nicolson rotation
     acceptance: float = 1.0  # of the last move
@@ -55,7 +60,7 @@ class Mover:
         `local` insists on local moves, which reach tails that q misses.
         """
         start = population
-        for _ in range(MAX_MOVES):
+        for _ in range(0 if local and len(self.proposal.gaussians) == 1 else MAX_MOVES):
             population = self._accept(population, *self._independent(population, beta))
             if local or self.acceptance < 0.3:
                 break
@@ -63,10 +68,18 @@ class Mover:
                 return population, remembered
         for move in range(MAX_MOVES):
             frame = self._frame(population.z)
-            hamiltonian = self.target.differentiable and self.leapfrog_step > 1e-3
+            if (
+                self.surrogate
+                and np.std(population.log_target - self.surrogate.value_and_grad(population.z)[0]) > 1
+            ):
+                self.surrogate = None
+            hamiltonian = self.leapfrog_step > 1e-3 and (self.surrogate or self.differentiable())
             if hamiltonian:
                 population = self._accept(population, *self._hamiltonian(population, beta, frame))
-                self.leapfrog_step = min(self.leapfrog_step * np.exp(1.5 * (self.acceptance - 0.75)), 1.5)
+                if not self.surrogate:
+                    self.leapfrog_step = min(self.leapfrog_step * np.exp(1.5 * (self.acceptance - 0.75)), 1.5)
+                elif self.acceptance < 0.4:
+                    self.surrogate = None
             for _ in range(0 if hamiltonian else 10):
                 population = self._accept(population, *self._crank_nicolson(population, beta, frame))
                 self.angle = min(self.angle * np.exp(self.acceptance - 0.3), np.pi / 2)
@@ -116,22 +129,23 @@ class Mover:
         self, current: Population, beta: float, frame: Gaussian
     ) -> tuple[Population, np.ndarray]:
         def force(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            value, gradient = self.target.value_and_grad(z)
+            value, gradient = (self.surrogate or self.target).value_and_grad(z)
             if beta < 1:
                 gradient = beta * gradient + (1 - beta) * self.proposal.score(z)
             return value, frame.stretch(gradient)
 
         z, first_momentum = current.z, self.rng.standard_normal(current.z.shape)
-        step = self.leapfrog_step * self._jitter(len(z))
+        usual = _SURROGATE_STEP if self.surrogate else self.leapfrog_step
+        step = usual * self._jitter(len(z))
         value, push = force(z)
         reversible, momentum = np.isfinite(value), first_momentum
         with np.errstate(over="ignore", invalid="ignore"):
-            for _ in range(min(int(np.ceil(2 / self.leapfrog_step)), _MAX_LEAPFROGS)):
+            for _ in range(min(int(np.ceil(2 / usual)), _MAX_LEAPFROGS)):
                 momentum = momentum + step / 2 * push
                 z = z + step * frame.stretch(momentum)
                 value, push = force(z)
                 momentum = momentum + step / 2 * push
-            proposed = self._at(z, value)
+            proposed = self._at(z, None if self.surrogate else value)
             gain = (
                 proposed.tempered(beta) - current.tempered(beta) + _energy(first_momentum) - _energy(momentum)
             )

@@ -55,7 +55,8 @@ def bytes_per_draw(experiment: Experiment) -> int:
 
 def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
     experiment, chains = job.experiment, job.settings.chains
-    posterior, log_likelihood, total = _evaluate(experiment, draws.z, chains)
+    sites = draws.sites or (lambda z: experiment.program.evaluate(z, experiment.data))
+    posterior, log_likelihood, total = _evaluate(experiment, sites(draws.z), chains)
     stats = {name: np.asarray(value) for name, value in draws.stats.items()}
     stats |= _by_chain(draws.draw_stats, chains) | {layout.TOTAL_LOG_LIKELIHOOD: total}
     particles: Arrays = {}
@@ -64,19 +65,20 @@ def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
         alive = np.where(
             np.isfinite(draws.log_weights), np.arange(len(draws.particles)), draws.log_weights.argmax()
         )
-        particles, _, total = _evaluate(experiment, draws.particles[alive], 1)
+        particles, _, total = _evaluate(experiment, sites(draws.particles[alive]), 1)
         particles |= {layout.LOG_WEIGHTS: draws.log_weights[None], layout.TOTAL_LOG_LIKELIHOOD: total}
     return Record(
         posterior, log_likelihood, experiment.observations, stats, particles, _prior(job, prior_draws)
     )
 
 
-def _evaluate(experiment: Experiment, z: np.ndarray, chains: int) -> tuple[Arrays, Arrays, np.ndarray]:
+def _evaluate(
+    experiment: Experiment, outputs: dict[str, Arrays], chains: int
+) -> tuple[Arrays, Arrays, np.ndarray]:
     """The sites' values, the observations' pointwise log-likelihood, and its total with any factors."""
-    outputs = experiment.program.evaluate(z, experiment.data)
-    total = np.zeros(len(z))
+    total = np.zeros(len(outputs["values"][experiment.program.latents[0].name]))
     for terms in outputs["log_likelihood"].values():
-        total += terms.reshape(len(z), -1).sum(axis=1, dtype=np.float64)
+        total += terms.reshape(len(total), -1).sum(axis=1, dtype=np.float64)
     pointwise = {
         site.name: outputs["log_likelihood"][site.name] for site in experiment.program.sites_of("observed")
     }

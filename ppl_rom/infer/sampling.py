@@ -21,13 +21,14 @@ from ppl_rom.infer.nuts import sample_nuts
 from ppl_rom.infer.records import bytes_per_draw, label_results, make_record
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
+from ppl_rom.infer.transport import sample_transport
 from ppl_rom.memory import require_memory
 from ppl_rom.results import write
 from ppl_rom.transport.laplace import DENSE_LIMIT
 
 logger = logging.getLogger("ppl_rom")
 
-METHODS = ("auto", "nuts", "sis", "smc")
+METHODS = ("auto", "nuts", "sis", "smc", "transport")
 _LEAST_PARTICLES = 256
 
 
@@ -56,7 +57,7 @@ def sample(
         data: its keyword arguments, as a dict or a Dataset (whose other variables are left alone). A variable
             with an ``experiment`` dimension is split. Or a list of such records, one for each experiment,
             which may differ in length.
-        method: "smc", "nuts", "sis", or "auto", which picks one and logs why to the "ppl_rom" logger.
+        method: "smc", "transport", "nuts", "sis", or "auto", which picks one and logs why to the "ppl_rom" logger.
         draws: per chain and experiment.
         chains: for "smc" and "sis", the draws are cut into this many runs.
         seed: an integer or a JAX key. Each experiment has a stream of its own.
@@ -80,11 +81,9 @@ def sample(
     _check_counts(particles=(particles, 2 if method == "sis" else max(chains * draws, 2)))
     streams = _seed_sequence(seed)
     given = read_data(model, data, dims or {}, coords or {}, lengths)
-    experiments = read_experiments(model, given, centred=method == "nuts")
+    experiments = read_experiments(model, given)
     if method == "auto":
         method = _choose_method(experiments[0])
-        if method == "nuts":
-            experiments = read_experiments(model, given, centred=True)
     labels = label_results(given, experiments, dims or {}, attrs or {})
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
     _check_memory(experiments, settings, method, prior_draws)
@@ -141,7 +140,9 @@ def _choose_method(experiment: Experiment) -> str:
 def _samplers(method: str, experiments: list[Experiment]) -> list[Callable[[Job], Draws]]:
     if method == "sis":
         return [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
-    return [{"nuts": sample_nuts, "smc": sample_smc}[method]] * len(experiments)
+    return [{"nuts": sample_nuts, "smc": sample_smc, "transport": sample_transport}[method]] * len(
+        experiments
+    )
 
 
 def _seed_sequence(seed: Any) -> list[int]:

@@ -10,17 +10,17 @@ import logging
 import numpy as np
 
 from ppl_rom.diagnostics import weights
+from ppl_rom.infer.evidence import LEAST_ESS, importance_evidence
 from ppl_rom.infer.experiments import Experiment, zero_density_error
 from ppl_rom.infer.job import Draws, Job
-from ppl_rom.infer.proposal import fit_proposal
+from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.proposal import Prior, Proposal
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.markov import NotMarkovError, check_markov
 from ppl_rom.results import layout
 from ppl_rom.transport.target import Target
 
 logger = logging.getLogger("ppl_rom")
-
-_LEAST_ESS = 15  # below it the evidence is far too low, by more than its standard error shows
 
 
 def first_data_targets(experiments: list[Experiment]) -> list[Target]:
@@ -59,17 +59,14 @@ def _stoppable(experiment: Experiment) -> Program | None:
 
 def sample_sis(job: Job, first_data: Target) -> Draws:
     settings = job.settings
-    proposal = fit_proposal(job, first_data)
+    proposal = Proposal.mix(find_modes(job, first_data), Prior(job.experiment.program.normal_coordinates))
     z = proposal.sample(job.rng, settings.particles)
     log_weights = job.experiment.target.log_density(z) - proposal.log_prob(z)
     if not np.isfinite(log_weights).any():
         raise zero_density_error(job.experiment, z)
     job.advance(1)
-    stats = weights.summarise(log_weights)
+    stats = weights.summarise(log_weights) | importance_evidence(log_weights)
     ess = stats[layout.ESS] = stats[layout.WEIGHT_ESS]
-    collapsed = ess < _LEAST_ESS
-    stats[layout.LOG_EVIDENCE] = np.nan if collapsed else float(weights.log_mean_weight(log_weights))
-    stats[layout.LOG_EVIDENCE_ERROR] = np.nan if collapsed else weights.log_mean_error(log_weights)
-    doubts = [f"the weights collapsed onto {ess:.1f} particles; try method='smc'"] * collapsed
+    doubts = [f"the weights collapsed onto {ess:.1f} particles; try method='smc'"] * (ess < LEAST_ESS)
     chosen = weights.resample(job.rng, log_weights, settings.chains * settings.draws)
     return Draws(z[chosen], stats, particles=z, log_weights=log_weights, doubts=doubts)

@@ -1,27 +1,53 @@
 """Adaptive tempering from the Gaussian fits q to the posterior π, along q^(1-β) π^β."""
 
+from typing import Any
+
 import numpy as np
 
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job
-from ppl_rom.infer.moves import Mover
-from ppl_rom.infer.proposal import fit_proposal
+from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.moves import Mover, Population
+from ppl_rom.infer.proposal import Prior, Proposal
+from ppl_rom.infer.pulled_back import pull_back
+from ppl_rom.infer.surrogate import Surrogate
 from ppl_rom.results import layout
 
 MAX_STAGES = 200
+_POOR_SHARE = 0.1  # of the ESS, below which the Gaussian fit gives way to a nonlinear map
+_MAP_EVALUATIONS = 30  # per particle: about what tempering without that map would cost
 _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
 
 
-def sample_smc(job: Job) -> Draws:
-    target, settings, count = job.experiment.target, job.settings, job.settings.particles
-    mover = Mover(target, fit_proposal(job, target), job.rng)
-    job.advance(0.3)
+def _start(job: Job) -> tuple[Mover, Population, Any]:
+    """The Gaussian fits mixed with the prior; or, where one such fit is poor, a nonlinear map from it."""
+    target, program, count = job.experiment.target, job.experiment.program, job.settings.particles
+    modes = find_modes(job, target)
+    proposal = Proposal.mix(modes, Prior(program.normal_coordinates))
+    mover = Mover(target, proposal, job.rng, lambda: target.differentiable)
+    if len(modes) == 1 and program.uniform_coordinates.any() and np.abs(modes[0].gaussian.mean).max() < 8:
+        mover.surrogate = Surrogate(modes[0].gaussian, program.uniform_coordinates)
     population = mover.draw(count)
     if not np.isfinite(population.log_target).any():
         raise zero_density_error(job.experiment, population.z)
+    if (
+        len(modes) == 1
+        and weights.weight_ess(population.log_ratio) < _POOR_SHARE * count
+        and target.differentiable
+    ):
+        pulled, _ = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
+        mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: True)
+        return mover, mover.draw(count), pulled.sites
+    return mover, population, None
+
+
+def sample_smc(job: Job) -> Draws:
+    settings, count = job.settings, job.settings.particles
+    mover, population, sites = _start(job)
+    job.advance(0.3)
     first_ratio = population.log_ratio
     # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.
     local = not weights.well_covered(first_ratio)
@@ -58,7 +84,7 @@ def sample_smc(job: Job) -> Draws:
     doubts = [f"SMC's moves left a correlation of {worst_memory:.2f}; try method='nuts'"] * (
         worst_memory > 0.7
     )
-    return Draws(z, stats, doubts=doubts)
+    return Draws(z, stats, doubts=doubts, sites=sites)
 
 
 def _next_step(log_ratio: np.ndarray, remaining: float) -> float:

@@ -16,7 +16,7 @@ from ppl_rom.program import coordinates
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import gaussian_residuals, mask_missing
-from ppl_rom.program.scan import Trace, limit_steps
+from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
 from ppl_rom.program.sites import Site, find_sites
 from ppl_rom.transport.gaussian import LOG_TWO_PI
 from ppl_rom.transport.target import Batched, Density, Target
@@ -51,6 +51,7 @@ class Program:
         stoppable: int | None = None,
     ) -> None:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
+        self._recentred: Program | None = None
         self.sites, self.scan_lengths = find_sites(self._run, data)
         self.latents = self.sites_of("latent")
         if not self.latents:
@@ -59,38 +60,57 @@ class Program:
         self.dim = sum(prod(site.block_shape) for site in self.latents)
         self.dtype = np.dtype(jnp.result_type(float))
         self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
-        self._constants = jax.device_put(self.graph.constants)
-        self.compiled = _compiled(self.graph, self.dim)
+        self.constants = jax.device_put(self.graph.constants)
+        self.fingerprint = self.graph.fingerprint()
+        self.compiled = _compiled(self.fingerprint, self.graph, self.dim)
 
     def sites_of(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites if site.kind in kinds]
 
     def target(self, data: Mapping[str, Any]) -> Target:
         """The joint density of z and `data`. Its integral is the evidence."""
-        return Target(self.compiled.density, (data, self._constants))
+        return Target(self.compiled.density, (data, self.constants))
 
     def evaluate(self, z: np.ndarray, data: Mapping[str, Any]) -> dict[str, dict[str, np.ndarray]]:
         """For points ``(N, dim)``: ``"values"`` of latent and deterministic sites, and the pointwise
         ``"log_likelihood"`` of observations and factors, by site name."""
-        return self.compiled.evaluate(z, jax.device_put((data, self._constants)))
+        return self.compiled.evaluate(z, jax.device_put((data, self.constants)))
 
     def inspect(self, z: np.ndarray, data: Mapping[str, Any]) -> dict[str, Any]:
         """For one point: what `evaluate` gives, the ``"log_prior"`` of latents that aren't standard normal in
         z, and the ``"terms"`` of the log density."""
-        return jax.device_get(self.compiled.inspect(z.astype(self.dtype), (data, self._constants)))
+        return jax.device_get(self.compiled.inspect(z.astype(self.dtype), (data, self.constants)))
 
     def observations(self, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The observed values by site name, except those that depend on latents."""
         return jax.device_get(
-            self.compiled.observations(np.zeros(self.dim, self.dtype), (data, self._constants))
+            self.compiled.observations(np.zeros(self.dim, self.dtype), (data, self.constants))
         )
 
     @cached_property
     def normal_coordinates(self) -> np.ndarray:
         """``(dim,)``: where z is exactly standard normal under the prior."""
-        return np.concatenate(
-            [np.full(prod(site.block_shape), self._is_normal(site)) for site in self.latents]
-        )
+        return self._by_coordinate(self._is_normal)
+
+    @cached_property
+    def uniform_coordinates(self) -> np.ndarray:
+        """``(dim,)``: where the latent is uniform, and so linear in Φ(z)."""
+        return self._by_coordinate(lambda site: site.uniform and self._is_normal(site))
+
+    def _by_coordinate(self, test: Callable[[Site], bool]) -> np.ndarray:
+        return np.concatenate([np.full(prod(site.block_shape), test(site)) for site in self.latents])
+
+    def recentred(self, data: Mapping[str, Any]) -> "Program":
+        """The same program in centred coordinates; itself, if no latent depends on another."""
+        with HANDLER_LOCK:
+            if self._recentred is None:
+                same = self.centred or not any(site.dependent for site in self.latents)
+                self._recentred = (
+                    self
+                    if same
+                    else Program(self.model, self.fixed, data, centred=True, stoppable=self.stoppable)
+                )
+        return self._recentred
 
     def split(self, z: Any) -> dict[str, Any]:
         """One point's coordinates, by the latents' keys."""
@@ -102,7 +122,7 @@ class Program:
 
     def locate(self, noise: np.ndarray, values: Mapping[str, Any], data: Mapping[str, Any]) -> np.ndarray:
         """The z ``(N, dim)`` with latents at `values`, and the others as non-centred `noise` puts them."""
-        return np.asarray(self._locate(noise.astype(self.dtype), values, data), np.float64)
+        return np.asarray(self.traceable_locate(noise.astype(self.dtype), values, data), np.float64)
 
     def draw_prior(self, keys: jax.Array, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Latent and deterministic sites under the prior, one draw a key."""
@@ -116,7 +136,7 @@ class Program:
     def _trace(self, data: Mapping[str, Any], setter: handlers.Messenger) -> Trace:
         # Where an observed value depends on latents, its NaN may be a failed solve, and must not pass as a gap.
         exempt = [site.name for site in self.sites_of("observed") if site.dependent]
-        with handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
+        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
             self._run(data)
         return trace
 
@@ -174,7 +194,7 @@ class Program:
         return jnp.concatenate([jnp.ravel(part) for part in residuals]), list(normalisers)
 
     @cached_property
-    def _locate(self) -> Callable[..., jax.Array]:
+    def traceable_locate(self) -> Callable[..., jax.Array]:
         latents = {site.key: site for site in self.latents}
 
         def locate(noise: jax.Array, values: Mapping[str, Any], data: Mapping[str, Any]) -> jax.Array:
@@ -219,7 +239,8 @@ class Compiled:
             residuals = _with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
         self.density = Density(_with_constants(terms), dim, block, residuals)
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)
-        self.inspect = jax.jit(self.part("values", "log_likelihood", "log_prior", "terms"))
+        self.outputs = self.part("values", "log_likelihood", "log_prior", "terms")
+        self.inspect = jax.jit(self.outputs)
         self.observations = jax.jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
         self.kernels: dict[Any, Any] = {}  # what samplers compile for this density
 
@@ -234,9 +255,8 @@ def _with_constants(graph: Graph) -> Callable[[Any, Any], Any]:
 _recent: OrderedDict[str, Compiled] = OrderedDict()
 
 
-def _compiled(graph: Graph, dim: int) -> Compiled:
+def _compiled(key: str, graph: Graph, dim: int) -> Compiled:
     """Reuse goes by what the model computes, not by which function it is: a changed global is noticed."""
-    key = graph.fingerprint()
     _recent[key] = compiled = _recent.pop(key, None) or Compiled(graph, dim)
     while len(_recent) > _KEPT_PROGRAMS:
         _recent.popitem(last=False)

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro.infer.util import compute_log_probs
 
 from ppl_rom.program.missing import Gappy, is_observation, mask_missing
-from ppl_rom.program.scan import Trace, run_step, run_to_scan
+from ppl_rom.program.scan import HANDLER_LOCK, Trace, run_step, run_to_scan
 
 
 class NotMarkovError(ValueError):
@@ -60,7 +60,8 @@ def check_markov(model: Callable[..., Any], arguments: Mapping[str, Any], values
 
     @jax.jit
     def both(values: dict[str, Any]) -> Any:
-        whole, _ = compute_log_probs(mask_missing(model), (), dict(arguments), values)
+        with HANDLER_LOCK:
+            whole, _ = compute_log_probs(mask_missing(model), (), dict(arguments), values)
         return markov_log_terms(model, arguments, values), list(whole.values())
 
     (start, steps), sites = jax.device_get(both(dict(values)))

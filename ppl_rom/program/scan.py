@@ -1,6 +1,7 @@
 """Handlers that reach into NumPyro's `scan`."""
 
 from collections.abc import Callable, Mapping
+from threading import RLock
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
 Trace = dict[str, dict[str, Any]]
+
+HANDLER_LOCK = RLock()  # NumPyro's handler stack is global, so one thread at a time may run a model
 
 
 class ScanCall(NamedTuple):
@@ -68,7 +71,7 @@ def run_to_scan(
     """
     tracer = handlers.trace()
     try:
-        with handlers.block(), _stop_at_scan(), tracer, _given_or_mean(values):
+        with HANDLER_LOCK, handlers.block(), _stop_at_scan(), tracer, _given_or_mean(values):
             model(**arguments)
     except _ReachedScan as reached:
         return reached.args[0], tracer.trace
@@ -80,7 +83,7 @@ def run_step(call: ScanCall, carry: Any, x: Any, values: Mapping[str, Any]) -> t
 
     Returns the next carry, the step's stacked output, and its sites.
     """
-    with handlers.block(), handlers.trace() as trace, _given_or_mean(values):
+    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, _given_or_mean(values):
         carry, output = call.step(carry, x)
     return carry, output, trace
 

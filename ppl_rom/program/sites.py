@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from numpyro import handlers
 
 from ppl_rom.program import coordinates
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.missing import indivisible_dims, is_observation
-from ppl_rom.program.scan import is_latent
+from ppl_rom.program.missing import core_of, indivisible_dims, is_observation
+from ppl_rom.program.scan import HANDLER_LOCK, is_latent
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Site:
     key: str = ""  # see `coordinates.set_latents`
     block_shape: tuple[int, ...] = ()  # of its coordinates
     normal: bool = False  # whether non-centred coordinates make its prior exactly N(0, I)
+    uniform: bool = False  # whether its value is linear in Φ(coordinates)
     # Latents and observations:
     dependent: bool = False  # whether a latent's distribution, or an observation's value, depends on latents
     # Observations:
@@ -49,7 +51,7 @@ def find_sites(
             return transform(jnp.full(block_shapes[key], latent))
 
         setter = coordinates.set_latents(choose, {})
-        with handlers.block(), handlers.trace() as trace, setter:
+        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, setter:
             run(data)
         lengths.extend(setter.lengths)
         for name, site in trace.items():
@@ -92,6 +94,7 @@ def _describe(site: dict[str, Any], block_shapes: Mapping[str, tuple[int, ...]])
             "key": key,
             "block_shape": steps + block_shapes[key],
             "normal": normal,
+            "uniform": normal and type(core_of(site["fn"])) is dist.Uniform,
         }
     if not is_observation(site):  # a factor, or a latent that a handler has fixed
         return fields | {"kind": "factor"}

@@ -11,7 +11,7 @@ LOG_TWO_PI = float(np.log(2 * np.pi))
 
 def standard_normal_log_density(u: Any) -> Any:
     """log N(u; 0, I) over the last axis, for NumPy or JAX arrays."""
-    return -((u * u).sum(axis=-1) + u.shape[-1] * LOG_TWO_PI) / 2
+    return -(u.__array_namespace__().vecdot(u, u) + u.shape[-1] * LOG_TWO_PI) / 2
 
 
 class Gaussian(Transform):

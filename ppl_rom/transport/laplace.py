@@ -4,11 +4,12 @@ Each step evaluates its probes, and then all its trial points, as one batch of t
 functions. A library optimiser would evaluate one point at a time, or compile the simulator again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_rom.transport.gaussian import LOG_TWO_PI, Gaussian
+from ppl_rom.transport.quality import HostDensity
 from ppl_rom.transport.target import Target
 
 DENSE_LIMIT = 600  # above this dimension the curvature is the identity plus a low-rank term
@@ -28,7 +29,7 @@ class LaplaceFit(NamedTuple):
         return float(self.log_peak + self.gaussian.log_det + self.gaussian.dim * LOG_TWO_PI / 2)
 
 
-def laplace_fits(target: Target, starts: np.ndarray) -> list[LaplaceFit]:
+def laplace_fits(target: HostDensity, starts: np.ndarray) -> list[LaplaceFit]:
     """One Gaussian for each distinct mode reached from `starts` ``(N, dim)``, the heaviest first.
 
     Starts of zero density are passed over, so the list can be empty.
@@ -40,10 +41,10 @@ def laplace_fits(target: Target, starts: np.ndarray) -> list[LaplaceFit]:
     return sorted(fits, key=lambda fit: -fit.log_evidence)
 
 
-def _climb(target: Target, z: np.ndarray, value: float, known: list[LaplaceFit]) -> LaplaceFit | None:
+def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[LaplaceFit]) -> LaplaceFit | None:
     """The fit at the mode above z; None if that mode is known, or there is no curvature to be had."""
-    least_squares = target.dim <= DENSE_LIMIT and target.least_squares
-    if not (least_squares or target.differentiable):
+    least_squares = isinstance(target, Target) and target.dim <= DENSE_LIMIT and target.least_squares
+    if isinstance(target, Target) and not (least_squares or target.differentiable):
         return None
     fit = None
     for _ in range(MAX_STEPS):
@@ -86,7 +87,7 @@ def _damped_steps(fit: Gaussian, gradient: np.ndarray) -> np.ndarray:
     return np.vstack([np.outer([2, 1, 0.6, 0.3, 0.1, 0.02, 0.002], fit.stretch(gradient, 2)), levenberg])
 
 
-def _gauss_newton(target: Target, z: np.ndarray) -> tuple[Gaussian, np.ndarray] | None:
+def _gauss_newton(target: Any, z: np.ndarray) -> tuple[Gaussian, np.ndarray] | None:
     """H = I + JᵀJ and the gradient -z - Jᵀr."""
     residuals, jacobian = target.linearise(z)
     gram = jacobian @ jacobian.T
@@ -96,7 +97,7 @@ def _gauss_newton(target: Target, z: np.ndarray) -> tuple[Gaussian, np.ndarray] 
     return Gaussian(z, directions, (1 + information.clip(0)) ** -0.5), -z - jacobian @ residuals
 
 
-def _newton(target: Target, z: np.ndarray, fit: Gaussian | None) -> tuple[Gaussian, np.ndarray] | None:
+def _newton(target: HostDensity, z: np.ndarray, fit: Gaussian | None) -> tuple[Gaussian, np.ndarray] | None:
     """The Hessian from gradient differences that are sized by the last fit, made positive; the gradient.
 
     Differences need no second derivatives, which ODE solvers often lack, and they see past kinks.
@@ -115,7 +116,7 @@ def _newton(target: Target, z: np.ndarray, fit: Gaussian | None) -> tuple[Gaussi
     return Gaussian.from_factor(z, factor), gradient
 
 
-def _hessian_times(target: Target, z: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
+def _hessian_times(target: HostDensity, z: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
     """-∇²log p · v for each row v, backing off from where the density vanishes."""
     for step in _PROBE * np.logspace(0, -4, 5):
         values, gradients = target.value_and_grad(np.vstack([z - step * vectors, z + step * vectors]))
@@ -125,7 +126,7 @@ def _hessian_times(target: Target, z: np.ndarray, vectors: np.ndarray) -> np.nda
     return None
 
 
-def _low_rank_curvature(target: Target, z: np.ndarray, fit: Gaussian) -> Gaussian | None:
+def _low_rank_curvature(target: HostDensity, z: np.ndarray, fit: Gaussian) -> Gaussian | None:
     """The leading eigenpairs of H - I, by subspace iteration from the last fit's directions.
 
     The subspace doubles while it is full, up to `MAX_RANK`.

@@ -1,0 +1,93 @@
+"""Runs a transition's chains side by side, compiled once for all of them and for all experiments."""
+
+from threading import Lock
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_rom.diagnostics.chains import worst_ess, worst_r_hat
+from ppl_rom.infer.job import Draws, Job, thread_map
+from ppl_rom.infer.proposal import Proposal
+from ppl_rom.infer.transitions import Chain, Transition
+from ppl_rom.results import layout
+
+_CHUNK = 50  # steps per compiled call, between reports of progress
+_lock = Lock()
+
+
+def run_chains(
+    job: Job,
+    transition: Transition,
+    starts: np.ndarray,
+    args: Any,
+    proposal: Proposal | None = None,
+    thin: int = 1,
+) -> Draws:
+    """Chains from `starts` ``(chains, dim)``, keeping each `thin`-th step after the transition's warm-up."""
+    settings, starts = job.settings, starts.astype(job.experiment.program.dtype)
+    keys = job.rng.integers(2**32, size=(settings.chains, 2), dtype=np.uint32)
+    args, proposal = jax.device_put((args, proposal))
+    start, advance = _compiled(transition, starts[0], keys[0], args, proposal)
+    total = transition.warmup + settings.draws * thin
+
+    def run_chain(index: int) -> dict[str, np.ndarray]:
+        chain, kept = jax.device_get(start(starts[index], keys[index], args)), []
+        for done in range(0, total, _CHUNK):
+            steps = np.arange(done, min(done + _CHUNK, total)) - transition.warmup
+            chain, fields = jax.device_get(advance(chain, np.int32(len(steps)), args, proposal))
+            kept.append(
+                {
+                    name: rows[: len(steps)][(steps >= 0) & (steps % thin == 0)]
+                    for name, rows in fields.items()
+                }
+            )
+            job.advance(len(steps) / total / settings.chains)
+        return {name: np.concatenate([chunk[name] for chunk in kept]) for name in kept[0]}
+
+    chains = thread_map(run_chain, range(settings.chains))
+    fields = {name: np.concatenate([chain[name] for chain in chains]) for name in chains[0]}
+    z = fields.pop("x").astype(np.float64)
+    stats = {layout.ESS: worst_ess(z, settings.chains), layout.ACCEPTANCE: fields.pop("accept_prob").mean()}
+    doubts = []
+    if (r_hat := worst_r_hat(z, settings.chains)) > 1.2:
+        doubts.append(
+            f"the chains disagree (R-hat {r_hat:.2f}); raise warmup= and draws=, or try method='smc'"
+        )
+    if (diverged := np.mean(fields.get(layout.DIVERGING, 0))) > 0.01:
+        doubts.append(f"{diverged:.0%} of transitions diverged; reparametrise the model, or try method='smc'")
+    return Draws(z, stats, fields, doubts=doubts)
+
+
+def _fields(transition: Transition, chain: Chain) -> dict[str, jax.Array]:
+    fields = {"x": chain.point.x, "accept_prob": chain.accept_prob}
+    if transition.move == "nuts":
+        nuts = chain.adaptation
+        fields |= {layout.DIVERGING: nuts.diverging, "n_leapfrogs": nuts.num_steps, "energy": nuts.energy}
+    return fields
+
+
+def _compiled(
+    transition: Transition, x: np.ndarray, key: np.ndarray, args: Any, proposal: Any
+) -> tuple[Any, Any]:
+    def advance(chain: Chain, steps: jax.Array, args: Any, proposal: Any) -> Any:
+        def step(index: jax.Array, carry: Any) -> Any:
+            chain = transition.step(carry[0], args, proposal)
+            return chain, jax.tree.map(
+                lambda rows, row: rows.at[index].set(row), carry[1], _fields(transition, chain)
+            )
+
+        empty = jax.tree.map(lambda row: jax.lax.broadcast(row, (_CHUNK,)), _fields(transition, chain))
+        return jax.lax.fori_loop(0, steps, step, (chain, empty))
+
+    leaves, structure = jax.tree.flatten((args, proposal))
+    signature = structure, tuple(map(np.shape, leaves))
+    with _lock:  # or each thread would compile for itself
+        if signature not in transition.compiled:
+            start = jax.jit(transition.start).lower(x, key, args).compile()
+            chain = jax.device_get(start(x, key, args))
+            transition.compiled[signature] = (
+                start,
+                jax.jit(advance).lower(chain, np.int32(0), args, proposal).compile(),
+            )
+    return transition.compiled[signature]

@@ -1,0 +1,220 @@
+"""`TransportKernel`: map-preconditioned MCMC for NumPyro's own `MCMC`."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.infer.util import constrain_fn
+from numpyro.util import is_prng_key
+
+from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations
+from ppl_rom.infer.job import Job, Settings, in_thread
+from ppl_rom.infer.proposal import Proposal
+from ppl_rom.infer.pulled_back import PulledBack, fit_flat
+from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
+from ppl_rom.infer.transport import choose_move, pilot_size, weigh_proposals
+from ppl_rom.program.flat import Program
+
+_STARTS = 64
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Recipe:
+    """What a state needs of its kernel that isn't an array."""
+
+    program: str  # a digest of the model, and of any data that it had to be given as constants
+    traced: tuple[str, ...]  # the leaves of the model's arguments that may change without a new trace
+    transition: int  # an index into the kernel's transitions
+
+
+class TransportState(NamedTuple):
+    """The kernel's state. Any of the first six fields can be named in ``extra_fields``."""
+
+    z: dict[str, jax.Array]  # latent and deterministic sites, constrained
+    i: jax.Array
+    accept_prob: jax.Array
+    diverging: jax.Array
+    num_steps: jax.Array  # leapfrog steps, if the move is NUTS
+    potential_energy: jax.Array  # of the reference point
+    rng_key: jax.Array
+    chain: Chain
+    fitted: tuple[Any, Proposal]  # the program's constants with the map, and the proposal; shared by chains
+    checksum: jax.Array  # of the data that `chain` was evaluated on
+    recipe: Recipe
+
+
+class _Fit(NamedTuple):
+    pulled: PulledBack
+    starts: np.ndarray
+    recipe: Recipe
+
+
+class TransportKernel(MCMCKernel):
+    """An MCMC kernel that fits a transport map to the posterior, then samples its pull-back exactly.
+
+    Use it like NUTS: ``MCMC(TransportKernel(model), num_warmup=200, num_samples=1000)``. The map is fitted
+    once for all chains, before the first step. NaN in observed data means missing.
+
+    Args:
+        move: "independent" (Metropolis, with heavy-tailed proposals), or "pcn" or "nuts" after each such
+            proposal. By default a pilot run chooses. Only the last two use the warm-up steps.
+        seed: for the fit, which all chains share. The chains follow the key that ``run`` is given.
+
+    Attributes:
+        diagnostics: after a run, the move in use, and the pilot's variance diagnostic, weight ESS, Pareto k
+            and log evidence.
+    """
+
+    sample_field = "z"
+    default_fields = ("z", "diverging")
+
+    def __init__(self, model: Callable[..., Any], *, move: str = "auto", seed: int = 0) -> None:
+        if move not in ("auto", *MOVES):
+            raise ValueError(f"Unknown move {move!r}: choose one of auto, {', '.join(MOVES)}.")
+        self.model, self.move, self.seed = model, move, seed
+        self.diagnostics: dict[str, Any] = {}
+        self._transitions: list[Transition] = []
+        self._last: tuple[Any, _Fit] | None = None  # chains that run in turn share it
+
+    def init(
+        self, rng_key: Any, num_warmup: int, init_params: Any, model_args: tuple, model_kwargs: dict
+    ) -> TransportState:
+        # Chains that run in parallel call this under a JAX trace. A new thread has none.
+        fit = in_thread(partial(self._fit, num_warmup, model_args, model_kwargs))
+        pulled, step = fit.pulled, self._transitions[fit.recipe.transition]
+        if init_params is not None and pulled.locate is None:
+            raise ValueError("This model's chains start from the fitted path map: leave out init_params.")
+
+        def start(key: jax.Array, params: Any, starts: jax.Array, args: Any) -> Chain:
+            key, pick = jax.random.split(key)
+            x = starts[jax.random.randint(pick, (), 0, len(starts))]
+            if params is not None and pulled.locate is not None:
+                x = pulled.locate(constrain_fn(self.model, model_args, model_kwargs, params), args)
+            return step.start(x, key, args)
+
+        starter = start if is_prng_key(rng_key) else jax.vmap(start, in_axes=(0, 0, None, None))
+        if init_params is None:  # the same function each time, so that later chains find it compiled
+            starter = step.compiled.setdefault(("start", is_prng_key(rng_key)), starter)
+
+        arrays = jax.device_put((pulled.args[1], pulled.proposal))
+        chain = jax.jit(starter)(rng_key, init_params, fit.starts, (pulled.args[0], arrays[0]))
+        return _state(chain, step, arrays, _checksum(pulled.args[0]), fit.recipe)
+
+    def sample(self, state: TransportState, model_args: tuple, model_kwargs: dict) -> TransportState:
+        if self._last is None or state.recipe.program != self._last[1].recipe.program:
+            raise ValueError("This state comes from another model or other data: run the warm-up again.")
+        step, (constants, proposal) = self._transitions[state.recipe.transition], state.fitted
+        leaves = _leaves(model_args, model_kwargs)
+        data = {name: _as_array(leaves[name]) for name in state.recipe.traced}
+        args, checksum = (data, constants), _checksum(data)
+        each = (lambda fn: fn) if is_prng_key(state.rng_key) else jax.vmap
+        chain = state.chain._replace(rng_key=state.rng_key, point=state.chain.point._replace(values=state.z))
+        # A state can be resumed on new data, and a stale density would then pin the chain for ever.
+        chain = jax.lax.cond(
+            checksum == state.checksum, lambda same: same, each(partial(step.refresh, args=args)), chain
+        )
+        chain = each(partial(step.step, args=args, proposal=proposal))(chain)
+        return _state(chain, step, state.fitted, checksum, state.recipe)
+
+    def get_diagnostics_str(self, state: TransportState) -> str:
+        return f"{self.diagnostics['move']} move, acceptance {state.accept_prob:.2f}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_transitions": [], "_last": None}
+
+    def _fit(self, warmup: int, args: tuple, kwargs: dict) -> _Fit:
+        experiment = _read_call(self.model, args, kwargs)
+        program = experiment.program
+        digest = _digest(program.fingerprint, program.graph.constants)
+        key = digest, _digest("", list(experiment.data.values())), warmup
+        if self._last and self._last[0] == key:
+            return self._last[1]
+        check_observations(experiment)
+        job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
+        pulled = fit_flat(job)
+        pilot = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
+        move = choose_move(pulled, pilot) if self.move == "auto" else self.move
+        if move == "nuts" and not pulled.differentiable:
+            raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
+        self.diagnostics = {"move": move, **pilot.summary(), **pilot.evidence()}
+        step = transition(pulled.outputs, move, warmup, record=True)
+        if step not in self._transitions:
+            self._transitions.append(step)
+        recipe = Recipe(digest, tuple(experiment.data), self._transitions.index(step))
+        self._last = key, _Fit(pulled, pilot.starts(job.rng, _STARTS), recipe)
+        return self._last[1]
+
+
+def _state(chain: Chain, step: Transition, fitted: Any, checksum: Any, recipe: Recipe) -> TransportState:
+    shape, point = chain.i.shape, chain.point
+    nuts = chain.adaptation if step.move == "nuts" else None
+    return TransportState(
+        point.values,
+        chain.i,
+        chain.accept_prob,
+        nuts.diverging if nuts else np.zeros(shape, bool),
+        nuts.num_steps if nuts else np.zeros(shape, np.int32),
+        point.energy,
+        chain.rng_key,
+        chain._replace(point=point._replace(values={})),
+        fitted,
+        checksum,
+        recipe,
+    )
+
+
+def _leaves(args: tuple, kwargs: dict) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path((args, kwargs))}
+
+
+def _as_array(leaf: Any) -> Any:
+    dtype = jnp.result_type(leaf)
+    return leaf.astype(dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype)
+
+
+def _read_call(model: Callable[..., Any], args: tuple, kwargs: dict) -> Experiment:
+    """The call ``model(*args, **kwargs)``, with as many of its numbers traced as the model can bear."""
+    leaves, structure = _leaves(args, kwargs), jax.tree.structure((args, kwargs))
+
+    def call(**traced: Any) -> None:
+        positional, keywords = structure.unflatten((leaves | traced).values())
+        model(*positional, **keywords)
+
+    def read(kinds: Any) -> Experiment:
+        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, kinds)}
+        data = {
+            name: _as_array(leaf) for name, leaf in numbers.items() if np.asarray(leaf).dtype.kind in "fiub"
+        }
+        program = Program(call, {}, data)
+        return Experiment(program, data, data, program.shapes, "")
+
+    for kinds in ((np.ndarray, jax.Array, float, int), (np.ndarray, jax.Array, float)):
+        with suppress(*NEEDS_VALUES, TypeError, AssertionError):  # a traced size fails in many ways
+            return read(kinds)
+    return read(())
+
+
+def _digest(text: str, arrays: list[Any]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _checksum(data: dict[str, Any]) -> Any:
+    """A number that changes with the data. NumPy arrays compile nothing, and give what traced ones do."""
+    total = np.uint32(0)
+    with np.errstate(over="ignore"):
+        for position, array in enumerate(data.values()):
+            words = array.astype(np.float32).reshape(-1).view(np.uint32)
+            odd = 2 * np.arange(position, position + words.size, dtype=np.uint32) + 1
+            total = total * np.uint32(31) + (words * odd).sum(dtype=np.uint32)
+    return total

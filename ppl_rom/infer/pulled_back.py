@@ -1,0 +1,94 @@
+"""A posterior seen through a transport map, where it is close to N(0, I)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl_rom.infer.job import Job
+from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.proposal import HeavyTails, Proposal
+from ppl_rom.program.flat import Compiled
+from ppl_rom.transport import Gaussian, GaussianMap, Map, PullBack, fit_map, laplace_fits
+from ppl_rom.transport.laplace import LaplaceFit
+from ppl_rom.transport.quality import HostDensity
+
+Outputs = Callable[[jax.Array, tuple[Any, Any]], dict[str, Any]]
+
+_TOLERANCE = 0.05  # of the variance diagnostic: about 80% of independent proposals are accepted
+_POOR = 0.5  # a diagnostic at which other coordinates are worth a try
+
+
+@dataclass(frozen=True)
+class PulledBack:
+    """The density of the reference point x. It integrates to the evidence.
+
+    The same density comes in two forms. `host` and `sites` take NumPy batches and should compile little;
+    `outputs` is for samplers that run inside JAX.
+    """
+
+    host: HostDensity
+    sites: Callable[[np.ndarray], dict[str, Any]]  # as `Program.evaluate`, but from x
+    outputs: (
+        Outputs  # (x, args) -> "terms" of the log density and sites' "values"; one object for one program
+    )
+    args: tuple[Any, Any]  # the experiment's `data`, and a pytree of all else: constants and the fitted map
+    proposal: Proposal  # for x
+    differentiable: bool = True
+    locate: Callable[[Any, Any], jax.Array] | None = None  # (latents' values, args) -> x, in JAX
+
+
+def fit_flat(job: Job) -> PulledBack:
+    """The better of the fits in non-centred and in centred coordinates; the second is tried if the first is poor."""
+    pulled, diagnostic = pull_back(job, find_modes(job, job.experiment.target))
+    if diagnostic > _POOR and (centred := job.experiment.recentred()).program is not job.experiment.program:
+        job = replace(job, experiment=centred)
+        other, reached = pull_back(job, find_modes(job, centred.target))
+        if reached < diagnostic:
+            return other
+    return pulled
+
+
+def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000) -> tuple[PulledBack, float]:
+    """Fit a map at the first of `modes`, and return its variance diagnostic too.
+
+    A nonlinear map would bend to cover several modes, and fit none. With several, the map stays Gaussian
+    and the proposal visits the others.
+    """
+    program, data, target = job.experiment.program, job.experiment.data, job.experiment.target
+    start = modes[0].gaussian if modes else Gaussian.standard(np.zeros(program.dim))
+    transport: Map = GaussianMap(start)
+    diagnostic, proposal = 0.0, Proposal.standard(program.dim)
+    if len(modes) > 1:
+        centres = np.array([start.inv(mode.gaussian.mean) for mode in modes])
+        proposal = Proposal.mix(laplace_fits(PullBack(target, transport), centres), HeavyTails(program.dim))
+    elif target.differentiable:
+        fit = fit_map(target, start, seed=job.rng, tolerance=_TOLERANCE, max_evaluations=max_evaluations)
+        transport, diagnostic = fit.map, fit.diagnostic + fit.outside
+
+    def locate(values: Any, args: Any) -> jax.Array:
+        return args[1][1].inv(program.traceable_locate(jnp.zeros((1, program.dim)), values, args[0])[0])
+
+    pulled = PulledBack(
+        host=PullBack(target, transport),
+        sites=lambda x: program.evaluate(transport(x), data),
+        outputs=program.compiled.kernels.setdefault("pulled back", _through_map(program.compiled)),
+        args=(data, (program.constants, transport)),
+        proposal=proposal,
+        differentiable=target.differentiable,
+        locate=locate,
+    )
+    return pulled, diagnostic
+
+
+def _through_map(compiled: Compiled) -> Outputs:
+    def outputs(x: jax.Array, args: tuple[Any, Any]) -> dict[str, Any]:
+        data, (constants, transport) = args
+        z, log_det = transport.forward(x)
+        results = compiled.outputs(z, (data, constants))
+        return {"terms": jnp.append(results["terms"], log_det), "values": results["values"]}
+
+    return outputs

@@ -1,0 +1,147 @@
+"""MCMC on the pull-back through a fitted map. A pilot run picks the move, so a poor map costs only time."""
+
+import logging
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.diagnostics import weights
+from ppl_rom.diagnostics.chains import worst_ess
+from ppl_rom.infer.chains import run_chains
+from ppl_rom.infer.evidence import bridge_evidence, importance_evidence
+from ppl_rom.infer.experiments import zero_density_error
+from ppl_rom.infer.job import Draws, Job, thread_map
+from ppl_rom.infer.pulled_back import PulledBack, fit_flat
+from ppl_rom.infer.transitions import transition
+from ppl_rom.results import layout
+from ppl_rom.transport.gaussian import standard_normal_log_density
+
+logger = logging.getLogger("ppl_rom")
+
+_BATCH_ELEMENTS = 2**20  # proposals are drawn and weighed in batches of about this many numbers
+_PCN_THINNING = 10
+
+
+class Weighed(NamedTuple):
+    """Independent draws from the proposal."""
+
+    x: np.ndarray  # (N, dim)
+    log_weights: np.ndarray  # log density - log proposal
+    map_log_weights: np.ndarray  # log density - log N(0, I), for the draws that the defence didn't widen
+
+    def summary(self) -> dict[str, float]:
+        """The diagnostic is the map's own; the other figures are those of the whole proposal."""
+        diagnostic = weights.variance_diagnostic(self.map_log_weights)
+        return weights.summarise(self.log_weights) | {layout.VARIANCE_DIAGNOSTIC: diagnostic}
+
+    def evidence(self) -> dict[str, float]:
+        return importance_evidence(self.log_weights)
+
+    def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Points drawn by weight, but with the weights flattened until they are distinct enough to compare."""
+        log_weights = self.log_weights
+        while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
+            log_weights = log_weights / 2
+        return self.x[rng.permutation(weights.resample(rng, log_weights, count))]
+
+
+def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
+    dim = pulled.host.dim
+    x, log_weights, map_log_weights = (
+        np.empty((count, dim), job.experiment.program.dtype),
+        *np.empty((2, count)),
+    )
+    size = max(_BATCH_ELEMENTS // dim, 32)
+
+    def weigh(task: tuple[int, np.random.Generator]) -> None:
+        rows = slice(task[0], min(task[0] + size, count))
+        x[rows] = batch = pulled.proposal.sample(task[1], rows.stop - rows.start)
+        with np.errstate(all="ignore"):  # the defence reaches far
+            log_density = np.nan_to_num(
+                pulled.host.log_density(batch), nan=-np.inf, posinf=-np.inf, neginf=-np.inf
+            )
+            log_proposal, log_reference = pulled.proposal.log_prob(batch), standard_normal_log_density(batch)
+        log_weights[rows] = log_density - log_proposal
+        typical = log_reference + np.log(pulled.proposal.shares[0]) > log_proposal - np.log(2)
+        map_log_weights[rows] = np.where(typical, log_density - log_reference, np.nan)
+        job.advance(0)
+
+    starts = range(0, count, size)
+    thread_map(weigh, zip(starts, job.rng.spawn(len(starts)), strict=True))
+    if not np.isfinite(log_weights).any():
+        raise zero_density_error(job.experiment, job.rng.standard_normal((16, job.experiment.program.dim)))
+    return Weighed(x, log_weights, map_log_weights[np.isfinite(map_log_weights)])
+
+
+def pilot_size(dim: int) -> int:
+    return int(np.clip(2**22 // dim, 256, 4096))
+
+
+def choose_move(pulled: PulledBack, pilot: Weighed) -> str:
+    """Independent proposals if their weights have a good ESS and a light tail; otherwise local moves too.
+
+    The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
+    """
+    move = (
+        "independent"
+        if weights.well_covered(pilot.log_weights)
+        else "nuts"
+        if pulled.differentiable
+        else "pcn"
+    )
+    logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
+    return move
+
+
+def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> Draws:
+    pulled, chains, total = fit(job), job.settings.chains, job.settings.chains * job.settings.draws
+    weighed = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
+    move = choose_move(pulled, weighed)
+    starts = weighed.starts(job.rng, chains)
+    if move == "independent":
+        # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
+        first = np.linspace(0, len(weighed.x), chains + 1).astype(int)
+        picks = [
+            low + weights.resample(job.rng, weighed.log_weights[low:high], 1)[0]
+            for low, high in pairwise(first)
+        ]
+        held, weighed = (weighed.x[picks], weighed.log_weights[picks]), weigh_proposals(job, pulled, total)
+        if total > first[-1]:  # more proposals can show a tail that the pilot didn't
+            move = choose_move(pulled, weighed)
+    if move == "independent":
+        draws = _independence_chains(job, weighed, *held)
+        job.advance(1)
+    else:
+        thin = _PCN_THINNING if move == "pcn" else 1
+        local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False)
+        draws = run_chains(job, local, starts, pulled.args, pulled.proposal, thin)
+        draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal)
+    draws.stats |= weighed.summary()
+    draws.sites = pulled.sites
+    return draws
+
+
+def _independence_chains(job: Job, weighed: Weighed, starts: np.ndarray, start_weights: np.ndarray) -> Draws:
+    """Metropolis's rule, applied to proposals that were evaluated in batches. Overwrites the refused ones."""
+    x, length, refused = weighed.x, job.settings.draws, 0
+    # Proposal i is accepted if the current log weight is below its bar.
+    bars = (weighed.log_weights + job.rng.standard_exponential(len(x))).tolist()
+    log_weights, source = weighed.log_weights.tolist(), list(range(len(x)))
+    for chain, current in enumerate(start_weights.tolist()):
+        last = chain * length
+        for index in range(last, last + length):
+            if current < bars[index]:
+                current, last = log_weights[index], index
+            else:
+                source[index], refused = last, refused + 1
+                if index == last:
+                    x[index] = starts[chain]
+    repeats = np.flatnonzero(np.asarray(source) != np.arange(len(x)))
+    x[repeats] = x[np.asarray(source)[repeats]]
+    stats = weighed.evidence() | {
+        layout.ESS: worst_ess(x, job.settings.chains),
+        layout.ACCEPTANCE: 1 - refused / len(x),
+    }
+    return Draws(x, stats)
