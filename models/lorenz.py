@@ -64,7 +64,7 @@ class Lorenz:
         scan(step, x0, y, length=length)
 
     def simulate(self, seed: int = 0, length: int | None = None) -> xr.Dataset:
-        """One record of `length` states: `guess`, `y0` and `y` (NaN between readings), and the true `x0`, `x`."""
+        """`guess`, `y0` and `y` (NaN between readings), beside the `length` true states `x0` and `x`."""
         rng, length = np.random.default_rng(seed), length or self.length
         offset = self.first_variance**0.5 * rng.standard_normal(self.size)
         if self.first_mean is None:

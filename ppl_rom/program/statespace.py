@@ -1,4 +1,4 @@
-"""A program with one scan as a hidden Markov chain: pure JAX functions, traced once, that threads may share."""
+"""A program with one scan as a hidden Markov chain: JAX functions, traced once, that threads may share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import NotMarkovError, site_log_prob
 from ppl_rom.program.missing import gaussian_residuals, mask_missing
-from ppl_rom.program.scan import ScanCall, scan_call
+from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, scan_call
 from ppl_rom.program.sites import Site
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move
@@ -98,9 +98,9 @@ class StateSpace:
     def chain(self, theta: jax.Array, args: Any) -> Chain:
         """The chain at the parameters `theta` ``(parameter_dim,)``. Traceable.
 
-        A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the pointwise
-        ``"log_likelihood"`` and the ``"observations"``; the ``"log_prior"`` part of its log weight; and for a
-        step, the leaves that the scan ``"stacks"``.
+        A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the
+        pointwise ``"log_likelihood"`` and the ``"observations"``; the ``"log_prior"`` part of its log weight;
+        and for a step, the leaves that the scan ``"stacks"``.
         """
         blocks = self._blocks(theta)
         context = self._evaluate(("closure", "xs"), blocks, args)
@@ -126,7 +126,7 @@ class StateSpace:
     def sites_along(
         self, theta: jax.Array, first: jax.Array, noise: jax.Array, last: jax.Array, steps: Any, args: Any
     ) -> dict[str, Any]:
-        """The ``"values"`` and ``"log_likelihood"`` of all sites along one path, as `Program.evaluate` has them.
+        """The ``"values"`` and ``"log_likelihood"`` of all sites along one path.
 
         `first` is the first move's noise, `noise` ``(length, noise_dim)`` and `steps` the steps' noise and
         stacked outputs, and `last` the final state.
@@ -191,7 +191,7 @@ class StateSpace:
         leaves, self._carry_tree = jax.tree.flatten(call.init)
         self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
         self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
-        if not all(jnp.issubdtype(dtype, jnp.number) or dtype == bool for dtype in dtypes):
+        if not all(jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_ for dtype in dtypes):
             raise NotMarkovError("its scan carries something other than numbers")
         returned: list[Any] = []
 
@@ -294,9 +294,9 @@ def _run_sites(run: Callable[[], Any], blocks: Blocks, sites: Sequence[Site]) ->
         return value
 
     exempt = [site.name for site in sites if site.kind == "observed" and site.dependent]
-    with handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt):  # noqa: SIM117
-        with coordinates.set_latents(choose, {}):
-            result = run()
+    setter = coordinates.set_latents(choose, {})
+    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
+        result = run()
     priors = [site_log_prob(trace[site.name]).sum() for site in latents.values() if not site.normal]
     weighing = [site for site in sites if site.kind in ("observed", "factor")]
     log_likelihood = {site.name: site_log_prob(trace[site.name]) for site in weighing}
