@@ -6,6 +6,7 @@ from numpyro.infer import Predictive
 
 import ppl_rom
 from ppl_rom.models import sea_surface
+from ppl_rom.models.linear_gaussian import LinearGaussian
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,9 @@ def test_sensors_read_the_field_at_their_own_cells(problem):
 
 
 def test_the_records_improve_the_rom(problem):
-    idata = ppl_rom.sample(problem.model, problem.records, chains=2, draws=25, prior_draws=50, progress=False)
+    idata = ppl_rom.sample(
+        problem.model, problem.records, chains=1, warmup=60, draws=40, prior_draws=40, progress=False
+    )
     x = problem.records.x
 
     def error(source):
@@ -48,3 +51,11 @@ def test_the_records_improve_the_rom(problem):
 
     assert error("posterior") <= 0.37
     assert error("prior") > 0.5
+
+    # The model is linear and Gaussian, so standardised draws have a mean square of one.
+    prior_cov, eye = np.diag(problem.scales**2), np.eye(144)
+    shock_cov, noise_cov = (1 - 0.85**2) * prior_cov, 0.3**2 * np.eye(120)
+    system = LinearGaussian(0.85 * eye, shock_cov, problem.sensor_modes, noise_cov, np.zeros(144), prior_cov)
+    exact = system.kalman(problem.records.y)
+    squares = (idata.posterior["coefficients"].values - exact.smoothed_mean) ** 2
+    assert (squares / np.einsum("tii->ti", exact.smoothed_cov)).mean() == pytest.approx(1, abs=0.03)
