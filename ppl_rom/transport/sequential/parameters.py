@@ -1,0 +1,149 @@
+"""Static parameters θ: whatever depends on them is computed at a few nodes, and interpolated by polynomials.
+
+The nodes sit in a Gaussian frame that follows θ's posterior. Given θ, a chain is often close to Gaussian when
+the joint posterior is far from it, as with an unknown variance.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import combinations
+from math import comb
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.points import quasi_monte_carlo
+from ppl_rom.transport.sequential.layer import Polynomials, full_layer
+from ppl_rom.transport.sequential.quadratic import lower_root
+
+_MAX_POLYNOMIALS = 100
+_SPREAD = 1.15  # of the nodes, in the frame's standard deviations
+_RADIUS = 3.5  # beyond it the polynomials would be guesswork
+_MAX_SHIFT, _MAX_STRETCH = 0.5, 1.3  # by which the posterior may differ from its frame
+
+
+class Frame(NamedTuple):
+    """θ = mean + factor ξ."""
+
+    mean: jax.Array
+    factor: jax.Array  # lower triangular
+
+    def place(self, xi: Any) -> jax.Array:
+        return self.mean + xi @ self.factor.T
+
+    def whiten(self, theta: jax.Array) -> jax.Array:
+        return jax.scipy.linalg.solve_triangular(self.factor, (theta - self.mean).T, lower=True).T
+
+    def log_prob(self, xi: Any) -> jax.Array:
+        """The Gaussian's log density at ``place(xi)``."""
+        return standard_normal_log_density(xi) - jnp.log(jnp.diag(self.factor)).sum()
+
+
+class Surface(NamedTuple):
+    """Functions of θ, as coefficients of polynomials in ξ along each leaf's last axis."""
+
+    frame: Frame
+    tilt: jax.Array  # the log density, less the frame's
+    values: Any
+
+
+class Nodes:
+    """Fixed points in a frame, for polynomials of the highest degree, up to 4, that has at most `budget` terms."""
+
+    def __init__(self, dim: int, budget: int) -> None:
+        degree = max([1, *(d for d in (2, 3, 4) if comb(dim + d, d) <= budget)])
+        self.polynomials = Polynomials(dim, degree, _RADIUS)
+        half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
+        half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
+        self.points = _SPREAD * np.vstack([half, -half])
+        self.layer = full_layer(dim, max(degree - 1, 1))
+
+    def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
+        """The nodes' importance weights, which sum to about the density's integral. A failed node has none."""
+        sampled = frame.log_prob(self.points / _SPREAD) - self.points.shape[1] * np.log(_SPREAD)
+        own = frame.log_prob(self.points) - sampled
+        log_weights = log_density - sampled - jax.nn.logsumexp(own)
+        return jnp.where(jnp.isfinite(log_weights), log_weights, -jnp.inf)
+
+    def reframe(self, frame: Frame, log_density: jax.Array) -> tuple[Frame, jax.Array]:
+        """A frame nearer to the density's moments, and whether the old one was near enough.
+
+        Where a few nodes have all the weight, the weights are flattened, so that the frame moves by stages.
+        """
+        log_weights = self.log_weights(frame, log_density)
+        weights = jax.nn.softmax(0.5 ** np.arange(40)[:, None] * (log_weights - log_weights.max()))
+        enough = 1 / (weights**2).sum(axis=1) >= 0.4 * jnp.isfinite(log_weights).sum()
+        weights = weights[jnp.argmax(enough)]
+        mean = weights @ self.points
+        deviations = (jnp.sqrt(weights)[:, None] * (self.points - mean)).T
+        factor = lower_root(jnp.hstack([deviations, 0.05 * jnp.eye(len(mean))]))
+        stretch = jnp.abs(jnp.log(jnp.linalg.svd(factor, compute_uv=False))).max()
+        near = enough[0] & (mean @ mean < _MAX_SHIFT**2) & (stretch < np.log(_MAX_STRETCH))
+        return Frame(frame.place(mean), frame.factor @ factor), near
+
+    def fit(self, frame: Frame, log_density: jax.Array, values: Any) -> Surface:
+        """Least squares on the nodes' `values` ``(nodes, ...)``. Nodes where the density is far below the
+        frame's count for little, and failed ones for nothing."""
+        tilt = log_density - frame.log_prob(self.points)
+        valid, typical = jnp.isfinite(tilt), jnp.nanmedian(jnp.where(jnp.isfinite(tilt), tilt, jnp.nan))
+        weights = jnp.where(valid, 1 / (1 + (jnp.maximum(typical - tilt, 0) / 2) ** 2), 0)
+        regression = jnp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
+
+        def coefficients(leaf: jax.Array) -> jax.Array:
+            leaf = jnp.moveaxis(leaf, 0, -1)
+            base = leaf[..., jnp.argmax(weights)]  # so that constants stay exact
+            return (jnp.where(valid, leaf - base[..., None], 0) @ regression.T).at[..., 0].add(base)
+
+        return Surface(frame, coefficients(tilt), jax.tree.map(coefficients, values))
+
+    def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, Any]:
+        """The log density and the values at `theta` ``(N, dim)``."""
+        xi = surface.frame.whiten(theta)
+        features = self.polynomials(xi)
+        values = jax.tree.map(lambda leaf: jnp.moveaxis(leaf @ features.T, -1, 0), surface.values)
+        return surface.frame.log_prob(xi) + features @ surface.tilt, values
+
+    def fit_map(self, surface: Surface) -> jax.Array:
+        """The coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
+        tilt = surface.tilt.at[0].set(0)
+        return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self.polynomials(xi) @ tilt)[0]
+
+
+@lru_cache(maxsize=16)
+def nodes_for(dim: int, budget: int = _MAX_POLYNOMIALS) -> Nodes:
+    return Nodes(dim, min(budget, _MAX_POLYNOMIALS))
+
+
+def laplace_frame(
+    log_density: Callable[[np.ndarray], np.ndarray], start: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mode and the covariance's lower factor, by Newton's method on `log_density` ``(N, dim) -> (N,)``.
+
+    Derivatives are differences over half a standard deviation, so the density may be rough on finer scales.
+    """
+    dim, mean, value = len(start), start, log_density(start[None])[0]
+    pairs, factor = np.array(list(combinations(range(dim), 2)), int).reshape(-1, 2), 0.3 * np.eye(dim)
+    stencil = np.vstack([np.eye(dim), np.eye(dim)[pairs].sum(axis=1)]) / 2
+    for _ in range(60):
+        ahead, behind = log_density(mean + np.vstack([stencil, -stencil]) @ factor.T).reshape(2, -1)
+        if not np.isfinite([ahead, behind]).all():
+            factor = factor / 4
+            continue
+        along = 4 * (2 * value - ahead - behind)
+        curvature = np.diag(along[:dim])
+        curvature[pairs[:, 1], pairs[:, 0]] = (along[dim:] - along[pairs].sum(axis=1)) / 2
+        scales, axes = np.linalg.eigh(curvature, "L")
+        scales = np.maximum(np.abs(scales), 0.1) ** -0.5
+        factor, slope = factor @ axes * scales, (ahead - behind)[:dim] @ axes * scales
+        step = factor @ slope
+        step, moved = step / max(np.abs(step).max() / 2, 1), False
+        while not moved and np.abs(np.linalg.solve(factor, step)).max() > 0.05:
+            if moved := (trial := log_density((mean + step)[None])[0]) > value:
+                mean, value = mean + step, trial
+            step = step / 2
+        if (not moved or slope @ slope < 0.1) and np.abs(np.log(scales)).max() < 0.4:
+            break
+    return mean, np.linalg.cholesky(factor @ factor.T)
