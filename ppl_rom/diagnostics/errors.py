@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 
 def relative_error(
@@ -12,9 +13,8 @@ def relative_error(
     `squared_errors` is (P, ...). The standard error is the delta method's, and NaN with one cluster.
     """
     labels, cluster = np.unique(clusters, return_inverse=True)
-    errors = np.zeros((len(labels), *squared_errors.shape[1:]))
-    np.add.at(errors, cluster, (weights * squared_errors.T).T)
-    norms = np.bincount(cluster, weights * squared_norms)
+    totals = sparse.csc_array((weights, cluster, np.arange(len(cluster) + 1)))
+    errors, norms = totals @ squared_errors, totals @ squared_norms
     with np.errstate(all="ignore"):  # one cluster, no error, or a roll-out that blew up
         ratio = errors.sum(axis=0) / norms.sum()
         scatter = np.square(errors - np.multiply.outer(norms, ratio)).sum(axis=0)

@@ -232,7 +232,9 @@ class _Program:
 
             return jax.jit(step)(self.values)
 
-        usual = result(transition) if transition.concrete else None
+        if not transition.concrete:
+            return transition
+        usual = result(transition)
         for name in transition.concrete:
             without = replace(transition, stored={k: v for k, v in transition.stored.items() if k != name})
             try:
@@ -325,7 +327,7 @@ def _gap(series: np.ndarray, path: np.ndarray) -> float:
         return np.inf
     times, masked = min(len(series), len(path)), _masked(series)
     recorded, rerun = (each[:times].reshape(times, -1).astype(np.float64) for each in (series, path))
-    ended = np.isnan(recorded).all(axis=1)
+    ended = np.asarray(np.isnan(recorded).all(axis=1))
     recorded, rerun = recorded[~ended], rerun[~ended]
     hidden = np.nan_to_num(rerun[1:, masked])
     if ended[0] or (hidden != hidden[:1]).any():

@@ -127,6 +127,6 @@ def first_slots(call: ScanCall) -> list[jax.Array]:
 
 def advance(call: ScanCall, slots: list, noise: Mapping[str, Any]) -> tuple[list, Trace]:
     """The next carry's leaves, and the step's sites. Latents that `noise` lacks are at their mean."""
-    carry, x = jax.tree.structure((call.init, call.xs)).unflatten(slots)
+    carry, x = jax.tree.unflatten(jax.tree.structure((call.init, call.xs)), slots)
     carry, _, trace = run_step(call, carry, x, noise)
     return jax.tree.leaves(carry), trace

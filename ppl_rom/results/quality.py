@@ -7,8 +7,8 @@ from ppl_rom.results import layout
 from ppl_rom.results.read import Draws, Groups, for_draws
 
 
-def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> xr.Dataset:
-    """Along "experiment": `weight_ess` and, for a `posterior` that has them, `ess`, `kl` and `kl_se`."""
+def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> dict:
+    """Variables by experiment: `weight_ess`; and `ess`, `kl` and `kl_se` for a `posterior` that has them."""
     weights = draws.weights * draws.n_experiments
     figures = {"weight_ess": 1 / np.bincount(draws.experiment, weights**2)}
     stats = groups.get("sample_stats", xr.Dataset()) if posterior else xr.Dataset()
@@ -30,6 +30,5 @@ def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> xr.D
             ess = np.fmin(figures["weight_ess"], figures.get("ess", np.nan))
             figures["kl_se"] = np.sqrt(variance / ess + per_experiment(layout.LOG_EVIDENCE_ERROR) ** 2)
     labels = draws.group[layout.EXPERIMENT].values if layout.EXPERIMENT in draws.batch_dims else [0]
-    return xr.Dataset(
-        {name: (layout.EXPERIMENT, values) for name, values in figures.items()}, {layout.EXPERIMENT: labels}
-    )
+    figures[layout.EXPERIMENT] = np.asarray(labels)
+    return {name: (layout.EXPERIMENT, values) for name, values in figures.items()}

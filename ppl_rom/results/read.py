@@ -112,7 +112,7 @@ def read_draws(
     if layout.EXPERIMENT not in batch_dims:
         group = group.drop_dims(layout.EXPERIMENT, errors="ignore")
 
-    sizes = {dim: group.sizes[dim] for dim in batch_dims}
+    sizes: dict[Hashable, int] = {dim: group.sizes[dim] for dim in batch_dims}
     count = group.sizes.get(layout.EXPERIMENT, 1)
     numbers = xr.Variable(layout.EXPERIMENT, np.arange(count)) if layout.EXPERIMENT in sizes else 0
     experiment = _per_trajectory(numbers, sizes)

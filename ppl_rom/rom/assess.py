@@ -1,10 +1,13 @@
-"""The summary's figures, from the snapshots' coordinates: no further pass over the draws."""
+"""The summary's figures, from the snapshots' coordinates: no further pass over the draws.
+
+Figures come as dicts of the variables of an xarray Dataset.
+"""
 
 import numpy as np
-import xarray as xr
 
 from ppl_rom.diagnostics.errors import lemma_1_constant, relative_error
 from ppl_rom.rom.dmd import LowRankMap
+from ppl_rom.rom.linalg import squared_lengths
 from ppl_rom.rom.linear import powers
 from ppl_rom.rom.snapshots import averaging_matrix
 from ppl_rom.rom.subspace import Subspace
@@ -19,10 +22,12 @@ class Assessment:
         self.subspace, self.draws = subspace, subspace.snapshots.draws
         draws = self.draws
         self.counted = draws.snapshot_weights > 0  # (P, T)
-        reduced = subspace.coordinates @ axes.T
-        missed = subspace.coordinates - reduced @ axes
-        self.reduced = reduced.reshape(*self.counted.shape, len(axes))  # (P, T, k)
-        self.missed = (np.vecdot(missed, missed) + subspace.outside).reshape(self.counted.shape)
+        turned = subspace.coordinates
+        if not np.array_equal(axes, np.eye(*axes.shape)):
+            turned = turned @ np.hstack([axes.T, np.linalg.qr(axes.T, mode="complete")[0][:, len(axes) :]])
+        self.reduced = turned[:, : len(axes)].reshape(*self.counted.shape, len(axes))  # (P, T, k)
+        missed = squared_lengths(turned[:, len(axes) :]) + subspace.outside
+        self.missed = missed.reshape(self.counted.shape)  # (P, T): ‖x - project(x)‖²
         self._norms = subspace.energies.reshape(self.counted.shape).sum(axis=1)
         count = len(draws.weights)
         self._clusters = draws.experiment if draws.n_experiments > 1 else np.arange(count) * BATCHES // count
@@ -39,22 +44,22 @@ class Assessment:
         dims = ("rank",) * (squared.ndim - 1)
         return {name: (dims, figures[0]), f"{name}_se": (dims, figures[1])}
 
-    def basis_figures(self) -> xr.Dataset:
+    def basis_figures(self) -> dict:
         """By rank: the variance captured, its split (36), and the projection error."""
         draws, rank = self.draws, self.reduced.shape[-1]
         squares = np.einsum("ptk,ptk->pk", self.reduced, self.reduced)
         means = averaging_matrix(draws) @ self.reduced.reshape(-1, rank)
         captured = np.cumsum(draws.weights @ squares) / self.subspace.total_energy
         in_means = np.cumsum(np.square(means).sum(axis=0)) / draws.n_experiments / self.subspace.total_energy
-        figures = {
+        return {
+            "rank": ("rank", np.arange(1, rank + 1)),
             "variance_captured": ("rank", captured),
             "variance_in_means": ("rank", in_means),
             "variance_in_spread": ("rank", np.maximum(captured - in_means, 0)),
             **self.error("projection_error", self.missed.sum(axis=1)[:, None] + _beyond(squares)),
         }
-        return xr.Dataset(figures, {"rank": np.arange(1, rank + 1)})
 
-    def dmd_figures(self, fit: LowRankMap) -> xr.Dataset:
+    def dmd_figures(self, fit: LowRankMap) -> dict:
         """ROM-2, ROM-2* and ROM-1* side by side, with Lemma 1's bound. The first state counts as exact."""
         later, counted = self.reduced[:, 1:], self.counted[:, 1:, None]
         stepped = (self.subspace.coordinates @ fit.reader.T).reshape(self.reduced.shape)[:, :-1]
@@ -65,22 +70,17 @@ class Assessment:
         with np.errstate(over="ignore", invalid="ignore"):
             rollout = missed + self.drift(powers(matrix, stepped[:, 0], later.shape[1]))
         pod_error = np.sqrt(self.subspace.discarded()[1 : len(matrix) + 1] / self.subspace.total_energy)
-        figures = xr.Dataset(
-            {
-                "pod_error": ("rank", pod_error),
-                **self.error("one_step_error", one_step),
-                **self.error("rollout_error", rollout),
-            }
-        )
+        figures = self.error("one_step_error", one_step) | self.error("rollout_error", rollout)
         norm = np.linalg.norm(fit.reader, 2)
         factor = np.sqrt(lemma_1_constant(norm, int(self.draws.lengths.max())))
-        return figures.assign(
-            rollout_bound=factor * float(figures["one_step_error"][-1]),
-            spectral_radius=np.abs(np.linalg.eigvals(matrix)).max(),
-            operator_norm=norm,
-            cutoff=fit.cutoff,
-            directions_kept=fit.directions,
-        )
+        return figures | {
+            "pod_error": ("rank", pod_error),
+            "rollout_bound": float(factor) * float(figures["one_step_error"][1][-1]),
+            "spectral_radius": np.abs(np.linalg.eigvals(matrix)).max(),
+            "operator_norm": norm,
+            "cutoff": float(fit.cutoff),
+            "directions_kept": fit.directions,
+        }
 
 
 def _beyond(squares: np.ndarray) -> np.ndarray:

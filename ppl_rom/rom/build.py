@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
@@ -11,7 +12,7 @@ from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock, require_even_steps
-from ppl_rom.rom.cutoff import held_out_cutoff
+from ppl_rom.rom.cutoff import settle_cutoff
 from ppl_rom.rom.dmd import fit_dmd
 from ppl_rom.rom.geometry import measure
 from ppl_rom.rom.linear import LinearDynamics
@@ -80,19 +81,17 @@ def build_rom(
         rank = choose_rank(subspace, rank, energy)
 
         dynamics: Dynamics | None = None
-        fit = None
-        if method == "dmd":
-            fit = fit_dmd(subspace, rank, held_out_cutoff(subspace, rank) if cutoff is None else cutoff)
-        axes = fit.basis if fit else subspace.axes[:rank]
+        fit = fit_dmd(subspace, rank, settle_cutoff(subspace, rank, cutoff)) if method == "dmd" else None
+        axes = fit.basis if fit else np.eye(rank, subspace.size)
         basis, assessment = Basis.spanning(subspace, axes), Assessment(subspace, axes)
-        figures = [assessment.basis_figures(), quality]
+        figures = assessment.basis_figures() | quality
         if fit:
             dynamics = LinearDynamics(basis, snapshots.geometry.functionals(subspace.lift(fit.reader)))
-            figures.append(assessment.dmd_figures(fit))
+            figures |= assessment.dmd_figures(fit)
         if projection:
             dynamics, rollout = projection.finish(basis, assessment)
-            figures.append(rollout)
-    summary = Summary(xr.merge(figures).assign_attrs(method=method, source=source))
+            figures |= rollout
+    summary = Summary(xr.Dataset(figures, attrs={"method": method, "source": source}))
     return ROM(snapshots.layout, basis, dynamics, clock, summary)
 
 

@@ -32,8 +32,8 @@ class Clock:
             dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
             return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
         labels = None if start is None or start.ndim else self._after(start.values, steps)
-        coords = {name: coord.variable for name, coord in batch.coords.items() if name != STEP_TIMES}
-        return replace(batch, coords=coords).then(self.dim, steps, labels)
+        kept = {name: coord.variable for name, coord in batch.coords.items() if name != STEP_TIMES}
+        return replace(batch, coords=kept).then(self.dim, steps, labels)
 
     def _after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
         """The draws' own labels as far as they go, since xarray aligns on exact values; then even steps."""

@@ -1,4 +1,4 @@
-"""Choosing DMD's cut-off by cross-validation on short roll-outs."""
+"""DMD's cut-off: choosing it by cross-validation on short roll-outs, and resolving what it keeps."""
 
 import numpy as np
 
@@ -16,17 +16,25 @@ CUTOFFS = 10 ** (-np.arange(1, 16 * PER_DECADE + 1) / PER_DECADE)
 DIRECTIONS = 200  # that are always tried, since a weak direction may predict a strong one
 
 
-def held_out_cutoff(subspace: Subspace, rank: int) -> float:
+def settle_cutoff(subspace: Subspace, rank: int, cutoff: float | None) -> float:
+    """The given cut-off or else the best one, with `subspace` grown to hold the directions above it."""
+    starts = pair_starts(subspace.snapshots.draws)
+    if cutoff is None and len(starts) > 1:
+        return _held_out_cutoff(subspace, starts, rank)
+    # a's singular values are below the snapshots', so this resolves every one above the cut-off.
+    leading = np.sqrt(subspace.weights[starts, None]) * subspace.coordinates[starts, :rank]
+    threshold = max((cutoff or 0) * np.sqrt(np.linalg.norm(leading.T @ leading, 2)), subspace.noise_floor)
+    subspace.resolve(lambda grown: max(rank, int(np.sum(grown.singular_values > threshold))), rank)
+    return cutoff or 0.0
+
+
+def _held_out_cutoff(subspace: Subspace, starts: np.ndarray, rank: int) -> float:
     """The cut-off with the least error on held-out data. Of near ties, the largest."""
-    draws = subspace.snapshots.draws
-    starts = pair_starts(draws)
-    if len(starts) < 2:
-        return 0.0
-    folds = _folds(draws, starts)
+    folds = _folds(subspace.snapshots.draws, starts)
     held_out = [starts[folds == fold] for fold in range(folds.max() + 1)]
 
     def search(most: int) -> tuple[float, bool]:
-        subspace.resolve(lambda _: most, most)
+        subspace.widen(most)
         return _search(subspace, held_out, rank, most)
 
     most = max(DIRECTIONS, 2 * rank)
@@ -46,9 +54,9 @@ def _folds(draws: Draws, starts: np.ndarray) -> np.ndarray:
 
 def _search(subspace: Subspace, held_out: list[np.ndarray], rank: int, most: int) -> tuple[float, bool]:
     """The best cut-off that keeps at most `most` directions, and whether more might do better."""
-    targets = subspace.axes[: 2 * rank + 20]  # what is weaker than these hardly moves the error
+    leading = slice(2 * rank + 20)  # of b: what is weaker hardly moves the error
     parts = [
-        compress_rows(a, b @ targets.T) for a, b in (weighted_pairs(subspace, each) for each in held_out)
+        compress_rows(a, b[:, leading]) for a, b in (weighted_pairs(subspace, each) for each in held_out)
     ]
 
     def regression_on(chosen: list[list[np.ndarray]]) -> Regression:
@@ -56,7 +64,7 @@ def _search(subspace: Subspace, held_out: list[np.ndarray], rank: int, most: int
         return Regression(a, b, subspace.noise_floor)
 
     trials = [
-        _Trial(regression_on(parts[:fold] + parts[fold + 1 :]), subspace, each, targets)
+        _Trial(regression_on(parts[:fold] + parts[fold + 1 :]), subspace, each, leading)
         for fold, each in enumerate(held_out)
     ]
     spectrum = subspace.singular_values / subspace.singular_values[0]
@@ -76,15 +84,15 @@ class _Trial:
     """One fold: a regression on the other folds, and short roll-outs to judge it on."""
 
     def __init__(
-        self, regression: Regression, subspace: Subspace, held_out: np.ndarray, targets: np.ndarray
+        self, regression: Regression, subspace: Subspace, held_out: np.ndarray, leading: slice
     ) -> None:
         shuffled = np.random.default_rng(0).permutation(held_out)  # a regular stride could hit one time only
         starts, weights = subsample(shuffled, subspace.weights[shuffled], WINDOWS)
         steps = starts + np.arange(HORIZON)[:, None]
         inside = np.logical_and.accumulate(np.isin(steps, held_out))
-        truth = subspace.coordinates[np.where(inside, steps + 1, 0)]
-        self._regression, self._targets = regression, targets
-        self._starts, self._truth = subspace.coordinates[starts], truth @ targets.T
+        truth = subspace.coordinates[np.where(inside, steps + 1, 0), leading]
+        self._regression, self._leading = regression, leading
+        self._starts, self._truth = subspace.coordinates[starts], truth
         self._weights = inside * weights
         self._errors: dict[int, float] = {}
 
@@ -92,7 +100,7 @@ class _Trial:
         count = self._regression.directions(cutoff)
         if count not in self._errors:
             fit = self._regression.solve(rank, cutoff)
-            path = powers(fit.reader @ (fit.basis @ self._targets).T, self._starts @ fit.reader.T, HORIZON)
+            path = powers(fit.reader[:, self._leading] @ fit.basis.T, self._starts @ fit.reader.T, HORIZON)
             gaps = self._truth - path.swapaxes(0, 1) @ fit.basis
             self._errors[count] = float(np.vdot(self._weights, np.vecdot(gaps, gaps)))
         return self._errors[count]

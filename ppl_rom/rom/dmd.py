@@ -43,7 +43,6 @@ class Regression:
 def fit_dmd(subspace: Subspace, rank: int, cutoff: float) -> LowRankMap:
     """The rank-`rank` map. Singular values of a below `cutoff` times the largest are left out."""
     starts = pair_starts(subspace.snapshots.draws)
-    _resolve_down_to(subspace, starts, cutoff, rank)
     fit = _regression(subspace, starts).solve(rank, cutoff)
 
     if not subspace.complete:
@@ -77,21 +76,12 @@ def _regression(subspace: Subspace, starts: np.ndarray) -> Regression:
     return Regression(*weighted_pairs(subspace, starts), subspace.noise_floor)
 
 
-def _resolve_down_to(subspace: Subspace, starts: np.ndarray, cutoff: float, rank: int) -> None:
-    """a's singular values are below the snapshots', so this resolves every one above the cut-off."""
-    leading = subspace.coordinates[starts] @ subspace.axes[:rank].T
-    largest = np.sqrt(np.linalg.norm(leading.T @ (subspace.weights[starts, None] * leading), 2))
-    threshold = max(cutoff * largest, subspace.noise_floor)
-    subspace.resolve(lambda grown: max(rank, np.count_nonzero(grown.singular_values > threshold)), rank)
-
-
 def _padded(fit: LowRankMap, subspace: Subspace, rank: int) -> LowRankMap:
     """Where the cut-off leaves u a lower rank, fill the basis with the POD of what it misses."""
     missing = rank - len(fit.basis)
     if missing == 0:
         return fit
-    factor = subspace.singular_values[:, None] * subspace.axes
     complement = np.linalg.qr(fit.basis.T, mode="complete")[0][:, len(fit.basis) :]
-    extra = np.linalg.svd(factor @ complement, full_matrices=False)[2][:missing] @ complement.T
+    extra = np.linalg.svd(subspace.singular_values[:, None] * complement)[2][:missing] @ complement.T
     reader = np.vstack([fit.reader, np.zeros_like(extra)])
     return LowRankMap(np.vstack([fit.basis, extra]), reader, fit.cutoff, fit.directions)

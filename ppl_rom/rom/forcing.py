@@ -107,9 +107,10 @@ def _find(name: str, wanted: Input, given: Any, alone: bool) -> Any:
         return given[name]
     if not isinstance(given, Mapping | tuple):
         return given if alone else None
+    part: Any = given
     try:
         for key in wanted.path or [name]:
-            given = given[key] if isinstance(given, Mapping) or isinstance(key, int) else getattr(given, key)
+            part = part[key] if isinstance(part, Mapping) or isinstance(key, int) else getattr(part, key)
     except (KeyError, IndexError, AttributeError, TypeError):
         return None
-    return given
+    return part

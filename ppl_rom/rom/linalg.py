@@ -23,6 +23,11 @@ def add_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
         out[:, columns] += left @ right[:, columns]
 
 
+def squared_lengths(rows: np.ndarray) -> np.ndarray:
+    """Of short rows, in either memory order."""
+    return np.einsum("ij,ij->i", rows, rows)
+
+
 def orthonormalise(
     vectors: np.ndarray,
     against: Sequence[np.ndarray] = (),
@@ -60,9 +65,13 @@ def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """
     if len(matrix) <= matrix.shape[1]:
         return [matrix, *others]
-    if not others:
-        values, axes = np.linalg.eigh(matrix.T @ matrix)
-        if (values > 1e-10 * values.max(initial=0)).all():  # six digits at least
-            return [(axes * np.sqrt(values)).T]
+    # Columns that are nearly orthogonal already, whatever their lengths, lose little to one Gram matrix.
+    gram = matrix.T @ matrix
+    lengths = np.sqrt(np.diag(gram))
+    if lengths.all():
+        values, axes = np.linalg.eigh(gram / np.outer(lengths, lengths))
+        if (values > (1e-3 if others else 1e-8)).all():
+            whitening = (axes / np.sqrt(values)).T / lengths
+            return [(axes * np.sqrt(values)).T * lengths, *(whitening @ (matrix.T @ each) for each in others)]
     basis = orthonormalise(matrix.T.copy())
     return [basis @ each for each in (matrix, *others)]

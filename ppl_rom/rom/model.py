@@ -196,16 +196,17 @@ class ROM:
 def load_rom(path: str | os.PathLike, model: Callable | None = None) -> ROM:
     """Read what `ROM.save` wrote. A Galerkin ROM calls the program's own step, so it needs `model` again."""
     tree = load_tree(path, KIND, FORMAT)
-    state, arrays = tree["state"], tree["basis"]
-    layout = StateLayout.from_datasets([state[str(number)].to_dataset() for number in range(len(state))])
+    groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
+    layout = StateLayout.from_datasets([groups[f"state/{number}"] for number in range(len(tree["state"]))])
+    arrays = groups["basis"]
     basis = Basis(arrays["center"].values, arrays["modes"].values, arrays["encoder"].values)
-    clock = Clock(tree["time"].attrs["dim"], tree["time"]["labels"].values)
-    summary = Summary(tree["summary"].to_dataset())
+    clock = Clock(groups["time"].attrs["dim"], groups["time"]["labels"].values)
+    summary = Summary(groups["summary"])
     dynamics: Dynamics | None = None
     if summary.data.attrs["method"] == "dmd":
-        dynamics = LinearDynamics(basis, tree["dynamics"]["reader"].values)
+        dynamics = LinearDynamics(basis, groups["dynamics"]["reader"].values)
     elif summary.data.attrs["method"] == "galerkin":
         from ppl_rom.rom.galerkin import GalerkinDynamics  # POD and DMD don't wait for NumPyro to load
 
-        dynamics = GalerkinDynamics.from_dataset(tree["dynamics"].to_dataset(), layout, basis, model)
+        dynamics = GalerkinDynamics.from_dataset(groups["dynamics"], layout, basis, model)
     return ROM(layout, basis, dynamics, clock, summary)

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from ppl_rom.rom.linalg import squared_lengths
 from ppl_rom.rom.subspace import Subspace
 
 DEFAULT_LOSS, DEFAULT_MOST = 1e-3, 200
@@ -42,7 +43,7 @@ def _default_rank(subspace: Subspace) -> int:
     """Judged against the variance about the mean, or one mode would do for temperatures in kelvin."""
     weights = subspace.weights
     deviations = subspace.coordinates - weights @ subspace.coordinates / weights.sum()
-    variance = weights @ np.vecdot(deviations, deviations) + subspace.outside_energy
+    variance = weights @ squared_lengths(deviations) + subspace.outside_energy
     return _rank_losing(subspace, DEFAULT_LOSS * variance)
 
 

@@ -1,12 +1,11 @@
 """Building a Galerkin model: tying a program to its draws, and rolling the ROM out on some of them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
-import xarray as xr
 
 from ppl_rom.program.carry import Example, read_transition
 from ppl_rom.results.arguments import mean_sites, read_arguments, site_names, sites_of
@@ -51,7 +50,7 @@ class Projection:
         self._reading = read_transition(model, given, use_all=var_names is not None)
         self.draws = read_draws(groups, source, list(self._reading.transition.states), time_dim)
 
-    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, xr.Dataset]:
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
         """The dynamics on `basis`, and their roll-out error on the assessed draws."""
         draws, reduced = assessment.draws, assessment.reduced
         layout, (transition, _, fills) = assessment.subspace.snapshots.layout, self._reading
@@ -69,7 +68,7 @@ class Projection:
         # Only the drift inside the basis is sampled. What the basis misses is known for every draw.
         squared = assessment.missed.sum(axis=1)
         squared[chosen] += assessment.drift(path, chosen) * weights / draws.weights[chosen]
-        return dynamics, xr.Dataset(assessment.error("rollout_error", squared))
+        return dynamics, assessment.error("rollout_error", squared)
 
     def _forcing(self, chosen: np.ndarray, of_means: bool) -> Forcing:
         """Each chosen trajectory's own parameters and inputs, stacked."""
@@ -91,15 +90,19 @@ class Projection:
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
     def _typical(self, forcing: Forcing) -> np.ndarray:
-        """Parameters and inputs of a usual size, flat. Nothing of an observation goes in."""
+        """Parameters and inputs of a usual size, flat. Of what may be data, only the magnitude goes in."""
         transition = self._reading.transition
 
-        def usual(values: Mapping[str, np.ndarray], name: str, axes: tuple[int, ...]) -> np.ndarray:
-            total = np.nan_to_num(values[name].astype(np.float64)).sum(axes).ravel()
-            count = max(np.prod([values[name].shape[axis] for axis in axes]), 1)
-            return total / count * (name not in self._arguments.observed)
+        def magnitude(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+            largest = np.abs(np.nan_to_num(values.astype(np.float64))).max(initial=0)
+            return np.full(shape, 2.0 ** (np.frexp(largest)[1] - 2))
 
-        params = [usual(forcing.params, name, (0,)) for name in transition.required]
-        return np.concatenate(
-            [[], *params, *(usual(forcing.inputs, name, (0, 1)) for name in transition.inputs)]
-        )
+        parts = [np.empty(0)]
+        for name in transition.required:
+            values = forcing.params[name]
+            observed = name in self._arguments.observed
+            parts.append(magnitude(values, values.shape[1:]) if observed else values.mean(axis=0))
+        parts += [
+            magnitude(forcing.inputs[name], each.spec.shape) for name, each in transition.inputs.items()
+        ]
+        return np.concatenate([np.ravel(part) for part in parts])

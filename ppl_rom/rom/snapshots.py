@@ -1,7 +1,7 @@
 """The draws as a re-iterable stream of chunks: a matrix of snapshots, one a row, that is never held whole."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -32,6 +32,7 @@ class Snapshots:
         self._first = int(np.argmax(self.weights > 0))
         self.layout = StateLayout([self._template(name) for name in draws.names])
         self.geometry = Geometry()
+        self._masks_checked = False
         dtypes = [field.template.dtype for field in self.layout.fields.values()]
         self.precision = max(float(np.finfo(dtype).eps) for dtype in dtypes)
 
@@ -51,6 +52,7 @@ class Snapshots:
             self.geometry.to_working(chunk)
             chunk[~counted] = 0
             yield rows, chunk
+        self._masks_checked = True
 
     def combine(self, mixing: sparse.csc_array) -> np.ndarray:
         """`mixing` @ snapshots, for a sparse (M, N) matrix such as one that takes means."""
@@ -73,11 +75,18 @@ class Snapshots:
                     raise self._not_finite(name, rows.start + int(np.argmax(broken)))
         raise ValueError("The draws are too large to square in float64. Rescale them.")
 
+    @cached_property
+    def _in_memory(self) -> bool:
+        name, corner = self.draws.names[0], dict.fromkeys(self._dims, slice(1))
+        return np.may_share_memory(self._read(name, corner), self._read(name, corner))
+
     def _rows(self) -> int:
         count, width = self.shape
-        name, corner = self.draws.names[0], dict.fromkeys(self._dims, slice(1))
-        in_memory = np.may_share_memory(self._read(name, corner), self._read(name, corner))
-        if in_memory and self._needs_no_copy(self._read(name, {})) and self.weights.all():
+        if (
+            self._in_memory
+            and self._needs_no_copy(self._read(self.draws.names[0], {}))
+            and self.weights.all()
+        ):
             return count
         size = np.clip(min(CHUNK_ROWS, count // 32) * width, SMALLEST_CHUNK, LARGEST_CHUNK)
         return max(1, int(size) // width)
@@ -93,7 +102,7 @@ class Snapshots:
     def _live_cells(self, field: Field, index: dict[Hashable, slice], counted: np.ndarray) -> np.ndarray:
         name = str(field.template.name)
         values = self._read(name, index).reshape(len(counted), -1)
-        if field.masked:
+        if field.masked and not self._masks_checked:
             hidden = values.compress(np.isnan(field.template.values).ravel(), axis=1)
             if (~np.isnan(hidden).all(axis=1) & counted).any():  # the first snapshot's NaN weren't a mask
                 raise self._not_finite(name, self._first)
@@ -159,5 +168,5 @@ def mean_trajectories(draws: Draws) -> Draws:
         }
     )
     lengths = draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
-    each = {"weights": np.full(count, 1 / count), "experiment": np.arange(count), "lengths": lengths}
-    return replace(draws, group=group, batch_dims=(experiment,), **each)
+    weights = np.full(count, 1 / count)
+    return Draws(group, draws.names, (experiment,), draws.time_dim, weights, np.arange(count), lengths)

@@ -26,7 +26,7 @@ class Batch:
 
     def then(self, dim: Hashable, size: int, labels: Any = None) -> "Batch":
         """With one more axis at the end."""
-        coords = xr.Dataset(coords=self.coords).drop_vars(dim, errors="ignore")
+        coords = xr.Dataset(coords=self.coords).drop_vars([dim], errors="ignore")
         coords = coords if labels is None else coords.assign_coords({dim: labels})
         return Batch((*self.dims, dim), (*self.shape, size), coords.coords)
 

@@ -11,16 +11,17 @@ import numpy as np
 from scipy import sparse
 
 from ppl_rom.memory import require_memory
-from ppl_rom.rom.linalg import add_product, compress_rows, orthonormalise, panels
+from ppl_rom.rom.linalg import add_product, compress_rows, orthonormalise, panels, squared_lengths
 from ppl_rom.rom.snapshots import Snapshots
 
 SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
+OVERSAMPLING = 26  # directions beyond those wanted
 MIXED = 4  # snapshots in each of the first directions
 SMALL = 256  # a subspace is complete from the start if that takes no more directions than this
 
 
 class Subspace:
-    """l orthonormal directions Q, which grow on demand, and the weighted POD of the snapshots within them."""
+    """l orthonormal directions Q, which grow on demand, turned to be the weighted POD within their span."""
 
     def __init__(self, snapshots: Snapshots) -> None:
         self.snapshots = snapshots
@@ -29,13 +30,17 @@ class Subspace:
         self.energies = np.empty(snapshots.shape[0])  # (N,): ‖x‖²
         self.complete = False  # whether nothing but rounding is outside
         self.singular_values = np.empty(0)
-        self.axes = np.empty((0, 0))  # the POD modes, as rows of coordinates
-        self._blocks: list[np.ndarray] = []
+        self._blocks: list[np.ndarray] = []  # orthonormal rows, as they were found
+        self._turn = np.empty((0, 0))  # Q = turn @ blocks
         self._outside: np.ndarray | None = None
-        self._size = self._drawn = 0  # directions sought from the snapshots; those from all of them
+        self._sought = self._drawn = 0  # directions sought from the snapshots; those from all of them
         self._converged = 0  # leading modes that a Krylov step no longer improved
-        self._capacity = min(np.count_nonzero(self.weights), snapshots.shape[1])
+        self._capacity = min(int(np.count_nonzero(self.weights)), snapshots.shape[1])
         self._rng = np.random.default_rng(0)
+
+    @property
+    def size(self) -> int:
+        return len(self.singular_values)
 
     @property
     def total_energy(self) -> float:
@@ -45,7 +50,7 @@ class Subspace:
     def outside(self) -> np.ndarray:
         """(N,): the part of each snapshot's energy that Q misses."""
         if self._outside is None:
-            outside = np.maximum(self.energies - np.vecdot(self.coordinates, self.coordinates), 0)
+            outside = np.maximum(self.energies - squared_lengths(self.coordinates), 0)
             if max(self.weights @ outside, self.noise_floor**2) < 1e-13 * self.total_energy:
                 # The subtraction has fewer digits left than the draws have.
                 outside = np.zeros_like(outside) if self.complete else self._measure_outside()
@@ -73,7 +78,7 @@ class Subspace:
 
     def lift(self, coordinates: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
         """Coordinates (B, l) as working vectors (B, n)."""
-        blocks = [block[:, columns] for block in self._blocks]
+        coordinates, blocks = coordinates @ self._turn, [block[:, columns] for block in self._blocks]
         vectors, start = coordinates[:, : len(blocks[0])] @ blocks[0], len(blocks[0])
         for block in blocks[1:]:
             add_product(vectors, coordinates[:, start : start + len(block)], block)
@@ -85,25 +90,29 @@ class Subspace:
 
         `guess` is how many to allow for at first.
         """
-        if not self._size:
+        if not self._sought:
             self._start(_oversampled(guess))
         while not self.complete:
             count = wanted(self)
-            found_them_all = count < len(self.singular_values)
-            if _oversampled(count) > self._size:
-                self._draw(max(_oversampled(count) - self._size, 16 if found_them_all else self._size))
+            if _oversampled(count) > self._sought:
+                self.widen(count if count < self.size else max(count, 2 * self._sought - OVERSAMPLING))
                 continue
             # By interlacing, the optimum discards at least what is discarded inside Q. That certifies a
             # spectrum that falls fast. A slow one takes random directions, and then block Krylov steps.
-            error = self.discarded()[min(count, len(self.singular_values))]
+            error = self.discarded()[min(count, self.size)]
             if self.covers(error) or count <= self._converged:
                 return
             if self._drawn < count + 10:
                 self._draw(count + 16 - self._drawn)
                 continue
-            self.extend(self.weights[:, None] * (self.coordinates @ self.axes[: count + 10].T))
-            if self.discarded()[min(count, len(self.singular_values))] >= (1 - SLACK / 10) * error:
+            self.extend(self.weights[:, None] * self.coordinates[:, : count + 10])
+            if self.discarded()[min(count, self.size)] >= (1 - SLACK / 10) * error:
                 self._converged = count
+
+    def widen(self, count: int) -> None:
+        """Grow to hold about `count` leading modes, without checking how well."""
+        if not self.complete and _oversampled(count) > self._sought:
+            self._draw(max(_oversampled(count) - self._sought, 16))
 
     def covers(self, squared_error: float) -> bool:
         """Whether all that is outside is too little to matter beside `squared_error`."""
@@ -130,7 +139,7 @@ class Subspace:
         picks = self._rng.choice(len(self.weights), MIXED * size, p=self.weights / self.weights.sum())
         places = np.arange(len(picks)) % size, picks
         signs = self._rng.uniform(0.5, 1, len(picks)) * self._rng.choice([-1, 1], len(picks))
-        self._size = size
+        self._sought = size
         self._append(self.snapshots.combine(sparse.csc_array((signs, places), (size, len(self.weights)))))
         self.complete = self.numerical_rank + 10 <= size and self.covers(0)
 
@@ -143,26 +152,29 @@ class Subspace:
         self._require_memory(added)
         mixing = self._rng.uniform(-1, 1, (len(self.weights), added))
         mixing *= np.sqrt(self.weights)[:, None]
-        self._size, self._drawn = self._size + added, self._drawn + added
+        self._sought, self._drawn = self._sought + added, self._drawn + added
         self.extend(mixing)
         self.complete |= everything or self.numerical_rank <= known + added - 10
 
     def _append(self, directions: np.ndarray) -> None:
-        geometry, known = self.snapshots.geometry, self.coordinates.shape[1]
+        geometry, known = self.snapshots.geometry, self.size
         block = orthonormalise(directions, self._blocks, geometry.dual)
         dual = geometry.dual(block)
-        self.coordinates = np.hstack([self.coordinates, np.empty((len(self.weights), len(block)))])
+        by_direction = np.empty((known + len(block), len(self.weights)))  # the faster way round for BLAS
+        by_direction[:known] = self.coordinates.T
         with np.errstate(invalid="ignore", over="ignore"):
             for rows, chunk in self.snapshots:
-                self.coordinates[rows, known:] = (dual @ chunk.T).T  # the faster way round
+                np.matmul(dual, chunk.T, out=by_direction[known:, rows])
                 if not self._blocks:
                     self.energies[rows] = geometry.squared_norms(chunk)
         self.snapshots.require_finite(self.energies)
         if self.total_energy == 0:
             raise ValueError("Every snapshot is zero, or equal to the centre: there is nothing to reduce.")
         self._blocks.append(block)
-        (factor,) = compress_rows(np.sqrt(self.weights)[:, None] * self.coordinates)
-        _, self.singular_values, self.axes = np.linalg.svd(factor, full_matrices=False)
+        (factor,) = compress_rows((by_direction * np.sqrt(self.weights)).T)
+        _, self.singular_values, axes = np.linalg.svd(factor, full_matrices=False)
+        self.coordinates = by_direction.T @ axes.T
+        self._turn = np.hstack([axes[:, :known] @ self._turn, axes[:, known:]])
         self._outside = None
 
     def _measure_outside(self) -> np.ndarray:
@@ -175,7 +187,7 @@ class Subspace:
 
     def _require_memory(self, added: int) -> None:
         count, width = self.snapshots.shape
-        size = self.coordinates.shape[1] + added
+        size = self.size + added
         require_memory(
             8 * (added * width + 4 * count * size + 4 * size**2),
             f"A subspace of {size:,} directions for {count:,} snapshots of {width:,} cells",
@@ -184,4 +196,4 @@ class Subspace:
 
 
 def _oversampled(count: int) -> int:
-    return count + max(26, count // 4)
+    return count + max(OVERSAMPLING, count // 4)
