@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 matplotlib.use("Agg")
+jax.config.update("jax_num_cpu_devices", 2)  # for chains that run in parallel
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -53,20 +53,13 @@ def pareto_k(log_weights: ArrayLike) -> float:
         return _psis_khat(log_weights)
 
 
-def well_covered(log_weights: ArrayLike) -> bool:
-    """Whether a proposal covers its target: a high ESS, and weights that are all small or have a light tail."""
+def well_covered(log_weights: ArrayLike, largest_k: float) -> bool:
+    """Whether a proposal covers its target: a high ESS, and a light tail or no weight of any size."""
     count = np.size(log_weights)
-    light_tail = normalise(log_weights).max() * count < 3 or pareto_k(log_weights) < 0.5
+    light_tail = (
+        normalise(log_weights).max() * count < max(3, count / 500) or pareto_k(log_weights) < largest_k
+    )
     return bool(weight_ess(log_weights) > 0.3 * count and light_tail)
-
-
-def summarise(log_weights: ArrayLike) -> dict[str, float]:
-    """The figures by which a proposal is judged, under their names in ``sample_stats``."""
-    return {
-        "weight_ess": float(weight_ess(log_weights)),
-        "pareto_k": pareto_k(log_weights),
-        "variance_diagnostic": variance_diagnostic(log_weights),
-    }
 
 
 def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np.ndarray:

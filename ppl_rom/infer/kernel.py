@@ -14,6 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
+from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations
 from ppl_rom.infer.job import Job, Settings, in_thread
 from ppl_rom.infer.proposal import Proposal
@@ -144,7 +145,7 @@ class TransportKernel(MCMCKernel):
         move = choose_move(pulled, pilot) if self.move == "auto" else self.move
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
-        self.diagnostics = {"move": move, **pilot.summary(), **pilot.evidence()}
+        self.diagnostics = {"move": move, **pilot.summary(), **importance_evidence(pilot.log_weights)}
         step = transition(pulled.outputs, move, warmup, record=True)
         if step not in self._transitions:
             self._transitions.append(step)

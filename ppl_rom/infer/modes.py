@@ -48,14 +48,19 @@ def find_modes(job: Job, target: Target) -> list[LaplaceFit]:
 def _check_resolution(job: Job, target: Target, gaussian: Gaussian) -> None:
     """Refuse a posterior so narrow that rounding, not the model, shapes its density.
 
-    Along lines through the fit, third differences of the log density vanish unless it is noisy or a staircase.
+    On lines through the fit, rounding shows as plateaus a standard deviation wide, or as noise over far less.
     """
-    directions = job.rng.standard_normal((4, 1, gaussian.dim))
+    directions = job.rng.standard_normal((2, 1, gaussian.dim))
     lines = np.linspace(-1, 1, 8)[:, None] * directions / np.linalg.norm(directions, axis=-1, keepdims=True)
-    values = target.log_density(gaussian(lines.reshape(-1, gaussian.dim))).reshape(4, -1)
+    points = gaussian(np.stack([lines, lines / 50]).reshape(-1, gaussian.dim))
+    wide, narrow = target.log_density(points).reshape(2, 2, -1)
+    with np.errstate(invalid="ignore"):
+        plateaus, noise = (
+            np.median(np.abs(np.diff(wide))) < 1e-3,
+            2 < np.median(np.abs(np.diff(narrow, 3))) < np.inf,
+        )
     spacing = np.spacing(np.abs(gaussian.mean).astype(np.float32)) * job.rng.choice([-1, 1], gaussian.dim)
-    rough = np.isfinite(values).all() and np.median(np.abs(np.diff(values, 3))) > 1
-    if rough or np.linalg.norm(gaussian.stretch(spacing, -1)) > 1:
+    if plateaus or noise or np.linalg.norm(gaussian.stretch(spacing, -1)) > 1:
         raise ValueError(
             f"The posterior{job.experiment.where} is too narrow for float32 to resolve. Call "
             "numpyro.enable_x64() first."

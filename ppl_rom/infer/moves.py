@@ -49,9 +49,6 @@ class Mover:
     angle: float = 0.5  # of the Crank-Nicolson rotation
     acceptance: float = 1.0  # of the last move
 
-    def draw(self, count: int) -> Population:
-        return self._at(self.proposal.sample(self.rng, count))
-
     def mix(
         self, population: Population, beta: float, local: bool, memory: float
     ) -> tuple[Population, float]:
@@ -67,27 +64,31 @@ class Mover:
             if (remembered := _memory(start, population)) < memory:
                 return population, remembered
         for move in range(MAX_MOVES):
-            frame = self._frame(population.z)
-            if (
-                self.surrogate
-                and np.std(population.log_target - self.surrogate.value_and_grad(population.z)[0]) > 1
-            ):
-                self.surrogate = None
-            hamiltonian = self.leapfrog_step > 1e-3 and (self.surrogate or self.differentiable())
-            if hamiltonian:
-                population = self._accept(population, *self._hamiltonian(population, beta, frame))
-                if not self.surrogate:
-                    self.leapfrog_step = min(self.leapfrog_step * np.exp(1.5 * (self.acceptance - 0.75)), 1.5)
-                elif self.acceptance < 0.4:
-                    self.surrogate = None
-            for _ in range(0 if hamiltonian else 10):
-                population = self._accept(population, *self._crank_nicolson(population, beta, frame))
-                self.angle = min(self.angle * np.exp(self.acceptance - 0.3), np.pi / 2)
+            population = self.move_locally(population, beta)
             if (remembered := _memory(start, population)) < memory and move > 0:
                 break
         return population, remembered
 
-    def _at(self, z: np.ndarray, log_target: np.ndarray | None = None) -> Population:
+    def move_locally(self, population: Population, beta: float) -> Population:
+        frame = self._frame(population.z)
+        if (
+            self.surrogate
+            and np.std(population.log_target - self.surrogate.value_and_grad(population.z)[0]) > 1
+        ):
+            self.surrogate = None
+        if self.surrogate:
+            population = self._accept(population, *self._hamiltonian(population, beta, frame))
+            self.surrogate = self.surrogate if self.acceptance > 0.4 else None
+        elif self.leapfrog_step > 1e-3 and self.differentiable():
+            population = self._accept(population, *self._hamiltonian(population, beta, frame))
+            self.leapfrog_step = min(self.leapfrog_step * np.exp(1.5 * (self.acceptance - 0.75)), 1.5)
+        else:
+            for _ in range(10):
+                population = self._accept(population, *self._crank_nicolson(population, beta, frame))
+                self.angle = min(self.angle * np.exp(self.acceptance - 0.3), np.pi / 2)
+        return population
+
+    def at(self, z: np.ndarray, log_target: np.ndarray | None = None) -> Population:
         log_target = self.target.log_density(z) if log_target is None else log_target
         return Population(z, log_target, self.proposal.log_prob(z))
 
@@ -99,7 +100,7 @@ class Mover:
         )
 
     def _independent(self, current: Population, beta: float) -> tuple[Population, np.ndarray]:
-        proposed = self.draw(len(current.z))
+        proposed = Population(*self.proposal.weigh(self.target, self.rng, len(current.z))[:3])
         return proposed, beta * (proposed.log_ratio - current.log_ratio)
 
     def _frame(self, z: np.ndarray) -> Gaussian:
@@ -122,7 +123,7 @@ class Mover:
         u = frame.inv(current.z)
         angle = self.angle * self._jitter(len(u))
         rotated = np.cos(angle) * u + np.sin(angle) * self.rng.standard_normal(u.shape)
-        proposed = self._at(frame(rotated))
+        proposed = self.at(frame(rotated))
         return proposed, proposed.tempered(beta) - current.tempered(beta) + _energy(rotated) - _energy(u)
 
     def _hamiltonian(
@@ -145,7 +146,7 @@ class Mover:
                 z = z + step * frame.stretch(momentum)
                 value, push = force(z)
                 momentum = momentum + step / 2 * push
-            proposed = self._at(z, None if self.surrogate else value)
+            proposed = self.at(z, None if self.surrogate else value)
             gain = (
                 proposed.tempered(beta) - current.tempered(beta) + _energy(first_momentum) - _energy(momentum)
             )

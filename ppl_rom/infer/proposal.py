@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.diagnostics.weights import normalise
+from ppl_rom.diagnostics import weights
+from ppl_rom.results import layout
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.laplace import LaplaceFit
+from ppl_rom.transport.quality import HostDensity
 
 DEFENCE_SHARE = 0.05
 _DEGREES = 3
@@ -56,6 +58,34 @@ class HeavyTails(NamedTuple):
         return -x * (_DEGREES + self.dim) / (_DEGREES + np.vecdot(x, x)[:, None])
 
 
+class Weighed(NamedTuple):
+    """Independent draws from a proposal."""
+
+    z: np.ndarray  # (N, dim)
+    log_target: np.ndarray
+    log_proposal: np.ndarray
+    fit_log_weights: np.ndarray  # of the feasible draws from the fits, as if there were no defence
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        return self.log_target - self.log_proposal
+
+    def summary(self) -> dict[str, float]:
+        """The figures by which a proposal is judged, under their names in ``sample_stats``."""
+        return {
+            layout.WEIGHT_ESS: float(weights.weight_ess(self.log_weights)),
+            layout.PARETO_K: weights.pareto_k(self.log_weights),
+            layout.VARIANCE_DIAGNOSTIC: weights.variance_diagnostic(self.fit_log_weights),
+        }
+
+    def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Points drawn by weight, but with the weights flattened until they are distinct enough to compare."""
+        log_weights = self.log_weights
+        while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
+            log_weights = log_weights / 2
+        return self.z[rng.permutation(weights.resample(rng, log_weights, count))]
+
+
 class Proposal(NamedTuple):
     gaussians: list[Gaussian]  # the main mode's first
     defence: Prior | HeavyTails
@@ -66,7 +96,7 @@ class Proposal(NamedTuple):
         """Modes share by their Laplace evidence, flattened since that can be far out for a skewed mode."""
         if not fits:
             return cls([], defence, np.ones(1))
-        shares = 0.8 * normalise([fit.log_evidence for fit in fits]) + 0.2 / len(fits)
+        shares = 0.8 * weights.normalise([fit.log_evidence for fit in fits]) + 0.2 / len(fits)
         shares = np.append(shares * (1 - DEFENCE_SHARE), DEFENCE_SHARE)
         return cls([fit.gaussian for fit in fits], defence, shares)
 
@@ -76,6 +106,18 @@ class Proposal(NamedTuple):
         return cls.mix([LaplaceFit(Gaussian.standard(np.zeros(dim)), 0.0)], HeavyTails(dim))
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self._sample(rng, count)[0]
+
+    def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> "Weighed":
+        z, wide = self._sample(rng, count)
+        with np.errstate(all="ignore"):  # the defence reaches far
+            log_target, parts = target.log_density(z), self._log_parts(z)
+            log_target = np.where(np.isfinite(log_target), log_target, -np.inf)
+            fitted = np.logaddexp.reduce(parts[:-1], initial=-np.inf) if self.gaussians else parts[0]
+            own = (log_target - fitted)[np.isfinite(log_target) & ~(wide & bool(self.gaussians))]
+        return Weighed(z, log_target, np.logaddexp.reduce(parts), own)
+
+    def _sample(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         chosen = rng.choice(len(self.shares), count, p=self.shares)
         z = rng.standard_normal((count, self.defence.dim))
         for index, gaussian in enumerate(self.gaussians):
@@ -83,12 +125,13 @@ class Proposal(NamedTuple):
                 z[chosen == index] = gaussian(z[chosen == index])
         wide = chosen == len(self.gaussians)
         z[wide] = self.defence.widen(rng, z[wide])
-        return z
+        return z, wide
 
     def sample_one(self, key: jax.Array) -> jax.Array:
         """One draw in JAX, where the defence is `HeavyTails`. All its noise is one array, to compile faster."""
-        noise, radial, choice = jnp.split(
-            jax.random.normal(key, (self.defence.dim + _DEGREES + 1,)), [-_DEGREES - 1, -1]
+        noise, radial, (choice,) = jnp.split(
+            jax.random.normal(key, (self.defence.dim + _DEGREES + 1,)),
+            [self.defence.dim, self.defence.dim + _DEGREES],
         )
         options = [gaussian(noise) for gaussian in self.gaussians] + [noise / jnp.sqrt(jnp.mean(radial**2))]
         return jnp.stack(options)[jnp.sum(jax.scipy.special.ndtr(choice) > jnp.cumsum(self.shares[:-1]))]
@@ -99,7 +142,7 @@ class Proposal(NamedTuple):
     def score(self, z: np.ndarray) -> np.ndarray:
         """The gradient of `log_prob`."""
         scores = [gaussian.stretch(gaussian.mean - z, -2) for gaussian in self.gaussians]
-        shares = normalise(np.transpose(self._log_parts(z)))
+        shares = weights.normalise(np.transpose(self._log_parts(z)))
         return np.einsum("nk,knd->nd", shares, [*scores, self.defence.score(z)])
 
     def _log_parts(self, z: Any) -> list[Any]:

@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.diagnostics import weights
 from ppl_rom.infer.job import Job
 from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.moves import Mover
 from ppl_rom.infer.proposal import HeavyTails, Proposal
 from ppl_rom.program.flat import Compiled
-from ppl_rom.transport import Gaussian, GaussianMap, Map, PullBack, fit_map, laplace_fits
+from ppl_rom.transport import Gaussian, GaussianMap, Map, PullBack, fit_map, laplace_fits, log_weights
 from ppl_rom.transport.laplace import LaplaceFit
 from ppl_rom.transport.quality import HostDensity
 
 Outputs = Callable[[jax.Array, tuple[Any, Any]], dict[str, Any]]
 
 _TOLERANCE = 0.05  # of the variance diagnostic: about 80% of independent proposals are accepted
+_EXACT = 1e-4
+_MISSED = 0.0025  # the share of the posterior that a map may all but miss
 _POOR = 0.5  # a diagnostic at which other coordinates are worth a try
 
 
@@ -38,6 +42,7 @@ class PulledBack:
     args: tuple[Any, Any]  # the experiment's `data`, and a pytree of all else: constants and the fitted map
     proposal: Proposal  # for x
     differentiable: bool = True
+    covers: bool = True  # False if the posterior is known to have mass that the proposal misses
     locate: Callable[[Any, Any], jax.Array] | None = None  # (latents' values, args) -> x, in JAX
 
 
@@ -61,13 +66,16 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
     program, data, target = job.experiment.program, job.experiment.data, job.experiment.target
     start = modes[0].gaussian if modes else Gaussian.standard(np.zeros(program.dim))
     transport: Map = GaussianMap(start)
-    diagnostic, proposal = 0.0, Proposal.standard(program.dim)
+    diagnostic, covers, proposal = 0.0, True, Proposal.standard(program.dim)
     if len(modes) > 1:
         centres = np.array([start.inv(mode.gaussian.mean) for mode in modes])
         proposal = Proposal.mix(laplace_fits(PullBack(target, transport), centres), HeavyTails(program.dim))
     elif target.differentiable:
         fit = fit_map(target, start, seed=job.rng, tolerance=_TOLERANCE, max_evaluations=max_evaluations)
-        transport, diagnostic = fit.map, fit.diagnostic + fit.outside
+        diagnostic = fit.diagnostic + fit.outside
+        covers = diagnostic < _EXACT or _missed_mass(job, start, fit.map) < _MISSED
+        if covers:
+            transport = fit.map
 
     def locate(values: Any, args: Any) -> jax.Array:
         return args[1][1].inv(program.traceable_locate(jnp.zeros((1, program.dim)), values, args[0])[0])
@@ -79,9 +87,31 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
         args=(data, (program.constants, transport)),
         proposal=proposal,
         differentiable=target.differentiable,
+        covers=covers,
         locate=locate,
     )
     return pulled, diagnostic
+
+
+def _missed_mass(job: Job, gaussian: Gaussian, transport: Map) -> float:
+    """The share of the posterior where the map has under a fiftieth of its density, as far as short chains find.
+
+    A fit by KL can squeeze a hard tail out to infinity, where no draw through the map, however wide, shows it.
+    So the map's draws take a few Hamiltonian moves that don't use the map, and are weighed where they end.
+    """
+    target = job.experiment.target
+    x = job.rng.standard_normal((int(np.clip(2**18 // target.dim, 64, 1024)), target.dim))
+    drawn = log_weights(transport, target, x)
+    if not np.isfinite(drawn).any():
+        return 1.0
+    mover = Mover(
+        target, Proposal.mix([LaplaceFit(gaussian, 0.0)], HeavyTails(target.dim)), job.rng, lambda: True
+    )
+    population = mover.at(transport(x[weights.resample(job.rng, drawn, len(x))]))
+    for _ in range(3):
+        population = mover.move_locally(population, beta=1.0)
+    excess = population.log_target - transport.log_prob(population.z) - weights.log_mean_weight(drawn)
+    return float(np.mean(~(excess < np.log(50))))
 
 
 def _through_map(compiled: Compiled) -> Outputs:

@@ -60,12 +60,12 @@ def _stoppable(experiment: Experiment) -> Program | None:
 def sample_sis(job: Job, first_data: Target) -> Draws:
     settings = job.settings
     proposal = Proposal.mix(find_modes(job, first_data), Prior(job.experiment.program.normal_coordinates))
-    z = proposal.sample(job.rng, settings.particles)
-    log_weights = job.experiment.target.log_density(z) - proposal.log_prob(z)
+    weighed = proposal.weigh(job.experiment.target, job.rng, settings.particles)
+    z, log_weights = weighed.z, weighed.log_weights
     if not np.isfinite(log_weights).any():
         raise zero_density_error(job.experiment, z)
     job.advance(1)
-    stats = weights.summarise(log_weights) | importance_evidence(log_weights)
+    stats = weighed.summary() | importance_evidence(log_weights)
     ess = stats[layout.ESS] = stats[layout.WEIGHT_ESS]
     doubts = [f"the weights collapsed onto {ess:.1f} particles; try method='smc'"] * (ess < LEAST_ESS)
     chosen = weights.resample(job.rng, log_weights, settings.chains * settings.draws)

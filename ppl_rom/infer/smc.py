@@ -10,7 +10,7 @@ from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.modes import find_modes
 from ppl_rom.infer.moves import Mover, Population
-from ppl_rom.infer.proposal import Prior, Proposal
+from ppl_rom.infer.proposal import Prior, Proposal, Weighed
 from ppl_rom.infer.pulled_back import pull_back
 from ppl_rom.infer.surrogate import Surrogate
 from ppl_rom.results import layout
@@ -22,35 +22,33 @@ _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
 
 
-def _start(job: Job) -> tuple[Mover, Population, Any]:
+def _start(job: Job) -> tuple[Mover, Weighed, Any]:
     """The Gaussian fits mixed with the prior; or, where one such fit is poor, a nonlinear map from it."""
     target, program, count = job.experiment.target, job.experiment.program, job.settings.particles
     modes = find_modes(job, target)
     proposal = Proposal.mix(modes, Prior(program.normal_coordinates))
+    weighed = proposal.weigh(target, job.rng, count)
+    if not np.isfinite(weighed.log_target).any():
+        raise zero_density_error(job.experiment, weighed.z)
+    poor = weights.weight_ess(weighed.log_weights) < _POOR_SHARE * count
+    if poor and len(modes) == 1 and target.differentiable:
+        pulled, _ = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
+        if pulled.covers:
+            mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: True)
+            return mover, pulled.proposal.weigh(pulled.host, job.rng, count), pulled.sites
     mover = Mover(target, proposal, job.rng, lambda: target.differentiable)
     if len(modes) == 1 and program.uniform_coordinates.any() and np.abs(modes[0].gaussian.mean).max() < 8:
         mover.surrogate = Surrogate(modes[0].gaussian, program.uniform_coordinates)
-    population = mover.draw(count)
-    if not np.isfinite(population.log_target).any():
-        raise zero_density_error(job.experiment, population.z)
-    if (
-        len(modes) == 1
-        and weights.weight_ess(population.log_ratio) < _POOR_SHARE * count
-        and target.differentiable
-    ):
-        pulled, _ = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
-        mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: True)
-        return mover, mover.draw(count), pulled.sites
-    return mover, population, None
+    return mover, weighed, None
 
 
 def sample_smc(job: Job) -> Draws:
     settings, count = job.settings, job.settings.particles
-    mover, population, sites = _start(job)
+    mover, weighed, sites = _start(job)
     job.advance(0.3)
-    first_ratio = population.log_ratio
+    population = Population(weighed.z, weighed.log_target, weighed.log_proposal)
     # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.
-    local = not weights.well_covered(first_ratio)
+    local = not weights.well_covered(weighed.log_weights, 0.5)
     beta, log_evidence, variance, stages, worst_memory = 0.0, 0.0, 0.0, 0, 0.0
     origins = np.arange(count)
     while beta < 1:
@@ -79,7 +77,7 @@ def sample_smc(job: Job) -> Draws:
         layout.ESS: worst_ess(z, settings.chains),
         layout.ACCEPTANCE: mover.acceptance,
         layout.STAGES: stages,
-        **weights.summarise(first_ratio),
+        **weighed.summary(),
     }
     doubts = [f"SMC's moves left a correlation of {worst_memory:.2f}; try method='nuts'"] * (
         worst_memory > 0.7

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from ppl_rom.infer.chains import run_chains
 from ppl_rom.infer.evidence import bridge_evidence, importance_evidence
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job, thread_map
+from ppl_rom.infer.proposal import Weighed
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import transition
 from ppl_rom.results import layout
-from ppl_rom.transport.gaussian import standard_normal_log_density
 
 logger = logging.getLogger("ppl_rom")
 
@@ -24,55 +23,22 @@ _BATCH_ELEMENTS = 2**20  # proposals are drawn and weighed in batches of about t
 _PCN_THINNING = 10
 
 
-class Weighed(NamedTuple):
-    """Independent draws from the proposal."""
-
-    x: np.ndarray  # (N, dim)
-    log_weights: np.ndarray  # log density - log proposal
-    map_log_weights: np.ndarray  # log density - log N(0, I), for the draws that the defence didn't widen
-
-    def summary(self) -> dict[str, float]:
-        """The diagnostic is the map's own; the other figures are those of the whole proposal."""
-        diagnostic = weights.variance_diagnostic(self.map_log_weights)
-        return weights.summarise(self.log_weights) | {layout.VARIANCE_DIAGNOSTIC: diagnostic}
-
-    def evidence(self) -> dict[str, float]:
-        return importance_evidence(self.log_weights)
-
-    def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Points drawn by weight, but with the weights flattened until they are distinct enough to compare."""
-        log_weights = self.log_weights
-        while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
-            log_weights = log_weights / 2
-        return self.x[rng.permutation(weights.resample(rng, log_weights, count))]
-
-
 def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
     dim = pulled.host.dim
-    x, log_weights, map_log_weights = (
-        np.empty((count, dim), job.experiment.program.dtype),
-        *np.empty((2, count)),
-    )
-    size = max(_BATCH_ELEMENTS // dim, 32)
+    x, size = np.empty((count, dim), job.experiment.program.dtype), max(_BATCH_ELEMENTS // dim, 32)
 
-    def weigh(task: tuple[int, np.random.Generator]) -> None:
-        rows = slice(task[0], min(task[0] + size, count))
-        x[rows] = batch = pulled.proposal.sample(task[1], rows.stop - rows.start)
-        with np.errstate(all="ignore"):  # the defence reaches far
-            log_density = np.nan_to_num(
-                pulled.host.log_density(batch), nan=-np.inf, posinf=-np.inf, neginf=-np.inf
-            )
-            log_proposal, log_reference = pulled.proposal.log_prob(batch), standard_normal_log_density(batch)
-        log_weights[rows] = log_density - log_proposal
-        typical = log_reference + np.log(pulled.proposal.shares[0]) > log_proposal - np.log(2)
-        map_log_weights[rows] = np.where(typical, log_density - log_reference, np.nan)
+    def weigh(task: tuple[int, np.random.Generator]) -> list[np.ndarray]:
+        rows = x[task[0] : task[0] + size]
+        rows[:], *figures = pulled.proposal.weigh(pulled.host, task[1], len(rows))
         job.advance(0)
+        return figures
 
     starts = range(0, count, size)
-    thread_map(weigh, zip(starts, job.rng.spawn(len(starts)), strict=True))
-    if not np.isfinite(log_weights).any():
+    batches = thread_map(weigh, zip(starts, job.rng.spawn(len(starts)), strict=True))
+    weighed = Weighed(x, *map(np.concatenate, zip(*batches, strict=True)))
+    if not np.isfinite(weighed.log_target).any():
         raise zero_density_error(job.experiment, job.rng.standard_normal((16, job.experiment.program.dim)))
-    return Weighed(x, log_weights, map_log_weights[np.isfinite(map_log_weights)])
+    return weighed
 
 
 def pilot_size(dim: int) -> int:
@@ -86,7 +52,7 @@ def choose_move(pulled: PulledBack, pilot: Weighed) -> str:
     """
     move = (
         "independent"
-        if weights.well_covered(pilot.log_weights)
+        if pulled.covers and weights.well_covered(pilot.log_weights, 0.7)
         else "nuts"
         if pulled.differentiable
         else "pcn"
@@ -102,12 +68,12 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
     starts = weighed.starts(job.rng, chains)
     if move == "independent":
         # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
-        first = np.linspace(0, len(weighed.x), chains + 1).astype(int)
+        first = np.linspace(0, len(weighed.z), chains + 1).astype(int)
         picks = [
             low + weights.resample(job.rng, weighed.log_weights[low:high], 1)[0]
             for low, high in pairwise(first)
         ]
-        held, weighed = (weighed.x[picks], weighed.log_weights[picks]), weigh_proposals(job, pulled, total)
+        held, weighed = (weighed.z[picks], weighed.log_weights[picks]), weigh_proposals(job, pulled, total)
         if total > first[-1]:  # more proposals can show a tail that the pilot didn't
             move = choose_move(pulled, weighed)
     if move == "independent":
@@ -125,7 +91,7 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
 
 def _independence_chains(job: Job, weighed: Weighed, starts: np.ndarray, start_weights: np.ndarray) -> Draws:
     """Metropolis's rule, applied to proposals that were evaluated in batches. Overwrites the refused ones."""
-    x, length, refused = weighed.x, job.settings.draws, 0
+    x, length, refused = weighed.z, job.settings.draws, 0
     # Proposal i is accepted if the current log weight is below its bar.
     bars = (weighed.log_weights + job.rng.standard_exponential(len(x))).tolist()
     log_weights, source = weighed.log_weights.tolist(), list(range(len(x)))
@@ -140,7 +106,7 @@ def _independence_chains(job: Job, weighed: Weighed, starts: np.ndarray, start_w
                     x[index] = starts[chain]
     repeats = np.flatnonzero(np.asarray(source) != np.arange(len(x)))
     x[repeats] = x[np.asarray(source)[repeats]]
-    stats = weighed.evidence() | {
+    stats = importance_evidence(weighed.log_weights) | {
         layout.ESS: worst_ess(x, job.settings.chains),
         layout.ACCEPTANCE: 1 - refused / len(x),
     }

@@ -24,7 +24,9 @@ class Graph:
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
         """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
         closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)  # never cached
-        return cls(closed.jaxpr, list(closed.consts), jax.tree.structure(args), jax.tree.structure(shapes))
+        # While its own view of a NumPy constant lives, JAX reuses it, even after a change of precision.
+        constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
+        return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))
 
     def __call__(self, *args: Any, constants: list[Any] | None = None) -> Any:
         """Evaluate, under any JAX transformation. Passing `constants` keeps them out of compiled code."""

@@ -61,13 +61,18 @@ def make_labels(
     }
     site_dims, site_attrs = {}, {}
     for site in sites:
-        template = arguments[observed[site.name]] if site.name in observed else templates.get(site.name)
+        template = (
+            arguments[observed[site.name]]
+            if site.name in observed
+            else (dict(templates) | arguments).get(site.name)
+        )
         template = None if template is None else renamed(template)
         given = [dims[site.name]] if isinstance(dims.get(site.name), str) else dims.get(site.name)
         names = [renames.get(str(dim), str(dim)) for dim in given] if given is not None else None
         # Outside a scan only a site's length suggests time, so parameters and what precedes the scan are left out.
         timed = site.in_scan or (site.kind != "latent" and (site.after_scan or not has_scan))
-        names = None if site.name in observed else names
+        if site.name in observed or (site.name in arguments and site.kind == "observed"):
+            names = None  # they describe the argument, which a site of its name may have reshaped
         site_dims[site.name] = _site_dims(site, times if timed else {}, names, template)
         described = {**(template.attrs if template is not None else {}), **attrs.get(site.name, {})}
         site_attrs[site.name] = storable(described) | _own_attrs(site, site_dims[site.name])
@@ -144,7 +149,7 @@ def variable_name(site: str) -> str:
 
 
 def _own_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
-    attrs = {layout.TIME_DIM: dim for dim in dims if dim in (TIME, PATH_TIME)}
+    attrs = dict(zip([layout.TIME_DIM], [dim for dim in dims if dim in (TIME, PATH_TIME)], strict=False))
     if site.kind == "latent":
         attrs[layout.ROLE] = layout.STEP_LATENT if site.in_scan else layout.PARAMETER
     elif site.kind == "deterministic":
