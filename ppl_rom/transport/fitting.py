@@ -17,9 +17,9 @@ from ppl_rom.transport.target import Target
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
 
-MAX_TRIANGULAR = 128  # the most variables for a first layer on all of them
-MAX_RANK = 64  # the most directions of a lazy layer
+MAX_RANK = 128  # the most variables or directions that one automatic layer acts on
 _LOWEST = -1e50  # log density
+_WIDE_LAYER = 16
 _PROBES = 256  # gradients for the matrix H
 _LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
 _FAIR = 0.25  # if a layer's first round gets the diagnostic below this, no other axes are tried
@@ -64,13 +64,21 @@ class _Search:
         self.target, self.rng, self.tolerance = target, rng, tolerance
         self.max_order, self.max_evaluations = max_order, max_evaluations
         self.check = _check_points(target.dim, rng)
+        self.surcharge = 0.0  # the work on wide layers, in evaluations
 
     @property
     def exhausted(self) -> bool:
-        return self.target.count >= self.max_evaluations
+        return self.target.count + self.surcharge >= self.max_evaluations
 
     def assess(self, transport: Map) -> Quality:
         return Quality.of(log_weights(transport, self.target, self.check))
+
+    def _rounds(self, section: HostDensity) -> Iterator[TriangularMap]:
+        before = self.target.count
+        for grown in grow(section, self.rng, self.tolerance, self.max_order):
+            self.surcharge += (self.target.count - before) * max(section.dim / _WIDE_LAYER - 1, 0)
+            yield grown
+            before = self.target.count
 
     def add_layer(self, base: Map) -> tuple[Map, Quality]:
         """Give each set of axes one round, until one does fairly well. Then grow the best of them."""
@@ -81,7 +89,7 @@ class _Search:
 
         entries = []
         for basis, section in _frames(PullBack(self.target, base), self.rng, self.tolerance):
-            rounds = grow(section, self.rng, self.tolerance, self.max_order)
+            rounds = self._rounds(section)
             first = next(rounds)
             whole, quality = layered(basis, first)
             entries.append((quality, whole, basis, first, rounds))
@@ -114,7 +122,8 @@ def fit_map(
     Args:
         start: by default, the Laplace fit at the mode above the origin.
         tolerance: growth stops once the variance diagnostic is below this.
-        max_evaluations: no round of growth starts after this many evaluations of the target.
+        max_evaluations: no round of growth starts after this many evaluations of the target. In a
+            layer of r > 16 directions, where the map's own algebra is the cost, each counts r / 16 times.
     """
     if not tolerance > 0 or max_order < 1:
         raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
@@ -179,7 +188,7 @@ def _gaussian_map(target: Target, start: Gaussian | None) -> Map:
     start = start or _laplace(target)
     if start.dim != target.dim:
         raise ValueError(f"start has {start.dim} dimensions, and the target {target.dim}")
-    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_TRIANGULAR else GaussianMap(start)
+    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_RANK else GaussianMap(start)
 
 
 def _frames(

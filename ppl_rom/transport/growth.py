@@ -13,6 +13,7 @@ from ppl_rom.transport.triangular import RADIUS, TriangularMap
 MAX_NEW_TERMS = 300  # beyond a shift and a scale for each variable
 _BATCH = 512  # training sets are multiples of this
 _POINTS_PER_TERM = 8
+_WIDE_SHARE, _WIDE_SCALE = 0.3, 2.5
 _CHECK_POINTS = 1024
 _MAX_ROUNDS = 12
 _MAX_STEPS = 30  # in a round
@@ -28,19 +29,17 @@ def grow(
     without progress, the training points are doubled and weaker evidence admits a term.
     """
     check = rng.standard_normal((_CHECK_POINTS, target.dim))
-    x = rng.standard_normal((_BATCH, target.dim))
+    x = _wide_draws(_BATCH, target.dim, rng)
     best = current = TriangularMap(Terms.diagonal(target.dim))
-    trial = Trial(current, target, Points.equal(x))
+    trial = Trial(current, target, _weighted(x))
     quality = Quality(np.inf, 1, -np.inf)
     stalls, stalled = 0, False
     for order in range(2, 2 + _MAX_ROUNDS):
         new = _promising_terms(trial, min(order, max_order), tolerance, lenient=stalls > 0)
         terms = Terms(target.dim, [*current.terms.terms, *new])
         count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
-        x = np.vstack([x, rng.standard_normal((count - len(x), target.dim))])
-        trial = minimise(
-            Trial(current.with_terms(terms), target, Points.equal(x)), tolerance, _MAX_STEPS, 0.01
-        )
+        x = np.vstack([x, _wide_draws(count - len(x), target.dim, rng)])
+        trial = minimise(Trial(current.with_terms(terms), target, _weighted(x)), tolerance, _MAX_STEPS, 0.01)
         current = _pruned(trial, tolerance)
         reached = Quality.of(log_weights(current, target, check))
         stalled = not reached.beats(quality, _PROGRESS)
@@ -50,6 +49,21 @@ def grow(
         yield best
         if quality.diagnostic < tolerance or stalls == 2:
             return
+
+
+def _wide_draws(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    """Reference draws, some with one coordinate stretched, so that the fit sees every variable's tails."""
+    x = rng.standard_normal((count, dim))
+    rows = np.arange(round(_WIDE_SHARE * count))
+    x[rows, (rows + rng.integers(dim)) % dim] *= _WIDE_SCALE
+    return x
+
+
+def _weighted(x: np.ndarray) -> Points:
+    """`_wide_draws` with their importance weights."""
+    ratios = np.exp(x**2 * (1 - _WIDE_SCALE**-2) / 2).mean(axis=1) / _WIDE_SCALE
+    weights = 1 / (1 - _WIDE_SHARE + _WIDE_SHARE * ratios)
+    return Points(x, weights / weights.sum())
 
 
 def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) -> list[Term]:
@@ -70,7 +84,7 @@ def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) 
             parents[k][variables] = None
 
     gains: dict[Term, float] = {}
-    for k, residual in enumerate(trial.residuals().T):
+    for k, residual in enumerate(_tamed_residuals(trial).T):
         # On the squared z-score: about the largest of as many nulls, or just beyond a typical one.
         threshold = 3 if lenient else 1.5 * np.log(terms.dim * len(parents[k]) * (k + 1))
         for variables, mean in _projections(residual, table, list(parents[k]), k, terms.dim, threshold):
@@ -79,6 +93,15 @@ def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) 
     ranked = sorted((term for term in gains if term not in present), key=lambda term: -gains[term])
     room = min(max(2 * terms.dim if lenient else len(terms), 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
     return [term for term in ranked[:room] if gains[term] > tolerance / (10 * len(terms))]
+
+
+def _tamed_residuals(trial: Trial) -> np.ndarray:
+    """∇ℓ ``(N, dim)``, centred and weighted. It is clipped, since one wild point would hide every signal."""
+    residuals = trial.residuals()
+    residuals -= trial.weights @ residuals
+    cap = 4 * np.median(np.abs(residuals), axis=0)
+    residuals = residuals.clip(-cap, cap)
+    return (residuals - trial.weights @ residuals) * (len(residuals) * trial.weights[:, None])
 
 
 def _projections(
@@ -91,7 +114,6 @@ def _projections(
 ) -> list[tuple[tuple[int, ...], float]]:
     """(β, E[residual ψ_β]) wherever that mean is clearly not zero, for β = a parent and one of x₀, …, xₖ."""
     count = len(residual)
-    residual = residual - residual.mean()
     repeats = [(row, j) for row, parent in enumerate(parents) for j in set(parent)]
     listed = [*parents, *((*parents[row], j) for row, j in repeats)]
     weighted = residual * products(table, padded([table_rows(variables, dim) for variables in listed]))

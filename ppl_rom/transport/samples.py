@@ -12,8 +12,8 @@ from ppl_rom.diagnostics.weights import normalise, weight_ess
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import AffineMap, ComposedMap, InverseMap, Map
 from ppl_rom.transport.points import Points
-from ppl_rom.transport.terms import Term, Terms
-from ppl_rom.transport.triangular import Linearisation, TriangularMap
+from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
+from ppl_rom.transport.triangular import RADIUS, Linearisation, TriangularMap
 
 MAX_GROWN_DIM = 32  # there are dim³/6 candidates of order 2
 _FOLDS = 5
@@ -88,26 +88,22 @@ def _log_score(standardiser: TriangularMap, points: Points) -> float:
     return float(points.weights @ standardiser.pull_back(standard_normal_log_density)(points.x))
 
 
-def _scores(standardiser: TriangularMap, points: Points) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's log density ``(N,)``, and its derivatives by the coefficients ``(terms, N)``."""
-    local = Linearisation(standardiser, points.x)
-    return standard_normal_log_density(local.z) + local.log_det, local.coefficient_gradient(-local.z)
-
-
 def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
     """L-BFGS, in units of each coefficient's Fisher information."""
     from scipy.optimize import minimize  # slow to import
 
-    units = (_scores(start, points)[1] ** 2 @ points.weights + 1e-12) ** -0.5
+    local = Linearisation(start, points.x)
+    units = (local.coefficient_gradient(-local.z) ** 2 @ points.weights + 1e-12) ** -0.5
 
     def moved(step: np.ndarray) -> TriangularMap:
         return TriangularMap(start.terms, start.coefficients + units * step)
 
     def loss(step: np.ndarray) -> tuple[float, np.ndarray]:
-        values, scores = _scores(moved(step), points)
-        return -values @ points.weights, -units * (scores @ points.weights)
+        local = Linearisation(moved(step), points.x)
+        values = standard_normal_log_density(local.z) + local.log_det
+        return -values @ points.weights, -units * local.mean_coefficient_gradient(-local.z, points.weights)
 
-    options = {"maxiter": 500, "maxcor": 30, "gtol": 1e-4}
+    options = {"maxiter": 500, "maxcor": 30, "gtol": 5e-4}
     return moved(minimize(loss, np.zeros_like(units), jac=True, method="L-BFGS-B", options=options).x)
 
 
@@ -119,7 +115,7 @@ def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
         if new := _significant_terms(current, training, min(order, max_order)):
             current = _maximise(current.with_terms(Terms(dim, [*current.terms.terms, *new])), training)
         if _log_score(current, check) > _log_score(best, check):
-            best = current
+            best, stalls = current, 0
         elif (stalls := stalls + 1) == 2:
             break
     return best
@@ -127,24 +123,32 @@ def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
 
 def _significant_terms(standardiser: TriangularMap, points: Points, order: int) -> list[Term]:
     """For each component, the best one or two absent terms, if Rao's score test finds them clearly needed."""
-    terms, root = standardiser.terms, np.sqrt(points.weights)
-    present_scores = _scores(standardiser, points)[1]
+    dim, root = standardiser.dim, np.sqrt(points.weights)
+    # One idle term of full order makes room for every part of h.
+    local = Linearisation(
+        standardiser.with_terms(Terms(dim, [*standardiser.terms.terms, (0, (0,) * order)])), points.x
+    )
+    by_part, table = local.part_gradient(-local.z) * root, hermite_table(points.x.T, order, RADIUS)
+
+    def scores(k: int, listed: list[tuple[int, ...]]) -> np.ndarray:
+        factors = padded([table_rows([j for j in used if j < k], dim) for used in listed])
+        return by_part[[used.count(k) for used in listed], k] * products(table, factors)
+
     found = []
-    for k in range(terms.dim):
-        present = [used for component, used in terms.terms if component == k]
-        parents = {*present, *((j, j) for j in range(k + 1))}
-        children = {tuple(sorted((*used, j))) for used in parents if len(used) < order for j in range(k + 1)}
-        candidates = [(k, used) for used in sorted(children.difference(present))]
-        span = np.linalg.qr((present_scores[terms.component == k] * root).T)[0]
+    for k in range(dim):
+        present = [used for component, used in standardiser.terms.terms if component == k]
+        # Two degrees at once, since a symmetric density has no use for the degree between.
+        grown = [(*used, j) for used in present for j in range(k + 1)]
+        grown += [(*used, j, j) for used in present for j in {*used, k}] + [(j, j, k) for j in range(k)]
+        candidates = sorted({tuple(sorted(used)) for used in grown if len(used) <= order}.difference(present))
+        span = np.linalg.qr(scores(k, present).T)[0]
         statistics = []
         for start in range(0, len(candidates), _CANDIDATE_BLOCK):
-            block = candidates[start : start + _CANDIDATE_BLOCK]
-            own = [*Terms.diagonal(terms.dim).terms, *((k, used) for used in present), *block]
-            scores = _scores(standardiser.with_terms(Terms(terms.dim, own)), points)[1][-len(block) :] * root
-            novel = (scores - scores @ span @ span.T) * root
-            statistics += (novel.sum(axis=1) ** 2 / ((novel**2).sum(axis=1) + 1e-300)).tolist()
+            novel = scores(k, candidates[start : start + _CANDIDATE_BLOCK])
+            novel -= novel @ span @ span.T
+            statistics += ((novel @ root) ** 2 / (novel**2 @ points.weights + 1e-300)).tolist()
         ranked = sorted(zip(statistics, candidates, strict=True), reverse=True)[:2]
         found += [
-            term for statistic, term in ranked if statistic > 2 * np.log(terms.dim * len(candidates)) + 4
+            (k, used) for statistic, used in ranked if statistic > 2 * np.log(dim * len(candidates)) + 4
         ]
     return found

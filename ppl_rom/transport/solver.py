@@ -59,7 +59,7 @@ class Trial:
 
     def residuals(self) -> np.ndarray:
         """``(N, dim)``: ∇ₓℓ, which is zero if the map is exact."""
-        return (self._local.point_gradient(self._gradient) + self.points.x) * self.inside[:, None]
+        return self._local.point_gradient(self._gradient) + self.points.x
 
     def loss(self, trust: float) -> float:
         return self.divergence - (1 - trust) * self._log_evidence
@@ -89,7 +89,7 @@ class Trial:
         stiffness = (self.weights @ (-self._gradient * slope * self.points.x)).clip(_MIN_STIFFNESS)
         by_log_det = self._local.coefficient_gradient(np.zeros_like(slope))
         by_move = self._local.coefficient_gradient(np.sqrt(stiffness) / slope) - by_log_det
-        scaled = np.hstack([by_move, by_log_det]) * np.tile(np.sqrt(self.weights), 2)
+        scaled = np.hstack([by_move, by_log_det]) * np.tile(np.sqrt(self._all_weights), 2)
         matrix = np.zeros((len(component),) * 2)
         for k in range(self.map.dim):
             own = np.flatnonzero(component == k)

@@ -139,7 +139,7 @@ class Linearisation:
         rise, self.slope = monotone.integral(self._h, self._x)
         self.z, self.log_det = (parts[0] + rise).T, np.log(self.slope).sum(axis=0)
 
-    def _part_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def _power_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of tⁿ in h."""
         g, h, edge = gradient.T, self._h, self._edge
         result = np.zeros((1 + len(h), *g.shape))
@@ -153,13 +153,22 @@ class Linearisation:
                 term *= t
         return result
 
+    def part_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of ψₙ(t) in h."""
+        return np.tensordot(self._terms.to_powers.T, self._power_gradient(gradient), 1)
+
     def coefficient_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """``(terms, N)``: the derivative of L at each point by each coefficient."""
         terms = self._terms
-        by_part = np.tensordot(terms.to_powers.T, self._part_gradient(gradient), 1)
-        result = by_part[terms.part, terms.component]
+        result = self.part_gradient(gradient)[terms.part, terms.component]
         result *= self._features[terms.feature]
         return result
+
+    def mean_coefficient_gradient(self, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """``coefficient_gradient(gradient) @ weights``, without that matrix."""
+        terms = self._terms
+        sums = combine(self.part_gradient(gradient), (self._features * weights).T)
+        return sums[terms.part, terms.component, terms.feature]
 
     def point_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """``(N, dim)``: ∇ₓL."""
@@ -174,7 +183,7 @@ class Linearisation:
         inside = np.abs(x) < RADIUS
         slopes = [sqrt(n + 1) * lower[n] * inside for n in range(terms.table_degree)]
         derivatives = np.concatenate([np.zeros_like(x[:1]), lower[0], *slopes])
-        by_feature = np.tensordot(self._weights, self._part_gradient(gradient), ((0, 1), (0, 1)))
+        by_feature = np.tensordot(self._weights, self._power_gradient(gradient), ((0, 1), (0, 1)))
         for column, rows in enumerate(terms.factors.T):
             others = terms.factors.copy()
             others[:, column] = 0
