@@ -1,6 +1,6 @@
 """A program with one scan as a hidden Markov chain: JAX functions, traced once, that threads may share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -8,23 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers, primitives
-from numpyro.ops.pytree import PytreeTrace
 
-from ppl_rom.program import coordinates
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.markov import NotMarkovError, site_log_prob
-from ppl_rom.program.missing import gaussian_residuals, mask_missing
-from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, scan_call
-from ppl_rom.program.sites import Site
-from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.program.markov import NotMarkovError
+from ppl_rom.program.pieces import Blocks, given_scan, join, reach_scan, run_sites
 from ppl_rom.transport.sequential.chain import Chain, Move
 
-Blocks = dict[str, Any]  # non-centred coordinates, by site name
 Shapes = dict[str, tuple[int, ...]]
 
 _MOVE = ("state", "log_prior", "log_likelihood", "residuals", "values", "observations")
+_CONTEXT = ("closure", "drawing_closure", "xs")
 
 
 class StateSpace:
@@ -82,9 +76,7 @@ class StateSpace:
         self._step_is_squares = not (
             state or any(noise.values()) or np.any(np.logical_and(rows, self._fed_rows))
         )
-        self._parts = {
-            names: self._opening.select(_pick(*names)) for names in (_MOVE, ("closure", "xs"), ("xs",))
-        }
+        self._parts = {names: self._opening.select(_pick(*names)) for names in (_MOVE, _CONTEXT, ("xs",))}
         self.step_fingerprint = self._step.fingerprint()
         key = ("state space", opening.fingerprint(), self.step_fingerprint)
         self.kernels: dict[Any, Any] = program.compiled.kernels.setdefault(key, {})
@@ -103,7 +95,7 @@ class StateSpace:
         and for a step, the leaves that the scan ``"stacks"``.
         """
         blocks = self._blocks(theta)
-        context = self._evaluate(("closure", "xs"), blocks, args)
+        context = self._evaluate(_CONTEXT, blocks, args)
 
         def start(_: jax.Array, noise: jax.Array) -> Move:
             outputs = self._evaluate(_MOVE, blocks | _split(noise, self.initial), args)
@@ -121,7 +113,16 @@ class StateSpace:
                     outputs[part] = jax.tree.map(lambda terms: jnp.where(active, terms, 0), outputs[part])
             return _move(outputs, self._step_is_squares)
 
-        return Chain(start, step, self.length, self.start_dim, self.state_dim, self.noise_dim)
+        def draw_noise(t: Any, state: jax.Array, key: jax.Array) -> jax.Array:
+            key, other = jax.random.split(key)
+            noise = _split(jax.random.normal(key, (self.noise_dim,)), self.noise)
+            if self._drawing:
+                rows = self._rows(t, context["xs"], blocks, noise, args)
+                own, closure = {name: noise[name] for name in self._own_noise}, context["drawing_closure"]
+                noise |= self._drawing(state, own, rows, jax.random.key_data(other), constants=closure)
+            return join(noise.values(), self.dtype)
+
+        return Chain(start, step, draw_noise, self.length, self.start_dim, self.state_dim, self.noise_dim)
 
     def sites_along(
         self, theta: jax.Array, first: jax.Array, noise: jax.Array, last: jax.Array, steps: Any, args: Any
@@ -139,9 +140,25 @@ class StateSpace:
             sites["values"] |= self._closing(blocks, last, steps["stacks"], args[0], constants=args[2])
         return sites
 
-    def inputs(self, args: Any) -> list[jax.Array]:
-        """The leaves of the scan's `xs`, with all coordinates at zero."""
-        return self._evaluate(("xs",), self._blocks(jnp.zeros(self.parameter_dim)), args)["xs"]
+    def inputs(self, theta: jax.Array, args: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+        """The arrays that the step closes over, and the leaves of the scan's `xs` without any fed noise."""
+        context = self._evaluate(_CONTEXT, self._blocks(theta), args)
+        return context["closure"], context["xs"]
+
+    @property
+    def uses_length(self) -> bool:
+        """Whether any site outside the scan may have a time axis."""
+        return bool(self._fed or self._closing)
+
+    def sites_needing_the_past(self) -> set[str]:
+        """The sites outside the scan whose values depend on the first move's noise, or on fed noise."""
+        graphs = [self._opening.select(lambda outputs: outputs["values"]), *filter(None, [self._closing])]
+        return {
+            site
+            for graph in graphs
+            for site in graph.shapes
+            if any(graph.needs(_pick(site))[0][name] for name in self.initial | self._fed)
+        }
 
     def arguments_outside_rows(self) -> list[str]:
         """The data that the program uses in any other way than as rows of the scan's `xs`."""
@@ -186,7 +203,7 @@ class StateSpace:
     def _open(self, program: Program, blocks: Blocks, data: Mapping[str, Any]) -> dict[str, Any]:
         """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
         before = [site for site in self.sites if not site.after_scan]
-        call, outputs = _run_sites(lambda: _reach_scan(lambda: _run(program, data)), blocks, before)
+        call, outputs = run_sites(lambda: reach_scan(lambda: _run(program, data)), blocks, before)
         xs, xs_tree = jax.tree.flatten(call.xs)
         leaves, self._carry_tree = jax.tree.flatten(call.init)
         self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
@@ -195,15 +212,22 @@ class StateSpace:
             raise NotMarkovError("its scan carries something other than numbers")
         returned: list[Any] = []
 
-        def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
-            (carry, stacked), outputs = _run_sites(
-                lambda: call.step(self._carry(state), xs_tree.unflatten(rows)),
-                noise,
-                [site for site in self.sites if site.in_scan],
+        inside = [site for site in self.sites if site.in_scan]
+
+        def run(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
+            return run_sites(
+                lambda: call.step(self._carry(state), xs_tree.unflatten(rows)), noise, inside, key
             )
+
+        def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
+            run(state, noise, rows, key)
+            return noise
+
+        def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
+            (carry, stacked), outputs = run(state, noise, rows)
             returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
             stacks, self._stacked_tree = jax.tree.flatten(stacked)
-            return outputs | {"state": _join(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
+            return outputs | {"state": join(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
 
         rows = [jax.ShapeDtypeStruct(jnp.shape(leaf)[1:], jnp.result_type(leaf)) for leaf in xs]
         inputs = jax.ShapeDtypeStruct((_size(shapes),), self.dtype), self._abstract(self._own_noise), rows
@@ -211,17 +235,26 @@ class StateSpace:
         if returned != dtypes:  # a first carry of 0 that becomes a float
             dtypes[:] = returned
             graph = Graph.trace(step, *inputs)
-        self._step = replace(graph, constants=[])
-        return outputs | {"state": _join(leaves, self.dtype), "closure": graph.constants, "xs": xs}
+        self._step, self._drawing = replace(graph, constants=[]), None
+        outputs |= {
+            "state": join(leaves, self.dtype),
+            "closure": graph.constants,
+            "drawing_closure": [],
+            "xs": xs,
+        }
+        if not all(site.normal for site in inside if site.kind == "latent"):
+            graph = Graph.trace(draw, *inputs, jax.ShapeDtypeStruct((2,), np.uint32))
+            self._drawing, outputs["drawing_closure"] = replace(graph, constants=[]), graph.constants
+        return outputs
 
     def _close(
         self, program: Program, blocks: Blocks, last: jax.Array, stacks: list[jax.Array], data: Any
     ) -> dict[str, Any]:
         """The deterministic sites after the scan, given what it returns."""
-        given = _given_scan(
+        given = given_scan(
             self._carry(last), self._stacked_tree.unflatten(stacks), lambda: _run(program, data)
         )
-        values = _run_sites(given, blocks, [site for site in self.sites if not site.in_scan])[1]["values"]
+        values = run_sites(given, blocks, [site for site in self.sites if not site.in_scan])[1]["values"]
         return {site.name: values[site.name] for site in self.sites if site.after_scan and not site.in_scan}
 
     def _carry(self, state: jax.Array) -> Any:
@@ -239,84 +272,6 @@ def _check_sites(program: Program) -> None:
     weighing = program.sites_of("latent", "observed", "factor")
     if later := [site.name for site in weighing if site.after_scan and not site.in_scan]:
         raise NotMarkovError(f"the sites {later} come after its scan")
-
-
-class _Reached(Exception):
-    pass
-
-
-class _stop(primitives.Messenger):
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if call := scan_call(msg):
-            around = primitives._PYRO_STACK[primitives._PYRO_STACK.index(self) + 1 :]
-            if others := [type(item).__name__ for item in around if not isinstance(item, mask_missing)]:
-                raise NotMarkovError(f"its scan runs under the handlers {others}; move them into the step")
-            if call.reverse:
-                raise NotMarkovError("its scan runs in reverse")
-            raise _Reached(call)
-
-
-class _given_scan(primitives.Messenger):
-    def __init__(self, carry: Any, stacked: Any, fn: Callable[[], Any]) -> None:
-        self.carry, self.stacked = carry, stacked
-        super().__init__(fn)
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if call := scan_call(msg):
-            msg["value"] = (call.length, None, self.carry), (PytreeTrace({}), self.stacked)
-
-
-def _reach_scan(run: Callable[[], Any]) -> ScanCall:
-    try:
-        with _stop():
-            run()
-    except _Reached as reached:
-        return reached.args[0]
-    raise NotMarkovError("its scan is inside other control flow")
-
-
-def _run_sites(run: Callable[[], Any], blocks: Blocks, sites: Sequence[Site]) -> tuple[Any, dict[str, Any]]:
-    """What `run` returns with its latents at the coordinates `blocks`, and what its `sites` give.
-
-    ``"curved"`` holds all that makes the log weight differ from -½|residuals|².
-    """
-    latents = {site.key.partition("/")[2]: site for site in sites if site.kind == "latent"}
-
-    def choose(key: str, message: dict[str, Any], _: Any) -> jax.Array:
-        site = latents[key.partition("/")[2]]
-        block, transform = blocks[site.name], coordinates.site_transform(message["fn"], centred=False)
-        value = transform(block)
-        if not site.normal:
-            log_det = jnp.sum(transform.log_abs_det_jacobian(block, value))
-            coordinates.side_output(key, log_det - standard_normal_log_density(block.ravel()))
-        elif (invalid := coordinates.invalid_width(message["fn"])) is not False:
-            coordinates.side_output(f"{key}/width", jnp.where(invalid, -jnp.inf, 0))
-        return value
-
-    exempt = [site.name for site in sites if site.kind == "observed" and site.dependent]
-    setter = coordinates.set_latents(choose, {})
-    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
-        result = run()
-    priors = [site_log_prob(trace[site.name]).sum() for site in latents.values() if not site.normal]
-    weighing = [site for site in sites if site.kind in ("observed", "factor")]
-    log_likelihood = {site.name: site_log_prob(trace[site.name]) for site in weighing}
-    residuals, curved = [], [priors, [blocks[site.name] for site in latents.values() if not site.normal]]
-    for site in weighing:
-        message = trace[site.name]
-        parts = gaussian_residuals(message["fn"], message["value"]) if message["scale"] is None else None
-        residuals.append(parts[0] if parts else jnp.zeros(0))
-        curved.append(parts[1] if parts else log_likelihood[site.name])
-    dtype = jnp.result_type(float)
-    return result, {
-        "log_prior": sum([*priors, *coordinates.side_outputs(trace).values()], jnp.zeros((), dtype)),
-        "log_likelihood": log_likelihood,
-        "residuals": _join(residuals, dtype),
-        "curved": curved,
-        "values": {s.name: trace[s.name]["value"] for s in sites if s.kind in ("latent", "deterministic")},
-        "observations": {
-            s.name: trace[s.name]["value"] for s in sites if s.kind == "observed" and not s.dependent
-        },
-    }
 
 
 def _move(outputs: dict[str, Any], squares: bool) -> Move:
@@ -339,11 +294,6 @@ def _split(vector: jax.Array, shapes: Shapes) -> Blocks:
         name: vector[end - prod(shape) : end].reshape(shape)
         for (name, shape), end in zip(shapes.items(), ends, strict=True)
     }
-
-
-def _join(arrays: Iterable[Any], dtype: Any) -> jax.Array:
-    parts = [jnp.ravel(array).astype(dtype) for array in arrays]
-    return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
 
 
 def _cast(leaf: jax.Array, dtype: Any) -> jax.Array:

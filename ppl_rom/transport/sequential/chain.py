@@ -25,6 +25,7 @@ Transition = Callable[[jax.Array, jax.Array], Move]  # (state, noise) -> Move
 class Chain(NamedTuple):
     start: Transition  # takes an empty state
     step: Callable[[Any, jax.Array, jax.Array], Move]  # (t, state, noise)
+    draw_noise: Callable[[Any, jax.Array, jax.Array], jax.Array]  # (t, state, key) -> a step's, by its prior
     length: int
     start_dim: int  # of the first move's noise
     state_dim: int

@@ -1,0 +1,159 @@
+"""All that an `Assimilator` remembers, and its file."""
+
+import json
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from ppl_rom.files import load_tree, save_tree
+from ppl_rom.infer.series import Rows
+from ppl_rom.results.labels import storable
+from ppl_rom.results.layout import TIME
+
+_KIND, _VERSION = "Assimilator", 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    settings: dict[str, Any]  # as JSON holds them
+    constants: dict[str, Any]  # arrays are xarray Variables
+    labels: xr.Dataset  # see `Batch`
+    row_dims: dict[str, Any] = field(default_factory=dict)
+    row_attrs: dict[str, Any] = field(default_factory=dict)
+    rows: list[Rows] = field(default_factory=list)  # for each step
+    times: list[Any] = field(default_factory=list)
+    state: Any = None  # the filter's
+    records: list[Any] = field(default_factory=list)  # the first move's, then each step's
+    log_evidence: list[float] = field(default_factory=list)  # likewise
+
+    def series(self, steps: slice = slice(None)) -> Rows:
+        rows = self.rows[steps]
+        return {name: np.concatenate([row[name] for row in rows]) for name in self.row_dims}
+
+
+def frozen(value: Any) -> Any:
+    """A constant as it is kept: a copy of an array, which later changes by the user don't reach."""
+    if isinstance(value, xr.DataArray | xr.Variable):
+        return xr.Variable(value.dims, np.array(value.values), value.attrs)
+    return np.array(value) if hasattr(value, "__array__") else value
+
+
+def plain(value: Any) -> Any:
+    """A constant as the model gets it."""
+    value = value.values if isinstance(value, xr.Variable) else value
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def same(kept: Any, value: xr.Variable) -> bool:
+    return np.array_equal(plain(kept), value.values, equal_nan=value.dtype.kind == "f")
+
+
+def continued(times: list[Any], count: int) -> np.ndarray:
+    """The next `count` labels after `times`, at their last spacing."""
+    ahead = np.arange(1, count + 1)
+    if not times or np.asarray(times[-1]).dtype.kind not in "iufmM":
+        return len(times) - 1 + ahead
+    return times[-1] + ahead * (times[-1] - times[-2] if len(times) > 1 else 1)
+
+
+def save(memory: Memory, path: str | os.PathLike) -> None:
+    arrays = {
+        name: value for name, value in memory.constants.items() if isinstance(value, np.ndarray | xr.Variable)
+    }
+    others = {name: value for name, value in memory.constants.items() if name not in arrays}
+    try:
+        described = json.dumps(memory.settings | {"constants": others})
+    except TypeError:
+        raise TypeError(
+            f"Among the constants {list(others)} is an object that a file can't hold. Bind it to the model "
+            "instead, with functools.partial."
+        ) from None
+    groups = {
+        "/": xr.Dataset(attrs={"settings": described, "precision": jnp.result_type(float).name}),
+        "constants": _dataset(arrays),
+        "labels": _dataset(memory.labels.variables).set_coords(memory.labels.coords).drop_encoding(),
+    }
+    if memory.rows:
+        series = {
+            name: xr.Variable(memory.row_dims[name], values, memory.row_attrs[name])
+            for name, values in memory.series().items()
+        }
+        groups |= {
+            "series": _dataset(series),
+            "clock": _dataset(
+                {"times": np.array(memory.times), "log_evidence": np.array(memory.log_evidence)}
+            ),
+            "state": _leaves(memory.state),
+            "first_record": _leaves(memory.records[0]),
+            "records": _leaves(jax.tree.map(lambda *leaves: np.stack(leaves), *memory.records[1:])),
+        }
+    save_tree(xr.DataTree.from_dict(groups), path, _KIND, _VERSION)
+
+
+def load(path: str | os.PathLike) -> Memory:
+    """The saved memory, with its state and records as lists of leaves until they are `restore`d."""
+    tree = load_tree(path, _KIND, _VERSION)
+    if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
+        raise ValueError(
+            f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) before loading it."
+        )
+    settings = json.loads(tree.attrs["settings"])
+    constants = settings.pop("constants") | dict(tree["constants"].to_dataset().variables)
+    memory = Memory(
+        settings, {name: frozen(value) for name, value in constants.items()}, tree["labels"].to_dataset()
+    )
+    if "series" not in tree.children:
+        return memory
+    series = {str(name): value for name, value in tree["series"].to_dataset().variables.items()}
+    state, first, records = (
+        [tree[group][f"leaf_{index}"].values for index in range(len(tree[group].data_vars))]
+        for group in ("state", "first_record", "records")
+    )
+    steps = range(tree["series"].sizes[TIME])
+    return replace(
+        memory,
+        row_dims={name: value.dims for name, value in series.items()},
+        row_attrs={name: value.attrs for name, value in series.items()},
+        rows=[{name: value.values[t : t + 1] for name, value in series.items()} for t in steps],
+        times=list(tree["clock"]["times"].values),
+        state=state,
+        records=[first, *([leaf[t] for leaf in records] for t in steps)],
+        log_evidence=tree["clock"]["log_evidence"].values.tolist(),
+    )
+
+
+def restore(saved: Memory, replayed: Memory, path: str | os.PathLike) -> Memory:
+    """`saved` with the pytrees of `replayed`, which has redone its first steps and must agree on them."""
+    if not saved.rows:
+        return saved
+    pairs = (saved.state, replayed.state), *zip(saved.records[:2], replayed.records[:2], strict=True)
+    if not (
+        all(
+            [leaf.shape for leaf in old] == [leaf.shape for leaf in jax.tree.leaves(new)]
+            for old, new in pairs
+        )
+        and np.allclose(saved.log_evidence[: len(replayed.log_evidence)], replayed.log_evidence, 1e-3, 1e-3)
+    ):
+        raise ValueError(f"{path} was saved for another model: this one filters its first steps differently.")
+    state, first, step = (jax.tree.structure(new) for _, new in pairs)
+    records = [first.unflatten(saved.records[0]), *map(step.unflatten, saved.records[1:])]
+    return replace(saved, state=state.unflatten(saved.state), records=records)
+
+
+def _leaves(tree: Any) -> xr.Dataset:
+    return _dataset({f"leaf_{index}": np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(tree))})
+
+
+def _dataset(arrays: Any) -> xr.Dataset:
+    return xr.Dataset({name: as_variable(name, array) for name, array in arrays.items()})
+
+
+def as_variable(name: str, array: Any) -> xr.Variable:
+    if isinstance(array, xr.Variable):
+        return xr.Variable(array.dims, array.values, storable(array.attrs))
+    return xr.Variable([f"{name}_dim_{axis}" for axis in range(np.ndim(array))], array)

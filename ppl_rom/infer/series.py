@@ -1,0 +1,204 @@
+"""A program's data as it arrives, one step at a time."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from ppl_rom.program.flat import Program
+from ppl_rom.program.markov import NotMarkovError
+from ppl_rom.program.missing import check_gaps
+from ppl_rom.program.statespace import StateSpace
+from ppl_rom.results.layout import EXPERIMENT, TIME
+
+Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
+
+_PROBE = 3  # steps at which a program is compared with its one-step form
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some steps' data, as the user gave it."""
+
+    rows: dict[str, xr.Variable]
+    constants: dict[str, xr.Variable]  # a Dataset's arguments that have no time dimension
+    times: np.ndarray | None
+    labels: (
+        xr.Dataset
+    )  # the coordinates, and one step of the other variables, which label sites of their name
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.rows.values())))
+
+
+def arguments_of(model: Callable[..., Any], data: Mapping[Any, Any]) -> dict[str, Any]:
+    """All of a dict, or the variables and coordinates of a Dataset that the model has arguments for."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"Give the model's arguments by name, as in {{'y': y}}, not a {type(data).__name__}.")
+    if not isinstance(data, xr.Dataset):
+        return dict(data)
+    return {name: data[name] for name in inspect.signature(model).parameters if name in data.variables}
+
+
+def read_batch(
+    model: Callable[..., Any], data: Mapping[Any, Any], dims: Mapping[str, Any], single: bool
+) -> Batch:
+    """`data` holds one step if `single`, and otherwise any number, along `TIME` or a plain array's first axis."""
+    arguments, rows, constants = arguments_of(model, data), {}, {}
+    labelled = [item for item in (data, *arguments.values()) if isinstance(item, xr.Dataset | xr.DataArray)]
+    for name, value in arguments.items():
+        if isinstance(value, xr.DataArray):
+            variable = value.variable.to_base_variable()
+            if EXPERIMENT in variable.dims or (single and TIME in variable.dims):
+                raise ValueError(
+                    f"{name!r} has dims {variable.dims}. An Assimilator follows one experiment: `update` takes "
+                    "one of its steps, and `extend` several."
+                )
+            if not single and TIME not in variable.dims:
+                constants[name] = variable
+                continue
+            rows[name] = (variable.set_dims((TIME, *variable.dims)) if single else variable).transpose(
+                TIME, ...
+            )
+        else:
+            values = (
+                np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
+            )
+            values = values[None] if single else np.atleast_1d(values)
+            named = [dim for dim in np.atleast_1d(dims.get(name, ())).tolist() if dim != TIME]
+            unnamed = [f"{name}_dim_{axis}" for axis in range(values.ndim - 1 - len(named))]
+            rows[name] = xr.Variable([TIME, *unnamed, *named], values)
+        if rows[name].dtype.kind not in "fiub":
+            raise ValueError(f"{name!r} must hold real numbers, with NaN for a gap, not {rows[name].dtype}.")
+    if len(lengths := {len(variable) for variable in rows.values()}) > 1 or (not single and not any(lengths)):
+        raise ValueError(
+            f"The data must have one length of at least 1 along {TIME!r}, not {sorted(lengths)}."
+        )
+    times = next((np.atleast_1d(item[TIME].values) for item in labelled if TIME in item.coords), None)
+    labels = (
+        data.drop_vars(arguments.keys() & data.data_vars) if isinstance(data, xr.Dataset) else xr.Dataset()
+    )
+    for item in labelled:
+        labels = labels.assign_coords(item.coords)
+    labels = labels.isel({TIME: 0}, missing_dims="ignore").drop_vars(TIME, errors="ignore")
+    return Batch(rows, constants, times, labels)
+
+
+class Stepper:
+    """A program traced for one step of data. Raises ValueError if steps on their own would be another model.
+
+    Args:
+        constants: the arguments that stay the same.
+        example: one step of the others.
+    """
+
+    def __init__(self, model: Callable[..., Any], constants: Mapping[str, Any], example: Rows) -> None:
+        self.model, self.constants = model, constants
+        try:
+            inspect.signature(model).bind(**constants, **example)
+        except TypeError as error:
+            raise TypeError(
+                f"The constants {list(constants)} and the data {list(example)} don't fit the model: {error}."
+            ) from None
+        floats = {name: row if row.dtype == np.bool_ else row.astype(float) for name, row in example.items()}
+        try:  # as floats if possible, since a whole number may be followed by a fraction or a gap
+            self._read(floats)
+        except (TypeError, IndexError):
+            self._read(example)
+        self.readings = {
+            name: site
+            for site in self.space.sites
+            for name in site.arguments
+            if site.kind == "observed" and self.example[name].dtype.kind == "f"
+        }
+
+    def space_for(self, rows: Rows) -> StateSpace:
+        try:
+            return StateSpace(Program(self.model, self.constants, rows), rows)
+        except NotMarkovError as reason:
+            raise ValueError(f"An Assimilator can't follow this program, since {reason}.") from None
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ValueError(
+                "The program looks at the values of its data. Use jax.numpy on them, and pass what stays the "
+                "same as constants."
+            ) from error
+
+    def checked(self, given: Rows, length: int) -> Rows:
+        """`length` steps in the program's own types. Readings that aren't `given` are missing."""
+        if wrong := sorted(
+            (given.keys() - self.example) | (self.example.keys() - given - self.readings.keys())
+        ):
+            raise ValueError(f"Each step takes {list(self.example)}, but {wrong} is unknown or left out.")
+        rows = {}
+        for name, example in self.example.items():
+            shape = (length, *example.shape[1:])
+            values = given[name] if name in given else np.full(shape, np.nan)
+            if values.shape != shape:
+                raise ValueError(f"{name!r} has the shape {shape[1:]} at each step, not {values.shape[1:]}.")
+            with np.errstate(over="ignore", invalid="ignore"):
+                rows[name] = values.astype(example.dtype)
+            if np.isinf(rows[name]).any():
+                raise ValueError(f"{name!r} is infinite. Mark missing readings with NaN.")
+            if example.dtype.kind != "f" and (rows[name] != values).any():
+                raise ValueError(
+                    f"{name!r} was first given as {example.dtype}, which can't hold these values."
+                )
+            if (site := self.readings.get(name)) and site.shape[1:] == shape[1:]:
+                check_gaps(site.name, site.indivisible, values)
+        return rows
+
+    def _read(self, example: Rows) -> None:
+        self.example = {
+            name: row.astype(jax.dtypes.canonicalize_dtype(row.dtype)) for name, row in example.items()
+        }
+        rng = np.random.default_rng(0)
+        probe = {
+            name: rng.uniform(1, 2, (_PROBE, *row.shape[1:])).astype(row.dtype)
+            if row.dtype.kind == "f"
+            else row.repeat(_PROBE, axis=0)
+            for name, row in self.example.items()
+        }
+        longer = self.space_for(probe)
+        if used := longer.arguments_outside_rows():
+            raise ValueError(
+                f"The program uses {used} in another way than as the scan's inputs, so it can't take them one "
+                "step at a time. Pass what stays the same as constants, and a reading of the first state as "
+                "an argument of its own."
+            )
+        if longer.length != _PROBE:
+            raise ValueError(f"Given {_PROBE} steps of data, the program's scan runs for {longer.length}.")
+        self.space = self.space_for(self.example)
+        if not self._agrees_with(longer, probe):
+            raise ValueError(
+                "The program's steps depend on the length of the data, on their place in it or on other steps' "
+                "data, as with arange(len(y)) or diff(times). Pass such inputs as arguments, step by step."
+            )
+
+    def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:
+        def inputs(space: StateSpace, rows: Rows) -> Any:
+            def evaluate(theta: jax.Array, first: jax.Array, args: Any) -> Any:
+                return space.chain(theta, args).start(theta[:0], first)[:2], *space.inputs(theta, args)
+
+            point = (np.full(size, 0.3, space.dtype) for size in (space.parameter_dim, space.start_dim))
+            return jax.device_get(
+                space.kernels.setdefault("inputs", jax.jit(evaluate))(*point, space.args(rows))
+            )
+
+        if longer.step_fingerprint != self.space.step_fingerprint:
+            return False
+        *whole, xs = inputs(longer, probe)
+        for t in range(_PROBE):
+            alone = inputs(self.space, {name: rows[t : t + 1] for name, rows in probe.items()})
+            pairs = zip(*map(jax.tree.leaves, (alone, (*whole, [x[t : t + 1] for x in xs]))), strict=True)
+            if not all(np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True) for a, b in pairs):
+                return False
+        return True
+
+    def sites_for(self, length: int) -> list[Any]:
+        """The sites over `length` steps, if none outside the scan has a time axis."""
+        return [replace(s, shape=(length, *s.shape[1:])) if s.in_scan else s for s in self.space.sites]
