@@ -1,11 +1,10 @@
-"""Redraw Figures 1 and 2 of Héas and Herzet into docs/images, and print the figures that docs/paper.md quotes.
+"""Redraw Figures 1 and 2 of Héas and Herzet into docs/images, and print the errors behind them.
 
 python benchmarks/paper_figures.py
 """
 
 import argparse
 import warnings
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
@@ -33,7 +32,7 @@ COLOURS = {
 TITLES = {
     "galerkin": "ROM-1: POD-Galerkin",
     "dmd 1e-5": "ROM-2: DMD, cut-off 1e-5",
-    "dmd default": "ROM-2: DMD, the default cut-off",
+    "dmd default": "ROM-2: DMD, default cut-off",
 }
 TEST_SETS = {
     "in_sample": "the trajectories behind the records",
@@ -61,7 +60,7 @@ def measure(name: str, seed: int) -> xr.Dataset:
     options = {
         "galerkin": {"model": problem.model},
         "dmd 1e-5": {"cutoff": 1e-5},  # the precision of the paper's footnote 8
-        "dmd default": {},
+        "dmd default": {},  # chosen once, at the largest rank
         "dmd 0": {"cutoff": 0.0},
     }
     errors = xr.DataArray(
@@ -77,27 +76,16 @@ def measure(name: str, seed: int) -> xr.Dataset:
     )
     norms = np.split(frobenius(truths.x.values), [problem.experiments])
     for (label, (draws, source)), kind in product(sources.items(), options):
-        for rank, rom in roms_by_rank(draws, source=source, var_names="x", **options[kind]):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*numerical rank")  # past it, the largest ROM stands in
+            largest = ppl_rom.build_rom(draws, rank=max(RANKS), source=source, var_names="x", **options[kind])
+        for rank in RANKS:
+            rom = largest.truncate(min(rank, largest.rank))
             distances = np.split(trajectory_errors(rom, truths), [problem.experiments], axis=1)
             errors.loc[label, kind, rank] = np.transpose(
                 [d.sum(axis=1) / n.sum() for d, n in zip(distances, norms, strict=True)]
             )
     return xr.Dataset({"error": errors, "sis_ess": weight_ess(theirs.particles.log_weights).mean()})
-
-
-def roms_by_rank(draws: object, **options: object) -> Iterator[tuple[int, ROM]]:
-    """A ROM for each of `RANKS`. Past the draws' numerical rank, the largest ROM stands in."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*numerical rank")
-        largest = ppl_rom.build_rom(draws, rank=max(RANKS), **options)
-        picks_cutoff = largest.method == "dmd" and "cutoff" not in options  # which depends on the rank
-        for rank in RANKS:
-            if rank >= largest.rank:
-                yield rank, largest
-            elif picks_cutoff:
-                yield rank, ppl_rom.build_rom(draws, rank=rank, **options)
-            else:
-                yield rank, largest.truncate(rank)
 
 
 def trajectory_errors(rom: ROM, truths: xr.Dataset) -> np.ndarray:
