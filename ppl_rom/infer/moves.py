@@ -71,10 +71,7 @@ class Mover:
 
     def move_locally(self, population: Population, beta: float) -> Population:
         frame = self._frame(population.z)
-        if (
-            self.surrogate
-            and np.std(population.log_target - self.surrogate.value_and_grad(population.z)[0]) > 1
-        ):
+        if self.surrogate and not self.surrogate.matches(population.z, population.log_target):
             self.surrogate = None
         if self.surrogate:
             population = self._accept(population, *self._hamiltonian(population, beta, frame))

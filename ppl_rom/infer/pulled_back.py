@@ -48,17 +48,19 @@ class PulledBack:
 
 def fit_flat(job: Job) -> PulledBack:
     """The better of the fits in non-centred and in centred coordinates; the second is tried if the first is poor."""
-    pulled, diagnostic = pull_back(job, find_modes(job, job.experiment.target))
-    if diagnostic > _POOR and (centred := job.experiment.recentred()).program is not job.experiment.program:
+    pulled, merit = pull_back(job, find_modes(job, job.experiment.target))
+    if merit <= 1 and (centred := job.experiment.recentred()).program is not job.experiment.program:
         job = replace(job, experiment=centred)
-        other, reached = pull_back(job, find_modes(job, centred.target))
-        if reached < diagnostic:
+        other, other_merit = pull_back(job, find_modes(job, centred.target))
+        if other_merit > merit:
             return other
     return pulled
 
 
 def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000) -> tuple[PulledBack, float]:
-    """Fit a map at the first of `modes`, and return its variance diagnostic too.
+    """Fit a map at the first of `modes`, and return its merit too.
+
+    That is above 1 if the map is good, and otherwise the acceptance rate of Hamiltonian moves without it.
 
     A nonlinear map would bend to cover several modes, and fit none. With several, the map stays Gaussian
     and the proposal visits the others.
@@ -66,14 +68,16 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
     program, data, target = job.experiment.program, job.experiment.data, job.experiment.target
     start = modes[0].gaussian if modes else Gaussian.standard(np.zeros(program.dim))
     transport: Map = GaussianMap(start)
-    diagnostic, covers, proposal = 0.0, True, Proposal.standard(program.dim)
+    merit, covers, proposal = 2.0, True, Proposal.standard(program.dim)
     if len(modes) > 1:
         centres = np.array([start.inv(mode.gaussian.mean) for mode in modes])
         proposal = Proposal.mix(laplace_fits(PullBack(target, transport), centres), HeavyTails(program.dim))
     elif target.differentiable:
         fit = fit_map(target, start, seed=job.rng, tolerance=_TOLERANCE, max_evaluations=max_evaluations)
         diagnostic = fit.diagnostic + fit.outside
-        covers = diagnostic < _EXACT or _missed_mass(job, start, fit.map) < _MISSED
+        missed, acceptance = (0.0, 1.0) if diagnostic < _EXACT else _audit(job, start, fit.map)
+        covers = missed < _MISSED
+        merit = 2 - diagnostic if covers and diagnostic < _POOR else acceptance
         if covers:
             transport = fit.map
 
@@ -90,20 +94,21 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
         covers=covers,
         locate=locate,
     )
-    return pulled, diagnostic
+    return pulled, merit
 
 
-def _missed_mass(job: Job, gaussian: Gaussian, transport: Map) -> float:
+def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:
     """The share of the posterior where the map has under a fiftieth of its density, as far as short chains find.
 
     A fit by KL can squeeze a hard tail out to infinity, where no draw through the map, however wide, shows it.
     So the map's draws take a few Hamiltonian moves that don't use the map, and are weighed where they end.
+    Returns those moves' acceptance rate too.
     """
     target = job.experiment.target
     x = job.rng.standard_normal((int(np.clip(2**18 // target.dim, 64, 1024)), target.dim))
     drawn = log_weights(transport, target, x)
     if not np.isfinite(drawn).any():
-        return 1.0
+        return 1.0, 0.0
     mover = Mover(
         target, Proposal.mix([LaplaceFit(gaussian, 0.0)], HeavyTails(target.dim)), job.rng, lambda: True
     )
@@ -111,7 +116,7 @@ def _missed_mass(job: Job, gaussian: Gaussian, transport: Map) -> float:
     for _ in range(3):
         population = mover.move_locally(population, beta=1.0)
     excess = population.log_target - transport.log_prob(population.z) - weights.log_mean_weight(drawn)
-    return float(np.mean(~(excess < np.log(50))))
+    return float(np.mean(~(excess < np.log(50)))), mover.acceptance
 
 
 def _through_map(compiled: Compiled) -> Outputs:

@@ -30,15 +30,21 @@ def _start(job: Job) -> tuple[Mover, Weighed, Any]:
     weighed = proposal.weigh(target, job.rng, count)
     if not np.isfinite(weighed.log_target).any():
         raise zero_density_error(job.experiment, weighed.z)
+    mover = Mover(target, proposal, job.rng, lambda: target.differentiable)
+    if len(modes) != 1:
+        return mover, weighed, None
+    if program.uniform_coordinates.any() and np.abs(modes[0].gaussian.mean).max() < 8:
+        surrogate = Surrogate(modes[0].gaussian, program.uniform_coordinates)
+        likely = weights.resample(job.rng, weighed.log_weights, count)
+        mover.surrogate = (
+            surrogate if surrogate.matches(weighed.z[likely], weighed.log_target[likely]) else None
+        )
     poor = weights.weight_ess(weighed.log_weights) < _POOR_SHARE * count
-    if poor and len(modes) == 1 and target.differentiable:
-        pulled, _ = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
-        if pulled.covers:
+    if poor and not mover.surrogate and target.differentiable:
+        pulled, merit = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
+        if merit > 1:
             mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: True)
             return mover, pulled.proposal.weigh(pulled.host, job.rng, count), pulled.sites
-    mover = Mover(target, proposal, job.rng, lambda: target.differentiable)
-    if len(modes) == 1 and program.uniform_coordinates.any() and np.abs(modes[0].gaussian.mean).max() < 8:
-        mover.surrogate = Surrogate(modes[0].gaussian, program.uniform_coordinates)
     return mover, weighed, None
 
 

@@ -21,6 +21,10 @@ class Surrogate(NamedTuple):
     fit: Gaussian
     uniform: np.ndarray  # (dim,) bool
 
+    def matches(self, z: np.ndarray, log_target: np.ndarray) -> bool:
+        """Whether it follows the target, to about one in the log, over points that the target favours."""
+        return bool(np.std(log_target - self.value_and_grad(z)[0]) < 1)
+
     def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mode, edge, own = self.fit.mean, self.fit.mean[self.uniform], z[:, self.uniform]
         w, slope = z - mode, np.ones_like(z)

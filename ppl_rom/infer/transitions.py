@@ -1,7 +1,6 @@
 """One MCMC step in JAX: an independent proposal, a local move, or one after the other."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -114,7 +113,6 @@ class Transition:
         return chain._replace(point=point, accept_prob=state.accept_prob, adaptation=state)
 
 
-@lru_cache(maxsize=8)
 def transition(outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool) -> Transition:
-    """One object for one kind of step, so that JAX finds what it has compiled."""
-    return Transition(outputs, move, warmup, record)
+    """One object for one kind of step, so that what it has compiled is found again. It lives with `outputs`."""
+    return vars(outputs).setdefault(f"{move, warmup, record}", Transition(outputs, move, warmup, record))

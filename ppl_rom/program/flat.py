@@ -1,9 +1,10 @@
 """A program as one density on R^d, with its data as arguments so that one compilation serves all data."""
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -51,6 +52,7 @@ class Program:
         stoppable: int | None = None,
     ) -> None:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
+        _forget_other_precision(jnp.result_type(float))
         self._recentred: Program | None = None
         self.sites, self.scan_lengths = find_sites(self._run, data)
         self.latents = self.sites_of("latent")
@@ -253,6 +255,15 @@ def _with_constants(graph: Graph) -> Callable[[Any, Any], Any]:
 
 
 _recent: OrderedDict[str, Compiled] = OrderedDict()
+
+
+@lru_cache(maxsize=1)  # so it runs whenever the precision has changed
+def _forget_other_precision(dtype: Any) -> None:
+    """While any old trace of a NumPy constant lives, JAX reuses it, in its old precision."""
+    if _recent:
+        _recent.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def _compiled(key: str, graph: Graph, dim: int) -> Compiled:

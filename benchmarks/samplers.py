@@ -1,0 +1,192 @@
+"""Time to a worst-coordinate bulk ESS, beside NumPyro's NUTS.
+
+    python benchmarks/samplers.py [problem ...]
+
+Each contender runs in a new process with no compilation cache, on all cores. "Cold" is its first call, imports
+counted; "warm" is a second call, on new data of the same shape. A run that falls short of the ESS is repeated
+with more draws, so every time is that of a run that reached it. NUTS gets each of several settings, and its
+best counts. The posteriordb problems need that data in ../shared/data.
+"""
+
+import time
+
+STARTED = time.perf_counter()
+
+import json  # noqa: E402
+import os  # noqa: E402
+import subprocess  # noqa: E402
+import sys  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+POSTERIORDB = Path(__file__).resolve().parents[2] / "shared" / "data" / "posteriordb"
+CORES = os.cpu_count()
+
+# problem: (ESS wanted, {contender: draws per chain to try first})
+PROBLEMS = {
+    "convection": (100, {"smc": 200, "nuts diagonal 150 6": 110, "nuts diagonal 100 6": 130}),
+    "lynx_hare": (4000, {"transport": 4000, "kernel": 4000, "nuts diagonal": 9000, "nuts dense": 2500}),
+    "banana": (4000, {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000}),
+    "banana_density": (
+        4000,
+        {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000},
+    ),
+    "cox": (4000, {"transport": 3300, "kernel": 3300, "nuts diagonal": 2500}),
+    "eight_schools": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 3500, "nuts dense": 3500}),
+    "garch": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 5000, "nuts dense": 3000}),
+}
+
+
+def load(problem):
+    """The model, and a function from a seed to a list of experiments' arguments."""
+    import numpy as np
+
+    if problem == "convection":
+        from ppl_rom.models import rayleigh_benard
+
+        setup = rayleigh_benard.setup("iv")
+
+        def experiments(seed):
+            records = setup.simulate(seed)
+            return [{"y": y, "noise": records.noise.values} for y in records.y.values]
+
+        return setup.model, experiments
+
+    from ppl_rom.models import posteriors
+
+    if problem == "cox":
+        model, simulate = posteriors.cox_process()
+        return model, lambda seed: [{"counts": simulate(seed)}]
+    if problem.startswith("banana"):
+        return getattr(posteriors, problem), lambda seed: [{}]
+    folder = {"lynx_hare": "lotka_volterra", "garch": "garch11"}.get(problem, "eight_schools_noncentered")
+    data = json.loads((POSTERIORDB / folder / "data.json").read_text())
+    y = np.array([data["y_init"], *data["y"]] if problem == "lynx_hare" else data["y"], float)
+    others = {name: np.array(data[name], float) for name in ("sigma", "sigma1") if name in data}
+
+    def experiments(seed):  # the second data set is the first, with each reading off by about 1%
+        return [{"y": y * (1 + 0.01 * seed * np.random.default_rng(seed).normal(size=y.shape)), **others}]
+
+    return getattr(posteriors, problem), experiments
+
+
+def contender(name, model, draws):
+    """A function from a seed and experiments to each one's latent draws, {site: (chain, draw, ...)}."""
+    import jax
+    from numpyro.infer import MCMC, NUTS, init_to_median
+
+    import ppl_rom
+
+    kind, *options = name.split()
+    if kind in ("smc", "transport"):
+
+        def ours(seed, experiments):
+            options = {"method": kind, "draws": draws, "chains": CORES, "seed": seed, "progress": False}
+            posterior = ppl_rom.sample(model, experiments if experiments[0] else None, **options).posterior
+            latents = {name: site for name, site in posterior.items() if site.role != "deterministic"}
+            return [
+                {
+                    name: site.isel(experiment=index, missing_dims="ignore").values
+                    for name, site in latents.items()
+                }
+                for index in range(len(experiments))
+            ]
+
+        return ours
+
+    if kind == "kernel":
+        kernel, warmup = ppl_rom.TransportKernel(model), 200
+    else:
+        mass, warmup, depth = *options[:1], *map(int, options[1:] or (500, 10))
+        kernel = NUTS(
+            model, dense_mass=mass == "dense", max_tree_depth=(depth, 10), init_strategy=init_to_median
+        )
+    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=CORES, progress_bar=False)
+
+    # One compiled function for all data, with a chain on each core: MCMC.run alone would compile at each call.
+    def chain(key, arguments):
+        single = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
+        single.run(key, **arguments)
+        return single.get_samples()
+
+    compiled = jax.pmap(chain, in_axes=(0, None))
+
+    def numpyro_mcmc(seed, experiments):
+        results = []
+        for arguments in experiments:
+            if kind == "kernel":
+                mcmc.run(jax.random.key(seed), **arguments)
+                draws = mcmc.get_samples(group_by_chain=True)
+            else:
+                draws = compiled(jax.random.split(jax.random.key(seed), CORES), arguments)
+            results.append(jax.device_get({name: site for name, site in draws.items() if name != "x"}))
+        return results
+
+    return numpyro_mcmc
+
+
+def worst_bulk_ess(results):
+    import arviz as az
+    import xarray as xr
+
+    def dataset(draws):
+        dims = {
+            name: ["chain", "draw", *(f"{name}_{axis}" for axis in range(2, v.ndim))]
+            for name, v in draws.items()
+        }
+        return xr.Dataset({name: (dims[name], values) for name, values in draws.items()})
+
+    return min(float(ess.min()) for draws in results for ess in az.ess(dataset(draws)).values())
+
+
+def measure(problem, name, draws):
+    import numpyro
+
+    numpyro.set_host_device_count(CORES)
+    imports = time.perf_counter() - STARTED
+    model, simulate = load(problem)  # the user's own set-up, which is the same for all, isn't counted
+    times, results = [], []
+    for seed in (0, 1):
+        experiments, began = simulate(seed), time.perf_counter()
+        if not seed:
+            run = contender(name, model, draws)
+        results.append(run(seed, experiments))
+        times.append(time.perf_counter() - began)
+    print(json.dumps({"imports": imports, "seconds": times, "ess": [worst_bulk_ess(r) for r in results]}))
+
+
+def reach(problem, name, draws, wanted):
+    """Cold and warm seconds, each from the first run that reached the ESS."""
+    seconds = [None, None]
+    for _ in range(4):
+        command = [sys.executable, __file__, "--measure", problem, name, str(draws)]
+        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        report["seconds"][0] += report["imports"]
+        print(f"  {name}, {CORES} x {draws} draws: {report}", flush=True)
+        for index, ess in enumerate(report["ess"]):
+            if seconds[index] is None and ess >= wanted:
+                seconds[index] = report["seconds"][index]
+        if None not in seconds:
+            break
+        draws = int(draws * min(1.1 * wanted / min(report["ess"]), 4))
+    return [float("inf") if value is None else value for value in seconds]
+
+
+def main(problems):
+    for problem in problems:
+        wanted, contenders = PROBLEMS[problem]
+        print(f"{problem}, to a worst ESS of {wanted}:")
+        times = {name: reach(problem, name, draws, wanted) for name, draws in contenders.items()}
+        nuts = [min(both[index] for name, both in times.items() if "nuts" in name) for index in (0, 1)]
+        print(f"  best NUTS: cold {nuts[0]:.2f} s, warm {nuts[1]:.2f} s")
+        for name, (cold, warm) in times.items():
+            if "nuts" not in name:
+                print(
+                    f"  {name}: cold {cold:.2f} s ({nuts[0] / cold:.1f}x), warm {warm:.2f} s ({nuts[1] / warm:.1f}x)"
+                )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        measure(sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    else:
+        main(sys.argv[1:] or PROBLEMS)
