@@ -103,7 +103,7 @@ def pymor(problem, job):
     def fit(chunk):
         return inc_vectorarray_hapod(len(snapshots) // chunk, snapshots, tolerance, omega=0.9)[0]
 
-    for chunk in (100, 200, 400):
+    for chunk in (200, 400, 1000):
         yield f"{chunk} snapshots a step", partial(fit, chunk), lambda modes: modes.to_numpy().T
 
 
@@ -172,7 +172,7 @@ def measure(name, size, job):
 
 
 def compare(peers, size, job, only):
-    fastest = {}
+    runs = {}
     for name in (contender.__name__ for contender in CONTENDERS[job]):
         if only and name not in ("ours", *only):
             continue
@@ -183,12 +183,11 @@ def compare(peers, size, job, only):
             new = f", {result['new']:.3f} on new draws" if "new" in result else ""
             figures = f"{result['seconds']:7.3f} s, error {result['excess']:+.2%} on the optimum{new}{memory}"
             print(f"{size} {job} {name:8}{figures}  [{result['settings']}]", flush=True)
-            if result["excess"] <= 0.01:
-                fastest[name] = min(fastest.get(name, np.inf), result["seconds"])
-    ratios = [
-        f"{name} {seconds / fastest['ours']:.1f}x" for name, seconds in fastest.items() if name != "ours"
-    ]
-    print(f"{size} {job}: time over ours, within 1% of the optimum: {', '.join(ratios)}\n")
+            runs.setdefault(name, []).append((result["excess"] > 0.01, result["seconds"]))
+    best = {name: min(each) for name, each in runs.items()}
+    for name, (missed, seconds) in best.items():
+        note = ", and misses the optimum by over 1%" if missed else ""
+        print(f"{size} {job}: {name} takes {seconds / best['ours'][1]:.1f}x our time{note}")
 
 
 if __name__ == "__main__":

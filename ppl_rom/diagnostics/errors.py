@@ -1,7 +1,6 @@
 """Error figures of reduced models, from arrays."""
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import sparse
 
 
@@ -23,12 +22,12 @@ def relative_error(
     return np.sqrt(ratio), standard_error if len(labels) > 1 else np.full_like(ratio, np.nan)
 
 
-def lemma_1_constant(operator_norm: ArrayLike, n_times: int) -> float:
+def lemma_1_constant(operator_norm: float, n_times: int) -> float:
     """c with ‖x - x̃‖² ≤ c Σₜ ‖xₜ - u xₜ₋₁‖², for trajectories of `n_times` snapshots.
 
     c = maxₜ Σₖ (1 + 4 (k - 1)) ‖u‖^(2 (k - t)), over 2 ≤ t ≤ k ≤ T.
     """
-    growth, tail, largest = float(np.square(operator_norm)), 0.0, 0.0
+    growth, tail, largest = operator_norm**2, 0.0, 0.0
     for time in range(n_times, 1, -1):
         tail = 1 + 4 * (time - 1) + growth * tail
         largest = max(largest, tail)

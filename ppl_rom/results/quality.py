@@ -30,5 +30,7 @@ def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> dict
             ess = np.fmin(figures["weight_ess"], figures.get("ess", np.nan))
             figures["kl_se"] = np.sqrt(variance / ess + per_experiment(layout.LOG_EVIDENCE_ERROR) ** 2)
     labels = draws.group[layout.EXPERIMENT].values if layout.EXPERIMENT in draws.batch_dims else [0]
-    figures[layout.EXPERIMENT] = np.asarray(labels)
-    return {name: (layout.EXPERIMENT, values) for name, values in figures.items()}
+    known = {name: values for name, values in figures.items() if not np.isnan(values).all()}
+    return {
+        name: (layout.EXPERIMENT, values) for name, values in {**known, layout.EXPERIMENT: labels}.items()
+    }

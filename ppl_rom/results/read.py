@@ -124,7 +124,7 @@ def read_draws(
 def _storage_order(variable: xr.DataArray) -> list[Hashable]:
     """The dims from slowest to fastest in memory, so that chunks can be views."""
     strides = variable.variable.isel(dict.fromkeys(variable.dims, slice(2))).values.strides
-    return [variable.dims[axis] for axis in np.argsort(-np.abs(strides), kind="stable")]
+    return sorted(variable.dims, key=lambda dim: -abs(strides[variable.dims.index(dim)]))
 
 
 def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...]) -> None:

@@ -71,7 +71,7 @@ class Assessment:
             rollout = missed + self.drift(powers(matrix, stepped[:, 0], later.shape[1]))
         pod_error = np.sqrt(self.subspace.discarded()[1 : len(matrix) + 1] / self.subspace.total_energy)
         figures = self.error("one_step_error", one_step) | self.error("rollout_error", rollout)
-        norm = np.linalg.norm(fit.reader, 2)
+        norm = float(np.linalg.norm(fit.reader, 2))
         factor = np.sqrt(lemma_1_constant(norm, int(self.draws.lengths.max())))
         return figures | {
             "pod_error": ("rank", pod_error),

@@ -14,6 +14,8 @@ HORIZON, WINDOWS = 4, 256  # each fold is judged on so many roll-outs of so many
 PER_DECADE = 4
 CUTOFFS = 10 ** (-np.arange(1, 16 * PER_DECADE + 1) / PER_DECADE)
 DIRECTIONS = 200  # that are always tried, since a weak direction may predict a strong one
+WORTH_KEEPING = 0.99  # more directions must lower the squared error to this share
+WORTH_WIDENING = 0.8  # and the last decade of cut-offs to this share, for the search to go on past DIRECTIONS
 
 
 def settle_cutoff(subspace: Subspace, rank: int, cutoff: float | None) -> float:
@@ -68,15 +70,17 @@ def _search(subspace: Subspace, held_out: list[np.ndarray], rank: int, most: int
         for fold, each in enumerate(held_out)
     ]
     spectrum = subspace.singular_values / subspace.singular_values[0]
-    best, least = 0, np.inf
+    best = 0
+    errors: dict[int, float] = {}
     for at, cutoff in enumerate(CUTOFFS):
-        if not subspace.complete and np.count_nonzero(spectrum > cutoff) > most:
-            return float(CUTOFFS[best]), at - best <= 2
+        if errors and not subspace.complete and np.count_nonzero(spectrum > cutoff) > most:
+            earlier = [error for when, error in errors.items() if when < at - PER_DECADE]
+            return float(CUTOFFS[best]), errors[best] < WORTH_WIDENING * min(earlier, default=errors[0])
         if at > best + PER_DECADE and at % PER_DECADE:  # well past the best, once a decade will do
             continue
-        error = sum(trial.error(rank, cutoff) for trial in trials)
-        if error < 0.999 * least:
-            best, least = at, error
+        errors[at] = sum(trial.error(rank, cutoff) for trial in trials)
+        if errors[at] < WORTH_KEEPING * errors[best]:
+            best = at
     return float(CUTOFFS[best]), False
 
 

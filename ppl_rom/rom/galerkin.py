@@ -36,7 +36,7 @@ class FullStep:
             if field.masked:
                 masked = np.isnan(field.template.values).ravel()
                 cells = np.zeros(len(masked))
-                cells[masked] = self.fills[filled : (filled := filled + masked.sum())]
+                cells[masked] = self.fills[filled : (filled := filled + int(masked.sum()))]
                 state[name] = jnp.asarray(cells).at[field.live].set(state[name])
         params, inputs = {**shared.params, **own.params}, {**shared.inputs, **own.inputs}
         after = self.transition.step(state, params, inputs)

@@ -91,6 +91,13 @@ def test_the_default_cutoff_keeps_weak_directions_that_predict(dense):
     assert summary["one_step_error"][-1] < summary["pod_error"][-1]
 
 
+def test_the_search_goes_on_while_more_directions_pay(dense):
+    rng = np.random.default_rng(0)
+    turn = np.linalg.qr(rng.standard_normal((300, 300)))[0]  # every direction feeds the leading ones
+    x = (orbits(turn, rng.standard_normal((300, 5, 300)), 2) * 0.98 ** np.arange(300)) @ np.eye(300, 400)
+    assert build_rom(dense.results(x), rank=60).summary()["directions_kept"] == 300
+
+
 def test_the_rank_stays_when_the_cutoff_lowers_the_operator_s(dense):
     rom = build_rom(dense.results(dense.trajectories(0.3 ** np.arange(10))), rank=6, cutoff=0.05)
     assert rom.rank == 6

@@ -1,5 +1,7 @@
 """Galerkin models of small programs, against the projected step written out in NumPy."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,6 +195,12 @@ def test_a_file_needs_its_own_program(forced, tmp_path, monkeypatch):
     monkeypatch.setitem(globals(), "MIXING", 1.1 * MIXING)
     with pytest.raises(ValueError, match="not the program"):
         load_rom(path, before)
+
+
+def test_format_1_still_opens():
+    rom = load_rom(Path(__file__).parent / "files" / "galerkin_format_1.nc", before)
+    expected = projected_rollout(rom, PUSH[None], np.array([0.8]), FORCING)
+    assert_allclose(rom.predict(PUSH, TIMES, params={"nu": 0.8}, inputs=FORCING), expected[0], atol=1e-5)
 
 
 def oscillator(y, dt, record=("u", "v")):
