@@ -40,6 +40,16 @@ def test_large_problems_are_within_one_percent_of_the_optimum(dense, spectrum, c
     assert_allclose(rom.summary()["one_step_error"][-1], error / np.linalg.norm(dense.rows(x)), rtol=1e-4)
 
 
+def test_a_predictable_part_that_hides_in_noise_is_found(dense):
+    rng = np.random.default_rng(0)
+    first = rng.standard_normal((400, 4, 20))
+    second = 1.3 * first @ np.eye(20, 500, 20) + rng.standard_normal((400, 4, 500))
+    x = np.stack([30 * first @ np.eye(20, 500), second], axis=2)
+    a, b = pairs(dense, x)
+    u = dense.operator(build_rom(dense.results(x), rank=20, cutoff=0.3))
+    assert np.linalg.norm(b - a @ u.T) <= 1.001 * np.linalg.norm(b - a @ dense.optimal_map(a, b, 20, 0.3).T)
+
+
 @pytest.mark.parametrize("cutoff", [None, 0])
 def test_has_no_gram_floor(dense, cutoff):
     x = dense.trajectories(0.1 ** np.arange(11), 500, draws=30, noise=0)
