@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_rom.transport.coverage import Witnesses
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.growth import grow
 from ppl_rom.transport.laplace import laplace_fits
@@ -128,14 +129,13 @@ def fit_map(
     if not tolerance > 0 or max_order < 1:
         raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
     search = _Search(_Counted(target), np.random.default_rng(seed), tolerance, max_order, max_evaluations)
-    base = best = _gaussian_map(target, start)
-    quality = search.assess(best)
+    gaussian = base = _gaussian_map(target, start)
+    gaussian_quality = quality = search.assess(base)
     if not quality.loss < target.dim:
         # A mode can lie far from the mass, as in a funnel's neck. The reference is then a better start.
         reference = _gaussian_map(target, Gaussian.standard(np.zeros(target.dim)))
         if (other := search.assess(reference)).elbo > quality.elbo:
-            base = reference
-            best, quality = (reference, other) if other.beats(quality) else (best, quality)
+            base, quality = reference, other
 
     for _ in range(max_layers):
         if quality.diagnostic < tolerance or search.exhausted:
@@ -143,8 +143,10 @@ def fit_map(
         layered, reached = search.add_layer(base)
         if not reached.beats(quality, 0 if reached.diagnostic < tolerance else _LAYER_GAIN):
             break
-        base, best, quality = layered, layered, reached
-    return MapFit(best, quality.diagnostic, quality.outside, search.target.count)
+        base, quality = layered, reached
+    if gaussian_quality.loss <= quality.loss:
+        base, quality = gaussian, gaussian_quality
+    return MapFit(base, quality.diagnostic, quality.outside, search.target.count)
 
 
 def fit_terms(
@@ -161,7 +163,12 @@ def fit_terms(
         )
     counted, start = _Counted(target), start or _laplace(target)
     base = AffineMap(start.mean, start.cholesky())
-    trial = minimise(Trial(TriangularMap(terms), PullBack(counted, base), points), 1e-8, 200, 1e-6)
+    trial = minimise(
+        Trial(TriangularMap(terms), PullBack(counted, base), points, Witnesses.none(target.dim)),
+        1e-8,
+        200,
+        1e-6,
+    )
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.
     check = _check_points(target.dim, np.random.default_rng(seed).spawn(1)[0])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ppl_rom.transport.coverage import Shortfall, Witnesses
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity, Quality, log_weights
 from ppl_rom.transport.solver import Trial, minimise
@@ -14,6 +15,7 @@ MAX_NEW_TERMS = 300  # beyond a shift and a scale for each variable
 _BATCH = 512  # training sets are multiples of this
 _POINTS_PER_TERM = 8
 _WIDE_SHARE, _WIDE_SCALE = 0.3, 2.5
+_WITNESSES = 64  # from each round
 _CHECK_POINTS = 1024
 _MAX_ROUNDS = 12
 _MAX_STEPS = 30  # in a round
@@ -31,7 +33,8 @@ def grow(
     check = rng.standard_normal((_CHECK_POINTS, target.dim))
     x = _wide_draws(_BATCH, target.dim, rng)
     best = current = TriangularMap(Terms.diagonal(target.dim))
-    trial = Trial(current, target, _weighted(x))
+    trial = Trial(current, target, _weighted(x), Witnesses.none(target.dim))
+    witnesses = trial.as_witnesses(_BATCH)
     quality = Quality(np.inf, 1, -np.inf)
     stalls, stalled = 0, False
     for order in range(2, 2 + _MAX_ROUNDS):
@@ -39,9 +42,20 @@ def grow(
         terms = Terms(target.dim, [*current.terms.terms, *new])
         count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
         x = np.vstack([x, _wide_draws(count - len(x), target.dim, rng)])
-        trial = minimise(Trial(current.with_terms(terms), target, _weighted(x)), tolerance, _MAX_STEPS, 0.01)
+        bends = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't flatten
+        trial = Trial(
+            current.with_terms(terms),
+            target,
+            _weighted(x),
+            witnesses if bends else Witnesses.none(target.dim),
+        )
+        trial = minimise(trial, tolerance, _MAX_STEPS, 0.01)
+        witnesses = witnesses.join(trial.as_witnesses(_WITNESSES))
         current = _pruned(trial, tolerance)
         reached = Quality.of(log_weights(current, target, check))
+        # A map that has given up a tail looks better on its own draws than it is.
+        shortfall = Shortfall(current, witnesses, reached.elbo + trial.divergence).value
+        reached = reached._replace(diagnostic=reached.diagnostic + shortfall)
         stalled = not reached.beats(quality, _PROGRESS)
         stalls += stalled
         if reached.beats(quality):
@@ -132,7 +146,11 @@ def _projections(
 def _pruned(trial: Trial, tolerance: float) -> TriangularMap:
     """The map without the terms that do next to nothing, or no more than fit the sampling noise."""
     transport, terms = trial.map, trial.map.terms
-    effects = transport.coefficients**2 * (trial.jacobian**2 @ trial.weights) / 2
+    effects = (
+        transport.coefficients**2
+        * (trial.jacobian**2 @ trial.weights + np.diag(trial.shortfall.curvature()))
+        / 2
+    )
     idle = effects < max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
     kept = [
         (k, used) for (k, used), drop in zip(terms.terms, idle, strict=True) if not drop or used in [(), (k,)]

@@ -47,6 +47,8 @@ class Quality(NamedTuple):
     def beats(self, other: "Quality", margin: float = 0.0) -> bool:
         """Whether the loss is lower by the share `margin`, on the same points.
 
-        A map that is far too narrow has a modest variance too, so the KL divergence must not have risen.
+        A map that is far too narrow has a modest variance too, so the KL divergence must not have risen. One
+        wild point can ruin a variance, so a large fall in the KL divergence is enough alone.
         """
-        return self.loss < (1 - margin) * other.loss and self.elbo > other.elbo - 0.1
+        gain = self.elbo - other.elbo if self.elbo > -np.inf else -np.inf
+        return gain > 1 or (gain > -0.1 and self.loss < (1 - margin) * other.loss)

@@ -3,13 +3,15 @@
 The objective is λ log Ẑ - mean ℓ, where Ẑ is the mean of exp ℓ over the same points. Far from the optimum Ẑ
 is too noisy to use, so λ = 0, and the steps are quasi-Newton. Near it λ tends to 1, and the steps are
 Gauss-Newton. The two sampling errors then cancel: the objective is about ½ Var ℓ, and zero at an exact map
-whatever the points. With λ = 1 throughout, a map could lower it by shrinking onto a part of the target.
+whatever the points. With λ = 1 throughout, a map could lower it by shrinking onto a part of the target;
+while λ > 0, the charge of `coverage` is added against that too.
 """
 
 from functools import cached_property
 
 import numpy as np
 
+from ppl_rom.transport.coverage import Shortfall, Witnesses
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity
@@ -27,11 +29,13 @@ class Trial:
     If some points have no density, the objective is that of the map cut down to the target's support.
     """
 
-    def __init__(self, transport: TriangularMap, target: HostDensity, points: Points) -> None:
-        self.map, self.target, self.points = transport, target, points
+    def __init__(
+        self, transport: TriangularMap, target: HostDensity, points: Points, witnesses: Witnesses
+    ) -> None:
+        self.map, self.target, self.points, self.witnesses = transport, target, points, witnesses
         self._local = Linearisation(transport, points.x)
         values, gradient = target.value_and_grad(self._local.z)
-        self.inside = np.isfinite(values)
+        self._values, self.inside = values, np.isfinite(values)
         # Points outside stand for the flow across the support's edge, with about the map's own score.
         self._gradient = np.where(self.inside[:, None], gradient, -points.x / self._local.slope.T)
         share = points.weights[self.inside].sum()
@@ -45,6 +49,16 @@ class Trial:
             self.errors = np.where(self.inside, log_weights - level, 0)
             self.divergence = float(self.weights @ (np.expm1(self.errors) - self.errors))
             self._log_evidence = level + np.log(share)
+
+    def as_witnesses(self, count: int) -> Witnesses:
+        """The `count` images of highest log weight."""
+        rows = np.argsort(np.where(self.inside, -self.errors, np.inf))[: min(count, self.inside.sum())]
+        log_mass = self._log_evidence + self.errors[rows] + np.log(self.weights[rows])
+        return Witnesses(self._local.z[rows], self._values[rows], log_mass)
+
+    @cached_property
+    def shortfall(self) -> Shortfall:
+        return Shortfall(self.map, self.witnesses, self._log_evidence)
 
     @property
     def trust(self) -> float:
@@ -62,10 +76,12 @@ class Trial:
         return self._local.point_gradient(self._gradient) + self.points.x
 
     def loss(self, trust: float) -> float:
-        return self.divergence - (1 - trust) * self._log_evidence
+        loss = self.divergence - (1 - trust) * self._log_evidence
+        return loss + self.shortfall.value if trust and loss < np.inf else loss
 
     def gradient(self, trust: float) -> np.ndarray:
-        return self.jacobian @ (self._all_weights * (trust * np.expm1(self.errors) + trust - 1))
+        gradient = self.jacobian @ (self._all_weights * (trust * np.expm1(self.errors) + trust - 1))
+        return gradient + self.shortfall.gradient() if trust else gradient
 
     def curvature(self, trust: float) -> np.ndarray:
         """A positive definite stand-in for the Hessian."""
@@ -73,7 +89,7 @@ class Trial:
         if (doubt := (1 - trust) ** 2) > 1e-3:
             matrix += doubt * self._block_curvature()
         if trust:
-            matrix += (1 - doubt) * self._gauss_newton()
+            matrix += (1 - doubt) * self._gauss_newton() + self.shortfall.curvature()
         return matrix + np.diag(1e-6 * np.diag(matrix) + 1e-9)
 
     def _gauss_newton(self) -> np.ndarray:
@@ -145,7 +161,9 @@ def _line_search(trial: Trial, step: np.ndarray, gradient: np.ndarray, trust: fl
     terms, start = trial.map.terms, trial.map.coefficients
     step = step / max(1, np.abs(step[terms.part > 0]).max() / _MAX_SLOPE_STEP)
     for length in 0.3 ** np.arange(3 if trust else 6):
-        other = Trial(TriangularMap(terms, start + length * step), trial.target, trial.points)
+        other = Trial(
+            TriangularMap(terms, start + length * step), trial.target, trial.points, trial.witnesses
+        )
         if other.loss(trust) < trial.loss(trust) + 0.01 * length * gradient @ step:
             return other
     return None

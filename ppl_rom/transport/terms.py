@@ -130,7 +130,7 @@ class Terms:
     @cached_property
     def by_component(self) -> tuple[np.ndarray, np.ndarray]:
         """`factors` ``(dim, M, ·)`` and `slots` ``(parts, dim, M)`` of each component's own products."""
-        used = padded([np.flatnonzero(row).tolist() for row in (self.slots < len(self)).any(axis=0)], -1)
+        used = padded([np.flatnonzero(row).tolist() for row in self.slots.min(axis=0) < len(self)], -1)
         slots = np.take_along_axis(self.slots, used[None], axis=-1)
         return self.factors[used] * (used >= 0)[..., None], np.where(used >= 0, slots, len(self))
 

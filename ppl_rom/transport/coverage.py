@@ -1,0 +1,66 @@
+"""Keep a fit from giving up a hard tail.
+
+KL(map ‖ target) charges little for mass that the map misses, and the map's own draws can't show it. So
+points that earlier maps reached are kept as witnesses, and a map pays for each one at which its density has
+fallen far below the target's. That is the tail of KL(target ‖ map), and is zero for a good map.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.triangular import Linearisation, TriangularMap
+
+_FREE_EXCESS = 0.5  # log(target / map) up to this costs nothing
+_PRICE = 2.0
+_MAX_MASS = 0.02  # of one witness, since importance weights can be wild
+
+
+class Witnesses(NamedTuple):
+    z: np.ndarray  # (N, dim)
+    log_density: np.ndarray  # (N,), the target's
+    log_mass: np.ndarray  # (N,), of the unnormalised target that each stands for
+
+    @classmethod
+    def none(cls, dim: int) -> "Witnesses":
+        return cls(np.empty((0, dim)), np.empty(0), np.empty(0))
+
+    def join(self, other: "Witnesses") -> "Witnesses":
+        return Witnesses(*map(np.concatenate, zip(self, other, strict=True)))
+
+
+class Shortfall:
+    """The charge: it grows as Σ mass · (e - log(1 + e)), where e > 0 is a witness's excess log weight."""
+
+    def __init__(self, transport: TriangularMap, witnesses: Witnesses, log_evidence: float) -> None:
+        x, log_det = transport.inverse(witnesses.z)
+        excess = (
+            witnesses.log_density - log_evidence - standard_normal_log_density(x) - log_det - _FREE_EXCESS
+        )
+        missed = excess > 0
+        self._map, self._x, self._excess = transport, x[missed], excess[missed]
+        self._mass = _PRICE * np.exp((witnesses.log_mass[missed] - log_evidence).clip(max=np.log(_MAX_MASS)))
+        self.value = float(self._mass @ (self._excess - np.log1p(self._excess)))
+
+    @cached_property
+    def _jacobian(self) -> np.ndarray:
+        """``(terms, missed)``: the derivatives of the excess by the coefficients, with z held fixed."""
+        if not len(self._x):
+            return np.empty((len(self._map.terms), 0))
+        local = Linearisation(self._map, self._x)
+        # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
+        score = -self._x / local.slope.T
+        for _ in range(self._map.dim):
+            correction = (local.point_gradient(score) + self._x) / local.slope.T
+            score -= correction
+            if np.abs(correction).max() < 1e-3:
+                break
+        return local.coefficient_gradient(score)
+
+    def gradient(self) -> np.ndarray:
+        return self._jacobian @ (self._mass * self._excess / (1 + self._excess))
+
+    def curvature(self) -> np.ndarray:
+        return self._jacobian * (self._mass / (1 + self._excess)) @ self._jacobian.T
