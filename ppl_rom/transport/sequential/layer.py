@@ -2,8 +2,9 @@
 
 Near the identity, each coefficient of a triangular map changes the log weight log T♯π - log ρ by a known
 polynomial. Regressing the log weights at fixed points on those polynomials therefore gives the natural
-gradient of the KL divergence, by one fixed matrix product. It needs no derivative of the target, runs inside
-a scan, and has no Monte Carlo noise once the map is exact.
+gradient of the KL divergence, by one fixed matrix product: a small correction, which is composed with the
+map so far. This needs no derivative of the target, runs inside a scan, and has no Monte Carlo noise once the
+map is exact.
 """
 
 from collections.abc import Callable
@@ -72,9 +73,15 @@ class Layer:
         count = max(_POINTS_PER_TERM * (int(free.sum()) + len(self.polynomials)), 32)
         half = quasi_monte_carlo(terms.dim, -(-count // 2)).x
         self.points = x = np.vstack([half, -half])
-        effects = Linearisation(TriangularMap(terms), x).coefficient_gradient(-x)[free].T
+        derivative = Linearisation(TriangularMap(terms), x).coefficient_gradient
+        effects = derivative(-x)[free].T  # of each term, on the log weights
+        self._shifts = derivative(np.ones_like(x)) - derivative(np.zeros_like(x))  # and on its component
+        self._owner = np.eye(terms.dim)[terms.component]
+        gram = self._shifts @ self._shifts.T * (self._owner @ self._owner.T)
+        self._projection = np.linalg.solve(gram, self._shifts) * free[:, None]
         design = np.hstack([self.polynomials(x[:, :given]), effects])
         self._regression = np.linalg.solve(design.T @ design, design.T)
+        self._quadratic = np.array([len(variables) <= 2 for _, variables in terms.terms])[free]
         self._gram = effects.T @ effects / len(x)
 
     def apply(self, coefficients: Any, x: Any) -> tuple[Any, Any]:
@@ -88,11 +95,15 @@ class Layer:
         log_reference = standard_normal_log_density(x[:, self.given :])
 
         def attempt(coefficients: jax.Array) -> tuple[LayerFit, jax.Array, jax.Array]:
-            moved, log_det = self.apply(coefficients, x)
+            (moved, log_det), carry_along = jax.linearize(lambda x: self.apply(coefficients, x), x)
             log_weights = log_density(moved) + log_det - log_reference
             fitted = self._regression @ (log_weights - log_weights[0])
-            step = jnp.pad(-fitted[known:], (self.given, 0))
-            gain = fitted[known:] @ self._gram @ fitted[known:] / 2
+            # Higher orders wait for the quadratic terms: they would chase the square of a large first step.
+            low = fitted[known:] * self._quadratic
+            excess = jnp.where(low @ self._gram @ low / 2 > _SAFE_GAIN, low, fitted[known:])
+            correction = self._shifts.T @ (jnp.pad(-excess, (self.given, 0))[:, None] * self._owner)
+            step = ((self._projection @ carry_along(correction)[0]) * self._owner).sum(axis=1)
+            gain = excess @ self._gram @ excess / 2
             return LayerFit(coefficients, fitted[:known].at[0].add(log_weights[0])), step, gain
 
         def unfinished(search: Any) -> jax.Array:

@@ -47,6 +47,7 @@ class Surface(NamedTuple):
 
     frame: Frame
     tilt: jax.Array  # the log density, less the frame's
+    ceiling: jax.Array  # the largest tilt at a node; a polynomial that rises above it would invent a mode
     values: Any
 
 
@@ -97,19 +98,21 @@ class Nodes:
             base = leaf[..., jnp.argmax(weights)]  # so that constants stay exact
             return (jnp.where(valid, leaf - base[..., None], 0) @ regression.T).at[..., 0].add(base)
 
-        return Surface(frame, coefficients(tilt), jax.tree.map(coefficients, values))
+        return Surface(frame, coefficients(tilt), jnp.where(valid, tilt, -jnp.inf).max(), jax.tree.map(coefficients, values))
 
     def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, Any]:
         """The log density and the values at `theta` ``(N, dim)``."""
         xi = surface.frame.whiten(theta)
         features = self.polynomials(xi)
         values = jax.tree.map(lambda leaf: jnp.moveaxis(leaf @ features.T, -1, 0), surface.values)
-        return surface.frame.log_prob(xi) + features @ surface.tilt, values
+        return surface.frame.log_prob(xi) + self._tilt(surface, xi), values
 
     def fit_map(self, surface: Surface) -> jax.Array:
         """The coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
-        tilt = surface.tilt.at[0].set(0)
-        return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self.polynomials(xi) @ tilt)[0]
+        return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi))[0]
+
+    def _tilt(self, surface: Surface, xi: jax.Array) -> jax.Array:
+        return jnp.minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
 
 
 @lru_cache(maxsize=16)
