@@ -2,10 +2,11 @@
 
     python benchmarks/samplers.py [problem ...]
 
-Each contender runs in a new process with no compilation cache, on all cores. "Cold" is its first call, imports
-counted; "warm" is a second call, on new data of the same shape. A run that falls short of the ESS is repeated
-with more draws, so every time is that of a run that reached it. NUTS gets each of several settings, and its
-best counts. The posteriordb problems need that data in ../shared/data.
+Each contender runs in a new process with no compilation cache, on all cores. "Cold" is its first call, with
+compilation, fitting and warm-up. "Process" adds the imports: NumPyro for all, and for ours alone xarray and
+ArviZ too. "Warm" is a second call, on new data of the same shape. A run that falls short of the ESS is repeated
+with more draws, or with another seed if a chain stuck, so every time is that of a run that reached it. NUTS gets
+several settings, and its best counts. The posteriordb problems need that data in ../shared/data.
 """
 
 import time
@@ -16,14 +17,16 @@ import json  # noqa: E402
 import os  # noqa: E402
 import subprocess  # noqa: E402
 import sys  # noqa: E402
+from importlib.metadata import version  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 POSTERIORDB = Path(__file__).resolve().parents[2] / "shared" / "data" / "posteriordb"
 CORES = os.cpu_count()
+STARTS = ("cold", "process", "warm")
 
 # problem: (ESS wanted, {contender: draws per chain to try first})
 PROBLEMS = {
-    "convection": (100, {"smc": 200, "nuts diagonal 150 6": 110, "nuts diagonal 100 6": 130}),
+    "convection": (100, {"smc": 150, "nuts diagonal 150 6": 110, "nuts diagonal 100 6": 130}),
     "lynx_hare": (4000, {"transport": 4000, "kernel": 4000, "nuts diagonal": 9000, "nuts dense": 2500}),
     "banana": (4000, {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000}),
     "banana_density": (
@@ -138,37 +141,45 @@ def worst_bulk_ess(results):
     return min(float(ess.min()) for draws in results for ess in az.ess(dataset(draws)).values())
 
 
-def measure(problem, name, draws):
+def measure(problem, name, draws, first_seed):
     import numpyro
 
     numpyro.set_host_device_count(CORES)
+    if "nuts" not in name:
+        import ppl_rom
+
+        getattr(ppl_rom, "TransportKernel" if name == "kernel" else "sample")
+        if name != "kernel" and version("arviz").startswith("0."):
+            import arviz  # noqa: F401
     imports = time.perf_counter() - STARTED
     model, simulate = load(problem)  # the user's own set-up, which is the same for all, isn't counted
-    times, results = [], []
-    for seed in (0, 1):
-        experiments, began = simulate(seed), time.perf_counter()
-        if not seed:
-            run = contender(name, model, draws)
-        results.append(run(seed, experiments))
+    run, times, results = contender(name, model, draws), [], []
+    for call in (0, 1):
+        experiments, began = simulate(call), time.perf_counter()
+        results.append(run(first_seed + call, experiments))
         times.append(time.perf_counter() - began)
-    print(json.dumps({"imports": imports, "seconds": times, "ess": [worst_bulk_ess(r) for r in results]}))
+    ess = [round(worst_bulk_ess(result)) for result in results]
+    print(
+        json.dumps(
+            {"cold": [times[0], ess[0]], "process": [imports + times[0], ess[0]], "warm": [times[1], ess[1]]}
+        )
+    )
 
 
 def reach(problem, name, draws, wanted):
-    """Cold and warm seconds, each from the first run that reached the ESS."""
-    seconds = [None, None]
-    for _ in range(4):
-        command = [sys.executable, __file__, "--measure", problem, name, str(draws)]
+    """Seconds by kind of start, each from the first run that reached the ESS."""
+    seconds, seed = {}, 0
+    for _ in range(5):
+        command = [sys.executable, __file__, "--measure", problem, name, str(draws), str(seed)]
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        report["seconds"][0] += report["imports"]
-        print(f"  {name}, {CORES} x {draws} draws: {report}", flush=True)
-        for index, ess in enumerate(report["ess"]):
-            if seconds[index] is None and ess >= wanted:
-                seconds[index] = report["seconds"][index]
-        if None not in seconds:
+        runs = ", ".join(f"{start} {took:.2f} s to {ess}" for start, (took, ess) in report.items())
+        print(f"    {name}, {CORES} x {draws} draws: {runs}", flush=True)
+        seconds = {start: took for start, (took, ess) in report.items() if ess >= wanted} | seconds
+        if len(seconds) == len(STARTS):
             break
-        draws = int(draws * min(1.1 * wanted / min(report["ess"]), 4))
-    return [float("inf") if value is None else value for value in seconds]
+        least = min(ess for start, (_, ess) in report.items() if start not in seconds)
+        draws, seed = (draws, seed + 2) if least < wanted / 4 else (int(draws * 1.1 * wanted / least), seed)
+    return dict.fromkeys(STARTS, float("inf")) | seconds
 
 
 def main(problems):
@@ -176,17 +187,13 @@ def main(problems):
         wanted, contenders = PROBLEMS[problem]
         print(f"{problem}, to a worst ESS of {wanted}:")
         times = {name: reach(problem, name, draws, wanted) for name, draws in contenders.items()}
-        nuts = [min(both[index] for name, both in times.items() if "nuts" in name) for index in (0, 1)]
-        print(f"  best NUTS: cold {nuts[0]:.2f} s, warm {nuts[1]:.2f} s")
-        for name, (cold, warm) in times.items():
-            if "nuts" not in name:
-                print(
-                    f"  {name}: cold {cold:.2f} s ({nuts[0] / cold:.1f}x), warm {warm:.2f} s ({nuts[1] / warm:.1f}x)"
-                )
+        nuts = {start: min(own[start] for name, own in times.items() if "nuts" in name) for start in STARTS}
+        for name, own in {"best NUTS": nuts, **{n: t for n, t in times.items() if "nuts" not in n}}.items():
+            print(f"  {name}:", ", ".join(f"{s} {own[s]:.2f} s ({nuts[s] / own[s]:.1f}x)" for s in STARTS))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
-        measure(sys.argv[2], sys.argv[3], int(sys.argv[4]))
+        measure(sys.argv[2], sys.argv[3], *map(int, sys.argv[4:]))
     else:
         main(sys.argv[1:] or PROBLEMS)

@@ -4,15 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl_rom.infer.assimilator import Assimilator
+    from ppl_rom.infer.auto import SamplingError
     from ppl_rom.infer.kernel import TransportKernel
     from ppl_rom.infer.sampling import sample
     from ppl_rom.program.missing import mask_missing
     from ppl_rom.rom import build_rom, load_rom
 
-__all__ = ["TransportKernel", "build_rom", "load_rom", "mask_missing", "sample"]
+__all__ = [
+    "Assimilator",
+    "SamplingError",
+    "TransportKernel",
+    "build_rom",
+    "load_rom",
+    "mask_missing",
+    "sample",
+]
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
+    "Assimilator": "ppl_rom.infer.assimilator",
+    "SamplingError": "ppl_rom.infer.auto",
     "TransportKernel": "ppl_rom.infer.kernel",
     "build_rom": "ppl_rom.rom",
     "load_rom": "ppl_rom.rom",

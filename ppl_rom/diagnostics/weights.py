@@ -1,6 +1,7 @@
 """Importance weights. Every function takes log weights along the last axis and works in float64."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -67,5 +68,10 @@ def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np
 
     Autocorrelation-based ESS then sees the copies, which a shuffle would hide.
     """
-    cumulative = np.cumsum(normalise(log_weights))
-    return np.searchsorted(cumulative / cumulative[-1], (rng.random() + np.arange(count)) / count, "right")
+    return pick(normalise(log_weights), (rng.random() + np.arange(count)) / count)
+
+
+def pick(weights: Any, levels: Any) -> Any:
+    """The inverse CDF of plain `weights` ``(N,)`` at `levels` in [0, 1). For NumPy or JAX arrays."""
+    xp, cumulative = weights.__array_namespace__(), weights.cumsum()
+    return xp.searchsorted(cumulative, levels * cumulative[-1], side="right").clip(max=len(weights) - 1)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ppl_rom.infer.experiments import Experiment
 
@@ -36,12 +38,20 @@ class Draws:
     """A sampler's answer, in the program's coordinates or in those of `sites`."""
 
     z: np.ndarray  # (chains * draws, dim), equally weighted, chain by chain
-    stats: dict[str, float]  # one figure for the experiment
+    stats: dict[str, Any]  # one figure for the experiment
     draw_stats: dict[str, np.ndarray] = field(default_factory=dict)  # (chains * draws,)
     particles: np.ndarray | None = None  # (N, dim), where weights are unequal
     log_weights: np.ndarray | None = None  # (N,)
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
     sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
+
+
+_thread_pools = cache(ThreadpoolController)  # looking for the libraries is slow
+
+
+def one_blas_thread() -> Any:
+    """A context in which NumPy leaves the cores to our own threads, and its results don't depend on their number."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def in_thread(fn: Callable[[], Result]) -> Result:

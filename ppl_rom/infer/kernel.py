@@ -1,6 +1,7 @@
 """`TransportKernel`: map-preconditioned MCMC for NumPyro's own `MCMC`."""
 
 import hashlib
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from numpyro.util import is_prng_key
 
 from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations
-from ppl_rom.infer.job import Job, Settings, in_thread
+from ppl_rom.infer.job import Job, Settings, in_thread, one_blas_thread
+from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
@@ -89,7 +91,8 @@ class TransportKernel(MCMCKernel):
         self, rng_key: Any, num_warmup: int, init_params: Any, model_args: tuple, model_kwargs: dict
     ) -> TransportState:
         # Chains that run in parallel call this under a JAX trace. A new thread has none.
-        fit = in_thread(partial(self._fit, num_warmup, model_args, model_kwargs))
+        with one_blas_thread():
+            fit = in_thread(partial(self._fit, num_warmup, model_args, model_kwargs))
         pulled, step = fit.pulled, self._transitions[fit.recipe.transition]
         if init_params is not None and pulled.locate is None:
             raise ValueError("This model's chains start from the fitted path map: leave out init_params.")
@@ -140,7 +143,9 @@ class TransportKernel(MCMCKernel):
             return self._last[1]
         check_observations(experiment)
         job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
-        pulled = fit_flat(job)
+        pulled = (prepare_paths([experiment]) or [fit_flat])[0](job)
+        for doubt in pulled.doubts:
+            warnings.warn(f"The draws are unreliable: {doubt} in ppl_rom.sample.", stacklevel=2)
         pilot = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
         move = choose_move(pulled, pilot) if self.move == "auto" else self.move
         if move == "nuts" and not pulled.differentiable:

@@ -1,5 +1,7 @@
 """Where samplers start: feasible points, and the Gaussian fits at the modes above them."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ppl_rom.infer.experiments import zero_density_error
@@ -10,7 +12,9 @@ from ppl_rom.transport.target import Target
 
 _STARTS = 4
 _CANDIDATES = (16, 1024)  # pairs of prior draws searched for starts: at first, and if too few are feasible
-_NEGLIGIBLE = 30  # a mode's log evidence, below the best one's
+_ROUNDS = 6
+_WAY = np.array([0, 0.08, 0.25, 0.5, 0.75])
+_NEGLIGIBLE = 20  # a mode's log evidence, below the best one's
 
 
 def find_starts(job: Job, target: Target, count: int) -> np.ndarray:
@@ -37,12 +41,51 @@ def find_starts(job: Job, target: Target, count: int) -> np.ndarray:
     return np.resize(feasible, (count, program.dim))
 
 
-def find_modes(job: Job, target: Target) -> list[LaplaceFit]:
-    """Fits at the modes that matter, the heaviest first. There are none if the model has no derivatives."""
+class Modes(NamedTuple):
+    fits: list[
+        LaplaceFit
+    ]  # at the modes that matter, the heaviest first; none if the model has no derivatives
+    complete: bool  # False if the search was still finding new ones when it stopped
+
+
+def find_modes(job: Job, target: Target) -> Modes:
+    """Climb from prior draws, then from points that a valley parts from every known mode, until starts agree."""
     fits = laplace_fits(target, find_starts(job, target, _STARTS))
     if fits and job.experiment.program.dtype == np.float32:
         _check_resolution(job, target, fits[0].gaussian)
-    return [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE]
+    for _ in range(_ROUNDS if fits else 0):
+        before = {id(fit.gaussian) for fit in fits}
+        starts = _beyond_valleys(job, target, fits)
+        if fits[0].reached < 2:
+            starts = np.vstack([starts, find_starts(job, target, _STARTS)])
+        fits = laplace_fits(target, starts, fits) if len(starts) else fits
+        heavy = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE]
+        if fits[0].reached > 1 and all(id(fit.gaussian) in before for fit in heavy):
+            return Modes(heavy, True)
+    return Modes([fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE], not fits)
+
+
+def _beyond_valleys(job: Job, target: Target, fits: list[LaplaceFit]) -> np.ndarray:
+    """The highest few candidates from which the straight way to the nearest known mode goes down first.
+
+    Candidates are prior draws, and known modes with one coordinate mirrored or drawn afresh: among many
+    well-measured coordinates, a prior draw's gains in the rest would hide a valley in one.
+    """
+    rng, peaks = job.rng, np.array([fit.gaussian.mean for fit in fits])
+    count = max(target.density.block // 2, 16)
+    changed, rows = peaks[rng.integers(len(peaks), size=count)], np.arange(count)
+    axes = np.resize(rng.permutation(target.dim), count)
+    changed[rows, axes] = np.where(
+        rows < min(target.dim, count // 2), -changed[rows, axes], rng.normal(0, 1.5, count)
+    )
+    candidates = np.vstack([changed, rng.standard_normal(changed.shape)])
+    distances = [np.linalg.norm(fit.gaussian.inv(candidates), axis=-1) for fit in fits]
+    ways = candidates + _WAY[:, None, None] * (peaks[np.argmin(distances, axis=0)] - candidates)
+    heights = target.log_density(ways.reshape(-1, target.dim)).reshape(len(_WAY), -1)
+    with np.errstate(invalid="ignore"):
+        parted = np.isfinite(heights[0]) & (heights[1:].min(axis=0) < heights[0] - 1)
+    order = np.argsort(-heights[0])
+    return candidates[order[parted[order]][:_STARTS]]
 
 
 def _check_resolution(job: Job, target: Target, gaussian: Gaussian) -> None:

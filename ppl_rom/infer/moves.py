@@ -45,6 +45,7 @@ class Mover:
     rng: np.random.Generator
     differentiable: Callable[[], bool]  # asked late, since asking traces the gradient
     surrogate: Surrogate | None = None  # steers Hamiltonian moves while it is close to π
+    between_modes: bool = True  # if not, only the log density can be asked to forget its start
     leapfrog_step: float = 0.5
     angle: float = 0.5  # of the Crank-Nicolson rotation
     acceptance: float = 1.0  # of the last move
@@ -61,11 +62,11 @@ class Mover:
             population = self._accept(population, *self._independent(population, beta))
             if local or self.acceptance < 0.3:
                 break
-            if (remembered := _memory(start, population)) < memory:
+            if (remembered := _memory(start, population, self.between_modes)) < memory:
                 return population, remembered
         for move in range(MAX_MOVES):
             population = self.move_locally(population, beta)
-            if (remembered := _memory(start, population)) < memory and move > 0:
+            if (remembered := _memory(start, population, self.between_modes)) < memory and move > 0:
                 break
         return population, remembered
 
@@ -160,9 +161,9 @@ def _energy(v: np.ndarray) -> np.ndarray:
     return np.square(v).sum(axis=-1) / 2
 
 
-def _memory(start: Population, now: Population) -> float:
+def _memory(start: Population, now: Population, coordinates: bool) -> float:
     """The largest correlation of any coordinate, or of the log density, with its start, less sampling noise."""
-    first, second = (np.column_stack([p.z, p.log_target]) for p in (start, now))
+    first, second = (np.column_stack([*[p.z] * coordinates, p.log_target]) for p in (start, now))
     first, second = first - first.mean(axis=0), second - second.mean(axis=0)
     norms = np.sqrt(np.square(first).sum(axis=0) * np.square(second).sum(axis=0))
     correlations = (first * second).sum(axis=0) / np.maximum(norms, np.finfo(float).tiny)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_rom.diagnostics import weights
 from ppl_rom.infer.job import Job
-from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.modes import Modes, find_modes
 from ppl_rom.infer.moves import Mover
 from ppl_rom.infer.proposal import HeavyTails, Proposal
 from ppl_rom.program.flat import Compiled
@@ -42,6 +42,7 @@ class PulledBack:
     args: tuple[Any, Any]  # the experiment's `data`, and a pytree of all else: constants and the fitted map
     proposal: Proposal  # for x
     differentiable: bool = True
+    doubts: tuple[str, ...] = ()  # reasons not to trust any sampler that starts from this fit
     covers: bool = True  # False if the posterior is known to have mass that the proposal misses
     locate: Callable[[Any, Any], jax.Array] | None = None  # (latents' values, args) -> x, in JAX
 
@@ -57,8 +58,8 @@ def fit_flat(job: Job) -> PulledBack:
     return pulled
 
 
-def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000) -> tuple[PulledBack, float]:
-    """Fit a map at the first of `modes`, and return its merit too.
+def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[PulledBack, float]:
+    """Fit a map at the first of the modes `found`, and return its merit too.
 
     That is above 1 if the map is good, and otherwise the acceptance rate of Hamiltonian moves without it.
 
@@ -66,12 +67,17 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
     and the proposal visits the others.
     """
     program, data, target = job.experiment.program, job.experiment.data, job.experiment.target
+    modes = found.fits
     start = modes[0].gaussian if modes else Gaussian.standard(np.zeros(program.dim))
     transport: Map = GaussianMap(start)
     merit, covers, proposal = 2.0, True, Proposal.standard(program.dim)
     if len(modes) > 1:
         centres = np.array([start.inv(mode.gaussian.mean) for mode in modes])
         proposal = Proposal.mix(laplace_fits(PullBack(target, transport), centres), HeavyTails(program.dim))
+        share = (
+            weights.weight_ess(proposal.weigh(PullBack(target, transport), job.rng, 512).log_weights) / 512
+        )
+        merit = float(share + (share > 0.3))
     elif target.differentiable:
         fit = fit_map(target, start, seed=job.rng, tolerance=_TOLERANCE, max_evaluations=max_evaluations)
         diagnostic = fit.diagnostic + fit.outside
@@ -92,9 +98,10 @@ def pull_back(job: Job, modes: list[LaplaceFit], max_evaluations: int = 200_000)
         proposal=proposal,
         differentiable=target.differentiable,
         covers=covers,
+        doubts=() if found.complete else ("the posterior has more modes than were found; try method='smc'",),
         locate=locate,
     )
-    return pulled, merit
+    return pulled, merit * found.complete
 
 
 def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:

@@ -1,34 +1,28 @@
 """`sample`: a NumPyro program and its data in, InferenceData out."""
 
-import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from numbers import Integral
 from threading import Event
 from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
+from ppl_rom.infer.auto import METHODS, SamplingError, auto_samplers, named_samplers
 from ppl_rom.infer.data import Dims, Record, read_data
 from ppl_rom.infer.experiments import Experiment, read_experiments
-from ppl_rom.infer.job import Draws, Job, Settings, thread_map
-from ppl_rom.infer.nuts import sample_nuts
+from ppl_rom.infer.job import Job, Settings, one_blas_thread, thread_map
 from ppl_rom.infer.records import bytes_per_draw, label_results, make_record
-from ppl_rom.infer.sis import first_data_targets, sample_sis
-from ppl_rom.infer.smc import sample_smc
-from ppl_rom.infer.transport import sample_transport
+from ppl_rom.infer.shared import Joint
 from ppl_rom.memory import require_memory
+from ppl_rom.program.flat import N_STEPS
 from ppl_rom.results import write
-from ppl_rom.transport.laplace import DENSE_LIMIT
+from ppl_rom.results.layout import EXPERIMENT
 
-logger = logging.getLogger("ppl_rom")
-
-METHODS = ("auto", "nuts", "sis", "smc", "transport")
 _LEAST_PARTICLES = 256
 
 
@@ -44,6 +38,7 @@ def sample(
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Mapping[str, Any]] | None = None,
     lengths: Sequence[int] | None = None,
+    shared: str | Sequence[str] = (),
     warmup: int = 500,
     particles: int | None = None,
     init: Mapping[str, Any] | None = None,
@@ -57,7 +52,8 @@ def sample(
         data: its keyword arguments, as a dict or a Dataset (whose other variables are left alone). A variable
             with an ``experiment`` dimension is split. Or a list of such records, one for each experiment,
             which may differ in length.
-        method: "smc", "transport", "nuts", "sis", or "auto", which picks one and logs why to the "ppl_rom" logger.
+        method: "smc", "transport", "nuts", "sis", or "auto", which starts with the cheapest that fits,
+            checks it, moves on for the experiments that fail, and logs why to the "ppl_rom" logger.
         draws: per chain and experiment.
         chains: for "smc" and "sis", the draws are cut into this many runs.
         seed: an integer or a JAX key. Each experiment has a stream of its own.
@@ -65,6 +61,7 @@ def sample(
         coords: labels along those dimensions.
         attrs: attributes by site, such as ``{"x": {"units": "K"}}``.
         lengths: how many time steps of each experiment count, if `data` is padded.
+        shared: latent sites that have one value for all experiments, such as a sensor's calibration.
         warmup: NUTS's tuning steps per chain.
         particles: the population of "smc" and "sis". By default ``chains * draws``, and at least 256.
         init: values of latent sites at which the search for modes, and NUTS, start.
@@ -73,6 +70,9 @@ def sample(
 
     Returns:
         ArviZ's InferenceData (a DataTree from ArviZ 1 on). ``posterior`` is equally weighted.
+
+    Raises:
+        SamplingError: if "auto" runs out of methods. A method that was named warns instead.
     """
     if method not in METHODS:
         raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
@@ -82,67 +82,53 @@ def sample(
     streams = _seed_sequence(seed)
     given = read_data(model, data, dims or {}, coords or {}, lengths)
     experiments = read_experiments(model, given)
-    if method == "auto":
-        method = _choose_method(experiments[0])
     labels = label_results(given, experiments, dims or {}, attrs or {})
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
     _check_memory(experiments, settings, method, prior_draws)
-    samplers = _samplers(method, experiments)
+    shared = [shared] if isinstance(shared, str) else list(shared)
+    if shared and settings.init:
+        raise ValueError("init= can't be combined with shared=. Leave it out, or narrow the priors instead.")
+    split = [N_STEPS, *(name for name, array in given.arrays.items() if EXPERIMENT in array.dims)]
+    joint = Joint(experiments, shared, split) if shared else None
+    tasks = [joint.experiment] if joint else experiments
+    first, samplers = auto_samplers(tasks) if method == "auto" else (method, named_samplers(method, tasks))
 
     stopped = Event()
-    bar = tqdm(total=len(experiments), desc=method, disable=not progress, bar_format=_BAR)
+    bar = tqdm(total=len(tasks), desc=first, disable=not progress, bar_format=_BAR)
 
     def advance(share: float) -> None:
         if stopped.is_set():
             raise InterruptedError
         bar.update(min(share, bar.total - bar.n))
 
-    def run(index: int) -> tuple[write.Record, list[str]]:
-        rng = np.random.default_rng([*streams, index])
-        job = Job(experiments[index], settings, rng, advance)
+    def run(index: int) -> tuple[list[write.Record], list[str]]:
+        job = Job(tasks[index], settings, np.random.default_rng([*streams, index]), advance)
         result = samplers[index](job)
-        return make_record(job, result, prior_draws), result.doubts
+        parts = zip(experiments, joint.part(result), strict=True) if joint else [(job.experiment, result)]
+        records = [make_record(replace(job, experiment=own), part, prior_draws) for own, part in parts]
+        return records, [f"{job.experiment.where}: {doubt}." for doubt in result.doubts]
 
     try:
-        with (
-            bar,
-            threadpool_limits(1, "blas"),
-        ):  # experiments fill the cores, and results don't depend on how many
-            records, doubts = zip(*thread_map(run, range(len(experiments))), strict=True)
+        with bar, one_blas_thread():
+            results = thread_map(run, range(len(tasks)))
     finally:
         stopped.set()
-    if notes := [
-        f"{item.where}: {doubt}." for item, own in zip(experiments, doubts, strict=True) for doubt in own
-    ]:
-        more = f" The same goes for {len(notes) - 1} more." * (len(notes) > 1)
-        warnings.warn(f"The draws are unreliable{notes[0]}{more}", stacklevel=2)
-    return write.to_inference_data(records, labels, {"method": method})
+    records = [record for own, _ in results for record in own]
+    idata = write.to_inference_data(records, labels, {"method": first}, shared)
+    if doubts := [own for _, own in results if own]:
+        message = f"The draws are unreliable{doubts[0][0]}"
+        message += f" So are those of {len(doubts) - 1} more experiment(s)." * (len(doubts) > 1)
+        if method == "auto":
+            raise SamplingError(
+                f"{message} No method passed its checks; this error's .idata has the best draws. Try more "
+                "draws= or particles=, a start with init=, tighter priors or a shorter record.",
+                idata,
+            )
+        warnings.warn(message, stacklevel=2)
+    return idata
 
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
-
-
-def _choose_method(experiment: Experiment) -> str:
-    dim = experiment.program.dim
-    if dim <= DENSE_LIMIT:
-        method, reason = (
-            "smc",
-            f"a Gaussian fit to its {dim} latent values is cheap, and tempering corrects it",
-        )
-    elif not experiment.target.differentiable:
-        method, reason = "smc", "the model has no gradients"
-    else:
-        method, reason = "nuts", f"its {dim} latent values are too many for a dense Gaussian fit"
-    logger.info("Sampling with %r, since %s.", method, reason)
-    return method
-
-
-def _samplers(method: str, experiments: list[Experiment]) -> list[Callable[[Job], Draws]]:
-    if method == "sis":
-        return [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
-    return [{"nuts": sample_nuts, "smc": sample_smc, "transport": sample_transport}[method]] * len(
-        experiments
-    )
 
 
 def _seed_sequence(seed: Any) -> list[int]:

@@ -59,7 +59,9 @@ def _stoppable(experiment: Experiment) -> Program | None:
 
 def sample_sis(job: Job, first_data: Target) -> Draws:
     settings = job.settings
-    proposal = Proposal.mix(find_modes(job, first_data), Prior(job.experiment.program.normal_coordinates))
+    proposal = Proposal.mix(
+        find_modes(job, first_data).fits, Prior(job.experiment.program.normal_coordinates)
+    )
     weighed = proposal.weigh(job.experiment.target, job.rng, settings.particles)
     z, log_weights = weighed.z, weighed.log_weights
     if not np.isfinite(log_weights).any():

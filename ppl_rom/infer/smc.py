@@ -1,14 +1,16 @@
 """Adaptive tempering from the Gaussian fits q to the posterior π, along q^(1-β) π^β."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess
+from ppl_rom.infer.evidence import evidence_stats
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job
-from ppl_rom.infer.modes import find_modes
+from ppl_rom.infer.modes import Modes, find_modes
 from ppl_rom.infer.moves import Mover, Population
 from ppl_rom.infer.proposal import Prior, Proposal, Weighed
 from ppl_rom.infer.pulled_back import pull_back
@@ -18,14 +20,15 @@ from ppl_rom.results import layout
 MAX_STAGES = 200
 _POOR_SHARE = 0.1  # of the ESS, below which the Gaussian fit gives way to a nonlinear map
 _MAP_EVALUATIONS = 30  # per particle: about what tempering without that map would cost
+_LEAST_RUNS, _PRIOR_PARTICLES = 4, 2048
 _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
 
 
-def _start(job: Job) -> tuple[Mover, Weighed, Any]:
+def _start(job: Job, found: Modes) -> tuple[Mover, Weighed, Any]:
     """The Gaussian fits mixed with the prior; or, where one such fit is poor, a nonlinear map from it."""
     target, program, count = job.experiment.target, job.experiment.program, job.settings.particles
-    modes = find_modes(job, target)
+    modes = found.fits
     proposal = Proposal.mix(modes, Prior(program.normal_coordinates))
     weighed = proposal.weigh(target, job.rng, count)
     if not np.isfinite(weighed.log_target).any():
@@ -41,7 +44,7 @@ def _start(job: Job) -> tuple[Mover, Weighed, Any]:
         )
     poor = weights.weight_ess(weighed.log_weights) < _POOR_SHARE * count
     if poor and not mover.surrogate and target.differentiable:
-        pulled, merit = pull_back(job, modes, max_evaluations=_MAP_EVALUATIONS * count)
+        pulled, merit = pull_back(job, found, max_evaluations=_MAP_EVALUATIONS * count)
         if merit > 1:
             mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: True)
             return mover, pulled.proposal.weigh(pulled.host, job.rng, count), pulled.sites
@@ -49,9 +52,41 @@ def _start(job: Job) -> tuple[Mover, Weighed, Any]:
 
 
 def sample_smc(job: Job) -> Draws:
-    settings, count = job.settings, job.settings.particles
-    mover, weighed, sites = _start(job)
+    found = find_modes(job, job.experiment.target)
     job.advance(0.3)
+    return _temper(job, *_start(job, found)) if found.complete else _from_prior(job)
+
+
+def _from_prior(job: Job) -> Draws:
+    """With modes left unfound, fits would mislead. Each chain is then a run of its own, tempered from the prior.
+
+    Moves can't cross between modes, so only the runs' agreement shows whether their weights are right.
+    """
+    asked = job.settings
+    runs = max(asked.chains, _LEAST_RUNS)
+    each = replace(asked, chains=1, particles=max(asked.particles, _PRIOR_PARTICLES))
+    parts = []
+    for _ in range(runs):
+        own = replace(job, settings=each, advance=lambda share: job.advance(share / runs))
+        parts.append(_temper(own, *_start(own, Modes([], True)), crowded=True))
+    evidence = np.array([part.stats[layout.LOG_EVIDENCE] for part in parts])
+    z = np.concatenate([part.z for part in parts])
+    with np.errstate(all="ignore"):
+        spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / runs
+        ess = np.nan_to_num(z.var(axis=0) / spread, nan=1).min()
+    total = asked.chains * asked.draws
+    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(runs))
+    stats |= {layout.ESS: min(ess, total), layout.STAGES: max(part.stats[layout.STAGES] for part in parts)}
+    doubts = [doubt for part in parts for doubt in part.doubts][:1]
+    if evidence.std(ddof=1) > 0.7:
+        doubts.append(f"independent runs differ by {np.ptp(evidence):.1f} in log evidence; raise particles=")
+    # A run that found more of the posterior's mass counts for more.
+    return Draws(z[weights.resample(job.rng, np.repeat(evidence, asked.draws), total)], stats, doubts=doubts)
+
+
+def _temper(job: Job, mover: Mover, weighed: Weighed, sites: Any, crowded: bool = False) -> Draws:
+    settings, count = job.settings, job.settings.particles
+    mover.between_modes = not crowded
     population = Population(weighed.z, weighed.log_target, weighed.log_proposal)
     # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.
     local = not weights.well_covered(weighed.log_weights, 0.5)
@@ -63,7 +98,7 @@ def sample_smc(job: Job) -> Draws:
                 f"SMC reached only β = {beta:.2g} in {MAX_STAGES} stages{job.experiment.where}. Try "
                 "method='nuts', or give a start near the posterior with init=."
             )
-        step = _next_step(population.log_ratio, 1 - beta)
+        step = next_step(population.log_ratio, 1 - beta)
         beta = 1.0 if step == 1 - beta else beta + step
         log_weights = step * population.log_ratio
         log_evidence += float(weights.log_mean_weight(log_weights))
@@ -91,7 +126,7 @@ def sample_smc(job: Job) -> Draws:
     return Draws(z, stats, doubts=doubts, sites=sites)
 
 
-def _next_step(log_ratio: np.ndarray, remaining: float) -> float:
+def next_step(log_ratio: np.ndarray, remaining: float) -> float:
     """The rise in β that keeps `_KEPT_SHARE` of the feasible particles' ESS, by bisection in log β."""
     log_ratio = log_ratio[np.isfinite(log_ratio)]
 

@@ -86,6 +86,7 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
         draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal)
     draws.stats |= weighed.summary()
     draws.sites = pulled.sites
+    draws.doubts += pulled.doubts
     return draws
 
 

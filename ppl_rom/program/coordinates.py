@@ -88,6 +88,19 @@ class _Accumulate(transforms.ParameterFreeTransform):
         return jnp.zeros(x.shape[:-1])
 
 
+class _Whole(transforms.ParameterFreeTransform):
+    """A discrete latent's coordinates are its values, held as floats."""
+
+    def __call__(self, x: Any) -> Any:
+        return jnp.round(x).astype(int)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.asarray(y, float)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        return jnp.zeros(jnp.shape(x))
+
+
 def _to_prior_scale(fn: Any) -> list[transforms.Transform]:
     """Transforms onto the support of `fn` that put the prior's bulk near the origin, where it has a scale."""
     core, onto_support = _ungrouped(fn), transforms.biject_to(fn.support)
@@ -107,6 +120,8 @@ def _to_prior_scale(fn: Any) -> list[transforms.Transform]:
 
 def site_transform(fn: Any, centred: bool) -> transforms.Transform:
     """The map from a latent's coordinates to its value; `centred` leaves it as NumPyro's own samplers do."""
+    if fn.support.is_discrete:
+        return _Whole()
     if centred:
         return transforms.biject_to(fn.support)
     return transforms.ComposeTransform(from_standard_normal(fn) or _to_prior_scale(fn))
@@ -152,11 +167,6 @@ class set_latents(handlers.substitute):
             site["fn"] = _spread_over(site["fn"], site["value"])
         if not is_latent(site) or site["value"] is not None:
             return None
-        if site["fn"].support.is_discrete:
-            raise ValueError(
-                f"Site {site['name']!r} is a discrete latent, which this sampler can't move. Sum it out (for "
-                "instance with dist.MixtureSameFamily), or pass it as data if it is observed."
-            )
         key = f"{self.scan}/{site['name']}"
         site["infer"] = {**site["infer"], KEY: key}
         return self.choose(key, site, self.step_blocks.get(key))

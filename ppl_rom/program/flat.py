@@ -18,7 +18,7 @@ from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import gaussian_residuals, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
-from ppl_rom.program.sites import Site, find_sites
+from ppl_rom.program.sites import Site, find_sites, refuse_discrete
 from ppl_rom.transport.gaussian import LOG_TWO_PI
 from ppl_rom.transport.target import Batched, Density, Target
 
@@ -26,6 +26,7 @@ N_STEPS = "ppl_rom_n_steps"  # the entry of `data` that ends the scan early, in 
 
 _PARTIAL_SUM = 1024  # terms added on the device; the host adds the rest in float64
 _BLOCK_ELEMENTS = 2**17  # a block of points should stay in the cache
+_BLOCK_WORK = 2**19  # and a part-filled one should waste little
 _KEPT_PROGRAMS = 8
 
 
@@ -71,6 +72,7 @@ class Program:
 
     def target(self, data: Mapping[str, Any]) -> Target:
         """The joint density of z and `data`. Its integral is the evidence."""
+        refuse_discrete(self.latents)
         return Target(self.compiled.density, (data, self.constants))
 
     def evaluate(self, z: np.ndarray, data: Mapping[str, Any]) -> dict[str, dict[str, np.ndarray]]:
@@ -92,14 +94,14 @@ class Program:
     @cached_property
     def normal_coordinates(self) -> np.ndarray:
         """``(dim,)``: where z is exactly standard normal under the prior."""
-        return self._by_coordinate(self._is_normal)
+        return self.by_coordinate(self._is_normal)
 
     @cached_property
     def uniform_coordinates(self) -> np.ndarray:
         """``(dim,)``: where the latent is uniform, and so linear in Φ(z)."""
-        return self._by_coordinate(lambda site: site.uniform and self._is_normal(site))
+        return self.by_coordinate(lambda site: site.uniform and self._is_normal(site))
 
-    def _by_coordinate(self, test: Callable[[Site], bool]) -> np.ndarray:
+    def by_coordinate(self, test: Callable[[Site], bool]) -> np.ndarray:
         return np.concatenate([np.full(prod(site.block_shape), test(site)) for site in self.latents])
 
     def recentred(self, data: Mapping[str, Any]) -> "Program":
@@ -167,14 +169,29 @@ class Program:
         log_likelihood = {
             site.name: site_log_prob(trace[site.name]) for site in self.sites_of("observed", "factor")
         }
+        sides = coordinates.side_outputs(trace)
         terms = [-(blocks[site.key] ** 2 + LOG_TWO_PI) / 2 for site in self.latents if self._is_normal(site)]
-        terms += [*log_prior.values(), *log_likelihood.values(), *coordinates.side_outputs(trace).values()]
+        terms += [*log_prior.values(), *log_likelihood.values(), *sides.values()]
         return {
             "terms": jnp.concatenate([_partial_sums(term).astype(z.dtype) for term in terms]),
             "values": {
                 site.name: trace[site.name]["value"] for site in self.sites_of("latent", "deterministic")
             },
             "log_prior": log_prior,
+            "prior_terms": {  # each parameter's share of "terms"
+                site.name: (
+                    log_prior[site.name]
+                    if site.name in log_prior
+                    else -(blocks[site.key] ** 2 + LOG_TWO_PI) / 2
+                ).sum()
+                + sum(
+                    value
+                    for name, value in sides.items()
+                    if name.endswith(site.key + coordinates.SIDE_OUTPUT)
+                )
+                for site in self.latents
+                if not site.in_scan
+            },
             "log_likelihood": log_likelihood,
             "observations": {
                 site.name: trace[site.name]["value"]
@@ -235,13 +252,14 @@ class Compiled:
     def __init__(self, graph: Graph, dim: int) -> None:
         self.graph = graph = Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)  # keeps no data alive
         terms = graph.select(lambda outputs: outputs["terms"])
-        block = int(2 ** np.floor(np.log2(np.clip(_BLOCK_ELEMENTS / terms.largest_array(), 8, 512))))
+        fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / terms.work(), 32))
+        block = int(2 ** np.floor(np.log2(np.clip(fitting, 8, 512))))
         residuals = None
         if graph.shapes["least_squares"] and not graph.needs(lambda outputs: outputs["least_squares"][1])[0]:
             residuals = _with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
         self.density = Density(_with_constants(terms), dim, block, residuals)
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)
-        self.outputs = self.part("values", "log_likelihood", "log_prior", "terms")
+        self.outputs = self.part("values", "log_likelihood", "log_prior", "prior_terms", "terms")
         self.inspect = jax.jit(self.outputs)
         self.observations = jax.jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
         self.kernels: dict[Any, Any] = {}  # what samplers compile for this density

@@ -1,8 +1,9 @@
 """A function traced once, so that its parts can be compiled, and questioned, without running it again."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -61,24 +62,59 @@ class Graph:
             (getattr(var.aval, "size", 1) for eqn in self.jaxpr.eqns for var in eqn.outvars), default=1
         )
 
+    def work(self) -> int:
+        """Elements computed in one evaluation, counting each step of a scan."""
+        return _work(self.jaxpr)
+
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""
-        digest = hashlib.sha256(f"{self.in_tree}{self.out_tree}{self.jaxpr}".encode())
-        for value in _embedded_values(self.jaxpr):
-            digest.update(np.asarray(value).tobytes() if hasattr(value, "dtype") else repr(value).encode())
+        digest = hashlib.sha256(f"{self.in_tree}{self.out_tree}".encode())
+        for part in _describe(self.jaxpr):
+            digest.update(part.encode() if isinstance(part, str) else np.asarray(part).tobytes())
         return digest.hexdigest()
 
 
-def _embedded_values(jaxpr: core.Jaxpr) -> list[Any]:
-    """What a jaxpr's text leaves out: its literals, its callbacks, and the constants of its inner jaxprs."""
-    atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars] + list(jaxpr.outvars)
-    values = [atom.val for atom in atoms if isinstance(atom, core.Literal)]
+def _work(jaxpr: core.Jaxpr) -> int:
+    return sum(
+        sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
+        + eqn.params.get("length", 1) * sum(map(_work, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Strings and arrays that fix a jaxpr. Its own text is slow to make, and leaves out constants."""
+    numbers: dict[Any, int] = {}
+
+    def atoms(*variables: Any) -> Iterator[Any]:
+        for var in variables:
+            literal = isinstance(var, core.Literal)
+            yield f"{'=' if literal else numbers.setdefault(var, len(numbers))}{_type_text(var.aval)}"
+            if literal:
+                yield _data(var.val)
+
+    yield from atoms(*jaxpr.constvars, *jaxpr.invars)
     for eqn in jaxpr.eqns:
-        if "callback" in eqn.params:
-            values.append(id(eqn.params["callback"]))
-        for param in jax.tree.leaves(eqn.params):
-            if isinstance(param, core.ClosedJaxpr):
-                values += [*param.consts, *_embedded_values(param.jaxpr)]
-            elif isinstance(param, core.Jaxpr):
-                values += _embedded_values(param)
-    return values
+        yield eqn.primitive.name
+        yield from atoms(*eqn.invars, *eqn.outvars)
+        for name, param in eqn.params.items():
+            yield name
+            for item in param if name == "branches" else [param]:
+                if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+                    yield from map(_data, getattr(item, "consts", ()))
+                    yield from _describe(getattr(item, "jaxpr", item))
+                elif name == "callback":  # the graph in the cache keeps it alive, so its address is its own
+                    yield str(id(item))
+                elif eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):  # rules made anew
+                    yield repr(item)
+    yield from atoms(*jaxpr.outvars)
+
+
+@cache
+def _type_text(aval: Any) -> str:
+    return repr(aval)
+
+
+def _data(value: Any) -> Any:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(value) if is_key else value

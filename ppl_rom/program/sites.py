@@ -1,6 +1,6 @@
 """What a program's sites are: found by one abstract run, which compiles nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Site:
     block_shape: tuple[int, ...] = ()  # of its coordinates
     normal: bool = False  # whether non-centred coordinates make its prior exactly N(0, I)
     uniform: bool = False  # whether its value is linear in Φ(coordinates)
+    discrete: bool = False  # if so, its coordinates are its values, and only particle filters can draw it
     # Latents and observations:
     dependent: bool = False  # whether a latent's distribution, or an observation's value, depends on latents
     # Observations:
@@ -71,6 +72,16 @@ def find_sites(
     return [Site(name, **fields) for name, fields in found.items()], lengths
 
 
+def refuse_discrete(sites: Iterable[Site]) -> None:
+    for site in sites:
+        if site.discrete:
+            raise ValueError(
+                f"Site {site.name!r} is a discrete latent, which this sampler can't move. Sum it out (for "
+                "instance with dist.MixtureSameFamily), or pass it as data if it is observed. Particle filters "
+                "(method='smc') can draw the discrete states of a scan."
+            )
+
+
 def _describe(site: dict[str, Any], block_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     value = site["value"]
     if not jax.tree_util.all_leaves([value]):
@@ -94,6 +105,7 @@ def _describe(site: dict[str, Any], block_shapes: Mapping[str, tuple[int, ...]])
             "key": key,
             "block_shape": steps + block_shapes[key],
             "normal": normal,
+            "discrete": bool(site["fn"].support.is_discrete),
             "uniform": normal and type(core_of(site["fn"])) is dist.Uniform,
         }
     if not is_observation(site):  # a factor, or a latent that a handler has fixed

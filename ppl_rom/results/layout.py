@@ -27,6 +27,9 @@ ROLE = "role"  # on draws: one of the three below
 PARAMETER = "parameter"  # sampled outside the scan
 STEP_LATENT = "step_latent"  # sampled at each step: a state or its noise
 DETERMINISTIC = "deterministic"
+COORDINATE = (
+    "coordinate"  # in constant_data: a label that isn't a dimension's own, which ArviZ 1 refuses on draws
+)
 
 # Variables.
 LOG_WEIGHTS = "log_weights"
@@ -41,5 +44,8 @@ ACCEPTANCE = "acceptance_rate"
 VARIANCE_DIAGNOSTIC = "variance_diagnostic"
 PARETO_K = "pareto_k"
 STAGES = "tempering_stages"
+METHOD = "method"  # ([experiment]): the one that "auto" ended with
+JOINT_EVIDENCE = "joint_log_marginal_likelihood"  # of all experiments, where they share parameters
+JOINT_EVIDENCE_ERROR = "joint_log_marginal_likelihood_se"
 DIVERGING = "diverging"  # (chain, draw): in any experiment; DIVERGING_IN has the detail
 DIVERGING_IN = "diverging_by_experiment"

@@ -103,7 +103,7 @@ def read_draws(
 ) -> Draws:
     """The trajectories of `var_names` in the group `source`. Both names and time are found if None."""
     found = group_name(groups, source)
-    group = groups[found]
+    group = _with_labels(groups[found], groups.get("constant_data", {}))
     observed = set(groups.get("observed_data", ()))
     names, time = choose_variables(group, var_names, time_dim, observed)
     batch_dims = tuple(dim for dim in _storage_order(group[names[0]]) if dim in BATCH_DIMS and dim != time)
@@ -119,6 +119,16 @@ def read_draws(
     weights = _weights(_per_trajectory(_log_weights(groups, found), sizes), experiment)
     lengths = _per_trajectory(_lengths(groups, group, time), sizes)
     return Draws(group, names, batch_dims, time, weights, experiment, lengths)
+
+
+def _with_labels(group: xr.Dataset, constants: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
+    """`group` with the coordinates that the layout keeps apart from the draws."""
+    labels = {}
+    for name, label in constants.items():
+        if label.attrs.get(layout.ROLE) == layout.COORDINATE and set(label.dims) <= set(group.dims):
+            labels[name] = label.reindex_like(group).variable.copy(deep=False)
+            del labels[name].attrs[layout.ROLE]
+    return group.assign_coords(labels)
 
 
 def _storage_order(variable: xr.DataArray) -> list[Hashable]:

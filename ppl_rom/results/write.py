@@ -14,6 +14,8 @@ from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT, PATH_TIME, TIME
 
 Arrays = dict[str, np.ndarray]
 
+_ARVIZ_HAS_A_CLASS = version("arviz").startswith("0.")  # later versions use DataTree, and needn't be imported
+
 
 @dataclass
 class Record:
@@ -27,7 +29,9 @@ class Record:
     prior: Arrays
 
 
-def to_inference_data(records: Sequence[Record], labels: Labels, attrs: Mapping[str, Any]) -> Any:
+def to_inference_data(
+    records: Sequence[Record], labels: Labels, attrs: Mapping[str, Any], shared: Sequence[str] = ()
+) -> Any:
     """The installed ArviZ's InferenceData. The records' draws are moved into it, not copied."""
     groups = {
         "posterior": _draws([record.posterior for record in records], labels),
@@ -38,21 +42,23 @@ def to_inference_data(records: Sequence[Record], labels: Labels, attrs: Mapping[
         "observed_data": _observed_data(records, labels),
         "constant_data": _constant_data(labels),
     }
+    for group in ("posterior", "particles", "sample_stats"):
+        for name in {*shared, layout.JOINT_EVIDENCE, layout.JOINT_EVIDENCE_ERROR} & set(groups[group]):
+            groups[group][name] = groups[group][name].isel({EXPERIMENT: 0}, missing_dims="ignore")
     attrs = {"inference_library": "ppl_rom", layout.VERSION: layout.LAYOUT_VERSION, **attrs}
     datasets = {name: _dataset(variables, labels, attrs) for name, variables in groups.items() if variables}
-    tree = xr.DataTree.from_dict(datasets)
-    if version("arviz").startswith("0."):
+    if _ARVIZ_HAS_A_CLASS:
         import arviz
 
-        return arviz.from_datatree(tree)
-    return tree
+        return arviz.InferenceData(**datasets)
+    return xr.DataTree.from_dict(datasets)
 
 
 def _dataset(variables: Mapping[str, xr.Variable], labels: Labels, attrs: Mapping[str, Any]) -> xr.Dataset:
     sizes = {dim: size for variable in variables.values() for dim, size in variable.sizes.items()}
     coords: dict[Any, Any] = {dim: np.arange(size) for dim, size in sizes.items()}
     for name, coord in labels.coords.items():
-        if coord.dims and set(coord.dims) <= set(sizes) and name not in variables:
+        if coord.dims == (name,) and name in sizes:
             coords[name] = xr.Variable(coord.dims, coord.data, storable(coord.attrs))
     clock = {layout.TIME_DIM: TIME} if TIME in sizes else {}
     return xr.Dataset(
@@ -148,6 +154,11 @@ def _constant_data(labels: Labels) -> dict[str, xr.Variable]:
         for name in labels.arguments
         if name not in labels.observed.values()
     }
+    for name, coord in labels.coords.items():
+        if coord.dims and coord.dims != (name,):
+            variables[name] = xr.Variable(
+                coord.dims, coord.data, storable(coord.attrs) | {layout.ROLE: layout.COORDINATE}
+            )
     if labels.lengths is not None:
         variables[layout.LENGTH] = xr.Variable(EXPERIMENT, labels.lengths)
     return variables

@@ -4,6 +4,7 @@ Each step evaluates its probes, and then all its trial points, as one batch of t
 functions. A library optimiser would evaluate one point at a time, or compile the simulator again.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _CONVERGED = 1e-2  # the squared length of the Newton step, in standard deviatio
 class LaplaceFit(NamedTuple):
     gaussian: Gaussian
     log_peak: float  # the target's log density at the mean
+    reached: int = 1  # from how many starts
 
     @property
     def log_evidence(self) -> float:
@@ -29,20 +31,22 @@ class LaplaceFit(NamedTuple):
         return float(self.log_peak + self.gaussian.log_det + self.gaussian.dim * LOG_TWO_PI / 2)
 
 
-def laplace_fits(target: HostDensity, starts: np.ndarray) -> list[LaplaceFit]:
-    """One Gaussian for each distinct mode reached from `starts` ``(N, dim)``, the heaviest first.
+def laplace_fits(
+    target: HostDensity, starts: np.ndarray, known: Sequence[LaplaceFit] = ()
+) -> list[LaplaceFit]:
+    """One Gaussian for each distinct mode, `known` or reached from `starts` ``(N, dim)``, the heaviest first.
 
     Starts of zero density are passed over, so the list can be empty.
     """
-    fits: list[LaplaceFit] = []
+    fits = list(known)
     for start, value in zip(starts, target.log_density(starts), strict=True):
         if np.isfinite(value) and (fit := _climb(target, start, value, fits)):
-            fits.append(fit)
+            fits = [*(other for other in fits if other.gaussian is not fit.gaussian), fit]
     return sorted(fits, key=lambda fit: -fit.log_evidence)
 
 
 def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[LaplaceFit]) -> LaplaceFit | None:
-    """The fit at the mode above z; None if that mode is known, or there is no curvature to be had."""
+    """The fit at the mode above z; None if there is no curvature to be had."""
     least_squares = isinstance(target, Target) and target.dim <= DENSE_LIMIT and target.least_squares
     if isinstance(target, Target) and not (least_squares or target.differentiable):
         return None
@@ -58,8 +62,9 @@ def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[Laplace
         gain = values.max() - value
         if gain > 0:
             z, value = trials[values.argmax()], values.max()
-        if any(_on_the_slope(mode, z, value) for mode in known):
-            return None
+        for mode in known:
+            if _on_the_slope(mode, z, value):
+                return mode._replace(reached=mode.reached + 1)
         if settled and (np.sum(fit.stretch(gradient) ** 2) < _CONVERGED or gain < _CONVERGED / 10):
             break
     return fit and LaplaceFit(Gaussian(z, fit.directions, fit.scales), float(value))
@@ -102,27 +107,28 @@ def _newton(target: HostDensity, z: np.ndarray, fit: Gaussian | None) -> tuple[G
 
     Differences need no second derivatives, which ODE solvers often lack, and they see past kinks.
     """
-    gradient = target.value_and_grad(z[None])[1][0]
     if target.dim > DENSE_LIMIT:
         fit = _low_rank_curvature(target, z, fit or Gaussian.standard(z))
-        return fit and (fit, gradient)
+        return fit and (fit, target.value_and_grad(z[None])[1][0])
     frame = fit.stretch(np.eye(target.dim)) if fit else np.eye(target.dim) / 10
-    products = _hessian_times(target, z, frame)
-    if products is None:
+    if not (probed := _hessian_times(target, z, frame)):
         return None
+    products, gradient = probed
     hessian = frame @ products.T
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     factor = frame @ axes / np.sqrt(np.abs(curvatures).clip(1e-3))  # flat directions widen step by step
     return Gaussian.from_factor(z, factor), gradient
 
 
-def _hessian_times(target: HostDensity, z: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
-    """-∇²log p · v for each row v, backing off from where the density vanishes."""
+def _hessian_times(
+    target: HostDensity, z: np.ndarray, vectors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """-∇²log p · v for each row v, backing off from where the density vanishes; and the gradient."""
     for step in _PROBE * np.logspace(0, -4, 5):
-        values, gradients = target.value_and_grad(np.vstack([z - step * vectors, z + step * vectors]))
+        values, gradients = target.value_and_grad(np.vstack([z, z - step * vectors, z + step * vectors]))
         if np.isfinite(values).all():
-            behind, ahead = np.split(gradients, 2)
-            return (behind - ahead) / (2 * step)
+            behind, ahead = np.split(gradients[1:], 2)
+            return (behind - ahead) / (2 * step), gradients[0]
     return None
 
 
@@ -140,10 +146,9 @@ def _low_rank_curvature(target: HostDensity, z: np.ndarray, fit: Gaussian) -> Ga
         for _ in range(2):
             basis = np.linalg.qr(images.T)[0].T
             lengths = 1 / np.linalg.norm(fit.stretch(basis, -1), axis=-1, keepdims=True)
-            products = _hessian_times(target, z, basis * lengths)
-            if products is None:
+            if not (probed := _hessian_times(target, z, basis * lengths)):
                 return None
-            images = products / lengths - basis
+            images = probed[0] / lengths - basis
         small = basis @ images.T
         excess, axes = np.linalg.eigh((small + small.T) / 2)
         keep = np.abs(excess) > 0.02

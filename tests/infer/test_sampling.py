@@ -90,7 +90,7 @@ def test_a_model_that_uses_its_length_is_not_padded(z_score):
         numpyro.sample("y", dist.Normal(numpyro.sample("level", dist.Normal(len(y), 0.01)), 100), obs=y)
 
     idata = run(model, [{"y": np.zeros(2)}, {"y": np.zeros(5)}], draws=100)
-    assert z_score(idata.posterior.level, [2, 5]) < 4
+    assert z_score(idata.posterior["level"], [2, 5]) < 4
 
 
 def test_a_model_that_looks_at_its_data(z_score):
@@ -99,7 +99,7 @@ def test_a_model_that_looks_at_its_data(z_score):
 
     y = np.array([[1.0, np.nan, 2.0], [np.nan, np.nan, 3.0]])
     idata = run(model, {"y": y}, dims={"y": ["experiment", "reading"]}, draws=100)
-    assert z_score(idata.posterior.level, [1, 1.5]) < 4
+    assert z_score(idata.posterior["level"], [1, 1.5]) < 4
 
 
 def test_a_changed_global_is_not_served_from_the_cache(z_score):

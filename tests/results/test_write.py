@@ -35,12 +35,12 @@ def decay(y, gain=1.0):
         numpyro.sample("reading", dist.Normal(gain * x, 2.0), obs=y_t)
         return x, x
 
-    numpyro.deterministic("path", jnp.vstack([start, scan(step, start, y)[1]]))
+    numpyro.deterministic("track", jnp.vstack([start, scan(step, start, y)[1]]))
 
 
 @pytest.fixture(scope="module", params=["smc", "nuts", "sis"])
 def idata(request):
-    labels = {"dims": {"x": ["sensor"], "path": ["sensor"]}, "attrs": {"x": {"units": "K"}}}
+    labels = {"dims": {"x": ["sensor"], "track": ["sensor"]}, "attrs": {"x": {"units": "K"}}}
     options = {"draws": 100, "warmup": 100, "chains": 2, "prior_draws": 7, "progress": False}
     return ppl_rom.sample(decay, RECORDS, method=request.param, **labels, **options)
 
@@ -48,9 +48,9 @@ def idata(request):
 def test_dims_coordinates_and_roles(idata):
     posterior = idata.posterior
     assert posterior.x.dims == ("chain", "draw", "experiment", "time", "sensor")
-    assert posterior.path.dims[3] == "path_time"
+    assert posterior.track.dims[3] == "path_time"
     assert pd.DatetimeIndex(posterior.path_time.values).equals(pd.date_range("2019-12-31", periods=5))
-    assert posterior.height.values.tolist() == [2, 9]
+    assert ppl_rom.build_rom(idata, var_names="x", rank=1).basis.height.values.tolist() == [2, 9]
     assert posterior.x.attrs == {"units": "K", "time_dim": "time", "role": "deterministic"}
     assert posterior.start.attrs["role"] == "parameter"
     assert idata.prior.x.shape == (1, 7, 2, 4, 2)
@@ -97,12 +97,13 @@ def test_the_scan_axis_is_time_whatever_the_data_calls_it():
 
 def test_experiments_on_their_own_clocks_keep_their_times():
     late = RECORDS.isel(experiment=1, time=slice(1, None))
-    posterior = ppl_rom.sample(decay, [RECORDS.isel(experiment=0), late], draws=10, progress=False).posterior
+    idata = ppl_rom.sample(decay, [RECORDS.isel(experiment=0), late], draws=10, progress=False)
+    posterior = idata.posterior
     assert posterior.experiment.values.tolist() == ["a", "b"]
-    np.testing.assert_array_equal(posterior.step_times[1, :3], DAYS[1:])
-    assert np.isfinite(posterior.path[0, 0, 1, :, 0]).values.tolist() == [True] * 4 + [False]
+    np.testing.assert_array_equal(idata.constant_data.step_times[1, :3], DAYS[1:])
+    assert np.isfinite(posterior.track[0, 0, 1, :, 0]).values.tolist() == [True] * 4 + [False]
 
 
 def test_scoped_sites_can_be_stored():
     idata = ppl_rom.sample(handlers.scope(decay, "cell"), {"y": Y[0]}, draws=10, progress=False)
-    assert set(idata.posterior.data_vars) == {"cell.start", "cell.x", "cell.path"}
+    assert set(idata.posterior.data_vars) == {"cell.start", "cell.x", "cell.track"}
