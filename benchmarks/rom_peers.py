@@ -185,9 +185,10 @@ def compare(peers, size, job, only):
             print(f"{size} {job} {name:8}{figures}  [{result['settings']}]", flush=True)
             runs.setdefault(name, []).append((result["excess"] > 0.01, result["seconds"]))
     best = {name: min(each) for name, each in runs.items()}
+    _, our_time = best.pop("ours")
     for name, (missed, seconds) in best.items():
         note = ", and misses the optimum by over 1%" if missed else ""
-        print(f"{size} {job}: {name} takes {seconds / best['ours'][1]:.1f}x our time{note}")
+        print(f"{size} {job}: {name} takes {seconds / our_time:.1f}x our time{note}")
 
 
 if __name__ == "__main__":
