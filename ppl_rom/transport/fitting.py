@@ -20,7 +20,7 @@ from ppl_rom.transport.triangular import TriangularMap
 
 MAX_RANK = 128  # the most variables or directions that one automatic layer acts on
 _LOWEST = -1e50  # log density
-_WIDE_LAYER = 16
+_WIDE_LAYER = 16  # see `max_evaluations`
 _PROBES = 256  # gradients for the matrix H
 _LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
 _FAIR = 0.25  # if a layer's first round gets the diagnostic below this, no other axes are tried
@@ -163,12 +163,8 @@ def fit_terms(
         )
     counted, start = _Counted(target), start or _laplace(target)
     base = AffineMap(start.mean, start.cholesky())
-    trial = minimise(
-        Trial(TriangularMap(terms), PullBack(counted, base), points, Witnesses.none(target.dim)),
-        1e-8,
-        200,
-        1e-6,
-    )
+    trial = Trial(TriangularMap(terms), PullBack(counted, base), points, Witnesses.none(target.dim))
+    trial = minimise(trial, tolerance=1e-8, max_steps=200, precision=1e-6)
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.
     check = _check_points(target.dim, np.random.default_rng(seed).spawn(1)[0])

@@ -49,7 +49,7 @@ def grow(
             _weighted(x),
             witnesses if bends else Witnesses.none(target.dim),
         )
-        trial = minimise(trial, tolerance, _MAX_STEPS, 0.01)
+        trial = minimise(trial, tolerance, _MAX_STEPS, precision=0.01)
         witnesses = witnesses.join(trial.as_witnesses(_WITNESSES))
         current = _pruned(trial, tolerance)
         reached = Quality.of(log_weights(current, target, check))
@@ -106,7 +106,9 @@ def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) 
     present = set(terms.terms)
     ranked = sorted((term for term in gains if term not in present), key=lambda term: -gains[term])
     room = min(max(2 * terms.dim if lenient else len(terms), 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
-    return [term for term in ranked[:room] if gains[term] > tolerance / (10 * len(terms))]
+    chosen = [term for term in ranked[: max(room, 0)] if gains[term] > tolerance / (10 * len(terms))]
+    # Off centre, a power needs the one below it, which the larger term hides for now.
+    return chosen + [(k, used[1:]) for k, used in chosen if len(set(used)) == 1]
 
 
 def _tamed_residuals(trial: Trial) -> np.ndarray:
@@ -146,11 +148,8 @@ def _projections(
 def _pruned(trial: Trial, tolerance: float) -> TriangularMap:
     """The map without the terms that do next to nothing, or no more than fit the sampling noise."""
     transport, terms = trial.map, trial.map.terms
-    effects = (
-        transport.coefficients**2
-        * (trial.jacobian**2 @ trial.weights + np.diag(trial.shortfall.curvature()))
-        / 2
-    )
+    curvatures = trial.jacobian**2 @ trial.weights + np.diag(trial.shortfall.curvature())
+    effects = curvatures * transport.coefficients**2 / 2
     idle = effects < max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
     kept = [
         (k, used) for (k, used), drop in zip(terms.terms, idle, strict=True) if not drop or used in [(), (k,)]

@@ -63,6 +63,11 @@ def test_banana_is_fitted_under_1e_6_with_just_its_own_terms(precision):
         assert bends == {(k + 1, (k, k)) for k in range(0, 10, 2)}
 
 
+def test_banana_from_a_start_off_its_mode(x64):
+    target, start = Target.of(banana, 4), Gaussian.standard(np.array([0.1, 0.3, -0.2, 0]))
+    assert fresh_diagnostic(fit_map(target, start, tolerance=1e-6), target) < 1e-6
+
+
 def test_banana_with_effects_before_causes():
     target = Target.of(lambda z: banana(z[::-1]), 6)
     assert fresh_diagnostic(fit_map(target), target) < 1e-6

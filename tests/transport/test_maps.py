@@ -117,11 +117,12 @@ def test_points_that_are_not_finite_spoil_only_themselves():
 
 
 def test_log_determinants_and_inverse_derivatives_match_autodiff(x64):
-    transport, x = ComposedMap([layered_map(), InverseMap(random_map(4, 3, seed=2))]), heavy_tailed(40, 4)
+    transport, x = layered_map(), heavy_tailed(40, 4)
     z, log_det = transport.forward(x)
     jacobians = np.asarray(jax.jit(jax.vmap(jax.jacfwd(transport.__call__)))(x))
     inverse_jacobians = jax.jit(jax.vmap(jax.jacrev(transport._inverse)))(z)
     np.testing.assert_allclose(log_det, np.linalg.slogdet(jacobians)[1], atol=1e-9)
+    np.testing.assert_allclose(InverseMap(transport).forward(z)[1], -log_det, atol=1e-9)
     np.testing.assert_allclose(np.linalg.inv(jacobians), inverse_jacobians, rtol=1e-7, atol=1e-8)
 
 
