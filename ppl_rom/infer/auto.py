@@ -1,7 +1,7 @@
 """Which samplers to run: the one that was named, or a ladder from the cheapest that fits to the strongest."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.nuts import sample_nuts
+from ppl_rom.infer.particles import prepare_particles
 from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
@@ -28,11 +29,14 @@ _LEAST_ESS, _LEAST_ESS_SHARE = 100, 0.05  # either is enough
 
 
 class SamplingError(RuntimeError):
-    """No method that "auto" tried passed its checks. `idata` has the best draws so far, of every experiment."""
+    """No method that "auto" tried passed its checks.
 
-    def __init__(self, message: str, idata: Any = None) -> None:
+    `idata` has the best draws so far of every experiment, and `failed` the positions of the unreliable ones.
+    """
+
+    def __init__(self, message: str, idata: Any = None, failed: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.idata = idata
+        self.idata, self.failed = idata, list(failed)
 
 
 def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
@@ -41,6 +45,8 @@ def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
         return [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
     if method == "transport" and (fits := prepare_paths(experiments)):
         return [partial(sample_transport, fit=fit) for fit in fits]
+    if method == "smc" and (sampler := prepare_particles(experiments)):
+        return [sampler] * len(experiments)
     return [{"nuts": sample_nuts, "smc": sample_smc, "transport": sample_transport}[method]] * len(
         experiments
     )
@@ -72,6 +78,8 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
 def _ladder(experiment: Experiment) -> tuple[list[tuple[str, int]], str]:
     """Methods, each with the multiple of the requested effort that it gets, and why the first is first."""
     program = experiment.program
+    if any(site.discrete for site in program.latents):
+        return [("smc", 1), ("smc", 4)], "only particle filters can draw its discrete latents"
     if any(site.in_scan for site in program.latents):
         return [("transport", 1), ("smc", 4), ("nuts", 4)], "its noisy steps suit a map of the whole path"
     if program.dim <= DENSE_LIMIT:

@@ -1,13 +1,16 @@
 """Any `Filter` of a program, compiled once, and the draws of its sites that its records give."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
+from ppl_rom.infer.particles.online import particle_filter
+from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.sequential.chain import Transition
 from ppl_rom.transport.sequential.filtering import Filter, lag_one_filter, lag_one_filter_with_parameters
@@ -30,6 +33,7 @@ def transport_filter(
     sparsity: Any = None,
 ) -> Filter:
     """The lag-1 recursion; see `Recursion`. By default the order is 2 for small nonlinear chains, else 1."""
+    refuse_discrete(space.sites)
     size = space.state_dim
     for name, value in (("order", order), ("rank", rank), ("data_rank", data_rank)):
         if value is not None and (not isinstance(value, int) or value < 1):
@@ -60,7 +64,20 @@ def transport_filter(
     return lag_one_filter(space.chain, recursion)
 
 
-METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter}  # (space, args, **options)
+# Each takes (space, args, **options).
+METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc": particle_filter}
+
+
+def one_blas_thread() -> Any:
+    """A context for small matrices, on which more threads only wait for each other."""
+    return _controller().limit(limits=1, user_api="blas")
+
+
+@cache
+def _controller() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls; finding libraries takes milliseconds)
+
+    return ThreadpoolController()
 
 
 class Stretch(NamedTuple):

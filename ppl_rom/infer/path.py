@@ -17,6 +17,7 @@ from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.records import bytes_per_draw
 from ppl_rom.memory import require_memory
 from ppl_rom.program.markov import NotMarkovError
+from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.sequential import whole_path
@@ -49,6 +50,7 @@ def prepare_paths(experiments: list[Experiment]) -> list[Callable[[Job], PulledB
 
 
 def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
+    refuse_discrete(experiment.program.latents)
     space = StateSpace(experiment.program, experiment.data)
     if not space.noise_dim:
         raise NotMarkovError("its steps draw no noise")
@@ -89,7 +91,7 @@ class _Paths:
         try:
             exact = is_linear_gaussian(space.chain, np.zeros(space.parameter_dim, space.dtype), args)
         except (TypeError, ValueError, NotImplementedError) as error:
-            raise NotMarkovError("JAX has no forward-mode derivative of its step") from error
+            raise NotMarkovError(f"JAX can't differentiate its step in forward mode ({error})") from error
         self.bends = whole_path.can_bend(space) and not exact
         self.dim = space.parameter_dim + space.start_dim + space.length * space.noise_dim
         self.proposal = _proposal(self.dim, space.parameter_dim, exact)

@@ -1,6 +1,6 @@
 """Running the pieces of a program around its scan, with latents at given coordinates. For tracing only."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -56,26 +56,28 @@ def reach_scan(run: Callable[[], Any]) -> ScanCall:
 
 
 def run_sites(
-    run: Callable[[], Any], blocks: Blocks, sites: Sequence[Site], key: Any = None
+    run: Callable[[], Any], blocks: Blocks, sites: Sequence[Site], key: Any = None, held: Container[str] = ()
 ) -> tuple[Any, dict[str, Any]]:
     """What `run` returns with its latents at the coordinates `blocks`, and what its `sites` give.
 
     ``"curved"`` holds all that makes the log weight differ from -½|residuals|². Given a `key`, latents
-    whose coordinates aren't standard normal are drawn from their prior instead, and `blocks` is updated.
+    whose coordinates aren't standard normal are drawn from their prior instead, unless they are `held`, and
+    `blocks` is updated. ``"log_drawn"`` has each such latent's own part of the log weight.
     """
     latents = {site.key.partition("/")[2]: site for site in sites if site.kind == "latent"}
 
     def choose(name: str, message: dict[str, Any], _: Any) -> jax.Array:
         site = latents[name.partition("/")[2]]
         transform = coordinates.site_transform(message["fn"], centred=False)
-        if key is not None and not site.normal:
+        if key is not None and not site.normal and site.name not in held:
             own = jax.random.fold_in(key, sites.index(site))
             blocks[site.name] = transform.inv(message["fn"].sample(own, message["kwargs"]["sample_shape"]))
         block = blocks[site.name]
         value = transform(block)
         if not site.normal:
             log_det = jnp.sum(transform.log_abs_det_jacobian(block, value))
-            coordinates.side_output(name, log_det - standard_normal_log_density(block.ravel()))
+            reference = 0 if site.discrete else standard_normal_log_density(block.ravel())
+            coordinates.side_output(f"/{site.name}", log_det - reference)
         elif (invalid := coordinates.invalid_width(message["fn"])) is not False:
             coordinates.side_output(f"{name}/width", jnp.where(invalid, -jnp.inf, 0))
         return value
@@ -93,9 +95,16 @@ def run_sites(
         parts = gaussian_residuals(message["fn"], message["value"]) if message["scale"] is None else None
         residuals.append(parts[0] if parts else jnp.zeros(0))
         curved.append(parts[1] if parts else log_likelihood[site.name])
-    dtype = jnp.result_type(float)
+    dtype, sides = jnp.result_type(float), coordinates.side_outputs(trace)
+    log_drawn = {
+        site.name: trace[site.name]["fn"].log_prob(trace[site.name]["value"]).sum() + side
+        for site in latents.values()
+        for name, side in sides.items()
+        if f"/{name}".endswith(f"//{site.name}{coordinates.SIDE_OUTPUT}")
+    }
     return result, {
-        "log_prior": sum([*priors, *coordinates.side_outputs(trace).values()], jnp.zeros((), dtype)),
+        "log_prior": sum([*priors, *sides.values()], jnp.zeros((), dtype)),
+        "log_drawn": log_drawn,
         "log_likelihood": log_likelihood,
         "residuals": join(residuals, dtype),
         "curved": curved,

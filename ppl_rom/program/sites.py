@@ -77,8 +77,8 @@ def refuse_discrete(sites: Iterable[Site]) -> None:
         if site.discrete:
             raise ValueError(
                 f"Site {site.name!r} is a discrete latent, which this sampler can't move. Sum it out (for "
-                "instance with dist.MixtureSameFamily), or pass it as data if it is observed. Particle filters "
-                "(method='smc') can draw the discrete states of a scan."
+                "instance with dist.MixtureSameFamily), or pass it as data if it is observed. Particle "
+                "filters (method='smc') can draw the discrete states of a scan."
             )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,7 +18,7 @@ from ppl_rom.transport.sequential.chain import Chain, Move
 
 Shapes = dict[str, tuple[int, ...]]
 
-_MOVE = ("state", "log_prior", "log_likelihood", "residuals", "values", "observations")
+_MOVE = ("state", "log_prior", "log_drawn", "log_likelihood", "residuals", "values", "observations")
 _CONTEXT = ("closure", "drawing_closure", "xs")
 
 
@@ -48,7 +49,6 @@ class StateSpace:
                 lambda *args: self._close(program, *args), self._abstract(before), step["state"], stacks, data
             )
             self._closing, constants = replace(closing, constants=[]), closing.constants
-        self._constants = jax.device_put((opening.constants, constants))
 
         in_steps, in_rows = (opening.needs(_pick(name))[0] for name in ("closure", "xs"))
         elsewhere = opening.needs(_pick("closure", "state", "log_prior", "log_likelihood"))[0]
@@ -65,6 +65,14 @@ class StateSpace:
             _size, (self.parameters, self.initial, self.noise)
         )
         self.state_dim = opening.shapes["state"].size
+        self._first_drawing, drawing_constants = None, []
+        if not all(site.normal for site in program.latents if site.name in self.initial):
+            key_data = jax.ShapeDtypeStruct((2,), np.uint32)
+            drawing = Graph.trace(
+                partial(self._draw_initial, program), self._abstract(before), data, key_data
+            )
+            self._first_drawing, drawing_constants = replace(drawing, constants=[]), drawing.constants
+        self._constants = jax.device_put((opening.constants, constants, drawing_constants))
 
         self._fed_rows = [
             any(opening.needs(lambda outputs, row=row: outputs["xs"][row])[0][name] for name in self._fed)  # type: ignore[misc]
@@ -123,6 +131,15 @@ class StateSpace:
             return join(noise.values(), self.dtype)
 
         return Chain(start, step, draw_noise, self.length, self.start_dim, self.state_dim, self.noise_dim)
+
+    def draw_first(self, theta: jax.Array, key: jax.Array, args: Any) -> jax.Array:
+        """The first move's noise, by its prior."""
+        key, other = jax.random.split(key)
+        noise = _split(jax.random.normal(key, (self.start_dim,)), self.initial)
+        if self._first_drawing:
+            blocks = self._blocks(theta) | noise
+            noise |= self._first_drawing(blocks, args[0], jax.random.key_data(other), constants=args[3])
+        return join(noise.values(), self.dtype)
 
     def sites_along(
         self, theta: jax.Array, first: jax.Array, noise: jax.Array, last: jax.Array, steps: Any, args: Any
@@ -246,6 +263,11 @@ class StateSpace:
             graph = Graph.trace(draw, *inputs, jax.ShapeDtypeStruct((2,), np.uint32))
             self._drawing, outputs["drawing_closure"] = replace(graph, constants=[]), graph.constants
         return outputs
+
+    def _draw_initial(self, program: Program, blocks: Blocks, data: Any, key: jax.Array) -> Blocks:
+        before = [site for site in self.sites if not site.after_scan]
+        run_sites(lambda: reach_scan(lambda: _run(program, data)), blocks, before, key, held=self.parameters)
+        return {name: blocks[name] for name in self.initial}
 
     def _close(
         self, program: Program, blocks: Blocks, last: jax.Array, stacks: list[jax.Array], data: Any

@@ -125,6 +125,11 @@ def filtered_path(chain: Chain) -> tuple[jax.Array, Moves]:
 
 def plan(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves]:
     """The affine rules from a backward pass around `path`, and the squared length of each move's step."""
+    return plan_ahead(chain, last, path)[:2]
+
+
+def plan_ahead(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves, Moves]:
+    """As `plan`, and for the state after each move, a centre and the `Quadratic` log p(later data | state)."""
 
     def visit(transition: Transition, future: tuple[jax.Array, Quadratic], at: Visit) -> Any:
         size, both = len(at.noise), jnp.concatenate([at.noise, at.before])
@@ -133,10 +138,10 @@ def plan(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves]:
         best = maximise([Quadratic.normal(at.noise, len(both)), near.change, later], size)
         diagonal = jnp.diag(best.scale)
         rule = Rule(at.before, at.noise + best.step, best.gain, best.scale / diagonal, jnp.log(diagonal))
-        return (at.before, best.rest), (rule, best.decrement)
+        return (at.before, best.rest), (rule, best.decrement, future)
 
     _, (first, steps) = backwards(chain, visit, (last, Quadratic.zero(len(last))), path)
-    return Moves(first[0], steps[0]), Moves(first[1], steps[1])
+    return Moves(first[0], steps[0]), Moves(first[1], steps[1]), Moves(first[2], steps[2])
 
 
 def follow(chain: Chain, rules: Moves, path: Moves, length: jax.Array) -> tuple[jax.Array, Moves]:

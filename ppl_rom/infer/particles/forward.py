@@ -1,0 +1,121 @@
+"""One particle filter, a move at a time. It follows p(state | data so far) ψ(state); untwisted, ψ = 1.
+
+    Wₜ = Wₜ₋₁ · exp(log weight) · N(uₜ) / q(uₜ | sₜ₋₁) · ψₜ(sₜ) / ψₜ₋₁(sₜ₋₁)
+
+The last ψ is 1, so the product of the mean weights is an unbiased evidence whatever the twist.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ppl_rom.diagnostics.weights import pick
+from ppl_rom.program.statespace import StateSpace
+from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.transport.sequential.quadratic import Quadratic
+from ppl_rom.transport.sequential.whole_path import Rule
+
+_KEPT_SHARE = 0.5  # of the ESS, below which a filter resamples
+
+
+class Twist(NamedTuple):
+    """For one move: the proposal q, and log ψ of the state that it reaches."""
+
+    rule: Rule
+    centre: jax.Array
+    future: Quadratic
+
+    def log_ahead(self, state: jax.Array) -> jax.Array:
+        shift = state - self.centre
+        scaled = self.future.root @ shift
+        return self.future.gradient @ shift - scaled @ (self.future.residuals + scaled / 2)
+
+
+class Cloud(NamedTuple):
+    """The particles after a move. Each array starts with their axis."""
+
+    states: jax.Array
+    noise: jax.Array  # of the move
+    parents: jax.Array  # in the cloud before
+    log_weights: jax.Array  # of weights whose mean is 1
+    log_ahead: jax.Array  # log ψ
+
+    def without_noise(self) -> "Cloud":
+        """All that the next move needs, in shapes that stay the same."""
+        return self._replace(noise=self.noise[:, :0])
+
+
+class Mover(NamedTuple):
+    """One move of a chain."""
+
+    transition: Transition
+    noise_dim: int
+    draw: Callable[[jax.Array, jax.Array], jax.Array]  # (state, key) -> noise, by its prior
+    drawn: list[str]  # the latents whose noise isn't standard normal
+
+
+def first_mover(space: StateSpace, theta: jax.Array, args: Any) -> Mover:
+    drawn = [site.name for site in space.sites if site.name in space.initial and not site.normal]
+    start = space.chain(theta, args).start
+    return Mover(start, space.start_dim, lambda _, key: space.draw_first(theta, key, args), drawn)
+
+
+def step_movers(space: StateSpace, theta: jax.Array, args: Any) -> Callable[[Any], Mover]:
+    chain = space.chain(theta, args)
+    drawn = [site.name for site in space.sites if site.name in space.noise and not site.normal]
+    return lambda t: Mover(partial(chain.step, t), space.noise_dim, partial(chain.draw_noise, t), drawn)
+
+
+def start(mover: Mover, count: int, key: jax.Array, twist: Twist | None = None) -> tuple[Cloud, jax.Array]:
+    """The first cloud and its log evidence."""
+    empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
+    return _move(mover, Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros, zeros), key, twist)
+
+
+def advance(
+    mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None = None, axis: Any = ()
+) -> tuple[Cloud, jax.Array]:
+    """The next cloud, and the log evidence that it adds. `axis` names the `vmap` over filters, if any."""
+    count, weights = len(cloud.states), jnp.exp(cloud.log_weights)
+    key, other = jax.random.split(key)
+    cloud = cloud._replace(parents=jnp.arange(count, dtype="int32"))
+    uneven = _KEPT_SHARE * (weights**2).sum() > count
+
+    def resample() -> Cloud:
+        levels = (jax.random.uniform(other) + jnp.arange(count)) / count
+        parents = jnp.where(uneven, pick(weights, levels), cloud.parents).astype("int32")
+        kept = cloud.log_weights[parents]
+        kept = jnp.where(uneven & (kept > -jnp.inf), 0, kept)  # rounding may pick a particle of no weight
+        return Cloud(cloud.states[parents], cloud.noise, parents, kept, cloud.log_ahead[parents])
+
+    # A condition that is shared by all the filters stays a branch under `vmap`.
+    return _move(mover, jax.lax.cond(jax.lax.pmax(uneven, axis), resample, lambda: cloud), key, twist)
+
+
+def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tuple[Cloud, jax.Array]:
+    count = len(cloud.states)
+
+    def one(before: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
+        if twist is None:
+            move = mover.transition(before, x)
+            drawn = sum(move.outputs["log_drawn"][name] for name in mover.drawn)
+            return move.state, x, move.log_weight - drawn, jnp.zeros(())
+        noise, log_det = twist.rule.draw(before, x)
+        move = mover.transition(before, noise)
+        log_ratio = log_det + (x - noise) @ (x + noise) / 2
+        return move.state, noise, move.log_weight + log_ratio, twist.log_ahead(move.state)
+
+    if mover.drawn and twist is None:
+        x = jax.vmap(mover.draw)(cloud.states, jax.random.split(key, count))
+    else:  # float64 normals would cost more than all the rest
+        x = jax.random.normal(key, (count, mover.noise_dim), "float32").astype(float)
+    states, noise, log_weights, log_ahead = jax.vmap(one)(cloud.states, x)
+    log_weights += cloud.log_weights + (log_ahead - cloud.log_ahead)
+    alive = jnp.isfinite(log_weights) & jnp.isfinite(states).all(axis=1)
+    log_weights = jnp.where(alive, log_weights, -jnp.inf)
+    log_evidence = jax.nn.logsumexp(log_weights, b=1 / count)
+    log_weights = jnp.where(alive, log_weights - log_evidence, -jnp.inf)
+    return Cloud(states, noise, cloud.parents, log_weights, log_ahead), log_evidence
