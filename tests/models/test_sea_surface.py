@@ -40,9 +40,7 @@ def test_sensors_read_the_field_at_their_own_cells(problem):
 
 
 def test_the_records_improve_the_rom(problem):
-    idata = ppl_rom.sample(
-        problem.model, problem.records, chains=1, warmup=60, draws=40, prior_draws=40, progress=False
-    )
+    idata = ppl_rom.sample(problem.model, problem.records, chains=2, draws=25, prior_draws=40, progress=False)
     x = problem.records.x
 
     def error(source):
