@@ -61,6 +61,8 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     def climb(index: int, job: Job) -> Draws:
         failures = []
         for method, effort in ladder:
+            if method == "nuts" and any(draws.multimodal for draws in failures):
+                break
             with HANDLER_LOCK:
                 sampler = prepared(method)[index]
             draws = _run(sampler, job, effort)

@@ -43,6 +43,7 @@ class Draws:
     particles: np.ndarray | None = None  # (N, dim), where weights are unequal
     log_weights: np.ndarray | None = None  # (N,)
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
+    multimodal: bool = False  # if so, a local sampler's passing its checks would mean nothing
     sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
 
 

@@ -13,6 +13,7 @@ from ppl_rom.transport.target import Target
 _STARTS = 4
 _CANDIDATES = (16, 1024)  # pairs of prior draws searched for starts: at first, and if too few are feasible
 _ROUNDS = 6
+_MOST_MODES = 8
 _WAY = np.array([0, 0.08, 0.25, 0.5, 0.75])
 _NEGLIGIBLE = 20  # a mode's log evidence, below the best one's
 
@@ -62,6 +63,8 @@ def find_modes(job: Job, target: Target) -> Modes:
         heavy = [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE]
         if fits[0].reached > 1 and all(id(fit.gaussian) in before for fit in heavy):
             return Modes(heavy, True)
+        if len(heavy) > _MOST_MODES:
+            break
     return Modes([fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE], not fits)
 
 

@@ -45,7 +45,7 @@ class Mover:
     rng: np.random.Generator
     differentiable: Callable[[], bool]  # asked late, since asking traces the gradient
     surrogate: Surrogate | None = None  # steers Hamiltonian moves while it is close to π
-    between_modes: bool = True  # if not, only the log density can be asked to forget its start
+    rugged: bool = False  # many narrow modes: no one step size fits, and no particle can forget its start
     leapfrog_step: float = 0.5
     angle: float = 0.5  # of the Crank-Nicolson rotation
     acceptance: float = 1.0  # of the last move
@@ -57,16 +57,20 @@ class Mover:
 
         `local` insists on local moves, which reach tails that q misses.
         """
+        if self.rugged:
+            for _ in range(min(2 + population.z.shape[1], MAX_MOVES)):
+                population = self._accept(population, *self._differential(population, beta))
+            return population, 0.0
         start = population
         for _ in range(0 if local and len(self.proposal.gaussians) == 1 else MAX_MOVES):
             population = self._accept(population, *self._independent(population, beta))
             if local or self.acceptance < 0.3:
                 break
-            if (remembered := _memory(start, population, self.between_modes)) < memory:
+            if (remembered := _memory(start, population)) < memory:
                 return population, remembered
         for move in range(MAX_MOVES):
             population = self.move_locally(population, beta)
-            if (remembered := _memory(start, population, self.between_modes)) < memory and move > 0:
+            if (remembered := _memory(start, population)) < memory and move > 0:
                 break
         return population, remembered
 
@@ -100,6 +104,13 @@ class Mover:
     def _independent(self, current: Population, beta: float) -> tuple[Population, np.ndarray]:
         proposed = Population(*self.proposal.weigh(self.target, self.rng, len(current.z))[:3])
         return proposed, beta * (proposed.log_ratio - current.log_ratio)
+
+    def _differential(self, current: Population, beta: float) -> tuple[Population, np.ndarray]:
+        """A step along the difference of two particles: all of it, to jump between modes, or any small part."""
+        first, second = current.z[self.rng.integers(len(current.z), size=(2, len(current.z)))]
+        share = np.minimum(10 ** self.rng.uniform(-3, 0.5, (len(first), 1)), 1)
+        proposed = self.at(current.z + share * (first - second))
+        return proposed, proposed.tempered(beta) - current.tempered(beta)
 
     def _frame(self, z: np.ndarray) -> Gaussian:
         """The population's mean and spread, shrunk towards the main fit by as much as N can't resolve.
@@ -161,9 +172,9 @@ def _energy(v: np.ndarray) -> np.ndarray:
     return np.square(v).sum(axis=-1) / 2
 
 
-def _memory(start: Population, now: Population, coordinates: bool) -> float:
+def _memory(start: Population, now: Population) -> float:
     """The largest correlation of any coordinate, or of the log density, with its start, less sampling noise."""
-    first, second = (np.column_stack([*[p.z] * coordinates, p.log_target]) for p in (start, now))
+    first, second = (np.column_stack([p.z, p.log_target]) for p in (start, now))
     first, second = first - first.mean(axis=0), second - second.mean(axis=0)
     norms = np.sqrt(np.square(first).sum(axis=0) * np.square(second).sum(axis=0))
     correlations = (first * second).sum(axis=0) / np.maximum(norms, np.finfo(float).tiny)

@@ -123,6 +123,7 @@ def sample(
                 f"{message} No method passed its checks; this error's .idata has the best draws. Try more "
                 "draws= or particles=, a start with init=, tighter priors or a shorter record.",
                 idata,
+                [index for index in range(len(records)) if results[0 if joint else index][1]],
             )
         warnings.warn(message, stacklevel=2)
     return idata

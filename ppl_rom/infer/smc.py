@@ -20,7 +20,7 @@ from ppl_rom.results import layout
 MAX_STAGES = 200
 _POOR_SHARE = 0.1  # of the ESS, below which the Gaussian fit gives way to a nonlinear map
 _MAP_EVALUATIONS = 30  # per particle: about what tempering without that map would cost
-_LEAST_RUNS, _PRIOR_PARTICLES = 4, 2048
+_RUNS = 8
 _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
 
@@ -54,39 +54,49 @@ def _start(job: Job, found: Modes) -> tuple[Mover, Weighed, Any]:
 def sample_smc(job: Job) -> Draws:
     found = find_modes(job, job.experiment.target)
     job.advance(0.3)
-    return _temper(job, *_start(job, found)) if found.complete else _from_prior(job)
+    mover, weighed, sites = _start(job, found)
+    several = len(found.fits) > 1
+    simple = len(found.fits) <= 2 and weights.well_covered(weighed.log_weights, 0.7)
+    if not found.complete or (several and not simple):
+        draws = _from_prior(job)
+        if draws.stats[layout.LOG_EVIDENCE] < found.fits[0].log_evidence - 3:
+            draws.doubts.append("tempering missed a narrow mode that the optimiser found; raise particles=")
+        if draws.doubts and found.complete:
+            draws = _temper(job, mover, weighed, sites)
+    else:
+        draws = _temper(job, mover, weighed, sites)
+    draws.multimodal = several or not found.complete
+    return draws
 
 
 def _from_prior(job: Job) -> Draws:
-    """With modes left unfound, fits would mislead. Each chain is then a run of its own, tempered from the prior.
+    """Among many modes, fits would mislead. Pool independent runs instead, each tempered from the prior.
 
-    Moves can't cross between modes, so only the runs' agreement shows whether their weights are right.
+    Moves seldom cross between modes, so only the runs' agreement shows whether the modes' weights are right.
     """
-    asked = job.settings
-    runs = max(asked.chains, _LEAST_RUNS)
-    each = replace(asked, chains=1, particles=max(asked.particles, _PRIOR_PARTICLES))
-    parts = []
-    for _ in range(runs):
-        own = replace(job, settings=each, advance=lambda share: job.advance(share / runs))
-        parts.append(_temper(own, *_start(own, Modes([], True)), crowded=True))
+    total = job.settings.chains * job.settings.draws
+    particles = 4 * max(job.settings.particles, 1000)
+    each = replace(job.settings, chains=1, draws=-(-total // _RUNS), particles=particles)
+    own, parts = replace(job, settings=each, advance=lambda _: job.advance(0)), []
+    for _ in range(_RUNS):
+        mover, weighed, _ = _start(own, Modes([], True))
+        parts.append(_temper(own, replace(mover, rugged=True), weighed, None))
+    job.advance(0.7)
     evidence = np.array([part.stats[layout.LOG_EVIDENCE] for part in parts])
     z = np.concatenate([part.z for part in parts])
-    with np.errstate(all="ignore"):
-        spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / runs
-        ess = np.nan_to_num(z.var(axis=0) / spread, nan=1).min()
-    total = asked.chains * asked.draws
-    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(runs))
-    stats |= {layout.ESS: min(ess, total), layout.STAGES: max(part.stats[layout.STAGES] for part in parts)}
-    doubts = [doubt for part in parts for doubt in part.doubts][:1]
-    if evidence.std(ddof=1) > 0.7:
-        doubts.append(f"independent runs differ by {np.ptp(evidence):.1f} in log evidence; raise particles=")
-    # A run that found more of the posterior's mass counts for more.
-    return Draws(z[weights.resample(job.rng, np.repeat(evidence, asked.draws), total)], stats, doubts=doubts)
+    spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / weights.weight_ess(evidence)
+    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(_RUNS))
+    stats[layout.ESS] = np.nan_to_num(z.var(axis=0) / spread, nan=1).min(initial=total)
+    stats[layout.STAGES] = max(part.stats[layout.STAGES] for part in parts)
+    doubts = [f"independent runs differ by {np.ptp(evidence):.1f} in log evidence; raise particles="]
+    chosen = weights.resample(
+        job.rng, np.repeat(evidence, each.draws), total
+    )  # by the mass that each run found
+    return Draws(z[chosen], stats, doubts=doubts if evidence.std(ddof=1) > 0.5 else [])
 
 
-def _temper(job: Job, mover: Mover, weighed: Weighed, sites: Any, crowded: bool = False) -> Draws:
+def _temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
     settings, count = job.settings, job.settings.particles
-    mover.between_modes = not crowded
     population = Population(weighed.z, weighed.log_target, weighed.log_proposal)
     # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.
     local = not weights.well_covered(weighed.log_weights, 0.5)
