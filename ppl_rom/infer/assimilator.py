@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from ppl_rom.infer import checkpoint
-from ppl_rom.infer.filters import METHODS, Runner
+from ppl_rom.infer.filters import METHODS, Runner, one_blas_thread
 from ppl_rom.infer.reports import Reporter
 from ppl_rom.infer.series import Batch, Rows, Stepper, arguments_of, read_batch
 from ppl_rom.results.layout import TIME
@@ -39,7 +38,7 @@ class Assimilator:
     Args:
         model: the program. Its data must reach the steps as the scan's inputs, and in no other way.
         constants: the model's arguments that don't run along time, as a dict or a Dataset.
-        method: "transport", the lag-1 recursion.
+        method: "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option `particles`.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
         **options: for "transport": `order` of the maps (by default 2 for small nonlinear programs, else 1);
@@ -100,7 +99,7 @@ class Assimilator:
         return self._assimilate(self._batch(data, arrays, single=True), single=True)
 
     def extend(self, data: Mapping[Any, Any] | None = None, /, **arrays: Any) -> float:
-        """Assimilate several steps, along ``time`` or plain arrays' first axis, and return their log evidence.
+        """Assimilate several steps, along ``time`` or plain arrays' first axis. Returns their log evidence.
 
         A Dataset's arguments without ``time`` are constants. If any step is refused, none is kept.
         """
@@ -125,7 +124,7 @@ class Assimilator:
     def forecast(
         self, steps: int, inputs: Mapping[Any, Any] | None = None, *, draws: int = 1000, seed: int = 0
     ) -> Any:
-        """InferenceData of the next `steps` steps. `inputs` holds the known inputs that the scan needs in them."""
+        """InferenceData of the next `steps` steps. `inputs` holds the scan's known inputs for them."""
         _check_count("steps", steps, 1)
         reporter, given, times = self._reporter(draws, seed), {}, None
         if inputs is not None:
@@ -184,7 +183,7 @@ class Assimilator:
         length = 1 if single else batch.length
         rows, times = setup.stepper.checked(given, length), self._times(batch, length)
         state, added = memory.state, []
-        with threadpool_limits(1, "blas"):  # the matrices are small
+        with one_blas_thread():
             for t in range(length):
                 row = {name: values[t : t + 1] for name, values in rows.items()}
                 update = setup.runner.update(

@@ -100,7 +100,7 @@ def load(path: str | os.PathLike) -> Memory:
     tree = load_tree(path, _KIND, _VERSION)
     if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
         raise ValueError(
-            f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) before loading it."
+            f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) first."
         )
     settings = json.loads(tree.attrs["settings"])
     constants = settings.pop("constants") | dict(tree["constants"].to_dataset().variables)

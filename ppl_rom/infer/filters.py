@@ -40,9 +40,9 @@ def transport_filter(
             raise ValueError(f"{name}= must be a whole number of at least 1; got {value!r}.")
     if space.parameter_dim > MAX_PARAMETERS or size + space.noise_dim > 2 * MAX_STATE:
         raise ValueError(
-            f"The program has {space.parameter_dim} static parameters, {size} states and {space.noise_dim} noise "
-            f"components a step; the limits are {MAX_PARAMETERS} parameters and {2 * MAX_STATE:,} of the others. "
-            "Use `sample`."
+            f"The program has {space.parameter_dim} static parameters, {size} states and {space.noise_dim} "
+            f"noise components a step; the limits are {MAX_PARAMETERS} parameters and {2 * MAX_STATE:,} of "
+            "the others together. Use `sample`."
         )
     if sparsity is not None and (np.shape(sparsity) != (size, size) or rank is not None):
         raise ValueError(f"sparsity= must have the shape {(size, size)}, and can't be combined with rank=.")
@@ -55,12 +55,13 @@ def transport_filter(
         order = 2 if wanted or (small and not is_linear_gaussian(space.chain, theta, args)) else 1
     if order > 1 and size != space.noise_dim:
         raise ValueError(
-            f"Orders above 1 need a transition density, but the step draws {space.noise_dim} noise components "
-            f"for {size} states. Use order=1."
+            f"Orders above 1 need a transition density, but the step draws {space.noise_dim} noise "
+            f"components for {size} states. Use order=1."
         )
     recursion = Recursion(size, order, rank, data_rank, sparsity)
     if space.parameter_dim:
-        return lag_one_filter_with_parameters(space.chain, recursion, nodes_for(space.parameter_dim))
+        nodes = nodes_for(space.parameter_dim, 6 if space.parameter_dim <= 2 else 4)
+        return lag_one_filter_with_parameters(space.chain, recursion, nodes)
     return lag_one_filter(space.chain, recursion)
 
 
@@ -81,7 +82,7 @@ def _controller() -> ThreadpoolController:
 
 
 class Stretch(NamedTuple):
-    """Draws of consecutive steps. Each array starts with the axis of draws, and those of steps then have time."""
+    """Draws of consecutive steps. Arrays have the axes (draw, ...), or (draw, time, ...) for steps."""
 
     theta: np.ndarray
     first: np.ndarray  # the first move's noise; zero if the stretch doesn't reach back to it

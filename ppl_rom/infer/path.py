@@ -37,7 +37,7 @@ _POOR = 0.5  # a variance diagnostic at which the map without polynomial terms i
 
 
 def prepare_paths(experiments: list[Experiment]) -> list[Callable[[Job], PulledBack]] | None:
-    """For each experiment, a function that fits its map in any thread; None if the program lacks the structure."""
+    """For each experiment, a function that fits its map in any thread. None without the structure."""
     prepared: dict[int, Callable[[Job], PulledBack]] = {}
     try:
         for experiment in experiments:
@@ -97,7 +97,7 @@ class _Paths:
         self.proposal = _proposal(self.dim, space.parameter_dim, exact)
         self.rule_size = space.length * (space.state_dim + space.noise_dim + 2) * (space.noise_dim + 1)
         if space.parameter_dim:
-            self.nodes = nodes_for(space.parameter_dim, min(_MAP_ELEMENTS // self.rule_size, 100))
+            self.nodes = nodes_for(space.parameter_dim, 4, _MAP_ELEMENTS // self.rule_size)
             self._reframe, self._interpolate = jax.jit(self.nodes.reframe), jax.jit(self._map_through_nodes)
         self.outputs = self._outputs  # one object, by which samplers find what they have compiled
         block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7))
@@ -148,7 +148,7 @@ class _Paths:
         return [self.fitter.bent(theta, args, affine), affine] if self.bends else [affine]
 
     def _fit_with_parameters(self, job: Job, args: Any) -> list[PathMap]:
-        """θ's marginal comes from the evidence given θ: first the filter's, then that of the path's own fit."""
+        """θ's marginal comes from the evidence given θ: first the filter's, then the path fit's."""
         dtype = self.space.dtype
 
         def log_marginal(thetas: np.ndarray) -> np.ndarray:

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from ppl_rom.infer.checkpoint import Memory, as_variable, continued
-from ppl_rom.infer.filters import Runner, Stretch
+from ppl_rom.infer.filters import Runner, Stretch, one_blas_thread
 from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.memory import require_memory
 from ppl_rom.program.sites import Site
@@ -83,7 +82,7 @@ class Reporter:
         """The sites' values over the steps of `rows`, and their descriptions."""
         length = _length(rows)
         steps = [{name: values[t : t + 1] for name, values in rows.items()} for t in range(length)]
-        with threadpool_limits(1, "blas"):
+        with one_blas_thread():
             stretch = _valid_draws(draw(records, list(map(self.space.args, steps)), draws, rng), rng)
         if self.space.uses_length and length > 1:
             space = self.stepper.space_for(rows)
@@ -149,7 +148,7 @@ class Reporter:
         return {site.name for site in sites if site.kind == "observed"}
 
     def _write(self, memory: Memory, values: Arrays, sites: Sequence[Site], rows: Rows, times: Any) -> Any:
-        """Observed arguments go to ``observed_data`` under their own names, and the rest to ``constant_data``."""
+        """Observed arguments go to ``observed_data`` under their own names, others to ``constant_data``."""
         labels = self._labels(memory, sites, rows, times)
         observed = {
             name: labels.arguments[name]

@@ -48,7 +48,7 @@ def arguments_of(model: Callable[..., Any], data: Mapping[Any, Any]) -> dict[str
 def read_batch(
     model: Callable[..., Any], data: Mapping[Any, Any], dims: Mapping[str, Any], single: bool
 ) -> Batch:
-    """`data` holds one step if `single`, and otherwise any number, along `TIME` or a plain array's first axis."""
+    """`data` holds one step if `single`, or else several, along `TIME` or a plain array's first axis."""
     arguments, rows, constants = arguments_of(model, data), {}, {}
     labelled = [item for item in (data, *arguments.values()) if isinstance(item, xr.Dataset | xr.DataArray)]
     for name, value in arguments.items():
@@ -56,8 +56,8 @@ def read_batch(
             variable = value.variable.to_base_variable()
             if EXPERIMENT in variable.dims or (single and TIME in variable.dims):
                 raise ValueError(
-                    f"{name!r} has dims {variable.dims}. An Assimilator follows one experiment: `update` takes "
-                    "one of its steps, and `extend` several."
+                    f"{name!r} has dims {variable.dims}. An Assimilator follows one experiment: `update` "
+                    "takes one of its steps, and `extend` several."
                 )
             if not single and TIME not in variable.dims:
                 constants[name] = variable
@@ -166,17 +166,17 @@ class Stepper:
         longer = self.space_for(probe)
         if used := longer.arguments_outside_rows():
             raise ValueError(
-                f"The program uses {used} in another way than as the scan's inputs, so it can't take them one "
-                "step at a time. Pass what stays the same as constants, and a reading of the first state as "
-                "an argument of its own."
+                f"The program uses {used} in another way than as the scan's inputs, so it can't take them "
+                "one step at a time. Pass what stays the same as constants, and a reading of the first state "
+                "as an argument of its own."
             )
         if longer.length != _PROBE:
             raise ValueError(f"Given {_PROBE} steps of data, the program's scan runs for {longer.length}.")
         self.space = self.space_for(self.example)
         if not self._agrees_with(longer, probe):
             raise ValueError(
-                "The program's steps depend on the length of the data, on their place in it or on other steps' "
-                "data, as with arange(len(y)) or diff(times). Pass such inputs as arguments, step by step."
+                "The program's steps depend on the length of the data, on their place in it or on other "
+                "steps' data, as with arange(len(y)) or diff(times). Pass such inputs as arguments."
             )
 
     def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:

@@ -140,8 +140,8 @@ def _advance(
 
 
 def _balanced_noise(key: jax.Array, others: jax.Array, size: int) -> jax.Array:
-    """Standard normal draws ``(count, size)``. Given enough of them, their sample mean and covariance are made
-    exact, and their correlation with `others` zero: affine maps then give moments free of Monte Carlo error."""
+    """Standard normal draws ``(count, size)``. Given enough, their sample mean and covariance are made exact
+    and their correlation with `others` zero, so that affine maps give moments without Monte Carlo error."""
     count, known = len(others), 1 + others.shape[1]
     noise = jax.random.normal(key, (count, size))
     if count < 4 * (known + size):

@@ -1,11 +1,11 @@
 """The lag-1 recursion of Spantini, Bigoni and Marzouk: one block-triangular map a step.
 
-The filter is a map sₜ = Mₜ(zₜ) from N(0, I). Step t fits a map from a standard normal (zₜ, v) to the posterior
-of (sₜ, zₜ₋₁, uₜ), whose first block is Mₜ. Composing these maps backwards gives the whole path.
+The filter is a map sₜ = Mₜ(zₜ) from N(0, I). Step t fits a map from a standard normal (zₜ, v) to the
+posterior of (sₜ, zₜ₋₁, uₜ), whose first block is Mₜ. Composed backwards, they give the whole path.
 
-The step is preconditioned by Mₜ₋₁ and the transition: in (zₜ₋₁, uₜ) the prior is N(0, I), and a Gauss-Newton fit
-there is the map of order 1. Higher orders add a polynomial layer in front of it, which needs the transition's
-density, and so as many noise components as states.
+The step is preconditioned by Mₜ₋₁ and the transition: in (zₜ₋₁, uₜ) the prior is N(0, I), and a Gauss-Newton
+fit there is the map of order 1. Higher orders add a polynomial layer in front of it, which needs the
+transition's density, and so as many noise components as states.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ _SUBSPACE_SAMPLES = 50
 
 
 class Link(NamedTuple):
-    """(sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v), where sₜ depends on zₜ alone. Cut down to sₜ, it is the filter."""
+    """(sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v), where sₜ depends on zₜ alone: that block is the filter."""
 
     mean: jax.Array
     factor: jax.Array

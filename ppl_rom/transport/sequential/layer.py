@@ -23,7 +23,7 @@ from ppl_rom.transport.terms import Terms, hermite_table, padded, products, tabl
 from ppl_rom.transport.triangular import RADIUS, Linearisation, TriangularMap
 
 MAX_TERMS = 2500
-_POINTS_PER_TERM = 3
+_POINTS_PER_TERM, _LEAST_POINTS = 3, 128
 _MAX_ITERATIONS = 12
 _SAFE_GAIN = (
     1e-3  # a step that promises less than this fall in KL divergence is taken unchecked, and is the last
@@ -31,7 +31,7 @@ _SAFE_GAIN = (
 
 
 class Polynomials:
-    """The Hermite products up to `degree`, from the constant on. Past `radius` only linear ones go on growing."""
+    """The Hermite products up to `degree`, from the constant on. Past `radius` only linear ones grow."""
 
     def __init__(self, dim: int, degree: int, radius: float = RADIUS) -> None:
         self.degree, self.radius = degree, radius
@@ -65,12 +65,12 @@ class Layer:
         self.terms = terms = Terms(terms.dim, (t for t in terms.terms if t[0] >= given or t[1] == (t[0],)))
         if len(terms) > MAX_TERMS:
             raise ValueError(
-                f"A map of order {terms.order} in {terms.dim} variables has {len(terms):,} terms, and the limit "
-                f"is {MAX_TERMS:,}. Lower order=, or give rank= or sparsity=."
+                f"A map of order {terms.order} in {terms.dim} variables has {len(terms):,} terms; the "
+                f"limit is {MAX_TERMS:,}. Lower order=, or give rank= or sparsity=."
             )
         self.given, self.polynomials = given, Polynomials(given, terms.order + 1)
         self.identity, free = TriangularMap(terms).coefficients, terms.component >= given
-        count = max(_POINTS_PER_TERM * (int(free.sum()) + len(self.polynomials)), 32)
+        count = max(_POINTS_PER_TERM * (int(free.sum()) + len(self.polynomials)), _LEAST_POINTS)
         half = quasi_monte_carlo(terms.dim, -(-count // 2)).x
         self.points = x = np.vstack([half, -half])
         derivative = Linearisation(TriangularMap(terms), x).coefficient_gradient

@@ -52,18 +52,17 @@ class Surface(NamedTuple):
 
 
 class Nodes:
-    """Fixed points in a frame, for polynomials of the highest degree, up to 4, that has at most `budget` terms."""
+    """Fixed points in a frame, for polynomials up to `degree`."""
 
-    def __init__(self, dim: int, budget: int) -> None:
-        degree = max([1, *(d for d in (2, 3, 4) if comb(dim + d, d) <= budget)])
+    def __init__(self, dim: int, degree: int) -> None:
         self.polynomials = Polynomials(dim, degree, _RADIUS)
         half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
         half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
         self.points = _SPREAD * np.vstack([half, -half])
-        self.layer = full_layer(dim, max(degree - 1, 1))
+        self.layer = full_layer(dim, min(max(degree - 1, 1), 3))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
-        """The nodes' importance weights, which sum to about the density's integral. A failed node has none."""
+        """The nodes' importance weights, which sum to about the density's integral. Failed ones have 0."""
         sampled = frame.log_prob(self.points / _SPREAD) - self.points.shape[1] * np.log(_SPREAD)
         own = frame.log_prob(self.points) - sampled
         log_weights = log_density - sampled - jax.nn.logsumexp(own)
@@ -98,7 +97,12 @@ class Nodes:
             base = leaf[..., jnp.argmax(weights)]  # so that constants stay exact
             return (jnp.where(valid, leaf - base[..., None], 0) @ regression.T).at[..., 0].add(base)
 
-        return Surface(frame, coefficients(tilt), jnp.where(valid, tilt, -jnp.inf).max(), jax.tree.map(coefficients, values))
+        return Surface(
+            frame,
+            coefficients(tilt),
+            jnp.where(valid, tilt, -jnp.inf).max(),
+            jax.tree.map(coefficients, values),
+        )
 
     def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, Any]:
         """The log density and the values at `theta` ``(N, dim)``."""
@@ -116,8 +120,10 @@ class Nodes:
 
 
 @lru_cache(maxsize=16)
-def nodes_for(dim: int, budget: int = _MAX_POLYNOMIALS) -> Nodes:
-    return Nodes(dim, min(budget, _MAX_POLYNOMIALS))
+def nodes_for(dim: int, max_degree: int, budget: int = _MAX_POLYNOMIALS) -> Nodes:
+    """The nodes of the highest degree that needs no more than `budget` polynomials."""
+    fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= min(budget, _MAX_POLYNOMIALS))
+    return Nodes(dim, max(fitting, default=1))
 
 
 def laplace_frame(

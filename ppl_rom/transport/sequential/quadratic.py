@@ -11,6 +11,7 @@ from ppl_rom.transport.sequential.chain import Move
 
 _MAX_ITERATIONS = 30
 _TOLERANCE = 1e-6  # of a Gauss-Newton step's squared length, in standard deviations
+TRUSTED_STEP = 0.1  # a search that stalls with a longer step than this, as at a kink, stays where it is
 
 
 class Quadratic(NamedTuple):
@@ -88,46 +89,51 @@ class Mode(NamedTuple):
     log_evidence: jax.Array
 
 
-def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Array | None = None) -> Mode:
-    """Gauss-Newton from w = 0, halving failed steps. With `directions` ``(size, r)``, all others stay N(0, I).
+class _Attempt(NamedTuple):
+    at: jax.Array
+    value: jax.Array
+    step: jax.Array
+    decrement: jax.Array
+    mode: Mode
 
-    The log evidence is -inf or NaN if the move fails at w = 0.
+
+def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Array | None = None) -> Mode:
+    """Gauss-Newton from w = 0, halving failed steps. Outside `directions` ``(size, r)``, w stays N(0, I).
+
+    The log evidence isn't finite if the move fails at w = 0.
     """
 
-    def attempt(w: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, Mode]:
+    def attempt(w: jax.Array) -> _Attempt:
         near = expand(move, w)
-        change = near.change
+        change, ignored = near.change, jnp.zeros(())
         if directions is not None:
             change = change.after(directions @ directions.T, jnp.zeros(size))
+            ignored = ((near.change.root - change.root) ** 2).sum()  # curvature, which the evidence pays for
         best, value = maximise([Quadratic.normal(w, size), change], size), near.log_weight - w @ w / 2
-        log_evidence = value + best.decrement / 2 + jnp.log(jnp.diag(best.scale)).sum()
-        state = near.state + near.jacobian @ best.step
-        return (
-            w,
-            value,
-            best.decrement,
-            Mode(w + best.step, best.scale, state, near.jacobian @ best.scale, log_evidence),
+        step = jnp.where(best.decrement < TRUSTED_STEP, best.step, 0)
+        state, spread = near.state + near.jacobian @ step, near.jacobian @ best.scale
+        value = jnp.where(jnp.isfinite(state.sum() + spread.sum() + best.decrement), value, jnp.nan)
+        gain = jnp.minimum(best.decrement, TRUSTED_STEP) - ignored
+        mode = Mode(
+            w + step, best.scale, state, spread, value + gain / 2 + jnp.log(jnp.diag(best.scale)).sum()
         )
+        return _Attempt(w, value, best.step, best.decrement, mode)
 
-    def unfinished(search: Any) -> jax.Array:
-        iteration, length, (_, value, decrement, _) = search
-        hopeful = (iteration == 0) | (jnp.isfinite(value) & (length**2 * decrement > _TOLERANCE))
-        return hopeful & (iteration < _MAX_ITERATIONS)
-
-    def iterate(search: Any) -> Any:
+    def unfinished(search: tuple[Any, jax.Array, _Attempt]) -> jax.Array:
         iteration, length, best = search
-        w, value, _, mode = best
-        trial = attempt(w + length * (mode.mean - w))
-        rounding = 10 * jnp.finfo(w.dtype).eps * (1 + abs(value))
-        better = (iteration == 0) | ((trial[1] > value - rounding) & jnp.isfinite(trial[2]))
-        return (
-            iteration + 1,
-            jnp.where(better, jnp.minimum(2 * length, 1), length / 2),
-            choose(better, trial, best),
-        )
+        hopeful = jnp.isfinite(best.value) & (length**2 * best.decrement > _TOLERANCE)
+        return (iteration == 0) | (hopeful & (iteration < _MAX_ITERATIONS))
+
+    def iterate(search: tuple[Any, jax.Array, _Attempt]) -> Any:
+        iteration, length, best = search
+        trial = attempt(best.at + length * best.step)
+        rounding = 10 * jnp.finfo(length.dtype).eps * (1 + abs(best.value))
+        better = (iteration == 0) | (trial.value > best.value - rounding)
+        length = jnp.where(better, jnp.minimum(2 * length, 1), length / 2)
+        return iteration + 1, length, choose(better, trial, best)
 
     blank = zeros_like(jax.eval_shape(attempt, jnp.zeros(size)))
-    return jax.lax.while_loop(unfinished, iterate, (0, jnp.ones(()), blank))[2][3]
+    return jax.lax.while_loop(unfinished, iterate, (0, jnp.ones(()), blank))[2].mode
 
 
 def informed_directions(change: Quadratic, rank: int) -> jax.Array:
@@ -150,7 +156,7 @@ def lower_root(matrix: jax.Array, columns: int = 0) -> jax.Array:
 
 
 def positive_root(matrix: jax.Array) -> jax.Array:
-    """R with RᵀR = M if M is positive semi-definite. Otherwise Cholesky's method drops what curves upwards."""
+    """R with RᵀR = M if M is positive semi-definite. Otherwise Cholesky's method drops the negative part."""
     index, floor = jnp.arange(len(matrix)), 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:

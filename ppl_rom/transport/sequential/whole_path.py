@@ -19,7 +19,14 @@ import numpy as np
 from ppl_rom.transport.gaussian import LOG_TWO_PI, standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move, Transition
 from ppl_rom.transport.sequential.layer import Layer, full_layer
-from ppl_rom.transport.sequential.quadratic import Quadratic, expand, find_mode, lower_root, maximise
+from ppl_rom.transport.sequential.quadratic import (
+    TRUSTED_STEP,
+    Quadratic,
+    expand,
+    find_mode,
+    lower_root,
+    maximise,
+)
 
 _LAYER_LIMIT = 8  # variables in a move's polynomial: its state and its noise
 _MAX_ITERATIONS = 50
@@ -105,7 +112,7 @@ def transport(
 
 
 def filtered_path(chain: Chain) -> tuple[jax.Array, Moves]:
-    """The lag-1 means of an iterated extended Kalman filter, with each move's log evidence as its log density.
+    """The lag-1 means of an iterated extended Kalman filter, with log evidences for log densities.
 
     Its moves don't join up, which `plan` allows for.
     """
@@ -129,7 +136,7 @@ def plan(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves]:
 
 
 def plan_ahead(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves, Moves]:
-    """As `plan`, and for the state after each move, a centre and the `Quadratic` log p(later data | state)."""
+    """As `plan`, with a centre and the `Quadratic` log p(later data | state) after each move."""
 
     def visit(transition: Transition, future: tuple[jax.Array, Quadratic], at: Visit) -> Any:
         size, both = len(at.noise), jnp.concatenate([at.noise, at.before])
@@ -244,7 +251,7 @@ class PathFit(NamedTuple):
 
 
 class PathFitter:
-    """Fits rules for the chains ``make_chain(theta, args)``. Each pass is compiled once; threads may share it."""
+    """Fits rules for the chains ``make_chain(theta, args)``. Each pass is compiled once, for all threads."""
 
     def __init__(self, make_chain: Callable[[Any, Any], Chain]) -> None:
         def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -265,7 +272,7 @@ class PathFitter:
             last, path = self._filter(inputs)
             near = PathFit(self._plan(inputs, last, path)[0], path, -np.inf)
         last, path = self._follow(inputs, near.rules, near.path, one)
-        for _ in range(_MAX_ITERATIONS):
+        for iterations_left in reversed(range(_MAX_ITERATIONS)):
             (rules, decrements), value = self._plan(inputs, last, path), log_density_of(path)
             decrement, length = total(decrements), one
             while length**2 * decrement > _TOLERANCE:
@@ -275,9 +282,12 @@ class PathFitter:
                 length = length / 2
             else:
                 break
-            last, path = trial
+            if iterations_left:
+                last, path = trial
+        if decrement > TRUSTED_STEP:
+            rules = Moves(*(rule._replace(noise=at.noise) for rule, at in zip(rules, path, strict=True)))
         volume = total(Moves(*(np.asarray(rule.log_scale) + LOG_TWO_PI / 2 for rule in rules)))
-        return PathFit(rules, path, value + min(decrement, _TOLERANCE) / 2 + volume)
+        return PathFit(rules, path, value + min(decrement, TRUSTED_STEP) / 2 + volume)
 
     def bent(self, theta: np.ndarray, args: Any, fit: PathFit) -> PathFit:
         rules, terms = self._bend((theta, args), fit.rules)
