@@ -46,14 +46,16 @@ for source, estimate in estimates.items():
     )
 
 figure, axes = plt.subplots(1, 4, figsize=(14, 3.2), layout="constrained")
-snapshot = {"experiment": 0, "time": 1, "field": 1}
-truth[snapshot].plot(ax=axes[0], x="s1", cbar_kwargs={"label": None})
-axes[0].set_title("True temperature after one step")
+truth.sel(field="temperature")[0, -1].plot(ax=axes[0], x="s1", cbar_kwargs={"label": None})
+axes[0].set_title("One true temperature field")
 for ax, (source, estimate) in zip(axes[1:3], estimates.items(), strict=True):
-    (estimate - truth)[snapshot].plot(ax=ax, x="s1", vmax=5, cbar_kwargs={"label": None})
-    ax.set_title(f"Error of the {source}'s ROM")
+    squares = (estimate - truth).sel(field="temperature") ** 2
+    np.sqrt(squares.mean(["experiment", "time"])).plot(
+        ax=ax, x="s1", vmin=0, vmax=4, cbar_kwargs={"label": None}
+    )
+    ax.set_title(f"RMS error, {source}'s ROM")
     (mean_norm(estimate - truth) / mean_norm(truth)).plot(ax=axes[3], marker="o", label=source)
-axes[3].set(title="Relative error of all 40", ylabel=None, ylim=0)
+axes[3].set(title="Relative error", ylabel=None, ylim=0)
 axes[3].legend()
 figure.savefig("quickstart.png", dpi=100)
 print(f"Saved {Path('quickstart.png').resolve()}")

@@ -128,7 +128,7 @@ class Convection:
         """`count` draws from the prior, by site name, with the amplitudes outside `modes` set to zero."""
         amplitudes = np.zeros((count, N_MODES))
         amplitudes[:, modes] = rng.uniform(-MAX_AMPLITUDE, MAX_AMPLITUDE, (count, len(modes)))
-        parameters = {"amplitudes": amplitudes}
+        parameters: dict[str, np.ndarray] = {"amplitudes": amplitudes}
         if self.in_slice:
             parameters["stray"] = rng.standard_normal((count, SLICE_DIMENSION))
         if self.rayleigh_range:
