@@ -58,7 +58,7 @@ def counts(y=None):
 
 
 def nonlinear_growth(y=None):
-    growth.model(y, length=20 if y is None else None)
+    growth.model(8 * np.cos(1.2 * np.arange(1, 21)), y)
 
 
 def chaos(y=None):
@@ -116,9 +116,7 @@ def calibrate(model, replications):
         )
         density = np.exp(log_density - log_density.max(axis=0))
         gap = np.abs((draws > 0).mean(axis=0) - density[grid[:, 0] > 0].sum(axis=0) / density.sum(axis=0))
-        print(
-            f"  weight of the positive mode: off by {np.sqrt(np.mean(gap**2)):.3f} rms, {gap.max():.3f} at most"
-        )
+        print(f"  the modes' weights: off by {np.sqrt(np.mean(gap**2)):.3f} rms, {gap.max():.3f} at most")
     return passed
 
 

@@ -4,9 +4,9 @@
 
 Each contender runs in a new process with no compilation cache, on all cores. "Cold" is its first call, with
 compilation, fitting and warm-up. "Process" adds the imports: NumPyro for all, and for ours alone xarray and
-ArviZ too. "Warm" is a second call, on new data of the same shape. A run that falls short of the ESS is repeated
-with more draws, or with another seed if a chain stuck, so every time is that of a run that reached it. NUTS gets
-several settings, and its best counts. The posteriordb problems need that data in ../shared/data.
+ArviZ too. "Warm" is a second call, on new data of the same shape. A run that falls short of the ESS is
+repeated with more draws, or with another seed if a chain stuck, so a time is that of a run that reached it.
+NUTS gets several settings, and its best counts. The posteriordb problems need that data in ../shared/data.
 """
 
 import time
@@ -105,7 +105,7 @@ def contender(name, model, draws):
         )
     mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=CORES, progress_bar=False)
 
-    # One compiled function for all data, with a chain on each core: MCMC.run alone would compile at each call.
+    # One compiled function for all data, a chain on each core: MCMC.run alone compiles at each call.
     def chain(key, arguments):
         single = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
         single.run(key, **arguments)

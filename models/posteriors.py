@@ -76,7 +76,7 @@ def garch(y: Array, sigma1: float) -> None:
 
 
 def cox_process(side: int = 64, cells: int = 30) -> tuple[Callable[..., None], Callable[[int], np.ndarray]]:
-    """A log-Gaussian Cox process on the unit square, counted in a few cells: its model, and ``simulate(seed)``.
+    """A log-Gaussian Cox process on the unit square, counted in a few cells: a model and ``simulate(seed)``.
 
     The log intensity has mean log 126 - 0.955 and covariance 1.91 exp(-33 r). It is whitened by the Cholesky
     factor of that covariance, of which only the counted cells' rows are needed.

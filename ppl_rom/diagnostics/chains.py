@@ -16,7 +16,7 @@ def worst_ess(z: np.ndarray, chains: int) -> float:
 
 
 def _slowest(z: np.ndarray) -> np.ndarray:
-    """The coordinates with the highest correlation from draw to draw: a full ESS of thousands costs seconds."""
+    """The coordinates most correlated from draw to draw: a full ESS of thousands costs seconds."""
     if z.shape[-1] > _SCREENED:
         mean_square = z.mean(axis=0) ** 2
         lagged, square = (

@@ -41,7 +41,7 @@ def log_mean_error(log_weights: ArrayLike) -> float:
 
 
 def pareto_k(log_weights: ArrayLike) -> float:
-    """The shape of the weights' upper tail. Above 0.5 their variance is infinite; above 0.7, they are useless.
+    """The shape of the weights' upper tail. Above 0.5 their variance is infinite; above 0.7, they fail.
 
     NaN where there is no tail to fit: under 25 weights, or ties among the largest.
     """

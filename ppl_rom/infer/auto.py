@@ -53,13 +53,13 @@ def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
 
 
 def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
-    """The first method of the ladder, and for each experiment a sampler that climbs it until a rung passes."""
+    """The ladder's first method, and for each experiment a sampler that climbs until a rung passes."""
     ladder, reason = _ladder(experiments[0])
     logger.info("Sampling with %r, since %s.", ladder[0][0], reason)
     prepared = cache(lambda method: named_samplers(method, experiments))
 
     def climb(index: int, job: Job) -> Draws:
-        failures = []
+        failures: list[Draws] = []
         for method, effort in ladder:
             if method == "nuts" and any(draws.multimodal for draws in failures):
                 break

@@ -122,7 +122,8 @@ def _model_arguments(model: Callable[..., Any], record: Record) -> dict[str, Any
         signature.bind(**arguments)
     except TypeError as error:
         raise TypeError(
-            f"The data {list(arguments)} doesn't fit the model's arguments {list(signature.parameters)}: {error}."
+            f"The data {list(arguments)} doesn't fit the model's arguments {list(signature.parameters)}: "
+            f"{error}."
         ) from None
     return arguments
 
@@ -132,7 +133,7 @@ def _as_variable(name: str, value: Any, dims: Sequence[str] | None) -> xr.Variab
     if not (hasattr(value, "__array__") or isinstance(value, float | complex | list)):
         return None
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     try:
         values = np.asarray(value)
     except ValueError:
@@ -170,7 +171,7 @@ def _check_precision(name: str, values: np.ndarray) -> None:
         rounding = np.abs(values.astype(dtype) - values).max()
     if rounding > 0.01 * (np.ptp(values) or np.abs(values).max()):
         raise ValueError(
-            f"{name!r} (from {values.min():.12g} to {values.max():.12g}) doesn't survive rounding to {dtype}. "
+            f"{name!r} (from {values.min():.12g} to {values.max():.12g}) loses its detail in {dtype}. "
             "Shift or rescale it, or call numpyro.enable_x64() first."
         )
 
@@ -198,7 +199,7 @@ def _join(records: list[Data]) -> Data:
             )
         if set(record.arrays) != set(first.arrays) or record.others != first.others:
             raise ValueError(
-                f"Experiment {index} differs from the first in its arguments' names, or in one that is a whole "
+                f"Experiment {index} differs from the first in its arguments' names, or in a whole "
                 "number, a string or an object. Only arrays and floats may vary between experiments."
             )
         for dim in set(first.coords.indexes) - {TIME}:
@@ -239,7 +240,7 @@ def _stack(name: str, column: list[xr.Variable]) -> xr.Variable:
 
 
 def _join_coords(records: list[Data]) -> xr.Coordinates:
-    """Experiments on one clock share the longest time axis. Otherwise time counts steps, beside `STEP_TIMES`."""
+    """Experiments on one clock share the longest axis. Otherwise time counts steps, beside `STEP_TIMES`."""
     coords = records[0].coords
     joined: dict[Any, Any] = {
         name: coord.variable for name, coord in coords.items() if coord.dims and TIME not in coord.dims

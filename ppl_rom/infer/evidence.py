@@ -1,5 +1,7 @@
 """Estimates of the log evidence with their standard errors, under their names in ``sample_stats``."""
 
+from typing import Any
+
 import numpy as np
 
 from ppl_rom.diagnostics.chains import worst_ess
@@ -65,7 +67,7 @@ def _place_gaussian(target: Target, z: np.ndarray) -> Gaussian | None:
     if len(np.unique(z, axis=0)) < 2 * target.dim:
         return next((fit.gaussian for fit in laplace_fits(target, z[-1:])), None)
     gradients = target.value_and_grad(z)[1]
-    root = np.linalg.qr(z - z.mean(axis=0), mode="r")  # Cov(z) ∝ rootᵀ root
+    root: Any = np.linalg.qr(z - z.mean(axis=0), mode="r")  # Cov(z) ∝ rootᵀ root
     _, singular_values, axes = np.linalg.svd(
         (gradients - gradients.mean(axis=0)) @ root.T, full_matrices=False
     )

@@ -98,7 +98,7 @@ def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
     experiments = []
     for index, arrays in enumerate(own):
         extra = longest - lengths[index]
-        padded = {N_STEPS: np.int32(scans[0] - extra if scans else 0)}
+        padded: dict[str, Any] = {N_STEPS: np.int32(scans[0] - extra if scans else 0)}
         for name, array in arrays.items():
             widths = [(0, extra * (dim == TIME)) for dim in data.arrays[name].dims if dim != EXPERIMENT]
             gaps = name in blank and array.dtype.kind == "f"
@@ -120,7 +120,7 @@ def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
 
 
 def _same_density(padded: Experiment, short: Program, data: dict[str, Any]) -> bool:
-    """Whether, at one random point, the padded program agrees site by site with the one of the true length."""
+    """Whether, at one random point, the padded program agrees site by site with the unpadded one."""
     z = np.random.default_rng(0).uniform(-0.5, 0.5, padded.program.dim)
     blocks = padded.program.split(z)
     short_z = np.concatenate(
@@ -179,7 +179,7 @@ def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
     ]
     cause = f"The likelihood of {', '.join(map(repr, sites))}" if sites else "The prior density"
     advice = (
-        f"{', '.join(map(repr, suspects))} holds NaN, which means 'missing' only in data that is passed as obs= "
+        f"{', '.join(map(repr, suspects))} holds NaN, which means 'missing' only in obs= data "
         "without a latent mixed in."
         if suspects
         else "Check that the data lies in its distribution's support, that scales are positive, and that the "

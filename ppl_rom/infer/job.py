@@ -13,7 +13,8 @@ from threadpoolctl import ThreadpoolController
 
 from ppl_rom.infer.experiments import Experiment
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ _thread_pools = cache(ThreadpoolController)  # looking for the libraries is slow
 
 
 def one_blas_thread() -> Any:
-    """A context in which NumPy leaves the cores to our own threads, and its results don't depend on their number."""
+    """A context in which NumPy leaves the cores to our own threads, and results don't depend on them."""
     return _thread_pools().limit(limits=1, user_api="blas")
 
 

@@ -44,8 +44,8 @@ class TransportState(NamedTuple):
     z: dict[str, jax.Array]  # latent and deterministic sites, constrained
     i: jax.Array
     accept_prob: jax.Array
-    diverging: jax.Array
-    num_steps: jax.Array  # leapfrog steps, if the move is NUTS
+    diverging: Any
+    num_steps: Any  # leapfrog steps, if the move is NUTS
     potential_energy: jax.Array  # of the reference point
     rng_key: jax.Array
     chain: Chain
@@ -188,7 +188,8 @@ def _as_array(leaf: Any) -> Any:
 
 def _read_call(model: Callable[..., Any], args: tuple, kwargs: dict) -> Experiment:
     """The call ``model(*args, **kwargs)``, with as many of its numbers traced as the model can bear."""
-    leaves, structure = _leaves(args, kwargs), jax.tree.structure((args, kwargs))
+    leaves = _leaves(args, kwargs)
+    structure: Any = jax.tree.structure((args, kwargs))
 
     def call(**traced: Any) -> None:
         positional, keywords = structure.unflatten((leaves | traced).values())

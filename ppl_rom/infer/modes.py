@@ -50,7 +50,7 @@ class Modes(NamedTuple):
 
 
 def find_modes(job: Job, target: Target) -> Modes:
-    """Climb from prior draws, then from points that a valley parts from every known mode, until starts agree."""
+    """Climb from prior draws, then from beyond the known modes' valleys, until starts agree."""
     fits = laplace_fits(target, find_starts(job, target, _STARTS))
     if fits and job.experiment.program.dtype == np.float32:
         _check_resolution(job, target, fits[0].gaussian)

@@ -53,12 +53,12 @@ class Mover:
     def mix(
         self, population: Population, beta: float, local: bool, memory: float
     ) -> tuple[Population, float]:
-        """Move until no coordinate's correlation with its start exceeds `memory`; returns that correlation too.
+        """Move until no coordinate's correlation with its start exceeds `memory`, and return it too.
 
         `local` insists on local moves, which reach tails that q misses.
         """
         if self.rugged:
-            for _ in range(min(2 + population.z.shape[1], MAX_MOVES)):
+            for _ in range(min(3 * population.z.shape[1], MAX_MOVES)):
                 population = self._accept(population, *self._differential(population, beta))
             return population, 0.0
         start = population
@@ -106,9 +106,16 @@ class Mover:
         return proposed, beta * (proposed.log_ratio - current.log_ratio)
 
     def _differential(self, current: Population, beta: float) -> tuple[Population, np.ndarray]:
-        """A step along the difference of two particles: all of it, to jump between modes, or any small part."""
-        first, second = current.z[self.rng.integers(len(current.z), size=(2, len(current.z)))]
-        share = np.minimum(10 ** self.rng.uniform(-3, 0.5, (len(first), 1)), 1)
+        """A step along the difference of two particles, in all coordinates or in one.
+
+        It goes the whole way, which can change mode, or any small part of it.
+        """
+        count, dim = current.z.shape
+        first, second = current.z[self.rng.integers(count, size=(2, count))]
+        axis = self.rng.integers(2 * dim, size=(count, 1))
+        share = np.minimum(10 ** self.rng.uniform(-2.5, 0.7, (count, 1)), 1) * (
+            (axis >= dim) | (axis == np.arange(dim))
+        )
         proposed = self.at(current.z + share * (first - second))
         return proposed, proposed.tempered(beta) - current.tempered(beta)
 
@@ -173,7 +180,7 @@ def _energy(v: np.ndarray) -> np.ndarray:
 
 
 def _memory(start: Population, now: Population) -> float:
-    """The largest correlation of any coordinate, or of the log density, with its start, less sampling noise."""
+    """The largest correlation of a coordinate, or the log density, with its start, less sampling noise."""
     first, second = (np.column_stack([p.z, p.log_target]) for p in (start, now))
     first, second = first - first.mean(axis=0), second - second.mean(axis=0)
     norms = np.sqrt(np.square(first).sum(axis=0) * np.square(second).sum(axis=0))

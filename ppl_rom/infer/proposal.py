@@ -79,7 +79,7 @@ class Weighed(NamedTuple):
         }
 
     def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Points drawn by weight, but with the weights flattened until they are distinct enough to compare."""
+        """Points drawn by weight, with the weights flattened until the points are distinct."""
         log_weights = self.log_weights
         while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
             log_weights = log_weights / 2
@@ -128,7 +128,7 @@ class Proposal(NamedTuple):
         return z, wide
 
     def sample_one(self, key: jax.Array) -> jax.Array:
-        """One draw in JAX, where the defence is `HeavyTails`. All its noise is one array, to compile faster."""
+        """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest."""
         noise, radial, (choice,) = jnp.split(
             jax.random.normal(key, (self.defence.dim + _DEGREES + 1,)),
             [self.defence.dim, self.defence.dim + _DEGREES],

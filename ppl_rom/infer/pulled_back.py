@@ -48,7 +48,7 @@ class PulledBack:
 
 
 def fit_flat(job: Job) -> PulledBack:
-    """The better of the fits in non-centred and in centred coordinates; the second is tried if the first is poor."""
+    """The fit in non-centred coordinates; or, if that is poor and this is better, in centred ones."""
     pulled, merit = pull_back(job, find_modes(job, job.experiment.target))
     if merit <= 1 and (centred := job.experiment.recentred()).program is not job.experiment.program:
         job = replace(job, experiment=centred)
@@ -105,9 +105,9 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
 
 
 def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:
-    """The share of the posterior where the map has under a fiftieth of its density, as far as short chains find.
+    """The share of the posterior where the map has under a fiftieth of its density.
 
-    A fit by KL can squeeze a hard tail out to infinity, where no draw through the map, however wide, shows it.
+    A fit by KL can squeeze a hard tail out to infinity, where no draw through the map shows it.
     So the map's draws take a few Hamiltonian moves that don't use the map, and are weighed where they end.
     Returns those moves' acceptance rate too.
     """

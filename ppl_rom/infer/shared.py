@@ -1,4 +1,4 @@
-"""Parameters that all experiments have in common: the experiments become one program, and are parted after."""
+"""Parameters that all experiments have in common: the experiments are sampled as one program."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,10 +37,12 @@ class Joint:
             for name, value in experiments[0].data.items()
         }
         self.least_squares = self.program.compiled.density.residuals is not None
+        data = {f"_{name}": value for name, value in data.items()}  # or N_STEPS would be taken out
         program = Program(self._model, {}, data)
         self.experiment = Experiment(program, data, data, program.shapes, "")
 
     def _model(self, **data: Any) -> None:
+        data = {name.removeprefix("_"): value for name, value in data.items()}
         z = numpyro.sample("z", dist.Normal().expand([self.dim]).to_event(1))
         axes = ({name: 0 if name in self.split else None for name in data}, None)
 

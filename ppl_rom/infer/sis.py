@@ -1,4 +1,4 @@
-"""Sequential importance sampling (Héas and Herzet, section 3.2), with a proposal that has seen the first data.
+"""Sequential importance sampling (Héas and Herzet, section 3.2), from a proposal that saw the first data.
 
 The paper's footnote 7 draws the first state near y₁ and then weights by y₁ again. Here the proposal is the
 Gaussian fit to p(z | y₁), mixed with the prior, and the weights divide by it. Later steps follow the prior.
@@ -24,7 +24,7 @@ logger = logging.getLogger("ppl_rom")
 
 
 def first_data_targets(experiments: list[Experiment]) -> list[Target]:
-    """Each posterior given the steps up to the first observed one; given all, if there are no Markov steps."""
+    """Each posterior up to the first observed step; the whole one, if there are no Markov steps."""
     stoppable: dict[Program, Program | None] = {}
     targets = []
     for experiment in experiments:

@@ -20,7 +20,8 @@ from ppl_rom.results import layout
 MAX_STAGES = 200
 _POOR_SHARE = 0.1  # of the ESS, below which the Gaussian fit gives way to a nonlinear map
 _MAP_EVALUATIONS = 30  # per particle: about what tempering without that map would cost
-_RUNS = 8
+_RUNS = (6, 12, 24)  # from the prior, until their pooled ESS fixes a mode's weight to about 0.02
+_POOLED_ESS = 600
 _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
 
@@ -75,23 +76,26 @@ def _from_prior(job: Job) -> Draws:
     Moves seldom cross between modes, so only the runs' agreement shows whether the modes' weights are right.
     """
     total = job.settings.chains * job.settings.draws
-    particles = 4 * max(job.settings.particles, 1000)
-    each = replace(job.settings, chains=1, draws=-(-total // _RUNS), particles=particles)
+    each = replace(job.settings, chains=1, draws=total, particles=4 * max(job.settings.particles, 1000))
     own, parts = replace(job, settings=each, advance=lambda _: job.advance(0)), []
-    for _ in range(_RUNS):
-        mover, weighed, _ = _start(own, Modes([], True))
-        parts.append(_temper(own, replace(mover, rugged=True), weighed, None))
+    for runs in _RUNS:
+        while len(parts) < runs:
+            mover, weighed, _ = _start(own, Modes([], True))
+            parts.append(_temper(own, replace(mover, rugged=True), weighed, None))
+        evidence = np.array([part.stats[layout.LOG_EVIDENCE] for part in parts])
+        z = np.concatenate([part.z for part in parts])
+        spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / weights.weight_ess(
+            evidence
+        )
+        pooled_ess = np.nan_to_num(z.var(axis=0) / spread, nan=1).min()
+        if pooled_ess > _POOLED_ESS or evidence.std(ddof=1) > 2:  # enough, or hopeless
+            break
     job.advance(0.7)
-    evidence = np.array([part.stats[layout.LOG_EVIDENCE] for part in parts])
-    z = np.concatenate([part.z for part in parts])
-    spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / weights.weight_ess(evidence)
-    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(_RUNS))
-    stats[layout.ESS] = np.nan_to_num(z.var(axis=0) / spread, nan=1).min(initial=total)
+    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(runs))
+    stats[layout.ESS] = 1 / (1 / pooled_ess + 1 / total)
     stats[layout.STAGES] = max(part.stats[layout.STAGES] for part in parts)
     doubts = [f"independent runs differ by {np.ptp(evidence):.1f} in log evidence; raise particles="]
-    chosen = weights.resample(
-        job.rng, np.repeat(evidence, each.draws), total
-    )  # by the mass that each run found
+    chosen = weights.resample(job.rng, np.repeat(evidence, total), total)  # by the mass that each run found
     return Draws(z[chosen], stats, doubts=doubts if evidence.std(ddof=1) > 0.5 else [])
 
 

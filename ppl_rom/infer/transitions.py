@@ -114,5 +114,5 @@ class Transition:
 
 
 def transition(outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool) -> Transition:
-    """One object for one kind of step, so that what it has compiled is found again. It lives with `outputs`."""
+    """One object for one kind of step, kept with `outputs`, so that its compilations are found again."""
     return vars(outputs).setdefault(f"{move, warmup, record}", Transition(outputs, move, warmup, record))

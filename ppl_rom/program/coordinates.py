@@ -193,6 +193,6 @@ class set_latents(handlers.substitute):
 
 
 def _spread_over(fn: Any, value: Any) -> Any:
-    """`fn` with as many batch axes as `value`. Stacking steps would otherwise pair them with its time axis."""
+    """`fn` with as many batch axes as `value`. Stacking steps would otherwise pair them with time."""
     missing = jnp.ndim(value) - len(fn.shape())
     return fn.expand(jnp.shape(value)[:missing] + fn.batch_shape) if missing > 0 else fn

@@ -138,7 +138,7 @@ class Program:
             self.model(**self.fixed, **arguments)
 
     def _trace(self, data: Mapping[str, Any], setter: handlers.Messenger) -> Trace:
-        # Where an observed value depends on latents, its NaN may be a failed solve, and must not pass as a gap.
+        # Where an observed value depends on latents, its NaN may be a failed solve, and not a gap.
         exempt = [site.name for site in self.sites_of("observed") if site.dependent]
         with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
             self._run(data)

@@ -102,7 +102,7 @@ def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
             for item in param if name == "branches" else [param]:
                 if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
                     yield from map(_data, getattr(item, "consts", ()))
-                    yield from _describe(getattr(item, "jaxpr", item))
+                    yield from _describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
                 elif name == "callback":  # the graph in the cache keeps it alive, so its address is its own
                     yield str(id(item))
                 elif eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):  # rules made anew

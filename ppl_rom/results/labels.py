@@ -37,13 +37,14 @@ def make_labels(
     templates: Mapping[str, xr.Variable],
     lengths: np.ndarray | None,
 ) -> Labels:
-    """Label `sites`, whose first scan has `steps` steps. Anything inconsistent is refused here, before sampling."""
+    """Label `sites`, whose first scan has `steps` steps. What doesn't fit is refused before sampling."""
     by_name = {site.name: site for site in sites}
     if unknown := sorted({*dims, *attrs} - {*by_name, *arguments}):
         raise ValueError(
             f"dims= or attrs= names {unknown}, but the sites and data are {[*by_name, *arguments]}."
         )
-    sizes = {str(dim): size for item in (coords, *arguments.values()) for dim, size in item.sizes.items()}
+    sized: list[Any] = [coords, *arguments.values()]
+    sizes = {str(dim): size for item in sized for dim, size in item.sizes.items()}
     renames = _time_renames(by_name, steps, arguments, observed, dims, sizes)
     if lengths is not None and steps:
         lengths = lengths + steps - lengths.max()
@@ -69,7 +70,7 @@ def make_labels(
         template = None if template is None else renamed(template)
         given = [dims[site.name]] if isinstance(dims.get(site.name), str) else dims.get(site.name)
         names = [renames.get(str(dim), str(dim)) for dim in given] if given is not None else None
-        # Outside a scan only a site's length suggests time, so parameters and what precedes the scan are left out.
+        # Outside a scan only length suggests time, so parameters and what precedes the scan are left out.
         timed = site.in_scan or (site.kind != "latent" and (site.after_scan or not has_scan))
         if site.name in observed or (site.name in arguments and site.kind == "observed"):
             names = None  # they describe the argument, which a site of its name may have reshaped
@@ -181,8 +182,9 @@ def _check_sizes(labels: Labels) -> None:
             expected, source = sizes.setdefault(dim, (size, name))
             if size != expected or labels.dims[name].count(dim) > 1:
                 raise ValueError(
-                    f"Site {name!r} has shape {site.shape} and dims {labels.dims[name]}, but {dim!r} must appear "
-                    f"once, with the {expected} entries that it has in {source!r}. Correct dims= or coords=."
+                    f"Site {name!r} has shape {site.shape} and dims {labels.dims[name]}, but {dim!r} must "
+                    f"appear once, with the {expected} entries that it has in {source!r}. "
+                    "Correct dims= or coords=."
                 )
     used = {
         CHAIN,

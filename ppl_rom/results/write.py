@@ -46,7 +46,9 @@ def to_inference_data(
         for name in {*shared, layout.JOINT_EVIDENCE, layout.JOINT_EVIDENCE_ERROR} & set(groups[group]):
             groups[group][name] = groups[group][name].isel({EXPERIMENT: 0}, missing_dims="ignore")
     attrs = {"inference_library": "ppl_rom", layout.VERSION: layout.LAYOUT_VERSION, **attrs}
-    datasets = {name: _dataset(variables, labels, attrs) for name, variables in groups.items() if variables}
+    datasets: dict[str, Any] = {
+        name: _dataset(variables, labels, attrs) for name, variables in groups.items() if variables
+    }
     if _ARVIZ_HAS_A_CLASS:
         import arviz
 

@@ -56,7 +56,7 @@ class Gaussian(Transform):
 
     def cholesky(self) -> np.ndarray:
         """The lower-triangular L ``(d, d)`` with L Lᵀ = S²: the same Gaussian as a triangular map."""
-        upper = np.linalg.qr(self.stretch(np.eye(self.dim)), mode="r")
+        upper: Any = np.linalg.qr(self.stretch(np.eye(self.dim)), mode="r")
         return upper.T * np.sign(np.diag(upper))
 
     def log_prob(self, x: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Batched:
-    """``fn(point, args)`` over any number of points, compiled for one block size. Safe to share by threads."""
+    """``fn(point, args)`` over any number of points, compiled for one block size. Threads may share it."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], block: int) -> None:
         self.block = block
