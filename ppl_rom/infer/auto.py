@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,12 +14,16 @@ from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.nuts import sample_nuts
 from ppl_rom.infer.particles import prepare_particles
 from ppl_rom.infer.path import prepare_paths
+from ppl_rom.infer.second_opinion import MAX_NOISE, finds_other_modes
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
 from ppl_rom.infer.transport import sample_transport
+from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.transport.laplace import DENSE_LIMIT
+from ppl_rom.transport.sequential.structure import is_linear_gaussian
 
 logger = logging.getLogger("ppl_rom")
 
@@ -54,19 +59,25 @@ def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
 
 def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     """The ladder's first method, and for each experiment a sampler that climbs until a rung passes."""
-    ladder, reason = _ladder(experiments[0])
+    spaces = cache(
+        lambda program: _noisy_space(next(item for item in experiments if item.program is program))
+    )
+    ladder, reason = _ladder(experiments[0], spaces(experiments[0].program))
     logger.info("Sampling with %r, since %s.", ladder[0][0], reason)
     prepared = cache(lambda method: named_samplers(method, experiments))
 
     def climb(index: int, job: Job) -> Draws:
         failures: list[Draws] = []
         for method, effort in ladder:
-            if method == "nuts" and any(draws.multimodal for draws in failures):
+            if method != "smc" and any(draws.multimodal for draws in failures):
                 break
             with HANDLER_LOCK:
-                sampler = prepared(method)[index]
+                sampler, space = prepared(method)[index], spaces(job.experiment.program)
             draws = _run(sampler, job, effort)
             draws.stats[layout.METHOD] = method
+            if method == "transport" and space and _may_have_modes(space, job) and not draws.doubts:
+                draws.multimodal = finds_other_modes(space, job, draws)
+                draws.doubts += ["particle filters found a mode that the map misses"] * draws.multimodal
             if not draws.doubts:
                 return draws
             logger.info("%r failed its checks%s: %s.", method, job.experiment.where, "; ".join(draws.doubts))
@@ -77,13 +88,37 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     return ladder[0][0], [partial(climb, index) for index in range(len(experiments))]
 
 
-def _ladder(experiment: Experiment) -> tuple[list[tuple[str, int]], str]:
+def _noisy_space(experiment: Experiment) -> StateSpace | None:
+    try:
+        space = StateSpace(experiment.program, experiment.data)
+    except NotMarkovError:
+        return None
+    return space if space.noise_dim else None
+
+
+def _may_have_modes(space: StateSpace, job: Job) -> bool:
+    """Whether filters can, and need to, look for more: a linear-Gaussian chain with no parameters has one."""
+    return space.noise_dim <= MAX_NOISE and bool(space.parameter_dim or not _is_linear(space, job.experiment))
+
+
+def _is_linear(space: StateSpace, experiment: Experiment) -> bool:
+    if "linear" not in space.kernels:
+        space.kernels["linear"] = False
+        with suppress(TypeError, ValueError, NotImplementedError):  # it has no forward-mode derivative
+            theta = np.zeros(space.parameter_dim, space.dtype)
+            space.kernels["linear"] = is_linear_gaussian(space.chain, theta, space.args(experiment.data))
+    return space.kernels["linear"]
+
+
+def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tuple[str, int]], str]:
     """Methods, each with the multiple of the requested effort that it gets, and why the first is first."""
     program = experiment.program
     if any(site.discrete for site in program.latents):
         return [("smc", 1), ("smc", 4)], "only particle filters can draw its discrete latents"
-    if any(site.in_scan for site in program.latents):
-        return [("transport", 1), ("smc", 4), ("nuts", 4)], "its noisy steps suit a map of the whole path"
+    if space and space.noise_dim <= 2 and not space.parameter_dim and not _is_linear(space, experiment):
+        return [("smc", 1), ("smc", 4)], "particle filters keep every mode of its small state"
+    if space:
+        return [("transport", 1), ("smc", 1), ("nuts", 4)], "its noisy steps suit a map of the whole path"
     if program.dim <= DENSE_LIMIT:
         reason = f"a Gaussian fit to its {program.dim} latent values is cheap, and tempering corrects it"
         return [("smc", 1), ("smc", 4), ("nuts", 4)], reason

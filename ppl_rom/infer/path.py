@@ -33,6 +33,7 @@ MAX_STATE = 1000  # a step of the fit costs its cube
 
 _MAP_ELEMENTS = 2**23  # the rules' dependence on θ has the highest degree that fits in this many numbers
 _BLOCK_BYTES = 2**23
+_PILOT = 64
 _POOR = 0.5  # a variance diagnostic at which the map without polynomial terms is worth a try
 
 
@@ -54,6 +55,8 @@ def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
     space = StateSpace(experiment.program, experiment.data)
     if not space.noise_dim:
         raise NotMarkovError("its steps draw no noise")
+    if space.uniform_readings:
+        raise NotMarkovError(f"its readings {space.uniform_readings} are uniform")
     if space.parameter_dim > MAX_PARAMETERS:
         raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
     if (size := max(space.state_dim, space.noise_dim, space.start_dim)) > MAX_STATE:
@@ -101,8 +104,13 @@ class _Paths:
             self._reframe, self._interpolate = jax.jit(self.nodes.reframe), jax.jit(self._map_through_nodes)
         self.outputs = self._outputs  # one object, by which samplers find what they have compiled
         block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7))
-        self.density = Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, max(block, 32))
-        self.sites = Batched(lambda x, args: self._trace(x, args)[1], block)
+        self.by_bending = {  # maps with and without polynomial terms differ in structure
+            bent: (
+                Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, max(block, 32)),
+                Batched(lambda x, args: self._trace(x, args)[1], block),
+            )
+            for bent in (False, True)
+        }
 
     def fit(self, space: StateSpace, job: Job) -> PulledBack:
         copies = 4 * (len(self.nodes.points) if space.parameter_dim else 1)
@@ -115,8 +123,8 @@ class _Paths:
         fit_maps = self._fit_with_parameters if space.parameter_dim else self._fit_fixed
         best: tuple[float, PulledBack] | None = None
         for path_map in fit_maps(job, args):
-            pulled = self._pulled_back((args[0], (args[1:], path_map)))
-            x = job.rng.standard_normal((self.density.block, self.dim))
+            pulled = self._pulled_back(args, path_map)
+            x = job.rng.standard_normal((_PILOT, self.dim))
             diagnostic = variance_diagnostic(pulled.host.log_density(x) - standard_normal_log_density(x))
             if best is None or diagnostic < best[0]:
                 best = diagnostic, pulled
@@ -129,10 +137,12 @@ class _Paths:
             return fit_flat(job)
         return best[1]
 
-    def _pulled_back(self, args: tuple[Any, Any]) -> PulledBack:
+    def _pulled_back(self, own: Any, path_map: PathMap) -> PulledBack:
+        args = own[0], (own[1:], path_map)
+        density, sites = self.by_bending[path_map.rules.steps.coefficients is not None]
         return PulledBack(
-            host=Target(self.density, args),
-            sites=lambda x: self.sites(x, args),
+            host=Target(density, args),
+            sites=lambda x: sites(x, args),
             outputs=self.outputs,
             args=args,
             proposal=self.proposal,
@@ -159,8 +169,8 @@ class _Paths:
         starts = self._starts(job)
         if not np.isfinite(values := log_marginal(starts)).any():
             return []
-        frame: Any = Frame(
-            *(part.astype(dtype) for part in laplace_frame(log_marginal, starts[values.argmax()]))
+        frame: Any = Frame._make(
+            part.astype(dtype) for part in laplace_frame(log_marginal, starts[values.argmax()])
         )
         centre = self.fitter.affine(frame.mean, args)
 
@@ -192,11 +202,7 @@ class _Paths:
         given = {name: value for name, value in job.settings.init.items() if name in self.space.parameters}
         if not given:
             return np.vstack([np.zeros(size), job.rng.standard_normal((7, size))])
-        program = job.experiment.program
-        blocks = program.split(program.locate(np.zeros((1, program.dim)), given, job.experiment.data)[0])
-        return np.hstack([blocks[s.key].ravel() for s in program.latents if s.name in self.space.parameters])[
-            None
-        ]
+        return self.space.parameter_coordinates(job.experiment.program, given, job.experiment.data)[None]
 
     def _map_through_nodes(self, frame: Frame, log_density: jax.Array, rules: Moves) -> PathMap:
         surface: Surface = self.nodes.fit(frame, log_density, rules)

@@ -18,7 +18,7 @@ from ppl_rom.transport.sequential.chain import Chain, Move
 
 Shapes = dict[str, tuple[int, ...]]
 
-_MOVE = ("state", "log_prior", "log_drawn", "log_likelihood", "residuals", "values", "observations")
+_MOVE = ("state", "log_prior", "log_drawn", "log_likelihood", "residuals", "kinks", "values", "observations")
 _CONTEXT = ("closure", "drawing_closure", "xs")
 
 
@@ -84,12 +84,25 @@ class StateSpace:
         self._step_is_squares = not (
             state or any(noise.values()) or np.any(np.logical_and(rows, self._fed_rows))
         )
-        self._parts = {names: self._opening.select(_pick(*names)) for names in (_MOVE, _CONTEXT, ("xs",))}
+        self._parts: dict[tuple[str, ...], Graph] = {
+            names: self._opening.select(_pick(*names)) for names in (_MOVE, _CONTEXT, ("xs",))
+        }
         self.step_fingerprint = self._step.fingerprint()
         key = ("state space", opening.fingerprint(), self.step_fingerprint)
         self.kernels: dict[Any, Any] = program.compiled.kernels.setdefault(key, {})
         if self._fed:
             self._check_fed_noise(data)
+
+    def parameter_coordinates(
+        self, program: Program, values: Mapping[str, Any], data: Mapping[str, Any]
+    ) -> np.ndarray:
+        """θ with the parameters in `values` there, and any others at the centre of their prior."""
+        if not values:
+            return np.zeros(self.parameter_dim)
+        blocks = program.split(program.locate(np.zeros((1, program.dim)), values, data)[0])
+        return np.hstack(
+            [blocks[site.key].ravel() for site in program.latents if site.name in self.parameters]
+        )
 
     def args(self, data: Mapping[str, Any]) -> Any:
         """What `chain` takes for one experiment: a pytree of arrays, to be passed through `jit`."""
@@ -117,7 +130,7 @@ class StateSpace:
             if N_STEPS in args[0]:  # past its end, an experiment keeps its state and observes nothing
                 active = t < args[0][N_STEPS]
                 outputs["state"] = jnp.where(active, outputs["state"], state)
-                for part in ("log_likelihood", "residuals"):
+                for part in ("log_likelihood", "residuals", "kinks"):
                     outputs[part] = jax.tree.map(lambda terms: jnp.where(active, terms, 0), outputs[part])
             return _move(outputs, self._step_is_squares)
 
@@ -161,6 +174,11 @@ class StateSpace:
         """The arrays that the step closes over, and the leaves of the scan's `xs` without any fed noise."""
         context = self._evaluate(_CONTEXT, self._blocks(theta), args)
         return context["closure"], context["xs"]
+
+    @property
+    def uniform_readings(self) -> list[str]:
+        """The observed sites whose density is flat up to an edge, so that derivatives don't see the data."""
+        return [*self._opening.shapes["edges"], *self._step.shapes["edges"]]
 
     @property
     def uses_length(self) -> bool:
@@ -233,7 +251,7 @@ class StateSpace:
 
         def run(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
             return run_sites(
-                lambda: call.step(self._carry(state), xs_tree.unflatten(rows)), noise, inside, key
+                lambda: call.step(self._carry(state), jax.tree.unflatten(xs_tree, rows)), noise, inside, key
             )
 
         def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
@@ -274,14 +292,14 @@ class StateSpace:
     ) -> dict[str, Any]:
         """The deterministic sites after the scan, given what it returns."""
         given = given_scan(
-            self._carry(last), self._stacked_tree.unflatten(stacks), lambda: _run(program, data)
+            self._carry(last), jax.tree.unflatten(self._stacked_tree, stacks), lambda: _run(program, data)
         )
         values = run_sites(given, blocks, [site for site in self.sites if not site.in_scan])[1]["values"]
         return {site.name: values[site.name] for site in self.sites if site.after_scan and not site.in_scan}
 
     def _carry(self, state: jax.Array) -> Any:
         leaves = _split(state, self._carry_shapes).values()
-        return self._carry_tree.unflatten(map(_cast, leaves, self._carry_dtypes))
+        return jax.tree.unflatten(self._carry_tree, map(_cast, leaves, self._carry_dtypes))
 
 
 def _run(program: Program, data: Mapping[str, Any]) -> None:
@@ -298,8 +316,11 @@ def _check_sites(program: Program) -> None:
 
 def _move(outputs: dict[str, Any], squares: bool) -> Move:
     log_weight = outputs["log_prior"] + sum(terms.sum() for terms in outputs["log_likelihood"].values())
-    kept = {name: part for name, part in outputs.items() if name not in ("state", "residuals", "curved")}
-    return Move(outputs["state"], log_weight, outputs["residuals"] if squares else None, kept)
+    spent = ("state", "residuals", "curved", "kinks", "edges")
+    kept = {name: part for name, part in outputs.items() if name not in spent}
+    return Move(
+        outputs["state"], log_weight, outputs["residuals"] if squares else None, kept, outputs["kinks"]
+    )
 
 
 def _pick(*names: str) -> Callable[[Any], Any]:

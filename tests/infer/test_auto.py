@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from scipy import stats
 from scipy.special import logsumexp
 
@@ -40,6 +41,21 @@ def test_thirty_two_modes_get_their_weights():
     np.testing.assert_allclose((idata.posterior.x > 0).mean(("chain", "draw")), positive, atol=0.05)
     exact, found = 5 * (logsumexp(log_density) + np.log(grid[1] - grid[0])), idata.sample_stats
     assert abs(found.log_marginal_likelihood - exact) < 5 * found.log_marginal_likelihood_se
+
+
+def test_a_sign_that_the_path_map_cannot_see_is_found_by_filters():
+    def model(y):
+        loading = numpyro.sample("loading", dist.Normal())
+
+        def step(x, y_t):
+            x = numpyro.sample("x", dist.Normal(x / 2, 1))
+            numpyro.sample("y", dist.Normal(loading * x, 0.5), obs=y_t)
+            return x, None
+
+        scan(step, 0.0, y)
+
+    idata = run(model, {"y": 1.5 * np.random.default_rng(0).normal(size=20)})
+    assert abs((idata.posterior.loading > 0).mean() - 0.5) < 2 / np.sqrt(idata.sample_stats.ess)
 
 
 def level(y):
