@@ -71,6 +71,7 @@ def nuts(name, warmup=300):
     from ppl_rom import mask_missing
 
     model, data, truth = load(name, 0)
+    truth = {site: jax.numpy.asarray(value) for site, value in truth.items()}
     kernel = NUTS(mask_missing(model), init_strategy=init_to_value(values=truth) if truth else init_to_median)
 
     def advance(state, count):

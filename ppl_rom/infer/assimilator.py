@@ -61,8 +61,8 @@ class Assimilator:
         if method not in METHODS:
             raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
         _check_count("seed", seed, 0)
-        self.model, self._setup = model, None
-        self._setup: _Setup | None
+        self.model = model
+        self._setup: _Setup | None = None
         given = arguments_of(model, {} if constants is None else constants)
         timed = [name for name, value in given.items() if TIME in getattr(value, "dims", ())]
         settings = {

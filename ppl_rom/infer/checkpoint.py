@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -97,7 +98,7 @@ def save(memory: Memory, path: str | os.PathLike) -> None:
 
 def load(path: str | os.PathLike) -> Memory:
     """The saved memory, with its state and records as lists of leaves until they are `restore`d."""
-    tree = load_tree(path, _KIND, _VERSION)
+    tree: Any = load_tree(path, _KIND, _VERSION)
     if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
         raise ValueError(
             f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) first."
@@ -140,9 +141,9 @@ def restore(saved: Memory, replayed: Memory, path: str | os.PathLike) -> Memory:
         and np.allclose(saved.log_evidence[: len(replayed.log_evidence)], replayed.log_evidence, 1e-3, 1e-3)
     ):
         raise ValueError(f"{path} was saved for another model: this one filters its first steps differently.")
-    state, first, step = (jax.tree.structure(new) for _, new in pairs)
-    records = [first.unflatten(saved.records[0]), *map(step.unflatten, saved.records[1:])]
-    return replace(saved, state=state.unflatten(saved.state), records=records)
+    state, first, step = (partial(jax.tree.unflatten, jax.tree.structure(new)) for _, new in pairs)
+    records = [first(saved.records[0]), *map(step, saved.records[1:])]
+    return replace(saved, state=state(saved.state), records=records)
 
 
 def _leaves(tree: Any) -> xr.Dataset:

@@ -34,6 +34,8 @@ def transport_filter(
 ) -> Filter:
     """The lag-1 recursion; see `Recursion`. By default the order is 2 for small nonlinear chains, else 1."""
     refuse_discrete(space.sites)
+    if names := space.uniform_readings:
+        raise ValueError(f"The readings {names} are uniform, which maps can't follow. Use method='smc'.")
     size = space.state_dim
     for name, value in (("order", order), ("rank", rank), ("data_rank", data_rank)):
         if value is not None and (not isinstance(value, int) or value < 1):
@@ -173,7 +175,7 @@ def _stack(visits: Iterator[tuple[int, Any]], length: int) -> Any:
         stacked = stacked or [np.empty((len(leaf), length, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
         for whole, leaf in zip(stacked, leaves, strict=True):
             whole[:, t] = leaf
-    return tree.unflatten(stacked)
+    return jax.tree.unflatten(tree, stacked)
 
 
 def _keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

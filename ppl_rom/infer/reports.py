@@ -84,12 +84,13 @@ class Reporter:
         steps = [{name: values[t : t + 1] for name, values in rows.items()} for t in range(length)]
         with one_blas_thread():
             stretch = _valid_draws(draw(records, list(map(self.space.args, steps)), draws, rng), rng)
+        inner: dict[str, Any] = stretch.steps | {"values": {}}
         if self.space.uses_length and length > 1:
             space = self.stepper.space_for(rows)
-            sites, inner = space.sites, stretch.steps | {"values": {}}
+            sites = space.sites
         else:  # the sites outside the scan are those of any one step's program
             space, sites, rows = self.space, self.stepper.sites_for(length), steps[-1]
-            inner = jax.tree.map(lambda leaf: leaf[:, -1:], stretch.steps | {"values": {}})
+            inner = jax.tree.map(lambda leaf: leaf[:, -1:], inner)
             stretch = stretch._replace(noise=stretch.noise[:, -1:])
         along = space.kernels.setdefault("sites", jax.jit(jax.vmap(space.sites_along, (0, 0, 0, 0, 0, None))))
         outside = along(stretch.theta, stretch.first, stretch.noise, stretch.last, inner, space.args(rows))

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from numpyro import handlers, primitives
 from numpyro.ops.pytree import PytreeTrace
 
 from ppl_rom.program import coordinates
 from ppl_rom.program.markov import NotMarkovError, site_log_prob
-from ppl_rom.program.missing import gaussian_residuals, mask_missing
+from ppl_rom.program.missing import core_of, gaussian_residuals, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, scan_call
 from ppl_rom.program.sites import Site
 from ppl_rom.transport.gaussian import standard_normal_log_density
@@ -62,7 +63,8 @@ def run_sites(
 
     ``"curved"`` holds all that makes the log weight differ from -½|residuals|². Given a `key`, latents
     whose coordinates aren't standard normal are drawn from their prior instead, unless they are `held`, and
-    `blocks` is updated. ``"log_drawn"`` has each such latent's own part of the log weight.
+    `blocks` is updated. ``"log_drawn"`` has each such latent's own part of the log weight. ``"edges"``
+    names the uniform observations.
     """
     latents = {site.key.partition("/")[2]: site for site in sites if site.kind == "latent"}
 
@@ -89,7 +91,8 @@ def run_sites(
     priors = [site_log_prob(trace[site.name]).sum() for site in latents.values() if not site.normal]
     weighing = [site for site in sites if site.kind in ("observed", "factor")]
     log_likelihood = {site.name: site_log_prob(trace[site.name]) for site in weighing}
-    residuals, curved = [], [priors, [blocks[site.name] for site in latents.values() if not site.normal]]
+    residuals: list[Any] = []
+    curved: list[Any] = [priors, [blocks[site.name] for site in latents.values() if not site.normal]]
     for site in weighing:
         message = trace[site.name]
         parts = gaussian_residuals(message["fn"], message["value"]) if message["scale"] is None else None
@@ -108,11 +111,22 @@ def run_sites(
         "log_likelihood": log_likelihood,
         "residuals": join(residuals, dtype),
         "curved": curved,
+        "kinks": join(map(_kinks, (trace[site.name] for site in weighing)), dtype),
+        "edges": {s.name: () for s in weighing if isinstance(core_of(trace[s.name]["fn"]), dist.Uniform)},
         "values": {s.name: trace[s.name]["value"] for s in sites if s.kind in ("latent", "deterministic")},
         "observations": {
             s.name: trace[s.name]["value"] for s in sites if s.kind == "observed" and not s.dependent
         },
     }
+
+
+def _kinks(site: dict[str, Any]) -> jax.Array:
+    """For a Laplace observation, which has no curvature, its location over its standard deviation."""
+    core = core_of(site["fn"])
+    if not isinstance(core, dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile):
+        return jnp.zeros(0)
+    slope = jax.grad(lambda value: site["fn"].log_prob(value).sum())(jnp.asarray(site["value"], float))
+    return jnp.where(slope != 0, core.loc / jax.lax.stop_gradient(core.variance) ** 0.5, 0)  # 0 in gaps
 
 
 def join(arrays: Iterable[Any], dtype: Any) -> jax.Array:

@@ -17,6 +17,7 @@ class Move(NamedTuple):
     log_weight: jax.Array  # the log-likelihood, plus log p(u) - log N(u; 0, I) where the noise isn't normal
     residuals: jax.Array | None  # r, if the log weight is -½|r|² plus a constant
     outputs: Any = None  # whatever else the move makes
+    kinks: jax.Array | None = None  # k, where -½|k|² has about the curvature that kinks hide from derivatives
 
 
 Transition = Callable[[jax.Array, jax.Array], Move]  # (state, noise) -> Move

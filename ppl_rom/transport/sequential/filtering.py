@@ -80,7 +80,7 @@ def lag_one_filter_with_parameters(make_chain: MakeChain, recursion: Recursion, 
             better, near = nodes.reframe(frame, log_density)
             return iteration + 1, near | ~jnp.isfinite(log_density).any(), better, (frame, log_density, links)
 
-        blank = frame, *zeros_like(jax.eval_shape(evaluate, frame, False))
+        blank: Any = (frame, *zeros_like(jax.eval_shape(evaluate, frame, False)))
         frame, log_density, links = jax.lax.while_loop(
             lambda search: ~search[1] & (search[0] < _MAX_REFRAMES), iterate, (0, False, frame, blank)
         )[3]

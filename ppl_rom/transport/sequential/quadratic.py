@@ -9,7 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl_rom.transport.sequential.chain import Move
 
-_MAX_ITERATIONS = 30
+_MAX_ITERATIONS = 50
 _TOLERANCE = 1e-6  # of a Gauss-Newton step's squared length, in standard deviations
 TRUSTED_STEP = 0.1  # a search that stalls with a longer step than this, as at a kink, stays where it is
 
@@ -69,11 +69,14 @@ def expand(move: Callable[[jax.Array], Move], at: jax.Array) -> Expansion:
     def differentiated(w: jax.Array) -> Any:
         result = move(w)
         slope = jax.grad(lambda w: move(w).log_weight)(w) if result.residuals is None else result.residuals
-        return (result.state, slope), (result[:3], slope)
+        return (result.state, slope, result.kinks), (result[:3], slope)
 
-    (jacobian, second), ((state, log_weight, residuals), slope) = jax.jacfwd(differentiated, has_aux=True)(at)
+    (jacobian, second, kinks), ((state, log_weight, residuals), slope) = jax.jacfwd(
+        differentiated, has_aux=True
+    )(at)
     if residuals is None:
-        change = Quadratic(slope, positive_root(-second), jnp.zeros_like(at))
+        root = jnp.vstack([positive_root(-second), *([] if kinks is None else [kinks])])
+        change = Quadratic(slope, root, jnp.zeros(len(root)))
     else:
         change = Quadratic(jnp.zeros_like(at), second, residuals)
     return Expansion(state, jacobian, log_weight, change)
@@ -98,7 +101,7 @@ class _Attempt(NamedTuple):
 
 
 def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Array | None = None) -> Mode:
-    """Gauss-Newton from w = 0, halving failed steps. Outside `directions` ``(size, r)``, w stays N(0, I).
+    """Gauss-Newton from w = 0, with a line search. Outside `directions` ``(size, r)``, w stays N(0, I).
 
     The log evidence isn't finite if the move fails at w = 0.
     """
@@ -129,7 +132,8 @@ def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Arra
         trial = attempt(best.at + length * best.step)
         rounding = 10 * jnp.finfo(length.dtype).eps * (1 + abs(best.value))
         better = (iteration == 0) | (trial.value > best.value - rounding)
-        length = jnp.where(better, jnp.minimum(2 * length, 1), length / 2)
+        far = (iteration > 0) & (trial.decrement > best.decrement / 2) & (trial.step @ best.step > 0)
+        length = jnp.where(better, jnp.where(far, 2 * length, jnp.minimum(2 * length, 1)), length / 2)
         return iteration + 1, length, choose(better, trial, best)
 
     blank = zeros_like(jax.eval_shape(attempt, jnp.zeros(size)))

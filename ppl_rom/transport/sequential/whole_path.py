@@ -257,9 +257,8 @@ class PathFitter:
         def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             return jax.jit(lambda inputs, *rest: function(make_chain(*inputs), *rest))
 
-        self._filter, self._plan, self._follow, self._bend = map(
-            compiled, (filtered_path, plan, follow, bend)
-        )
+        self._filter, self._plan = compiled(filtered_path), compiled(plan)
+        self._follow, self._bend = compiled(follow), compiled(bend)
 
     def filter_evidence(self, theta: np.ndarray, args: Any) -> float:
         """The extended Kalman filter's log evidence."""

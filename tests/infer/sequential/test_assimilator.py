@@ -144,10 +144,18 @@ def test_a_forecast_takes_inputs_and_draws_the_noise_from_its_prior():
     online.update(y=2.1, push=0.5)
     with pytest.raises(ValueError, match=r"\['push'\] is unknown or left out"):
         online.forecast(3)
+    with pytest.raises(ValueError, match="refused"):
+        online.update(push=np.nan)
     ahead = online.forecast(3, {"push": [1, -1, 3]}, draws=4000).posterior
     shocks = ahead["speed"].values[0] - [2, -2, 6]
     assert stats.kstest(shocks.ravel(), stats.laplace(0, 0.5).cdf).pvalue > 0.01
     np.testing.assert_allclose(np.diff(ahead["position"][0]), ahead["speed"][0, :, :2], atol=1e-5)
+
+
+def test_a_sharp_laplace_reading_is_found_despite_its_lack_of_curvature():
+    online = Assimilator(lambda y: walk(y, reading=lambda x: dist.Laplace(x, 0.02)))
+    assert online.update(y=2.0) == pytest.approx(stats.norm.logpdf(2), abs=0.1)
+    np.testing.assert_allclose(np.ravel(moments(online.filtered())), (2, 0.02 * 2**0.5), atol=0.005)
 
 
 def test_lazy_updates_are_exact_at_the_rank_of_the_data_and_not_below():
@@ -191,10 +199,10 @@ def test_a_dataset_gives_its_own_constants():
     assert np.sqrt(((moments(online.smoothed())[0] - records.x) ** 2).mean()) < 0.7
 
 
-def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y):
+def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y, reading=dist.Normal):
     def step(x, row):
         x = numpyro.sample("x", dist.Normal(x + row[1]))
-        return x, numpyro.sample("y", dist.Normal(x), obs=row[0])
+        return x, numpyro.sample("y", reading(x), obs=row[0])
 
     scan(step, first(y), (y, inputs(y)))
 
@@ -206,9 +214,10 @@ def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y):
         (lambda y: walk(y, inputs=lambda y: jnp.arange(len(y))), "their place"),
         (lambda y: walk(y, inputs=lambda y: y - y.mean()), "other steps"),
         (lambda y: walk(y[1:]), "runs for 2"),
+        (lambda y: walk(y, reading=lambda x: dist.Uniform(x - 1, x + 1)), "method='smc'"),
         (lambda y: numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y), "scan"),
     ],
 )
-def test_programs_that_change_when_cut_into_steps_are_refused(model, message):
+def test_programs_that_would_be_followed_wrongly_are_refused(model, message):
     with pytest.raises(ValueError, match=message):
         Assimilator(model).update(y=1.0)

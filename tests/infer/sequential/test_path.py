@@ -32,7 +32,8 @@ def test_the_map_is_exact_for_linear_gaussian_experiments_of_unequal_length(prec
         assert misfit(x, exact.smoothed_mean, np.sqrt(np.einsum("tii->ti", exact.smoothed_cov))) < 5
 
 
-def test_counts_match_a_grid(counts, misfit):
+def test_counts_match_a_grid(counts, misfit, monkeypatch):
+    monkeypatch.setattr("ppl_rom.infer.path._POOR", 0)  # so that the affine map is tried too, and loses
     idata = sample(counts.model, {"y": counts.y}, draws=2000)
     stats = idata.sample_stats
     assert stats["variance_diagnostic"] < 0.03  # 0.27 without the polynomial terms

@@ -26,7 +26,8 @@ def test_a_skewed_density_gets_its_quantiles_and_its_integral():
     found = fit(layer, lambda y: 2 * y[:, 0] - 4 * jnp.exp(y[:, 0] / 2))  # y / 2 = log(G / 4), G ~ Gamma(4)
     quantiles = 2 * np.log(stats.gamma(4).ppf(stats.norm.cdf(x)) / 4)
     assert np.abs(quantiles - x).max() > 0.5
-    np.testing.assert_allclose(layer.apply(found.coefficients, x[:, None])[0][:, 0], quantiles, atol=0.02)
+    # The fit stops at a KL divergence of 1e-3, which is a shift of 0.045.
+    np.testing.assert_allclose(layer.apply(found.coefficients, x[:, None])[0][:, 0], quantiles, atol=0.045)
     assert found.log_integral[0] == pytest.approx(np.log(2 / 4**4) + special.gammaln(4), abs=2e-3)
 
 
