@@ -1,6 +1,6 @@
 """A level that wanders and is read with noise: Durbin and Koopman's model of the Nile's yearly flow.
 
-level₁ ~ N(0, 10⁷),    levelₜ ~ N(levelₜ₋₁, Q),    yₜ ~ N(levelₜ, H)
+x₁ ~ N(0, 10⁷),    xₜ ~ N(xₜ₋₁, Q),    yₜ ~ N(xₜ, H)
 """
 
 import jax
@@ -27,9 +27,9 @@ def model_with_unknown_noise(y: ArrayLike | None = None, length: int | None = No
 
 def _series(level_sd: ArrayLike, noise_sd: ArrayLike, y: ArrayLike | None, length: int | None) -> None:
     def step(previous: jax.Array, y_t: jax.Array | None) -> tuple[ArrayLike, None]:
-        level = numpyro.sample("level", dist.Normal(previous, level_sd))
+        level = numpyro.sample("x", dist.Normal(previous, level_sd))
         numpyro.sample("y", dist.Normal(level, noise_sd), obs=y_t)
         return level, None
 
     first = dist.Normal(0, (FIRST_VARIANCE - LEVEL_VARIANCE) ** 0.5)
-    scan(step, numpyro.sample("level0", first), y, length=length)
+    scan(step, numpyro.sample("x0", first), y, length=length)

@@ -21,8 +21,8 @@ from ppl_rom.infer.particles.forward import Cloud
 from ppl_rom.transport.sequential.chain import Transition
 
 NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # how JAX says that it lacks one
+LEVELS = 4  # uniform numbers for a path's move: one to choose by, and one for each rival
 
-_RIVALS = 3
 _MAX_ITERATIONS = 10
 _TOLERANCE = 1e-3  # of the noise, in standard deviations
 
@@ -55,12 +55,14 @@ def find_steering(step: Transition, before: jax.Array, noise: jax.Array) -> Stee
 
 
 def choose_parents(
-    step: Transition, steering: Steering | None, before: Cloud, moved: Moved, key: jax.Array
+    step: Transition, steering: Steering | None, before: Cloud, moved: Moved, levels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """New parents in `before` for the paths, and the noise of the moves from them."""
+    """New parents in `before` for the paths, and the noise of the moves from them.
+
+    `levels` ``(paths, LEVELS)`` are uniform.
+    """
     if steering is None:
         return moved.parents, moved.noise
-    levels = jax.random.uniform(key, (len(moved.parents), _RIVALS + 1), "float32")
     rivals = pick(jnp.exp(before.log_weights), levels[:, 1:]).astype("int32")
 
     def one(path: Moved, rivals: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:

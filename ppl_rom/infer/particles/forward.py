@@ -76,16 +76,18 @@ def start(mover: Mover, count: int, key: jax.Array, twist: Twist | None = None) 
 
 
 def advance(
-    mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None = None, axis: Any = ()
+    mover: Mover, cloud: Cloud, key: jax.Array, offset: jax.Array, twist: Twist | None = None, axis: Any = ()
 ) -> tuple[Cloud, jax.Array]:
-    """The next cloud, and the log evidence that it adds. `axis` names the `vmap` over filters, if any."""
+    """The next cloud, and the log evidence that it adds.
+
+    `offset` is uniform, for systematic resampling. `axis` names the `vmap` over filters, if there is one.
+    """
     count, weights = len(cloud.states), jnp.exp(cloud.log_weights)
-    key, other = jax.random.split(key)
     cloud = cloud._replace(parents=jnp.arange(count, dtype="int32"))
     uneven = _KEPT_SHARE * (weights**2).sum() > count
 
     def resample() -> Cloud:
-        levels = (jax.random.uniform(other) + jnp.arange(count)) / count
+        levels = (offset + jnp.arange(count)) / count
         parents = jnp.where(uneven, pick(weights, levels), cloud.parents).astype("int32")
         kept = cloud.log_weights[parents]
         kept = jnp.where(uneven & (kept > -jnp.inf), 0, kept)  # rounding may pick a particle of no weight
@@ -110,8 +112,8 @@ def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tu
 
     if mover.drawn and twist is None:
         x = jax.vmap(mover.draw)(cloud.states, jax.random.split(key, count))
-    else:  # float64 normals would cost more than all the rest
-        x = jax.random.normal(key, (count, mover.noise_dim), "float32").astype(float)
+    else:
+        x = _normal_pairs(key, count, mover.noise_dim)
     states, noise, log_weights, log_ahead = jax.vmap(one)(cloud.states, x)
     log_weights += cloud.log_weights + (log_ahead - cloud.log_ahead)
     alive = jnp.isfinite(log_weights) & jnp.isfinite(states).all(axis=1)
@@ -119,3 +121,13 @@ def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tu
     log_evidence = jax.nn.logsumexp(log_weights, b=1 / count)
     log_weights = jnp.where(alive, log_weights - log_evidence, -jnp.inf)
     return Cloud(states, noise, cloud.parents, log_weights, log_ahead), log_evidence
+
+
+def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
+    """``(count, dim)``: rows that are each N(0, I), which is all that unbiasedness needs.
+
+    Drawing is most of a filter's cost, so it is in float32, and the second half mirrors the first.
+    """
+    half = jax.random.normal(key, (-(-count // 2) * dim,), "float32")
+    half = jax.lax.optimization_barrier(half)  # fused with what follows, it isn't vectorised
+    return jnp.concatenate([half, -half])[: count * dim].reshape(count, dim).astype(float)

@@ -42,7 +42,8 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
 
     def update(before: forward.Cloud, args: Any, t: Any, key: jax.Array) -> Update:
         mover, (key, other) = forward.step_movers(space, theta, args)(t), jax.random.split(key)
-        cloud, log_evidence = forward.advance(mover, before, key)
+        levels = jax.random.uniform(other, (1 + particles * _PARENTS, backward.LEVELS), "float32")
+        cloud, log_evidence = forward.advance(mover, before, key, levels[0, 0])
         best = cloud.log_weights.argmax()
         steering = backward.find_steering(
             mover.transition, before.states[cloud.parents[best]], cloud.noise[best]
@@ -50,7 +51,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
         moved = backward.Moved(
             *(part.repeat(_PARENTS, 0) for part in (cloud.parents, cloud.noise, cloud.states))
         )
-        parents, noise = backward.choose_parents(mover.transition, steering, before, moved, other)
+        parents, noise = backward.choose_parents(mover.transition, steering, before, moved, levels[1:])
         shape = particles, _PARENTS
         return settle(cloud, parents.reshape(shape), noise.reshape(*shape, space.noise_dim), log_evidence)
 

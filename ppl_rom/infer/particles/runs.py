@@ -33,6 +33,14 @@ class Runs(NamedTuple):
         return Runs(*map(np.concatenate, zip(self, other, strict=True)))
 
 
+class _Chance(NamedTuple):
+    """A filter's randomness, by move. It comes from NumPy, since each of JAX's generators is slow to compile."""
+
+    keys: Any
+    offsets: Any
+    levels: Any
+
+
 @dataclass(frozen=True)
 class Filters:
     """The filters of one experiment."""
@@ -56,13 +64,15 @@ class Filters:
             jax.jit(jax.vmap(one, (0, 0, None, None), axis_name=_AXIS)),
         )
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        keys = self.rng.integers(2**32, size=(len(padded), 2), dtype=np.uint32)
-        blocks = []
-        for at in range(0, len(padded), block):
+        blocks, moves = [], (block, space.length + 1)
+        for own in padded.reshape(len(padded) // block, block, space.parameter_dim):
             self.check()
-            blocks.append(
-                jax.device_get(kernel(padded[at : at + block], keys[at : at + block], self.args, twists))
+            chance = _Chance(
+                self.rng.integers(2**32, size=(*moves, 2), dtype=np.uint32),
+                self.rng.random(moves, np.float32),
+                self.rng.random((*moves, paths, backward.LEVELS), np.float32),
             )
+            blocks.append(jax.device_get(kernel(own, chance, self.args, twists)))
         terms, drawn = (np.concatenate(parts)[: len(thetas)] for parts in zip(*blocks, strict=True))
         rounding = 2 * np.finfo(space.dtype).eps * (1 + np.abs(terms)).sum(axis=1, dtype=np.float64)
         return Runs(terms.sum(axis=1, dtype=np.float64), rounding, drawn)
@@ -102,25 +112,27 @@ def _filter(
     particles: int,
     paths: int,
     theta: jax.Array,
-    key: jax.Array,
+    chance: _Chance,
     args: Any,
     twists: Moves | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Each move's log evidence, and the paths."""
     twists, movers = twists or Moves(None, None), forward.step_movers(space, theta, args)
     times = jnp.arange(space.length)
-    keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), (2, space.length + 1))
+    keys = jax.random.wrap_key_data(chance.keys, impl="threefry2x32")
     first, first_term = forward.start(
-        forward.first_mover(space, theta, args), particles, keys[0, -1], twists.first
+        forward.first_mover(space, theta, args), particles, keys[-1], twists.first
     )
 
     def advance(before: forward.Cloud, inputs: Any) -> Any:
-        t, key, twist = inputs
-        after, term = forward.advance(movers(t), before, key, twist, _AXIS)
+        t, key, offset, twist = inputs
+        after, term = forward.advance(movers(t), before, key, offset, twist, _AXIS)
         link = before._replace(noise=after.noise, parents=after.parents)
         return after.without_noise(), (term, link if paths else None)
 
-    last, (terms, links) = jax.lax.scan(advance, first.without_noise(), (times, keys[0, :-1], twists.steps))
+    last, (terms, links) = jax.lax.scan(
+        advance, first.without_noise(), (times, keys[:-1], chance.offsets[:-1], twists.steps)
+    )
     terms = jnp.append(first_term, terms)
     if not paths:
         return terms, jnp.zeros((0, 0))
@@ -129,15 +141,14 @@ def _filter(
     steering = backward.find_steering(movers(0).transition, first.states[best], links.noise[0, best])
 
     def back(later: tuple[jax.Array, jax.Array], inputs: Any) -> Any:
-        (indices, states), (t, key, link) = later, inputs
+        (indices, states), (t, levels, link) = later, inputs
         own = backward.Moved(link.parents[indices], link.noise[indices], states)
-        parents, noise = backward.choose_parents(movers(t).transition, steering, link, own, key)
+        parents, noise = backward.choose_parents(movers(t).transition, steering, link, own, levels)
         return (parents, link.states[parents]), (states, noise)
 
-    levels = jax.random.uniform(keys[1, -1], (paths,))
-    ends = pick(jnp.exp(last.log_weights), levels).astype("int32")
+    ends = pick(jnp.exp(last.log_weights), chance.levels[-1, :, 0]).astype("int32")
     (starts, first_states), along = jax.lax.scan(
-        back, (ends, last.states[ends]), (times, keys[1, :-1], links), reverse=True
+        back, (ends, last.states[ends]), (times, chance.levels[:-1], links), reverse=True
     )
     steps = [part.swapaxes(0, 1).reshape(paths, -1) for part in along]
     return terms, jnp.hstack([jnp.tile(theta, (paths, 1)), first.noise[starts], first_states, *steps])

@@ -28,7 +28,7 @@ MAX_STATE = 1000  # backward sampling factorises a matrix of this size
 _FILTERS = 32  # in a round, without parameters
 _MAX_ROUNDS = 8
 _GROWTH = 4  # few sizes, so few compilations
-_BUDGET = 2e9  # of `Filters.work`, for the rounds of one size; with parameters, four times that
+_BUDGET = 1e9  # of `Filters.work`, for the rounds of one size; with parameters, four times that
 _WORTH_TWISTING = 2e7  # a round with less work than this is cheaper than a fit
 _GOOD_ERROR = 0.1  # of the log evidence
 _GOOD_ESS = 0.25  # of the draws
@@ -119,7 +119,8 @@ def _without_parameters(filters: Filters, particles: int, count: int) -> Pool:
             if twisted and _good(twisted) and not _misses_mass(twisted, plain):
                 return twisted
         plain, size = refine(plain, size), _GROWTH * size
-        if _good(plain) or not _affordable(filters, size, _FILTERS):
+        hopeless = not plain.alive and size > _GROWTH * particles
+        if _good(plain) or hopeless or not _affordable(filters, size, _FILTERS):
             break
         plain = run(size)
     if twisted and twisted.alive and twisted.error < plain.error and not _misses_mass(twisted, plain):
@@ -133,19 +134,16 @@ def _with_parameters(filters: Filters, particles: int, count: int) -> Pool | Non
     proposal, batch = parameters.StudentT(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
     while True:
         thetas, tempered = parameters.temper(filters, proposal, size), size
-        if len(thetas):
-            proposal = parameters.StudentT.fit(thetas)
-        while _affordable(filters, _GROWTH * size, batch // 4) and _noisy(filters, thetas, size):
+        if not len(thetas):
+            return None
+        proposal = parameters.StudentT.fit(thetas)
+        while _affordable(filters, _GROWTH * size, batch) and _noisy(filters, thetas, size):
             size *= _GROWTH
-            if not len(thetas):
-                break
         if size == tempered:
             break
         proposal = proposal._replace(factor=1.5 * proposal.factor)  # noisy filters may have misled it
     pool = None
-    for _ in range(
-        np.clip(int(4 * _BUDGET / (batch * filters.work(size))), 1, _MAX_ROUNDS) if len(thetas) else 0
-    ):
+    for _ in range(np.clip(int(4 * _BUDGET / (batch * filters.work(size))), 1, _MAX_ROUNDS)):
         thetas = proposal.draw(rng, batch)
         runs = filters.run(thetas, size, paths=1)
         log_weights = parameters.log_weights(proposal, thetas, runs.log_evidence)
@@ -159,8 +157,6 @@ def _with_parameters(filters: Filters, particles: int, count: int) -> Pool | Non
 
 def _noisy(filters: Filters, thetas: np.ndarray, size: int) -> bool:
     """Whether pairs of filters at typical `thetas` differ too much in their evidence."""
-    if not len(thetas):
-        return True
     pairs = filters.rng.choice(thetas, _FILTERS).repeat(2, axis=0)
     with np.errstate(invalid="ignore"):
         gaps = np.diff(filters.run(pairs, size).log_evidence.reshape(-1, 2))

@@ -1,0 +1,81 @@
+"""The filters themselves, whole and online."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ppl_rom
+from ppl_rom.diagnostics import weights
+from ppl_rom.infer.particles.pool import Pool
+from ppl_rom.infer.particles.runs import Filters
+from ppl_rom.infer.particles.twisting import fit_twists
+from ppl_rom.models import hidden_markov, linear_gaussian, local_level
+from ppl_rom.program.flat import Program
+from ppl_rom.program.statespace import StateSpace
+
+SYSTEM = linear_gaussian.random_system(states=2, sensors=1, noise=1.0)
+Y = SYSTEM.simulate(seed=3, length=8).y.values[0].astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def filters():
+    space = StateSpace(Program(SYSTEM.model, {}, {"y": Y}), {"y": Y})
+    return Filters(space, space.args({"y": Y}), np.random.default_rng(0))
+
+
+def test_four_particles_are_unbiased_even_with_the_twist_of_other_data(filters):
+    twists = fit_twists(filters.space, filters.space.args({"y": Y + 0.4}))
+    for twist in (None, twists):
+        found = (
+            filters.run(np.zeros((40_000, 0)), 4, twists=twist).log_evidence - SYSTEM.kalman(Y).log_evidence
+        )
+        assert abs(weights.log_mean_weight(found)) < 4 * weights.log_mean_error(found) < -found.mean() / 2
+
+
+def test_the_ess_is_no_better_than_the_spread_of_independent_answers(filters):
+    """Filters of 4 particles give 64 draws each, so nearly all draws are copies."""
+    means, sizes = [], []
+    for _ in range(100):
+        runs = filters.run(np.zeros((32, 0)), 4, paths=64)
+        pool = Pool(filters, runs, runs.log_evidence, 1000)
+        means.append(pool.draws[:, 2:4].mean(axis=0))  # x0
+        sizes.append(pool.ess)
+    exact = SYSTEM.kalman(Y)
+    true_ess = (np.diag(exact.x0_cov) / np.square(means - exact.x0_mean).mean(axis=0)).min()
+    assert true_ess / 3 < np.median(sizes) < 1.2 * true_ess < 100
+
+
+@given(st.lists(st.integers(0, 9), min_size=6, max_size=6).filter(any), st.floats(0.01, 0.99))
+def test_systematic_copies_are_within_one_of_their_share(shares, offset):
+    shares, levels = np.array(shares, float), (offset + np.arange(20)) / 20
+    for xp in (np, jnp):
+        copies = np.bincount(weights.pick(xp.asarray(shares), xp.asarray(levels)), minlength=6)
+        assert (abs(copies - 20 * shares / shares.sum()) < 1).all()
+
+
+def test_assimilating_discrete_states(tmp_path):
+    chain = hidden_markov.three_regimes()
+    y = chain.simulate(length=30).y.values
+    exact, online = chain.exact(y), ppl_rom.Assimilator(chain.model, method="smc", particles=10_000)
+    online.extend(y=y[:20])
+    online.save(tmp_path / "filter.nc")
+    loaded = ppl_rom.Assimilator.load(tmp_path / "filter.nc", chain.model)
+    assert loaded.extend(y=y[20:]) == online.extend(y=y[20:])
+
+    def shares(idata):
+        return (idata.posterior.k.values[..., None] == np.arange(3)).mean(axis=(0, 1))
+
+    assert online.log_evidence == pytest.approx(exact.log_evidence, abs=0.25)
+    np.testing.assert_allclose(shares(online.smoothed(4000)), exact.smoothed, atol=0.05)
+    np.testing.assert_allclose(shares(online.filtered(4000))[0], exact.filtered[-1], atol=0.03)
+    ahead = exact.filtered[-1] @ chain.transition
+    np.testing.assert_allclose(shares(online.forecast(1, draws=4000))[0], ahead, atol=0.03)
+
+
+def test_what_online_filters_refuse():
+    with pytest.raises(ValueError, match="'k0' is a discrete"):
+        ppl_rom.Assimilator(hidden_markov.three_regimes().model).update(y=1.0)
+    with pytest.raises(ValueError, match="static parameters"):
+        ppl_rom.Assimilator(local_level.model_with_unknown_noise, method="smc").update(y=1.0)
