@@ -155,12 +155,7 @@ class _Program:
             raise ValueError(f"Galerkin can't project {counts}, which the scan carries as integers.")
         shocks, averaged = self._noise_drawn_in_advance()
         free = set(range(len(self.slots))) - set(states.values()) - self.passed_on - averaged
-        inputs = {
-            self.names[slot]: Input(
-                slot, Spec.of(self.slots[slot]), self.paths[slot] if slot >= self.n_leaves else None
-            )
-            for slot in sorted(free)
-        }
+        inputs = dict(self._input(slot, shocks) for slot in sorted(free))
         noisy = replace(self.base, states=states, inputs=inputs, sites=list(self.example.sites))
         mean = _at_mean(noisy, shocks)
         values = {name: value for name, value in self.values.items() if name not in shocks}
@@ -182,6 +177,17 @@ class _Program:
         return self._forget_unused(
             replace(mean, stored={**mean.stored, **stored}, required=required, inputs=inputs)
         )
+
+    def _input(self, slot: int, shocks: set[str]) -> tuple[str, Input]:
+        """A slot with its name. One like gain * forcing is named by its place, lest it pass for the data."""
+        name, spec = self.names[slot], Spec.of(self.slots[slot])
+        if slot < self.n_leaves:
+            return name, Input(slot, spec, None)
+        sampled = self._start_needs(slot) & set(self.parameters)
+        if not sampled or sampled & shocks:
+            return name, Input(slot, spec, self.paths[slot])
+        name = "xs" + "".join(f"[{key!r}]" for key in self.paths[slot])
+        return name, Input(slot, spec, self.paths[slot], tuple(sorted(sampled)))
 
     def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
         """Sites with a value for each step that reach the scan through xs, and the slots that they fill."""

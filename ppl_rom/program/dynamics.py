@@ -40,6 +40,11 @@ class Input(NamedTuple):
     slot: int
     spec: Spec
     path: tuple[str | int, ...] | None  # the keys that lead to it in xs
+    parameters: tuple[str, ...] = ()  # the sampled sites that the program computes it from
+
+    @property
+    def may_index(self) -> bool:
+        return not self.spec.shape and (self.path is None or self.spec.kind in "iu")
 
 
 @dataclass(frozen=True)
@@ -113,8 +118,10 @@ class Transition:
         saved["stored"] = {name: dataset[f"stored_{i}"].values for i, name in enumerate(saved["stored"])}
         saved["specs"] = {name: Spec(tuple(shape), kind) for name, (shape, kind) in saved["specs"].items()}
         saved["inputs"] = {
-            name: Input(slot, Spec(tuple(shape), kind), None if path is None else tuple(path))
-            for name, (slot, (shape, kind), path) in saved["inputs"].items()
+            name: Input(
+                slot, Spec(tuple(shape), kind), None if path is None else tuple(path), *map(tuple, rest)
+            )
+            for name, (slot, (shape, kind), path, *rest) in saved["inputs"].items()
         }
         return cls(model, **saved)
 

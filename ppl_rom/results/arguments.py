@@ -41,7 +41,7 @@ def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> A
             keyword = variable.attrs.get(layout.ARGUMENT, name if guessed else None)
             if keyword is None:
                 continue
-            if variable.attrs.get(layout.STATIC):
+            if variable.attrs.get(layout.STATIC) and not variable.ndim:  # a float may vary by experiment
                 static[keyword] = variable.values.item()
                 continue
             arrays[keyword] = for_draws(variable, draws.group)

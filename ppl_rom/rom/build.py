@@ -54,7 +54,7 @@ def build_rom(
         source: A group's name, or "mean" for each experiment's posterior mean.
         time_dim: The time dimension, if it has another name than "time" and holds no dates.
         center: Whether to reduce the departures from the mean snapshot.
-        scales: Each variable's typical size. Of several variables, one left out gets its root mean square.
+        scales: Each variable's typical size. Of several variables, one left out gets its standard deviation.
         inner_product: Cell weights such as areas, or a (sparse) mass matrix; or a dict of them by variable.
         cutoff: DMD ignores singular values of the snapshots below this share of the largest. By default it is
             chosen on held-out experiments. Zero gives the paper's closed form.

@@ -9,7 +9,7 @@ import xarray as xr
 from ppl_rom.results.layout import STEP_TIMES
 from ppl_rom.rom.states import Batch
 
-_DAY = np.timedelta64(1, "D")
+_DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,35 @@ class Clock:
         known = self.times[at[0] :][: steps + 1] if len(at) else start[None]
         if len(known) > steps:
             return known[1:]
-        differences = _steps(self.times)
-        exact = differences.dtype.kind != "f"
-        if _uneven([self.times]).any() or (exact and (differences != differences[0]).any()):
+        if _uneven([self.times]).any():
             return None
-        step = differences[0] if exact else differences.mean()
-        return np.concatenate([known[1:], known[-1] + step * np.arange(1, steps + 2 - len(known))])
+        differences, counts = _steps(self.times), np.arange(1, steps + 2 - len(known))
+        later = _months_after(self.times, known[-1], counts) if self.times.dtype.kind == "M" else None
+        if later is None:
+            exact = differences.dtype.kind != "f"
+            if exact and (differences != differences[0]).any():
+                return None
+            later = known[-1] + (differences[0] if exact else differences.mean()) * counts
+        return np.concatenate([known[1:], later])
+
+
+def _months_after(times: np.ndarray, last: np.datetime64, counts: np.ndarray) -> np.ndarray | None:
+    """The dates `counts` steps after `last`, if `times` step by calendar months.
+
+    They keep their distance from the month's start, middle or end: whichever `times` keep best.
+    """
+
+    def anchor(months: np.ndarray, halves: int) -> np.ndarray:
+        first, following = (each.astype("datetime64[s]") for each in (months, months + _MONTH))
+        return first + (following - first) * halves // 2
+
+    months, month = times.astype("datetime64[M]"), last.astype("datetime64[M]")
+    strides = np.diff(months)
+    scatter, halves = min((np.ptp(times - anchor(months, halves)) / _DAY, halves) for halves in (0, 2, 1))
+    equal_days = (np.diff(times) == times[1] - times[0]).all()
+    if not strides.all() or (strides != strides[0]).any() or (scatter and equal_days):
+        return None
+    return anchor(month + strides[0] * counts, halves) + (last - anchor(month, halves))
 
 
 def require_even_steps(dim: Hashable, clocks: Sequence[np.ndarray]) -> None:

@@ -105,6 +105,12 @@ def _inputs(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
 def _find(name: str, wanted: Input, given: Any, alone: bool) -> Any:
     if isinstance(given, Mapping) and name in given:
         return given[name]
+    if wanted.parameters:
+        raise ValueError(
+            f"The program computes the scan's input {name} from {list(wanted.parameters)} before the scan, "
+            f"and a ROM repeats only the step. Pass the computed values as inputs={{{name!r}: ...}}, or move "
+            "that computation into the step."
+        )
     if not isinstance(given, Mapping | tuple):
         return given if alone else None
     part: Any = given

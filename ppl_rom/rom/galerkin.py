@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from jax.experimental import checkify
 
 from ppl_rom.program.dynamics import Transition
+from ppl_rom.program.graph import Graph
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.forcing import Forcing, arrange
 from ppl_rom.rom.states import Batch, StateLayout
@@ -24,10 +26,36 @@ class FullStep:
     def __init__(self, transition: Transition, layout: StateLayout, fills: np.ndarray) -> None:
         self.transition, self.layout, self.fills = transition, layout, fills
         self._compiled = jax.jit(jax.vmap(self._single, in_axes=(0, 0, None)))
+        self._index_errors = jax.jit(self._check_indices)
 
     def __call__(self, states: Any, own: Forcing, shared: Forcing) -> jax.Array:
         """`own` has a value for each state, and `shared` one for all."""
         return self._compiled(states, own, shared)
+
+    def require_counters_in_range(self, state: np.ndarray, own: Forcing, shared: Forcing) -> None:
+        """Refuse a roll-out that reads `forcing[t]` past its end, where JAX would repeat the last entry."""
+        inputs = {**shared.inputs, **own.inputs}
+        counters = [name for name, each in self.transition.inputs.items() if each.may_index]
+        if not counters or not inputs[counters[0]].size:
+            return
+        first, common = jax.tree.map(lambda values: values[0], own).at_step(0), shared.at_step(0)
+
+        def overruns(values: np.ndarray) -> bool:
+            now = Forcing(first.params, first.inputs | dict(zip(counters, values, strict=True)))
+            return self._index_errors(state, now, common).get() is not None
+
+        table = np.stack(np.broadcast_arrays(*(inputs[name] for name in counters)), axis=-1)
+        beyond = next(filter(overruns, np.unique(table.reshape(-1, len(counters)), axis=0)), None)
+        if beyond is not None and not overruns(0 * beyond):  # otherwise the counters aren't the cause
+            values = dict(zip(counters, beyond.tolist(), strict=True))
+            raise ValueError(
+                f"At the inputs {values}, the program's step indexes an array past its end. "
+                "Predict fewer steps, or pass that array through the scan's xs."
+            )
+
+    def _check_indices(self, *args: Any) -> checkify.Error:
+        step = Graph.trace(self._single, *args).select(lambda state: state)  # without the observations
+        return checkify.checkify(lambda: step(*args), checkify.index_checks)()[0]
 
     def _single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
         fields, state, filled = self.layout.fields, {}, 0
@@ -59,6 +87,7 @@ class GalerkinDynamics:
 
     def roll_out(self, states: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
         own, shared = arrange(self.full_step.transition, batch, steps, params, inputs, np)
+        self.full_step.require_counters_in_range(self.signature[0], own, shared)
         return self.run(self.basis.encode(states), steps, own, shared)
 
     def run(self, starts: np.ndarray, steps: int, own: Forcing, shared: Forcing) -> np.ndarray:

@@ -66,36 +66,38 @@ def measure(
     scales = _checked_scales(layout, scales)
     mass = _mass_matrix(layout, inner_product)
     weights = snapshots.weights / snapshots.weights.sum()
-    mean = snapshots.combine(sparse.csc_array(weights[None]))[0] if center else None
+    unscaled = len(scales) < len(layout.fields) > 1
+    mean = snapshots.combine(sparse.csc_array(weights[None]))[0] if center or unscaled else None
+    origin = mean if center else None
     if mass is None and not scales and len(layout.fields) == 1:
-        return Geometry(mean)
+        return Geometry(origin)
 
     root = np.ones(layout.size) if mass is None else np.sqrt(mass.diagonal())
     stretch = root.copy()
-    if len(scales) < len(layout.fields) > 1:
-        squares = sum(weights[rows] @ (x if mean is None else x - mean) ** 2 for rows, x in snapshots)
+    if unscaled and mean is not None:
+        squares = sum(weights[rows] @ (x - mean) ** 2 for rows, x in snapshots)
         snapshots.require_finite(np.asarray(squares))
-        scales = {
-            **_root_mean_squares(layout, np.asarray(squares), mean, root, snapshots.precision),
-            **scales,
-        }
+        scales = _spreads(layout, np.asarray(squares), mean, root, snapshots.precision) | scales
     for name, scale in scales.items():
         stretch[layout.fields[name].columns] /= scale
     if mass is None or mass.count_nonzero() == layout.size:
-        return Geometry(mean, stretch)
+        return Geometry(origin, stretch)
     shrink = sparse.diags_array(1 / root)
-    return Geometry(mean, stretch, (shrink @ mass @ shrink).tocsr())
+    return Geometry(origin, stretch, (shrink @ mass @ shrink).tocsr())
 
 
-def _root_mean_squares(
-    layout: StateLayout, squares: np.ndarray, mean: np.ndarray | None, root: np.ndarray, precision: float
+def _spreads(
+    layout: StateLayout, squares: np.ndarray, mean: np.ndarray, root: np.ndarray, precision: float
 ) -> dict[str, float]:
-    """Each variable's typical size. A constant one keeps its own size, so that its rounding stays small."""
+    """Each variable's standard deviation: by its size, a temperature in kelvin would hardly seem to vary.
+
+    A constant one keeps its own size, so that its rounding stays small.
+    """
     sizes = {}
     for name, field in layout.fields.items():
         cells = field.columns
         size = np.sqrt(np.average(squares[cells], weights=root[cells] ** 2))
-        level = 0 if mean is None else np.abs(mean[cells]).max()
+        level = np.abs(mean[cells]).max()
         sizes[name] = float(size if size > 100 * precision * level else level or 1)
     return sizes
 

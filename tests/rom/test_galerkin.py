@@ -271,3 +271,47 @@ def sampled():
         for rate, length, x0 in [(1.0, 4, [1, -1]), (0.5, 6, [1, 2])]
     ]
     return ppl_rom.sample(decay, records, draws=50, chains=2, progress=False)
+
+
+@pytest.mark.parametrize("source", ["posterior", "mean"])
+def test_a_shared_parameter_and_a_float_for_each_experiment(source):
+    def model(y, rate):
+        decay(y, rate, numpyro.sample("gain", dist.Normal(0.8, 0.1)))
+
+    records = [{"y": np.outer((0.9 * rate) ** np.arange(4), [1, rate]), "rate": rate} for rate in (1.0, 0.5)]
+    idata = ppl_rom.sample(model, records, shared="gain", draws=50, chains=2, progress=False)
+    rom, draws = build_rom(idata, model=model, source=source, rank=2), idata["posterior"]
+    assert rom.summary()["rollout_error"] < (1e-5 if source == "posterior" else 0.01)
+    predicted = rom.predict(draws.x.isel(time=0), 3, params={"gain": draws.gain, "rate": [1.0, 0.5]})
+    assert_allclose(predicted, draws.x[:, :, :, 1:], atol=1e-5)
+
+
+def test_a_counter_may_not_index_past_the_end():
+    def model(y, forcing):
+        x0, nu = start()
+
+        def step(carry, _):
+            observe(numpyro.deterministic("x", carry["x"]), y[carry["t"] + 2])
+            return {"x": advance(carry["x"], nu, forcing[carry["t"]]), "t": carry["t"] + 1}, None
+
+        scan(step, {"x": x0, "t": 0}, None, length=TIMES)
+
+    rom = build_rom(prior_results(model, y=jnp.array(Y), forcing=jnp.array(FORCING)), model=model, rank=4)
+    expected = projected_rollout(rom, PUSH[None], np.array([0.8]), FORCING)
+    predicted = rom.predict(PUSH, TIMES, params={"nu": 0.8}, inputs=np.arange(TIMES))
+    assert_allclose(predicted, expected[0], atol=1e-5)
+    with pytest.raises(ValueError, match=r"{'t': 5}.*past its end"):
+        rom.predict([PUSH, PUSH], 2, params={"nu": [0.8, 0.9]}, inputs=[[0, 1], [4, 5]])
+
+
+def test_an_input_scaled_by_a_parameter_is_not_taken_for_the_data(tmp_path):
+    def model(y, forcing):
+        after(y, numpyro.sample("sigma", dist.Uniform(2, 3)) * forcing)
+
+    build_rom(prior_results(model, y=Y, forcing=FORCING), model=model, rank=4).save(tmp_path / "rom.nc")
+    rom = load_rom(tmp_path / "rom.nc", model)
+    for inputs in (FORCING, {"forcing": FORCING}):
+        with pytest.raises(ValueError, match=r"from \['sigma'\] before the scan"):
+            rom.predict(PUSH, TIMES, params={"nu": 0.8, "sigma": 2}, inputs=inputs)
+    predicted = rom.predict(PUSH, TIMES, params={"nu": 0.8}, inputs={"xs['forcing']": 2 * FORCING})
+    assert_allclose(predicted, projected_rollout(rom, PUSH[None], np.array([0.8]), 2 * FORCING)[0], atol=1e-5)

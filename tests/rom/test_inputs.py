@@ -55,7 +55,7 @@ def test_states_go_by_label(field):
 def test_several_variables_count_equally_unless_scaled(dense, x):
     dims = ("draw", "experiment", "time")
     data = xr.Dataset({"u": ((*dims, "a"), x[..., :8]), "p": ((*dims, "mode"), 1e9 * x[..., 8:])})
-    sizes = np.sqrt([np.mean(x[..., :8] ** 2), np.mean(x[..., 8:] ** 2)])
+    sizes = np.sqrt([part.var(axis=(0, 1, 2)).mean() for part in (x[..., :8], x[..., 8:])])
     for scales, divisors in [(None, np.repeat(sizes, [8, 4])), ({"u": 1, "p": 1e9}, 1)]:
         rom = build_rom(data, var_names=["u", "p"], rank=3, cutoff=0, scales=scales)
         expected = build_rom(dense.results(x / divisors), rank=3, cutoff=0).predict(x[:, :, 0] / divisors, 2)
@@ -107,6 +107,26 @@ def test_the_state_is_preferred_to_its_noise_but_not_a_reading_to_the_state(dens
     )
     with pytest.raises(ValueError, match=r"\['u', 'energy'\].*var_names="):
         build_rom(xr.Dataset({"u": latent, "energy": computed.sum("cell", keep_attrs=True)}))
+
+
+MONTHS = pd.date_range("2003-07-01", periods=13, freq="MS")
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        MONTHS[:-1],
+        MONTHS[:-1] + pd.Timedelta(days=14),
+        MONTHS[:-1] + (MONTHS[1:] - MONTHS[:-1]) / 2,
+        *(pd.date_range("2003-07-02", periods=12, freq=step) for step in ("ME", "QE", "YS", "30D", "6h")),
+    ],
+)
+def test_dates_continue_past_the_draws(field, dates):
+    dated = field.assign_coords(time=dates[:5])
+    rom = build_rom(dated, rank=2, cutoff=0.01)
+    predicted = rom.predict(dated.isel(time=3), 8)
+    assert (predicted.time == dates[4:].values).all()
+    assert (rom.predict(predicted.isel(time=3), 4).time == dates[8:].values).all()
 
 
 def test_months_are_even_but_other_gaps_are_not(field):
@@ -199,3 +219,10 @@ def test_a_subspace_that_cannot_fit_is_refused_with_its_size():
     huge = np.broadcast_to(np.float32(1), (1000, 1000, 10**6))
     with pytest.raises(MemoryError, match=r"subspace of .* would take [\d,.]+ GB"):
         build_rom(xr.DataArray(huge, dims=("draw", "time", "cell")), rank=10**5)
+
+
+def test_a_variable_in_kelvin_keeps_its_variation_beside_a_trace_gas():
+    noise, dims = np.random.default_rng(0).standard_normal((2, 20, 5, 4)), ("experiment", "time", "cell")
+    draws = xr.Dataset({"heat": (dims, 285 + noise[0]), "gas": (dims, 1e-7 * noise[1])}).astype(np.float32)
+    rom = build_rom(draws, method="pod", var_names=["heat", "gas"])
+    assert abs(rom.project(draws).heat - draws.heat).max() < 1e-3
