@@ -33,7 +33,7 @@ PROBLEMS = {
         4000,
         {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000},
     ),
-    "cox": (4000, {"transport": 3300, "kernel": 3300, "nuts diagonal": 2500}),
+    "cox": (4000, {"transport": 3300, "kernel": 3300, "nuts diagonal": 1600}),
     "eight_schools": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 3500, "nuts dense": 3500}),
     "garch": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 5000, "nuts dense": 3000}),
 }

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from ppl_rom.diagnostics.chains import worst_ess, worst_r_hat
-from ppl_rom.infer.job import Draws, Job, thread_map
+from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.transitions import Chain, Transition
 from ppl_rom.results import layout
+from ppl_rom.threads import thread_map
 
 _CHUNK = 50  # steps per compiled call, between reports of progress
 _lock = Lock()

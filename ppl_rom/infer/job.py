@@ -1,20 +1,12 @@
 """What a sampler is given for one experiment, and what it gives back."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ppl_rom.infer.experiments import Experiment
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -46,30 +38,3 @@ class Draws:
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
     multimodal: bool = False  # if so, a local sampler's passing its checks would mean nothing
     sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
-
-
-_thread_pools = cache(ThreadpoolController)  # looking for the libraries is slow
-
-
-def one_blas_thread() -> Any:
-    """A context in which NumPy leaves the cores to our own threads, and results don't depend on them."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-def in_thread(fn: Callable[[], Result]) -> Result:
-    return thread_map(lambda call: call(), [fn])[0]
-
-
-def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`fn` over `items` on all cores, in the caller's precision. Compiled code releases Python's lock."""
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def call(item: Item) -> Result:
-        with jax.enable_x64(x64):
-            return fn(item)
-
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        return list(pool.map(call, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -17,13 +17,14 @@ from numpyro.util import is_prng_key
 
 from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations
-from ppl_rom.infer.job import Job, Settings, in_thread, one_blas_thread
+from ppl_rom.infer.job import Job, Settings
 from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
 from ppl_rom.infer.transport import choose_move, pilot_size, weigh_proposals
 from ppl_rom.program.flat import Program
+from ppl_rom.threads import one_blas_thread, run_together
 
 _STARTS = 64
 
@@ -92,7 +93,7 @@ class TransportKernel(MCMCKernel):
     ) -> TransportState:
         # Chains that run in parallel call this under a JAX trace. A new thread has none.
         with one_blas_thread():
-            fit = in_thread(partial(self._fit, num_warmup, model_args, model_kwargs))
+            (fit,) = run_together(partial(self._fit, num_warmup, model_args, model_kwargs))
         pulled, step = fit.pulled, self._transitions[fit.recipe.transition]
         if init_params is not None and pulled.locate is None:
             raise ValueError("This model's chains start from the fitted path map: leave out init_params.")

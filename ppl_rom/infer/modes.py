@@ -1,13 +1,15 @@
 """Where samplers start: feasible points, and the Gaussian fits at the modes above them."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Job
+from ppl_rom.threads import run_together
 from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.laplace import LaplaceFit, laplace_fits
+from ppl_rom.transport.laplace import DENSE_LIMIT, LaplaceFit, laplace_fits
 from ppl_rom.transport.target import Target
 
 _STARTS = 4
@@ -51,7 +53,12 @@ class Modes(NamedTuple):
 
 def find_modes(job: Job, target: Target) -> Modes:
     """Climb from prior draws, then from beyond the known modes' valleys, until starts agree."""
-    fits = laplace_fits(target, find_starts(job, target, _STARTS))
+    dense = target.dim <= DENSE_LIMIT
+    starts = run_together(  # a first call compiles side by side
+        partial(target.compile_derivative, least_squares=dense),
+        partial(_starts_and_sites, job, target, _STARTS if dense else 2),
+    )[1]
+    fits = laplace_fits(target, starts)
     if fits and job.experiment.program.dtype == np.float32:
         _check_resolution(job, target, fits[0].gaussian)
     for _ in range(_ROUNDS if fits else 0):
@@ -66,6 +73,13 @@ def find_modes(job: Job, target: Target) -> Modes:
         if len(heavy) > _MOST_MODES:
             break
     return Modes([fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE], not fits)
+
+
+def _starts_and_sites(job: Job, target: Target, count: int) -> Any:
+    """`find_starts`, and the compilation that will turn draws into sites, while a core is free for it."""
+    starts = find_starts(job, target, count)
+    job.experiment.program.evaluate(starts[:1], job.experiment.data)
+    return starts
 
 
 def _beyond_valleys(job: Job, target: Target, fits: list[LaplaceFit]) -> np.ndarray:

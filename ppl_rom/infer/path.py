@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl_rom.diagnostics.weights import variance_diagnostic
 from ppl_rom.infer.experiments import Experiment
-from ppl_rom.infer.job import Job, thread_map
+from ppl_rom.infer.job import Job
 from ppl_rom.infer.proposal import HeavyTails, Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.records import bytes_per_draw
@@ -19,6 +19,7 @@ from ppl_rom.memory import require_memory
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.threads import thread_map
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.sequential import whole_path
 from ppl_rom.transport.sequential.parameters import Frame, Surface, laplace_frame, nodes_for

@@ -14,6 +14,7 @@ from ppl_rom.infer.modes import Modes, find_modes
 from ppl_rom.infer.moves import Mover
 from ppl_rom.infer.proposal import HeavyTails, Proposal
 from ppl_rom.program.flat import Compiled
+from ppl_rom.threads import thread_map
 from ppl_rom.transport import Gaussian, GaussianMap, Map, PullBack, fit_map, laplace_fits, log_weights
 from ppl_rom.transport.laplace import LaplaceFit
 from ppl_rom.transport.quality import HostDensity
@@ -92,7 +93,7 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
 
     pulled = PulledBack(
         host=PullBack(target, transport),
-        sites=lambda x: program.evaluate(transport(x), data),
+        sites=lambda x: program.evaluate(_push(transport, x, program.dtype), data),
         outputs=program.compiled.kernels.setdefault("pulled back", _through_map(program.compiled)),
         args=(data, (program.constants, transport)),
         proposal=proposal,
@@ -102,6 +103,16 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
         locate=locate,
     )
     return pulled, merit * found.complete
+
+
+def _push(transport: Map, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """T(x), in batches that stay in the cache."""
+    z, size = np.empty(x.shape, dtype), max(2**18 // x.shape[1], 16)
+    thread_map(
+        lambda start: np.copyto(z[start : start + size], transport(x[start : start + size])),
+        range(0, len(x), size),
+    )
+    return z
 
 
 def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """`sample`: a NumPyro program and its data in, InferenceData out."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +14,14 @@ from tqdm.auto import tqdm
 from ppl_rom.infer.auto import METHODS, SamplingError, auto_samplers, named_samplers
 from ppl_rom.infer.data import Dims, Record, read_data
 from ppl_rom.infer.experiments import Experiment, read_experiments
-from ppl_rom.infer.job import Job, Settings, one_blas_thread, thread_map
+from ppl_rom.infer.job import Job, Settings
 from ppl_rom.infer.records import bytes_per_draw, label_results, make_record
 from ppl_rom.infer.shared import Joint
 from ppl_rom.memory import require_memory
 from ppl_rom.program.flat import N_STEPS
 from ppl_rom.results import write
 from ppl_rom.results.layout import EXPERIMENT
+from ppl_rom.threads import CORES, one_blas_thread, thread_map
 
 _LEAST_PARTICLES = 256
 
@@ -167,7 +167,7 @@ def _check_memory(experiments: list[Experiment], settings: Settings, method: str
     sizes = [count * bytes_per_draw(experiment) for experiment in experiments]
     population = 100 * settings.particles * max(experiment.program.dim for experiment in experiments)
     require_memory(
-        len(sizes) * max(sizes) + min(len(sizes), os.cpu_count() or 1) * (max(sizes) + population),
+        len(sizes) * max(sizes) + min(len(sizes), CORES) * (max(sizes) + population),
         f"{count:,} draws of {len(sizes)} experiment(s), with working space,",
         "Ask for fewer draws, or record fewer deterministic sites.",
     )

@@ -11,15 +11,16 @@ from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.infer.chains import run_chains
 from ppl_rom.infer.evidence import bridge_evidence, importance_evidence
 from ppl_rom.infer.experiments import zero_density_error
-from ppl_rom.infer.job import Draws, Job, thread_map
+from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.proposal import Weighed
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import transition
 from ppl_rom.results import layout
+from ppl_rom.threads import thread_map
 
 logger = logging.getLogger("ppl_rom")
 
-_BATCH_ELEMENTS = 2**20  # proposals are drawn and weighed in batches of about this many numbers
+_BATCH_ELEMENTS = 2**18  # proposals are drawn and weighed in batches of about this many numbers
 _PCN_THINNING = 10
 
 

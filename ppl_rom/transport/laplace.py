@@ -50,7 +50,7 @@ def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[Laplace
     least_squares = isinstance(target, Target) and target.dim <= DENSE_LIMIT and target.least_squares
     if isinstance(target, Target) and not (least_squares or target.differentiable):
         return None
-    fit = None
+    fit = known[0].gaussian if known and target.dim > DENSE_LIMIT else None  # its directions are a head start
     for _ in range(MAX_STEPS):
         local = _gauss_newton(target, z) if least_squares else _newton(target, z, fit)
         if local is None:

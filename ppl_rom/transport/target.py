@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from threading import RLock
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from ppl_rom.threads import CORES, thread_map
 
 
 class Batched:
@@ -47,8 +50,13 @@ class Batched:
         padded = np.empty(shape, jax.dtypes.canonicalize_dtype(points.dtype))
         with np.errstate(over="ignore"):
             padded[:count], padded[count:] = points, points[0]
-        blocks = [compiled(block, args) for block in padded.reshape(-1, self.block, *shape[1:])]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
+        blocks = padded.reshape(-1, self.block, *shape[1:])
+
+        def run(share: np.ndarray) -> list[Any]:
+            return jax.device_get([compiled(block, args) for block in share])
+
+        shares = thread_map(run, np.array_split(blocks, CORES)) if len(blocks) >= 2 * CORES else [run(blocks)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chain.from_iterable(shares))
 
 
 class Density:
@@ -114,6 +122,14 @@ class Target:
         """Whether `linearise` works: ODE solvers often have no forward-mode derivative."""
         gauss_newton, point = self.density.gauss_newton, np.zeros((1, self.dim))
         return self.density.residuals is not None and gauss_newton.traces(point, self._device_args)
+
+    def compile_derivative(self, least_squares: bool) -> None:
+        """Compile `linearise` if that is wanted and works, or else `value_and_grad` if that works."""
+        point = np.zeros((1, self.dim))
+        if least_squares and self.least_squares:
+            self.density.gauss_newton.compile(point, self._device_args)
+        elif self.differentiable:
+            self.density.terms_and_grad.compile(point, self._device_args)
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """``(N, dim) -> (N,)``."""

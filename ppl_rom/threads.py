@@ -1,0 +1,41 @@
+"""Work on all cores. Compiled code and NumPy release Python's lock, so threads are enough."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CORES = os.cpu_count() or 1
+
+_libraries = cache(ThreadpoolController)  # looking for them is slow
+
+
+def one_blas_thread() -> Any:
+    """A context in which NumPy leaves the cores to our own threads, and results don't depend on them."""
+    return _libraries().limit(limits=1, user_api="blas")
+
+
+def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`fn` over `items` in new threads, which have the caller's precision but none of its JAX traces."""
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def call(item: Item) -> Result:
+        with jax.enable_x64(x64):
+            return fn(item)
+
+    pool = ThreadPoolExecutor(CORES)
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def run_together(*calls: Callable[[], Result]) -> list[Result]:
+    return thread_map(lambda call: call(), calls)
