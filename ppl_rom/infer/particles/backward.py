@@ -63,7 +63,7 @@ def choose_parents(
     """
     if steering is None:
         return moved.parents, moved.noise
-    rivals = pick(jnp.exp(before.log_weights), levels[:, 1:]).astype("int32")
+    rivals = pick(before.weights, levels[:, 1:]).astype("int32")
 
     def one(path: Moved, rivals: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:
         parents, own = jnp.append(path.parents, rivals), path.noise
@@ -71,7 +71,7 @@ def choose_parents(
             before.states[parents]
         )
         log_density -= before.log_ahead[parents]
-        usable = jnp.isfinite(log_density) & (before.log_weights[parents] > -jnp.inf)
+        usable = jnp.isfinite(log_density) & (before.weights[parents] > 0)
         log_density = jnp.where(usable, log_density, -jnp.inf)
         # Unless steering finds the path's own noise too, the exchange couldn't be undone.
         reversible = usable[0] & (abs(noise[0] - own) < 50 * _TOLERANCE).all()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import threefry_2x32
 
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.program.statespace import StateSpace
@@ -40,7 +41,8 @@ class Cloud(NamedTuple):
     states: jax.Array
     noise: jax.Array  # of the move
     parents: jax.Array  # in the cloud before
-    log_weights: jax.Array  # of weights whose mean is 1
+    weights: jax.Array  # with mean 1
+    log_weights: jax.Array  # their logarithms, which don't underflow
     log_ahead: jax.Array  # log ψ
 
     def without_noise(self) -> "Cloud":
@@ -72,7 +74,9 @@ def step_movers(space: StateSpace, theta: jax.Array, args: Any) -> Callable[[Any
 def start(mover: Mover, count: int, key: jax.Array, twist: Twist | None = None) -> tuple[Cloud, jax.Array]:
     """The first cloud and its log evidence."""
     empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
-    return _move(mover, Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros, zeros), key, twist)
+    return _move(
+        mover, Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros), key, twist
+    )
 
 
 def advance(
@@ -82,7 +86,7 @@ def advance(
 
     `offset` is uniform, for systematic resampling. `axis` names the `vmap` over filters, if there is one.
     """
-    count, weights = len(cloud.states), jnp.exp(cloud.log_weights)
+    count, weights = len(cloud.states), cloud.weights
     cloud = cloud._replace(parents=jnp.arange(count, dtype="int32"))
     uneven = _KEPT_SHARE * (weights**2).sum() > count
 
@@ -91,7 +95,9 @@ def advance(
         parents = jnp.where(uneven, pick(weights, levels), cloud.parents).astype("int32")
         kept = cloud.log_weights[parents]
         kept = jnp.where(uneven & (kept > -jnp.inf), 0, kept)  # rounding may pick a particle of no weight
-        return Cloud(cloud.states[parents], cloud.noise, parents, kept, cloud.log_ahead[parents])
+        return Cloud(
+            cloud.states[parents], cloud.noise, parents, jnp.exp(kept), kept, cloud.log_ahead[parents]
+        )
 
     # A condition that is shared by all the filters stays a branch under `vmap`.
     return _move(mover, jax.lax.cond(jax.lax.pmax(uneven, axis), resample, lambda: cloud), key, twist)
@@ -118,16 +124,21 @@ def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tu
     log_weights += cloud.log_weights + (log_ahead - cloud.log_ahead)
     alive = jnp.isfinite(log_weights) & jnp.isfinite(states).all(axis=1)
     log_weights = jnp.where(alive, log_weights, -jnp.inf)
-    log_evidence = jax.nn.logsumexp(log_weights, b=1 / count)
-    log_weights = jnp.where(alive, log_weights - log_evidence, -jnp.inf)
-    return Cloud(states, noise, cloud.parents, log_weights, log_ahead), log_evidence
+    top = jnp.nan_to_num(log_weights.max(), neginf=0)
+    weights = jnp.exp(log_weights - top)
+    mean = weights.mean()
+    divisor = jnp.where(mean > 0, mean, 1)
+    weights, log_weights = weights / divisor, log_weights - top - jnp.log(divisor)
+    return Cloud(states, noise, cloud.parents, weights, log_weights, log_ahead), top + jnp.log(mean)
 
 
 def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
     """``(count, dim)``: rows that are each N(0, I), which is all that unbiasedness needs.
 
-    Drawing is most of a filter's cost, so it is in float32, and the second half mirrors the first.
+    Drawing is most of a filter's cost. So it is in float32, uses both words of each hash where
+    `jax.random.normal` uses one, and the second half mirrors the first.
     """
-    half = jax.random.normal(key, (-(-count // 2) * dim,), "float32")
-    half = jax.lax.optimization_barrier(half)  # fused with what follows, it isn't vectorised
+    apart = jax.lax.optimization_barrier  # fused with their neighbours, these loops aren't vectorised
+    bits = apart(threefry_2x32(jax.random.key_data(key), jnp.arange(-(-count // 2) * dim, dtype="uint32")))
+    half = apart(2**0.5 * jax.lax.erf_inv(((bits >> 9).astype("float32") + 0.5) / 2**22 - 1))
     return jnp.concatenate([half, -half])[: count * dim].reshape(count, dim).astype(float)

@@ -17,7 +17,7 @@ class Record(NamedTuple):
     """A cloud, with backward draws for each particle. A cursor is a particle's index."""
 
     states: jax.Array
-    log_weights: jax.Array
+    weights: jax.Array
     parents: jax.Array  # (particles, draws)
     noise: jax.Array  # (particles, draws, noise_dim)
 
@@ -33,7 +33,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
     theta = jnp.zeros(0)
 
     def settle(cloud: forward.Cloud, parents: jax.Array, noise: jax.Array, log_evidence: jax.Array) -> Update:
-        record = Record(cloud.states, cloud.log_weights, parents, noise)
+        record = Record(cloud.states, cloud.weights, parents, noise)
         return Update(cloud.without_noise(), record, log_evidence)
 
     def start(args: Any, key: jax.Array) -> Update:
@@ -57,7 +57,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
 
     def draw(record: Record, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         levels = (jax.random.uniform(key) + jnp.arange(count)) / count
-        return jnp.zeros((count, 0)), pick(jnp.exp(record.log_weights), levels)
+        return jnp.zeros((count, 0)), pick(record.weights, levels)
 
     def states(record: Record, _: jax.Array, cursor: jax.Array) -> jax.Array:
         return record.states[cursor]

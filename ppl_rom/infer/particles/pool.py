@@ -50,7 +50,7 @@ class Pool:
 
     @cached_property
     def ess(self) -> float:
-        """The worst coordinate's variance over that of its mean, which the spread between filters gives.
+        """The worst for any coordinate's mean or spread, from how the filters differ in them.
 
         Only the filters are independent, so copies and shared ancestors count against it. It errs low.
         """
@@ -58,12 +58,17 @@ class Pool:
             return 0.0
         path = unpack(self.filters.space, self.draws)
         values = np.hstack([path.theta, path.first, path.states.reshape(self.count, -1)])
-        values = values[:, values.min(axis=0) < values.max(axis=0)].astype(np.float64)
         _, starts, sizes = np.unique(self._chosen[0], return_index=True, return_counts=True)
         if len(sizes) == 1:
             return 1.0
-        values -= values.mean(axis=0)
-        left_out = np.add.reduceat(values, starts) / (self.count - sizes)[:, None]  # the jackknife's shifts
-        variance = np.square(left_out).sum(axis=0) * (1 - 1 / len(sizes))
-        with np.errstate(divide="ignore"):
-            return float((np.square(values).mean(axis=0) / variance).min(initial=self.count))
+        values = values - values.mean(axis=0, dtype=np.float64)
+        return min(_grouped_ess(part, starts, sizes) for part in (values, abs(values)))
+
+
+def _grouped_ess(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> float:
+    """By the jackknife over independent runs of rows. Constant columns are left out."""
+    values = (values - values.mean(axis=0))[:, values.min(axis=0) < values.max(axis=0)]
+    shifts = np.add.reduceat(values, starts) / (len(values) - sizes)[:, None]
+    variance = np.square(shifts).sum(axis=0) * (1 - 1 / len(sizes))
+    with np.errstate(divide="ignore"):
+        return float((np.square(values).mean(axis=0) / variance).min(initial=len(values)))

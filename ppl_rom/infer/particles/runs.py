@@ -34,7 +34,7 @@ class Runs(NamedTuple):
 
 
 class _Chance(NamedTuple):
-    """A filter's randomness, by move. It comes from NumPy, since each of JAX's generators is slow to compile."""
+    """A filter's randomness, by move. It comes from NumPy: JAX's generators are slow to compile."""
 
     keys: Any
     offsets: Any
@@ -146,7 +146,7 @@ def _filter(
         parents, noise = backward.choose_parents(movers(t).transition, steering, link, own, levels)
         return (parents, link.states[parents]), (states, noise)
 
-    ends = pick(jnp.exp(last.log_weights), chance.levels[-1, :, 0]).astype("int32")
+    ends = pick(last.weights, chance.levels[-1, :, 0]).astype("int32")
     (starts, first_states), along = jax.lax.scan(
         back, (ends, last.states[ends]), (times, chance.levels[:-1], links), reverse=True
     )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ppl_rom
 from ppl_rom.diagnostics import weights
 from ppl_rom.infer.particles.pool import Pool
-from ppl_rom.infer.particles.runs import Filters
+from ppl_rom.infer.particles.runs import Filters, unpack
 from ppl_rom.infer.particles.twisting import fit_twists
 from ppl_rom.models import hidden_markov, linear_gaussian, local_level
 from ppl_rom.program.flat import Program
@@ -36,15 +36,15 @@ def test_four_particles_are_unbiased_even_with_the_twist_of_other_data(filters):
 
 def test_the_ess_is_no_better_than_the_spread_of_independent_answers(filters):
     """Filters of 4 particles give 64 draws each, so nearly all draws are copies."""
-    means, sizes = [], []
+    exact, spreads, sizes = SYSTEM.kalman(Y), [], []
     for _ in range(100):
         runs = filters.run(np.zeros((32, 0)), 4, paths=64)
         pool = Pool(filters, runs, runs.log_evidence, 1000)
-        means.append(pool.draws[:, 2:4].mean(axis=0))  # x0
+        x0 = unpack(filters.space, pool.draws).states[:, 0]
+        spreads.append(np.square(x0 - exact.x0_mean).mean(axis=0) / np.diag(exact.x0_cov))
         sizes.append(pool.ess)
-    exact = SYSTEM.kalman(Y)
-    true_ess = (np.diag(exact.x0_cov) / np.square(means - exact.x0_mean).mean(axis=0)).min()
-    assert true_ess / 3 < np.median(sizes) < 1.2 * true_ess < 100
+    true_ess = (2 / np.square(np.array(spreads) - 1).mean(axis=0)).min()
+    assert true_ess / 3 < np.median(sizes) < 1.2 * true_ess < 200
 
 
 @given(st.lists(st.integers(0, 9), min_size=6, max_size=6).filter(any), st.floats(0.01, 0.99))
@@ -79,3 +79,11 @@ def test_what_online_filters_refuse():
         ppl_rom.Assimilator(hidden_markov.three_regimes().model).update(y=1.0)
     with pytest.raises(ValueError, match="static parameters"):
         ppl_rom.Assimilator(local_level.model_with_unknown_noise, method="smc").update(y=1.0)
+
+
+def test_backward_sampling_keeps_early_times_apart():
+    y = np.random.default_rng(0).normal(1000, 130, 400).astype(np.float32)
+    online = ppl_rom.Assimilator(local_level.model, method="smc", particles=300)
+    online.extend(y=y)
+    # Ancestors alone merge into two or three over this many steps.
+    assert len(np.unique(online.smoothed(300).posterior.x.values[..., 10])) > 30

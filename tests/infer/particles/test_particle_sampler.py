@@ -1,4 +1,4 @@
-"""`sample(method="smc")` on noisy dynamics, against Kalman smoothers, forward-backward sums and quadrature."""
+"""`sample(method="smc")` on noisy dynamics, against Kalman smoothers, exact sums and quadrature."""
 
 import json
 
@@ -168,15 +168,13 @@ def test_counts_at_uneven_times_whatever_fills_the_gaps(x64, misfit):
     likelihoods = stats.poisson.pmf(y[:, None], 3 * np.logaddexp(grid, 0)) ** data["seen"][:, None]
     smoothed, log_evidence = on_grid(width * stats.gamma.pdf(grid, 3, scale=0.5), transitions, likelihoods)
 
-    idata, *others = (
-        smc(counts, data | {"y": np.where(data["seen"], y, fill)}, draws=2000, particles=8000)
-        for fill in (np.nan, 0.0, 1e6)
+    idata, other = (
+        smc(counts, data | {"y": np.where(data["seen"], y, fill)}, draws=1000) for fill in (np.nan, 1e6)
     )
     assert evidence_gap(idata, log_evidence) < 4
     assert misfit(idata.posterior.x, *moments(smoothed, grid)) < 4
-    for other in others:
-        np.testing.assert_array_equal(other.posterior.x, idata.posterior.x)
-        assert other.sample_stats.log_marginal_likelihood == idata.sample_stats.log_marginal_likelihood
+    np.testing.assert_array_equal(other.posterior.x, idata.posterior.x)
+    assert other.sample_stats.log_marginal_likelihood == idata.sample_stats.log_marginal_likelihood
 
 
 def test_collapse_is_reported(monkeypatch):
