@@ -164,12 +164,21 @@ def _as_variable(name: str, value: Any, dims: Sequence[str] | None) -> xr.Variab
 
 def _check_precision(name: str, values: np.ndarray) -> None:
     """Refuse data whose variation would be lost when JAX narrows it to 32 bits."""
-    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    dtype, rows = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)
     if dtype == values.dtype or not (values := values[np.isfinite(values)]).size:
         return
-    with np.errstate(over="ignore"):
-        rounding = np.abs(values.astype(dtype) - values).max()
-    if rounding > 0.01 * (np.ptp(values) or np.abs(values).max()):
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounding, size, detail = (
+            np.abs(values.astype(dtype) - values).max(),
+            np.abs(values).max(),
+            np.ptp(values),
+        )
+        steps = np.diff(rows)[np.isfinite(np.diff(rows))]
+    if detail < 1e-12 * size or (detail < 1e-7 * size and len(np.unique(values)) <= min(8, values.size / 2)):
+        detail = size  # a constant, but for the rounding of its own arithmetic
+    elif steps.size > 1 and (steps >= 0).all() and steps.any():
+        detail = np.median(steps[steps > 0])  # times, whose differences a model takes
+    if rounding > 0.01 * detail:
         raise ValueError(
             f"{name!r} (from {values.min():.12g} to {values.max():.12g}) loses its detail in {dtype}. "
             "Shift or rescale it, or call numpyro.enable_x64() first."
@@ -202,7 +211,7 @@ def _join(records: list[Data]) -> Data:
                 f"Experiment {index} differs from the first in its arguments' names, or in a whole "
                 "number, a string or an object. Only arrays and floats may vary between experiments."
             )
-        for dim in set(first.coords.indexes) - {TIME}:
+        for dim in [name for name, coord in first.coords.items() if coord.dims and TIME not in coord.dims]:
             if dim not in record.coords or not first.coords[dim].variable.equals(record.coords[dim].variable):
                 raise ValueError(
                     f"Experiment {index} has other {dim!r} labels than the first; align them first."

@@ -88,17 +88,17 @@ def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
     if data.lengths is None:
         return []
     lengths, longest = data.lengths, int(data.lengths.max())
-    shortest = int(lengths.argmin())
-    short = Program(model, data.others, own[shortest])
-    scans = [longest + length - lengths[shortest] for length in short.scan_lengths[:1]]  # may be T - 1
-    example = own[lengths.argmax()] | {N_STEPS: np.int32(0)}
-    program = Program(model, data.others, example, stoppable=int(scans[0]) if scans else None)
+    probed = int(np.where(lengths < longest, lengths, 0).argmax())
+    short = Program(model, data.others, own[probed])
+    # The scan over the data may be one step shorter than it, and may follow another, such as a spin-up.
+    steps = short.steps and short.steps + longest - int(lengths[probed])
+    program = Program(model, data.others, own[lengths.argmax()] | {N_STEPS: np.int32(0)}, stoppable=steps)
     # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
     blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
-    experiments = []
-    for index, arrays in enumerate(own):
+
+    def pad(index: int, arrays: dict[str, Any]) -> Experiment:
         extra = longest - lengths[index]
-        padded: dict[str, Any] = {N_STEPS: np.int32(scans[0] - extra if scans else 0)}
+        padded: dict[str, Any] = {N_STEPS: np.int32(steps - extra if steps else 0)}
         for name, array in arrays.items():
             widths = [(0, extra * (dim == TIME)) for dim in data.arrays[name].dims if dim != EXPERIMENT]
             gaps = name in blank and array.dtype.kind == "f"
@@ -110,11 +110,18 @@ def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
             )
             for (name, shape), least_shape in zip(program.shapes.items(), short.shapes.values(), strict=False)
         }
-        experiments.append(Experiment(program, padded, data.others | arrays, shapes, data.where(index)))
-    if experiments[shortest].shapes == short.shapes and _same_density(
-        experiments[shortest], short, own[shortest]
-    ):
-        return experiments
+        return Experiment(program, padded, data.others | arrays, shapes, data.where(index))
+
+    # A gap in the probe would hide whatever padding does to that reading, so gaps get a value seen elsewhere.
+    whole = {
+        name: np.where(np.isnan(array), np.fmax.reduce(data.arrays[name].values, None), array).astype(
+            array.dtype
+        )
+        for name, array in own[probed].items()
+    }
+    probe = pad(probed, whole)
+    if probe.shapes == short.shapes and _same_density(probe, short, whole):
+        return [pad(index, arrays) for index, arrays in enumerate(own)]
     logger.info("Padding would change this model's density, so it is compiled once for each length.")
     return []
 

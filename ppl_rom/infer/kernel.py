@@ -51,7 +51,7 @@ class TransportState(NamedTuple):
     rng_key: jax.Array
     chain: Chain
     fitted: tuple[Any, Proposal]  # the program's constants with the map, and the proposal; shared by chains
-    checksum: jax.Array  # of the data that `chain` was evaluated on
+    checksum: jax.Array  # of the data that the map was fitted to
     recipe: Recipe
 
 
@@ -114,20 +114,17 @@ class TransportKernel(MCMCKernel):
         return _state(chain, step, arrays, _checksum(pulled.args[0]), fit.recipe)
 
     def sample(self, state: TransportState, model_args: tuple, model_kwargs: dict) -> TransportState:
-        if self._last is None or state.recipe.program != self._last[1].recipe.program:
-            raise ValueError("This state comes from another model or other data: run the warm-up again.")
+        _refuse_if(self._last is None or state.recipe.program != self._last[1].recipe.program)
         step, (constants, proposal) = self._transitions[state.recipe.transition], state.fitted
         leaves = _leaves(model_args, model_kwargs)
         data = {name: _as_array(leaves[name]) for name in state.recipe.traced}
-        args, checksum = (data, constants), _checksum(data)
+        # A state resumed on other data would have the wrong map, and a density that could pin it for ever.
+        stale = _checksum(data) != state.checksum
+        jax.lax.cond(stale, partial(jax.debug.callback, _refuse_if), lambda _: None, stale)
         each = (lambda fn: fn) if is_prng_key(state.rng_key) else jax.vmap
         chain = state.chain._replace(rng_key=state.rng_key, point=state.chain.point._replace(values=state.z))
-        # A state can be resumed on new data, and a stale density would then pin the chain for ever.
-        chain = jax.lax.cond(
-            checksum == state.checksum, lambda same: same, each(partial(step.refresh, args=args)), chain
-        )
-        chain = each(partial(step.step, args=args, proposal=proposal))(chain)
-        return _state(chain, step, state.fitted, checksum, state.recipe)
+        chain = each(partial(step.step, args=(data, constants), proposal=proposal))(chain)
+        return _state(chain, step, state.fitted, state.checksum, state.recipe)
 
     def get_diagnostics_str(self, state: TransportState) -> str:
         return f"{self.diagnostics['move']} move, acceptance {state.accept_prob:.2f}"
@@ -158,6 +155,13 @@ class TransportKernel(MCMCKernel):
         recipe = Recipe(digest, tuple(experiment.data), self._transitions.index(step))
         self._last = key, _Fit(pulled, pilot.starts(job.rng, _STARTS), recipe)
         return self._last[1]
+
+
+def _refuse_if(stale: Any) -> None:
+    if stale:
+        raise ValueError(
+            "This state was fitted to another model or other data. Set post_warmup_state = None."
+        )
 
 
 def _state(chain: Chain, step: Transition, fitted: Any, checksum: Any, recipe: Recipe) -> TransportState:

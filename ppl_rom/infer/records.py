@@ -11,6 +11,7 @@ import xarray as xr
 from ppl_rom.infer.data import Data, Dims
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.job import Draws, Job
+from ppl_rom.program.markov import observes_after_advancing
 from ppl_rom.results import layout
 from ppl_rom.results.labels import Labels, make_labels
 from ppl_rom.results.write import Arrays, Record
@@ -36,7 +37,7 @@ def label_results(data: Data, experiments: list[Experiment], dims: Dims, attrs: 
     plain = {name: value for name, value in data.others.items() if isinstance(value, int | str)}
     return make_labels(
         program.sites,
-        program.scan_lengths[0] if program.scan_lengths else None,
+        program.steps,
         data.arrays | {name: xr.Variable((), value, {layout.STATIC: 1}) for name, value in plain.items()},
         observed,
         dims=dims,
@@ -44,7 +45,30 @@ def label_results(data: Data, experiments: list[Experiment], dims: Dims, attrs: 
         attrs=attrs,
         templates=data.templates,
         lengths=data.lengths,
+        extra_in_front=_extra_in_front(longest, data),
     )
+
+
+def _extra_in_front(experiment: Experiment, data: Data) -> bool | None:
+    """Whether an axis one longer than the scan starts before it, or ends after it. None if unclear."""
+    program, steps = experiment.program, experiment.program.steps
+    if steps and data.size(layout.TIME) == steps + 1:
+        for site in program.sites_of("observed"):
+            for name in set(site.arguments or data.arrays) & set(data.arrays) if site.in_scan else ():
+                seen, given = (
+                    experiment.observations.get(site.name),
+                    np.atleast_1d(experiment.arguments[name]),
+                )
+                late, early = (
+                    (np.array_equal(seen, part, equal_nan=True) for part in (given[1:], given[:-1]))
+                    if seen is not None
+                    else (False, False)
+                )
+                if late != early:
+                    return late
+    elif steps and any(site.shape[:1] == (steps + 1,) and site.after_scan for site in program.sites):
+        return observes_after_advancing(program.model, experiment.arguments)
+    return None
 
 
 def bytes_per_draw(experiment: Experiment) -> int:

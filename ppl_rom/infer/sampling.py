@@ -20,7 +20,7 @@ from ppl_rom.infer.shared import Joint
 from ppl_rom.memory import require_memory
 from ppl_rom.program.flat import N_STEPS
 from ppl_rom.results import write
-from ppl_rom.results.layout import EXPERIMENT
+from ppl_rom.results.layout import EXPERIMENT, TIME
 from ppl_rom.threads import CORES, one_blas_thread, thread_map
 
 _LEAST_PARTICLES = 256
@@ -88,7 +88,8 @@ def sample(
     shared = [shared] if isinstance(shared, str) else list(shared)
     if shared and settings.init:
         raise ValueError("init= can't be combined with shared=. Leave it out, or narrow the priors instead.")
-    split = [N_STEPS, *(name for name, array in given.arrays.items() if EXPERIMENT in array.dims)]
+    varying = {EXPERIMENT} if given.lengths is None else {EXPERIMENT, TIME}  # padding differs too
+    split = [N_STEPS, *(name for name, array in given.arrays.items() if varying & set(array.dims))]
     joint = Joint(experiments, shared, split) if shared else None
     tasks = [joint.experiment] if joint else experiments
     first, samplers = auto_samplers(tasks) if method == "auto" else (method, named_samplers(method, tasks))

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.job import Draws
 from ppl_rom.program.flat import Program
+from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.results import layout
 from ppl_rom.transport.gaussian import standard_normal_log_density
 
@@ -36,7 +37,9 @@ class Joint:
             name: np.stack([part.data[name] for part in experiments]) if name in split else value
             for name, value in experiments[0].data.items()
         }
-        self.least_squares = self.program.compiled.density.residuals is not None
+        # Residuals can't rule out a negative scale, which a latent that depends on others may get.
+        independent = not any(site.dependent for site in self.program.latents)
+        self.residuals = self.program.compiled.density.residuals if independent else None
         data = {f"_{name}": value for name, value in data.items()}  # or N_STEPS would be taken out
         program = Program(self._model, {}, data)
         self.experiment = Experiment(program, data, data, program.shapes, "")
@@ -49,8 +52,8 @@ class Joint:
         def each(fn: Callable[..., Any]) -> Any:
             return jax.vmap(fn, in_axes=(0, axes))(z[self.index], (data, self.program.constants))
 
-        if residuals := self.program.compiled.density.residuals:  # in this form the fit can be Gauss-Newton's
-            misfit = each(residuals)
+        if self.residuals:  # in this form the fit can be Gauss-Newton's
+            misfit = each(self.residuals)
             numpyro.sample("data", dist.Normal(misfit), obs=np.zeros(misfit.shape))
             return
         outputs = each(self.program.compiled.part("terms", "prior_terms"))
@@ -78,7 +81,7 @@ class Joint:
 
     def _normaliser(self, z: np.ndarray) -> float:
         """The constant that writing the likelihood as residuals leaves out."""
-        if not self.least_squares:
+        if not self.residuals:
             return 0.0
         likelihood = sum(
             part.target.log_density(z[:, index]) - standard_normal_log_density(z[:, index])
@@ -88,6 +91,7 @@ class Joint:
 
     def _check(self) -> None:
         program = self.program
+        refuse_discrete(program.latents)
         parameters = [site.name for site in program.latents if not site.in_scan]
         if unknown := [name for name in self.names if name not in parameters]:
             raise ValueError(f"shared= names {unknown}, but the latents outside the scan are {parameters}.")

@@ -67,8 +67,8 @@ class Transition:
             x, jnp.where(jnp.isfinite(energy), energy, jnp.inf), outputs["values"] if self.record else {}
         )
 
-    def refresh(self, chain: Chain, args: Any) -> Chain:
-        """Recompute what the chain remembers of the density, after its point or its data has changed."""
+    def _refresh(self, chain: Chain, args: Any) -> Chain:
+        """Recompute what the chain remembers of the density, after its point has changed."""
         chain = chain._replace(point=self.evaluate(chain.point.x, args))
         if self.move != "nuts":
             return chain
@@ -86,7 +86,7 @@ class Transition:
         """Accept or refuse x, which came from a proposal that is reversible for the density `log_q`."""
         moved = chain._replace(point=self.evaluate(x, args))
         if self.move == "nuts":
-            moved = self.refresh(moved, args)
+            moved = self._refresh(moved, args)
         gain = (chain.point.energy - moved.point.energy) - (log_q(x) - log_q(chain.point.x))
         accept_prob = jnp.where(jnp.isnan(gain), 0, jnp.exp(jnp.minimum(gain, 0)))
         accepted = jax.random.uniform(key) < accept_prob

@@ -67,6 +67,14 @@ class Program:
         self.fingerprint = self.graph.fingerprint()
         self.compiled = _compiled(self.fingerprint, self.graph, self.dim)
 
+    @property
+    def steps(self) -> int | None:
+        """The length of the scan that observes, or else of one that has sites, or else of the last one."""
+        inside = sorted(
+            (site for site in self.sites if site.in_scan), key=lambda site: site.kind != "observed"
+        )
+        return next((site.shape[0] for site in inside), self.scan_lengths[-1] if self.scan_lengths else None)
+
     def sites_of(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites if site.kind in kinds]
 

@@ -53,6 +53,10 @@ class Graph:
         used = [index in wanted for index in range(len(self.jaxpr.outvars))]
         return self.in_tree.unflatten(dce_jaxpr(self.jaxpr, used)[1])
 
+    def computed_for(self, pick: Callable[[Any], Any]) -> set[int]:
+        """The identities of the values that are computed on the way to ``pick(outputs)``."""
+        return {id(var) for eqn in self.select(pick).jaxpr.eqns for var in eqn.outvars}
+
     def _pick(self, pick: Callable[[Any], Any]) -> tuple[list[int], Any]:
         return jax.tree.flatten(pick(self.out_tree.unflatten(range(len(self.jaxpr.outvars)))))
 

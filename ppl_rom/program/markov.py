@@ -1,6 +1,7 @@
 """The Markov form of a program: p(θ) Π p(step t | carry, θ), and the check that a program has it."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.util import compute_log_probs
 
+from ppl_rom.program.graph import Graph
 from ppl_rom.program.missing import Gappy, is_observation, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, run_step, run_to_scan
 
@@ -50,6 +52,31 @@ def markov_log_terms(
 
     _, steps = jax.lax.scan(step, call.init, (call.xs, series), call.length, call.reverse)
     return _log_density(before), steps
+
+
+def observes_after_advancing(model: Callable[..., Any], arguments: Mapping[str, Any]) -> bool | None:
+    """Whether a step observes the carry that it passes on, or the one that it was given. None if unclear."""
+    answer: list[bool | None] = [None]
+
+    def one_step() -> None:
+        call, _ = run_to_scan(model, arguments, {})
+        if call is None:
+            return
+
+        def step(carry: Any) -> Any:
+            advanced, _, trace = run_step(call, carry, jax.tree.map(lambda xs: xs[0], call.xs), {})
+            return advanced, [site["fn"] for site in trace.values() if is_observation(site)]
+
+        graph = Graph.trace(step, call.init)
+        advancing, observing = (graph.computed_for(itemgetter(part)) for part in (0, 1))
+        carries = graph.jaxpr.outvars[: len(jax.tree.leaves(call.init))]
+        if observing & set(map(id, carries)):
+            answer[0] = True
+        elif any(jax.tree.leaves(graph.needs(itemgetter(1)))) and not advancing & observing:
+            answer[0] = False
+
+    jax.eval_shape(one_step)
+    return answer[0]
 
 
 def check_markov(model: Callable[..., Any], arguments: Mapping[str, Any], values: Mapping[str, Any]) -> None:

@@ -36,6 +36,7 @@ def make_labels(
     attrs: Mapping[str, Mapping[str, Any]],
     templates: Mapping[str, xr.Variable],
     lengths: np.ndarray | None,
+    extra_in_front: bool | None = None,
 ) -> Labels:
     """Label `sites`, whose first scan has `steps` steps. What doesn't fit is refused before sampling."""
     by_name = {site.name: site for site in sites}
@@ -81,7 +82,7 @@ def make_labels(
         by_name,
         site_dims,
         site_attrs,
-        _with_both_clocks(named_coords, steps),
+        _with_both_clocks(named_coords, steps, extra_in_front),
         arguments,
         dict(observed),
         lengths,
@@ -158,15 +159,25 @@ def _own_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
     return attrs
 
 
-def _with_both_clocks(coords: dict[str, xr.Variable], steps: int | None) -> dict[str, xr.Variable]:
-    """TIME and PATH_TIME label the same instants, and the first state comes one step before the scan's."""
-    if PATH_TIME in coords and TIME not in coords:
-        return coords | {TIME: xr.Variable(TIME, coords[PATH_TIME].values[1:], coords[PATH_TIME].attrs)}
-    if PATH_TIME in coords or not steps:
+def _with_both_clocks(
+    coords: dict[str, xr.Variable], steps: int | None, in_front: bool | None
+) -> dict[str, xr.Variable]:
+    """Label TIME and PATH_TIME from each other, if it is known at which end PATH_TIME is longer."""
+    if in_front is None or not steps:
         return coords
+    if PATH_TIME in coords:
+        return {
+            TIME: xr.Variable(TIME, coords[PATH_TIME].values[in_front:][:steps], coords[PATH_TIME].attrs)
+        } | coords
     time = coords.get(TIME, xr.Variable(TIME, np.arange(steps)))
-    values = time.values if steps > 1 and time.dtype.kind in "fimM" else np.arange(steps + 1)
-    path = np.append(values[0] - (values[1] - values[0]), values[:steps])
+    if steps < 2 or time.dtype.kind not in "fimM":
+        return coords
+    values = time.values
+    path = (
+        np.append(values[0] - (values[1] - values[0]), values)
+        if in_front
+        else np.append(values, values[-1] + (values[-1] - values[-2]))
+    )
     return coords | {PATH_TIME: xr.Variable(PATH_TIME, path, time.attrs)}
 
 

@@ -53,16 +53,14 @@ def test_chain_methods_moves_and_resuming(chain_method, move, misfit):
     assert not np.array_equal(second, first["rate"])
 
 
-def test_new_data_is_used_by_compiled_and_by_resumed_chains(misfit):
+def test_new_data_is_used_by_a_compiled_chain_and_refused_by_a_resumed_one(misfit):
     mcmc, other = chains(TransportKernel(rates), chain_method="vectorized", jit_model_args=True), COUNTS + 1
     mcmc.run(jax.random.key(0), COUNTS)
     mcmc.run(jax.random.key(1), other)
     assert misfit(mcmc.get_samples(group_by_chain=True)["rate"], *exact(other)) < 4
     mcmc.post_warmup_state = mcmc.last_state
-    mcmc.run(jax.random.key(2), COUNTS + 2)
-    draws = mcmc.get_samples(group_by_chain=True)["rate"]
-    assert misfit(draws, *exact(COUNTS + 2)) < 4
-    assert len(np.unique(draws[..., 0])) > 500
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="other data"):
+        jax.block_until_ready(mcmc.run(jax.random.key(2), COUNTS + 2) or mcmc.get_samples())
 
 
 def test_arviz_pickle_starting_values_and_a_progress_bar():

@@ -184,3 +184,27 @@ INFINITE = xr.Dataset({"y": (DIMS["y"], np.where(Y[1, 2, 0] == Y, np.inf, Y))}, 
 def test_bad_input_names_its_cause(options, error, message):
     with pytest.raises(error, match=message):
         run(**options)
+
+
+def test_a_gap_does_not_hide_that_padding_would_change_the_answer(z_score):
+    def model(u, y):
+        end = jax.lax.scan(lambda x, push: (x + push, None), 0.0, u)[0]
+        numpyro.sample("y", dist.Normal(end + numpyro.sample("shift", dist.Normal()), 1), obs=y)
+
+    records = [{"u": np.ones(length), "y": y} for length, y in [(5, 5.0), (4, np.nan), (2, 4.0)]]
+    assert z_score(run(model, records, draws=100).posterior["shift"], [0, 0, 1]) < 4
+
+
+def test_float32_refuses_times_whose_steps_it_would_lose_but_not_a_constant_step():
+    with pytest.raises(ValueError, match="enable_x64"):
+        run(forced, {"y": np.zeros(721), "force": 2459000.5 + np.arange(721) / 24})
+    idata = run(forced, {"y": np.zeros(10), "force": np.diff(np.linspace(0, 1, 11))})
+    assert np.isfinite(idata.posterior.x).all()
+
+
+def test_records_whose_labels_differ_are_refused():
+    records = [
+        xr.Dataset({"y": (("time", "sensor"), Y[0])}, {"lat": ("sensor", lat)}) for lat in ([1, 2], [3, 4])
+    ]
+    with pytest.raises(ValueError, match="other 'lat' labels"):
+        run(data=records)

@@ -66,3 +66,13 @@ def test_what_cannot_be_shared_is_refused():
         ppl_rom.sample(model, [{"y": 1.0}, {"y": 2.0}], shared="b")
     with pytest.raises(ValueError, match=r"names \['c'\]"):
         ppl_rom.sample(model, [{"y": 1.0}, {"y": 2.0}], shared="c")
+
+
+def test_a_common_input_is_cut_to_each_length(z_score):
+    def model(u, y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("gain", dist.Normal(0, 100)) * u, 0.01), obs=y)
+
+    u, dims = np.arange(1.0, 9), {"u": ["time"], "y": ["experiment", "time"]}
+    data = {"u": u, "y": np.stack([2 * u, 2 * u])}
+    idata = ppl_rom.sample(model, data, dims=dims, lengths=[3, 8], shared="gain", progress=False)
+    assert z_score(idata.posterior.gain, 2) < 4

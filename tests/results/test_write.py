@@ -107,3 +107,22 @@ def test_experiments_on_their_own_clocks_keep_their_times():
 def test_scoped_sites_can_be_stored():
     idata = ppl_rom.sample(handlers.scope(decay, "cell"), {"y": Y[0]}, draws=10, progress=False)
     assert set(idata.posterior.data_vars) == {"cell.start", "cell.x", "cell.track"}
+
+
+def test_a_longer_axis_is_labelled_by_what_the_steps_observe():
+    def observes_first(y):
+        def step(x, y_t):
+            numpyro.sample("y", dist.Normal(x), obs=y_t)
+            return x / 2, x / 2
+
+        start = numpyro.sample("start", dist.Normal())
+        numpyro.deterministic("x", jnp.append(start, scan(step, start, y)[1]))
+
+    data = xr.Dataset({"y": ("time", [1.0, 2.0, 3.0])}, {"time": [2000, 2001, 2002]})
+    idata = ppl_rom.sample(observes_first, data, draws=10, progress=False)
+    assert idata.posterior.path_time.values.tolist() == [2000, 2001, 2002, 2003]
+    for part, years in [(slice(-1), [2000, 2001]), (slice(1, None), [2001, 2002])]:
+        idata = ppl_rom.sample(
+            lambda y, part=part: observes_first(y[part]), data[["y"]], draws=10, progress=False
+        )
+        assert idata.observed_data.time.values.tolist() == years
