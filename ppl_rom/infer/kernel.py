@@ -149,7 +149,7 @@ class TransportKernel(MCMCKernel):
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
         self.diagnostics = {"move": move, **pilot.summary(), **importance_evidence(pilot.log_weights)}
-        step = transition(pulled.outputs, move, warmup, record=True)
+        step = transition(pulled.outputs, move, warmup, record=True, whitened=True)
         if step not in self._transitions:
             self._transitions.append(step)
         recipe = Recipe(digest, tuple(experiment.data), self._transitions.index(step))

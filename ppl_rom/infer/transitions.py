@@ -33,10 +33,14 @@ class Transition:
         move: "independent" makes no local move; "pcn" rotates x towards fresh noise, which is exact for
             N(0, I); "nuts" is NumPyro's. Local moves tune themselves over the first `warmup` steps.
         record: whether to keep the sites' values with each point.
+        whitened: whether a map has set the scales. Thousands of them estimated again would be noisier.
     """
 
-    def __init__(self, outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool) -> None:
+    def __init__(
+        self, outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool, whitened: bool
+    ) -> None:
         self.outputs, self.move, self.warmup, self.record = outputs, move, warmup, record
+        self.whitened = whitened
         self._start_nuts, self._step_nuts = hmc(potential_fn_gen=self._potential, algo="NUTS")
         self.compiled: dict[Any, Any] = {}
 
@@ -46,7 +50,12 @@ class Transition:
         if self.move == "nuts":
             key, own = jax.random.split(key)
             adaptation = self._start_nuts(
-                x, self.warmup, trajectory_length=None, model_args=(args,), rng_key=own
+                x,
+                self.warmup,
+                trajectory_length=None,
+                adapt_mass_matrix=not (self.whitened and x.size > 2000),
+                model_args=(args,),
+                rng_key=own,
             )
         return Chain(self.evaluate(x, args), jnp.zeros((), jnp.int32), zero, adaptation, key)
 
@@ -113,6 +122,10 @@ class Transition:
         return chain._replace(point=point, accept_prob=state.accept_prob, adaptation=state)
 
 
-def transition(outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool) -> Transition:
+def transition(
+    outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool, whitened: bool = False
+) -> Transition:
     """One object for one kind of step, kept with `outputs`, so that its compilations are found again."""
-    return vars(outputs).setdefault(f"{move, warmup, record}", Transition(outputs, move, warmup, record))
+    return vars(outputs).setdefault(
+        f"{move, warmup, record, whitened}", Transition(outputs, move, warmup, record, whitened)
+    )

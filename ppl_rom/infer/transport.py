@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from ppl_rom.threads import thread_map
 logger = logging.getLogger("ppl_rom")
 
 _BATCH_ELEMENTS = 2**18  # proposals are drawn and weighed in batches of about this many numbers
+_FIRST_PROPOSALS = 128
 _PCN_THINNING = 10
 
 
@@ -64,26 +64,20 @@ def choose_move(pulled: PulledBack, pilot: Weighed) -> str:
 
 def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> Draws:
     pulled, chains, total = fit(job), job.settings.chains, job.settings.chains * job.settings.draws
-    weighed = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
+    weighed = first = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains))
+    if pulled.covers and weights.weight_ess(first.log_weights) > 0.15 * len(first.z):
+        # The chains' own proposals are the pilot, if they are enough to show a tail.
+        weighed = weigh_proposals(job, pulled, max(total, pilot_size(pulled.host.dim) // 2))
     move = choose_move(pulled, weighed)
-    starts = weighed.starts(job.rng, chains)
     if move == "independent":
         # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
-        first = np.linspace(0, len(weighed.z), chains + 1).astype(int)
-        picks = [
-            low + weights.resample(job.rng, weighed.log_weights[low:high], 1)[0]
-            for low, high in pairwise(first)
-        ]
-        held, weighed = (weighed.z[picks], weighed.log_weights[picks]), weigh_proposals(job, pulled, total)
-        if total > first[-1]:  # more proposals can show a tail that the pilot didn't
-            move = choose_move(pulled, weighed)
-    if move == "independent":
-        draws = _independence_chains(job, weighed, *held)
+        picks = job.rng.permutation(weights.resample(job.rng, first.log_weights, chains))
+        draws = _independence_chains(job, weighed, first.z[picks], first.log_weights[picks])
         job.advance(1)
     else:
         thin = _PCN_THINNING if move == "pcn" else 1
-        local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False)
-        draws = run_chains(job, local, starts, pulled.args, pulled.proposal, thin)
+        local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False, whitened=True)
+        draws = run_chains(job, local, weighed.starts(job.rng, chains), pulled.args, pulled.proposal, thin)
         draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal)
     draws.stats |= weighed.summary()
     draws.sites = pulled.sites
@@ -93,9 +87,10 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
 
 def _independence_chains(job: Job, weighed: Weighed, starts: np.ndarray, start_weights: np.ndarray) -> Draws:
     """Metropolis's rule, applied to proposals that were evaluated in batches. Overwrites the refused ones."""
-    x, length, refused = weighed.z, job.settings.draws, 0
+    length, refused = job.settings.draws, 0
+    x = weighed.z[: length * len(starts)]
     # Proposal i is accepted if the current log weight is below its bar.
-    bars = (weighed.log_weights + job.rng.standard_exponential(len(x))).tolist()
+    bars = (weighed.log_weights + job.rng.standard_exponential(len(weighed.z))).tolist()
     log_weights, source = weighed.log_weights.tolist(), list(range(len(x)))
     for chain, current in enumerate(start_weights.tolist()):
         last = chain * length
