@@ -173,14 +173,14 @@ def lorenz96():
 def lorenz96_exact():
     show(
         "Lorenz-96, exact draws, seed 0",
-        {"sample": [sampled(lorenz.lorenz96(), 0, chains=2, draws=150, warmup=100)]},
+        {"sample": [sampled(lorenz.lorenz96(), 0, chains=2, draws=50, warmup=100)]},
     )
 
 
 def model_two():
     problem = lorenz.model_two()
     rows = {"extended Kalman": map(partial(extended_kalman_errors, problem), SEEDS)}
-    for rank in (2, 5, 10):
+    for rank in (2, 5, 10, 15):
         rows[f"rank {rank}"] = [recursion_errors(problem, seed, 100, data_rank=rank) for seed in SEEDS]
     show("Model II, RMSE by the rank of the update", rows)
 

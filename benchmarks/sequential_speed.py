@@ -7,8 +7,8 @@
 Times are CPU seconds over all threads, so a contender gains nothing from more cores, and NUTS runs one chain,
 which needs one warm-up. Each contender has a new process without a compilation cache. "Cold" counts tracing,
 compiling, fitting and warm-up; "warm" is a call on new data. NUTS's warm time is its cold time less tracing
-and compiling, and on Lorenz-63 it alone starts at the truth. A time is scaled to the wanted ESS by the draws'
-share in it.
+and compiling, and on Lorenz-63 it alone starts at the truth. A run that misses the wanted ESS has its time
+scaled in proportion (for NUTS, the time after warm-up).
 """
 
 import json

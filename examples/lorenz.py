@@ -12,9 +12,9 @@ import numpy as np
 import ppl_rom
 from ppl_rom.models import lorenz
 
-RANKS = {"lorenz63": 3, "lorenz96": 30, "model_two": 20}
+RANKS = {"lorenz63": 3, "lorenz96": 38, "model_two": 20}  # Lorenz-96 has no few leading modes
 
-name = sys.argv[1] if sys.argv[1:] else "lorenz96"
+name = sys.argv[1] if sys.argv[1:] else "model_two"
 problem = getattr(lorenz, name)()
 records = problem.simulate(seed=0)
 

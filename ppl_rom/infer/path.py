@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from math import ceil
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +34,7 @@ MAX_PARAMETERS = 32
 MAX_STATE = 1000  # a step of the fit costs its cube
 
 _MAP_ELEMENTS = 2**23  # the rules' dependence on θ has the highest degree that fits in this many numbers
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**25
 _PILOT = 64
 _POOR = 0.5  # a variance diagnostic at which the map without polynomial terms is worth a try
 
@@ -105,9 +106,11 @@ class _Paths:
             self._reframe, self._interpolate = jax.jit(self.nodes.reframe), jax.jit(self._map_through_nodes)
         self.outputs = self._outputs  # one object, by which samplers find what they have compiled
         block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7))
+        batch = max(2**20 // self.dim, 32)  # about what a sampler weighs at a time: blocks should divide it
+        weighed = ceil(batch / ceil(batch / 128))
         self.by_bending = {  # maps with and without polynomial terms differ in structure
             bent: (
-                Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, max(block, 32)),
+                Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, weighed),
                 Batched(lambda x, args: self._trace(x, args)[1], block),
             )
             for bent in (False, True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -17,7 +18,7 @@ from ppl_rom.results.layout import EXPERIMENT, TIME
 
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
-_PROBE = 3  # steps at which a program is compared with its one-step form
+_PROBE = 1009  # steps at which a program is compared with its one-step form; no likely size of a parameter
 
 
 @dataclass(frozen=True)
@@ -173,31 +174,31 @@ class Stepper:
         if longer.length != _PROBE:
             raise ValueError(f"Given {_PROBE} steps of data, the program's scan runs for {longer.length}.")
         self.space = self.space_for(self.example)
-        if not self._agrees_with(longer, probe):
+        if longer.has_rows_without_data() or not self._agrees_with(longer, probe):
             raise ValueError(
                 "The program's steps depend on the length of the data, on their place in it or on other "
                 "steps' data, as with arange(len(y)) or diff(times). Pass such inputs as arguments."
             )
 
     def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:
-        def inputs(space: StateSpace, rows: Rows) -> Any:
-            def evaluate(theta: jax.Array, first: jax.Array, args: Any) -> Any:
-                return space.chain(theta, args).start(theta[:0], first)[:2], *space.inputs(theta, args)
+        def inputs(space: StateSpace, data: Rows, constants: Any) -> Any:
+            theta, first = (jnp.full(size, 0.3) for size in (space.parameter_dim, space.start_dim))
+            args = data, *constants
+            return space.chain(theta, args).start(theta[:0], first)[:2], *space.inputs(theta, args)
 
-            point = (np.full(size, 0.3, space.dtype) for size in (space.parameter_dim, space.start_dim))
-            return jax.device_get(
-                space.kernels.setdefault("inputs", jax.jit(evaluate))(*point, space.args(rows))
-            )
+        def both(probe: Rows, short: Any, long: Any) -> Any:
+            def alone(row: Rows) -> Any:
+                return inputs(self.space, {name: value[None] for name, value in row.items()}, short)
+
+            *shared, xs = jax.vmap(alone, out_axes=(None, None, 0))(probe)
+            return (*shared, [x[:, 0] for x in xs]), inputs(longer, probe, long)
 
         if longer.step_fingerprint != self.space.step_fingerprint:
             return False
-        *whole, xs = inputs(longer, probe)
-        for t in range(_PROBE):
-            alone = inputs(self.space, {name: rows[t : t + 1] for name, rows in probe.items()})
-            pairs = zip(*map(jax.tree.leaves, (alone, (*whole, [x[t : t + 1] for x in xs]))), strict=True)
-            if not all(np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True) for a, b in pairs):
-                return False
-        return True
+        compare = longer.kernels.setdefault("step by step", jax.jit(both))
+        results = jax.device_get(compare(probe, self.space.args(probe)[1:], longer.args(probe)[1:]))
+        pairs = zip(*map(jax.tree.leaves, results), strict=True)
+        return all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
 
     def sites_for(self, length: int) -> list[Any]:
         """The sites over `length` steps, if none outside the scan has a time axis."""

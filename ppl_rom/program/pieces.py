@@ -73,7 +73,11 @@ def run_sites(
         transform = coordinates.site_transform(message["fn"], centred=False)
         if key is not None and not site.normal and site.name not in held:
             own = jax.random.fold_in(key, sites.index(site))
-            blocks[site.name] = transform.inv(message["fn"].sample(own, message["kwargs"]["sample_shape"]))
+            try:
+                drawn = message["fn"].sample(own, message["kwargs"]["sample_shape"])
+            except NotImplementedError:
+                raise NotMarkovError(f"{site.name!r} can't be drawn from its prior") from None
+            blocks[site.name] = transform.inv(drawn)
         block = blocks[site.name]
         value = transform(block)
         if not site.normal:

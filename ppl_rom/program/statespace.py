@@ -200,6 +200,13 @@ class StateSpace:
         needed = self._opening.needs(_pick("closure", *_MOVE))[1]
         return [name for name, used in needed.items() if used]
 
+    def has_rows_without_data(self) -> bool:
+        """Whether a leaf of the scan's `xs` comes from neither data nor fed noise, as a step counter does."""
+        return any(
+            not (fed or any(self._opening.needs(lambda out, row=row: out["xs"][row])[1].values()))  # type: ignore[misc]
+            for row, fed in enumerate(self._fed_rows)
+        )
+
     def _abstract(self, shapes: Shapes) -> Blocks:
         return {name: jax.ShapeDtypeStruct(shape, self.dtype) for name, shape in shapes.items()}
 
@@ -243,8 +250,7 @@ class StateSpace:
         leaves, self._carry_tree = jax.tree.flatten(call.init)
         self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
         self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
-        if not all(jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_ for dtype in dtypes):
-            raise NotMarkovError("its scan carries something other than numbers")
+        _check_real(dtypes)
         returned: list[Any] = []
 
         inside = [site for site in self.sites if site.in_scan]
@@ -261,6 +267,7 @@ class StateSpace:
         def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
             (carry, stacked), outputs = run(state, noise, rows)
             returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
+            _check_real(returned)
             stacks, self._stacked_tree = jax.tree.flatten(stacked)
             return outputs | {"state": join(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
 
@@ -312,6 +319,13 @@ def _check_sites(program: Program) -> None:
     weighing = program.sites_of("latent", "observed", "factor")
     if later := [site.name for site in weighing if site.after_scan and not site.in_scan]:
         raise NotMarkovError(f"the sites {later} come after its scan")
+
+
+def _check_real(dtypes: list[Any]) -> None:
+    if not all(
+        any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)) for dtype in dtypes
+    ):
+        raise NotMarkovError("its scan carries something other than real numbers")
 
 
 def _move(outputs: dict[str, Any], squares: bool) -> Move:

@@ -92,6 +92,10 @@ def test_the_chain_has_the_density_of_the_whole_program(x64, model, parameters, 
     assert found == pytest.approx(program.inspect(z, data)["terms"].sum(), rel=1e-12)
 
 
+def walk(y, first, turn=1.0):
+    scan(lambda x, _: (turn * x + numpyro.sample("u", dist.Normal()), None), turn * first, y)
+
+
 def with_a_later_site(y):
     centred(y)
     numpyro.factor("later", 1.0)
@@ -101,6 +105,11 @@ def with_a_later_site(y):
     ("model", "reason"),
     [
         (lambda y: numpyro.sample("a", dist.Normal()), "0 numpyro"),
+        (lambda y: walk(y, numpyro.sample("a", dist.Normal()), turn=1j), "real numbers"),
+        (
+            lambda y: walk(y, numpyro.sample("a", dist.ImproperUniform(dist.constraints.real, (), ()))),
+            "drawn",
+        ),
         (with_a_later_site, "after its scan"),
         (handlers.scale(centred, 0.5), "under the handlers"),
         (lambda y: fed_noise(y, lambda noise: noise.cumsum(0)), "other rows"),

@@ -211,9 +211,10 @@ def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y, reading=dist.Normal):
     ("model", "message"),
     [
         (lambda y: walk(y, first=lambda y: y[0]), "in another way"),
-        (lambda y: walk(y, inputs=lambda y: jnp.arange(len(y))), "their place"),
+        (lambda y: walk(y, inputs=lambda y: jnp.arange(len(y)) >= 5000), "their place"),
+        (lambda y: walk(y, inputs=lambda y: y * (jnp.arange(len(y)) >= 10)), "their place"),
         (lambda y: walk(y, inputs=lambda y: y - y.mean()), "other steps"),
-        (lambda y: walk(y[1:]), "runs for 2"),
+        (lambda y: walk(y[1:]), "runs for 1008"),
         (lambda y: walk(y, reading=lambda x: dist.Uniform(x - 1, x + 1)), "method='smc'"),
         (lambda y: numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y), "scan"),
     ],
