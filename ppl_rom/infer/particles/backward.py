@@ -10,7 +10,7 @@ A program gives no such density, so each rival's noise is steered to the state a
 Discrete latents keep their values. A rival that can't reach the state has density zero.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ def _reach(
         jacobian = row_scales[:, None] * jacobian @ directions
         return state, jacobian, jnp.linalg.cholesky(jacobian.T @ jacobian + unused)
 
-    def iterate(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def iterate(search: Any) -> Any:
         iteration, noise, _ = search
         state, jacobian, factor = linearise(noise)
         solver = directions @ cho_solve((factor, True), jacobian.T * row_scales)

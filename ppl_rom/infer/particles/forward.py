@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry_2x32
 
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.program.statespace import StateSpace
@@ -135,10 +134,22 @@ def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tu
 def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
     """``(count, dim)``: rows that are each N(0, I), which is all that unbiasedness needs.
 
-    Drawing is most of a filter's cost. So it is in float32, uses both words of each hash where
-    `jax.random.normal` uses one, and the second half mirrors the first.
+    Drawing is most of a filter's cost, so it is in float32, and the second half mirrors the first.
     """
-    apart = jax.lax.optimization_barrier  # fused with their neighbours, these loops aren't vectorised
-    bits = apart(threefry_2x32(jax.random.key_data(key), jnp.arange(-(-count // 2) * dim, dtype="uint32")))
+    apart = jax.lax.optimization_barrier  # fused with their neighbours, these loops are slower
+    bits = apart(random_bits(key, -(-count // 2) * dim))
     half = apart(2**0.5 * jax.lax.erf_inv(((bits >> 9).astype("float32") + 0.5) / 2**22 - 1))
     return jnp.concatenate([half, -half])[: count * dim].reshape(count, dim).astype(float)
+
+
+def random_bits(key: jax.Array, size: int) -> jax.Array:
+    """What `jax.random.bits` gives, by Threefry-2x32. On the CPU, JAX's own is a loop that can't be fused."""
+    first, second = jax.random.key_data(key)
+    schedule = first, second, first ^ second ^ jnp.uint32(0x1BD11BDA)
+    left, right = first, second + jnp.arange(size, dtype="uint32")
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            left = left + right
+            right = left ^ (right << turn | right >> (32 - turn))
+        left, right = left + schedule[group % 3], right + schedule[(group + 1) % 3] + group
+    return left ^ right

@@ -12,7 +12,7 @@ from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.particles import parameters
 from ppl_rom.infer.particles.pool import Pool
 from ppl_rom.infer.particles.runs import HISTORY_BYTES, Filters, unpack
-from ppl_rom.infer.particles.twisting import fit_twists
+from ppl_rom.infer.particles.twisting import fit_twists, twister
 from ppl_rom.memory import require_memory
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.sites import refuse_discrete
@@ -35,6 +35,7 @@ _GOOD_ESS = 0.25  # of the draws
 _USABLE_VARIANCE = 1.5  # of a filter's log evidence: beyond it, larger filters pay better than more of them
 _LEAST_FILTERS = 8  # the weights' ESS, below which the errors themselves can't be trusted
 _MISSED_MASS = 0.02
+_RESTARTS = 8
 
 
 def prepare_particles(experiments: list[Experiment]) -> Callable[[Job], Draws] | None:
@@ -176,13 +177,24 @@ def _usable(pool: Pool) -> bool:
 
 
 def _misses_mass(twisted: Pool, plain: Pool) -> bool:
-    """Whether the bootstrap filters found more evidence than the twisted ones, or mass far from them."""
+    """Whether the bootstrap filters show mass that the twisted ones lack.
+
+    They may find more evidence, or mass far from the twisted draws. Even where they collapse, fits that start
+    from their paths may end in another mode.
+    """
     if not plain.alive:
         return False
-    surplus = plain.log_evidence - twisted.log_evidence
-    own, other = (unpack(pool.filters.space, pool.draws).states for pool in (twisted, plain))
-    low, high = own.min(axis=0), own.max(axis=0)
-    outside = ((other < low - (high - low) / 2) | (other > high + (high - low) / 2)).any(axis=(1, 2)).mean()
+    space, surplus = plain.filters.space, plain.log_evidence - twisted.log_evidence
+    own = unpack(space, twisted.draws).states
+    middle, width = (own.max(axis=0) + own.min(axis=0)) / 2, np.ptp(own, axis=0)
+    width = width + 1e-4 * abs(middle)  # a component without noise still has rounding
+
+    def far(states: np.ndarray) -> np.ndarray:
+        return (abs(states - middle[: states.shape[1]]) > width[: states.shape[1]]).any(axis=(1, 2))
+
+    starts = unpack(space, plain.runs.paths[np.isfinite(plain.log_weights), 0][:_RESTARTS])
     return bool(
-        surplus > 3 * np.hypot(plain.error, twisted.error) or outside * np.exp(min(surplus, 0)) > _MISSED_MASS
+        surplus > 3 * np.hypot(plain.error, twisted.error)
+        or far(unpack(space, plain.draws).states).mean() * np.exp(min(surplus, 0)) > _MISSED_MASS
+        or far(twister(space).likely_modes(plain.filters.args, starts)).any()
     )

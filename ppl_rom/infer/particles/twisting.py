@@ -7,8 +7,11 @@ import numpy as np
 
 from ppl_rom.infer.particles.backward import NO_DERIVATIVE
 from ppl_rom.infer.particles.forward import Twist
+from ppl_rom.infer.particles.runs import Path
 from ppl_rom.program.statespace import StateSpace
-from ppl_rom.transport.sequential.whole_path import Moves, PathFitter, plan_ahead
+from ppl_rom.transport.sequential.whole_path import Moves, PathFit, PathFitter, Visit, plan_ahead
+
+_NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 
 
 class Twister:
@@ -16,19 +19,40 @@ class Twister:
 
     def __init__(self, space: StateSpace) -> None:
         self.space, self.fitter = space, PathFitter(space.chain)
-        self.theta = np.zeros(0, space.dtype)
+        self.theta: Any = np.zeros(0, space.dtype)
         self._twists = jax.jit(self._around)
 
     def fit(self, args: Any) -> Moves | None:
         """The twists around the most probable path that the fit finds; None if it finds none."""
         fit = self.fitter.affine(self.theta, args)
-        return self._twists(fit.path, args) if np.isfinite(fit.log_evidence) else None
+        return self._twists(self.theta, fit.path, args) if np.isfinite(fit.log_evidence) else None
 
-    def _around(self, path: Moves, args: Any) -> Moves:
-        chain = self.space.chain(self.theta, args)
+    def likely_modes(self, args: Any, starts: Path) -> np.ndarray:
+        """``(modes, length, state_dim)``: where fits from other `starts` end, if they have any real mass."""
+        modes = [path.steps.before for path in self.refit(args, starts, self.theta)]
+        return np.reshape(modes, (len(modes), self.space.length, self.space.state_dim))
+
+    def refit(self, args: Any, starts: Path, theta: np.ndarray) -> list[Moves]:
+        """The paths at which fits from `starts` end, given θ, if they have any real mass."""
+        least, paths = self.fitter.affine(theta, args).log_evidence - _NEGLIGIBLE, []
+        zeros: Any = np.zeros(self.space.length, self.space.dtype)
+        for _, first, states, noise in zip(*starts, strict=True):
+            path = Moves(Visit(zeros[:0], first, zeros[0]), Visit(states[:-1], noise, zeros))
+            rules = Moves(*(twist.rule for twist in self._twists(theta, path, args)))
+            fit = self.fitter.affine(theta, args, PathFit(rules, path, -np.inf))
+            if fit.log_evidence > least:
+                paths.append(fit.path)
+        return paths
+
+    def _around(self, theta: np.ndarray, path: Moves, args: Any) -> Moves:
+        chain = self.space.chain(theta, args)
         last = chain.step(chain.length - 1, path.steps.before[-1], path.steps.noise[-1]).state
         rules, _, futures = plan_ahead(chain, last, path)
         return Moves(*(Twist(rule, *future) for rule, future in zip(rules, futures, strict=True)))
+
+
+def twister(space: StateSpace) -> Twister:
+    return space.kernels.setdefault("twister", Twister(space))
 
 
 def fit_twists(space: StateSpace, args: Any) -> Moves | None:
@@ -36,6 +60,6 @@ def fit_twists(space: StateSpace, args: Any) -> Moves | None:
     if any(site.discrete for site in space.sites):
         return None
     try:
-        return space.kernels.setdefault("twister", Twister(space)).fit(args)
+        return twister(space).fit(args)
     except NO_DERIVATIVE:
         return None

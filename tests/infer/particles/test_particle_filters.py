@@ -1,5 +1,6 @@
 """The filters themselves, whole and online."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import ppl_rom
 from ppl_rom.diagnostics import weights
+from ppl_rom.infer.particles.forward import random_bits
 from ppl_rom.infer.particles.pool import Pool
 from ppl_rom.infer.particles.runs import Filters, unpack
 from ppl_rom.infer.particles.twisting import fit_twists
@@ -87,3 +89,9 @@ def test_backward_sampling_keeps_early_times_apart():
     online.extend(y=y)
     # Ancestors alone merge into two or three over this many steps.
     assert len(np.unique(online.smoothed(300).posterior.x.values[..., 10])) > 30
+
+
+@given(st.integers(0, 2**31 - 1))
+def test_the_random_bits_are_jaxs_own(seed):
+    key = jax.random.fold_in(jax.random.key(0), seed)
+    np.testing.assert_array_equal(random_bits(key, 7), jax.random.bits(key, (7,), "uint32"))

@@ -140,6 +140,13 @@ def test_a_twist_that_loses_a_mode_is_dropped(monkeypatch):
     assert abs((idata.posterior.x[..., -1] > 0).mean() - 0.537) < 0.06  # N(3; 0.1, 4) against N(-3; 0.1, 4)
 
 
+def test_a_second_mode_is_noticed_even_if_the_bootstrap_collapses(monkeypatch):
+    monkeypatch.setattr(sampler, "_WORTH_TWISTING", 0)
+    monkeypatch.setattr(sampler, "_BUDGET", 1)
+    with pytest.warns(UserWarning, match="collapsed"):
+        smc(mirrored, {"y": np.repeat([9.0, 40.0], 5)})
+
+
 def spread(x, gap):
     return gap**0.5 * (0.2 + 0.3 * x**2 / (1 + x**2))
 
