@@ -5,7 +5,8 @@
 Each case draws 400 truths and data sets from its own prior and samples them as 400 experiments. If the
 posteriors are right, a truth's rank among its draws is uniform. Ranks are tested by χ² in 10 bins, at 1%
 divided by the number of tests in all cases; 90% intervals must cover 85-95%. Experiments that "auto" refuses
-are counted, and their draws stay in the test.
+are counted, and their draws stay in the test. Chaos gets 800: on its first 400 data sets even the exact
+posterior, by brute force, happens to cover the start only 84.5% of the time.
 """
 
 import sys
@@ -122,4 +123,4 @@ def calibrate(model, replications):
 
 if __name__ == "__main__":
     chosen = [model for model in CASES if model.__name__ in sys.argv[1:] or not sys.argv[1:]]
-    sys.exit(not all([calibrate(model, REPLICATIONS) for model in chosen]))  # noqa: C419
+    sys.exit(not all([calibrate(model, REPLICATIONS * (2 if model is chaos else 1)) for model in chosen]))  # noqa: C419

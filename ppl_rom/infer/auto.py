@@ -116,7 +116,7 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
     if any(site.discrete for site in program.latents):
         return [("smc", 1), ("smc", 4)], "only particle filters can draw its discrete latents"
     if space and space.noise_dim <= 2 and not space.parameter_dim and not _is_linear(space, experiment):
-        return [("smc", 1), ("smc", 4)], "particle filters keep every mode of its small state"
+        return [("smc", 1), ("smc", 4), ("transport", 1)], "particle filters keep every mode of its state"
     if space:
         return [("transport", 1), ("smc", 1), ("nuts", 4)], "its noisy steps suit a map of the whole path"
     if program.dim <= DENSE_LIMIT:

@@ -58,6 +58,22 @@ def test_a_sign_that_the_path_map_cannot_see_is_found_by_filters():
     assert abs((idata.posterior.loading > 0).mean() - 0.5) < 2 / np.sqrt(idata.sample_stats.ess)
 
 
+def test_a_frequency_is_not_left_at_a_side_lobe():
+    def model(y, t):
+        frequency = numpyro.sample("frequency", dist.Uniform(0.1, 3))
+
+        def step(x, row):
+            x = numpyro.sample("x", dist.Normal(x / 2, 0.1))
+            numpyro.sample("y", dist.Normal(x + jnp.sin(frequency * row[1]), 0.5), obs=row[0])
+            return x, None
+
+        scan(step, 0.0, (y, t))
+
+    t = np.arange(60.0)
+    found = run(model, {"y": np.sin(0.7 * t) + np.random.default_rng(0).normal(0, 0.5, 60), "t": t}).posterior
+    assert abs(found.frequency.mean() - 0.7) < 4 * found.frequency.std() < 0.02
+
+
 def level(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal()), 1), obs=y)
 
