@@ -17,6 +17,7 @@ from ppl_rom.infer.reports import Reporter
 from ppl_rom.infer.series import Batch, Rows, Stepper, arguments_of, read_batch
 from ppl_rom.results.layout import TIME
 
+_LEAST_ESS = 5
 _REPLAYED = 50  # at most this many steps are redone on loading, to check that the model is the same
 
 
@@ -261,6 +262,11 @@ def _accepted(update: Any, where: str) -> tuple[Any, float]:
         raise ValueError(
             f"The data of {where} was refused, since the model gives it a zero or NaN density. Check that it "
             "lies in its distribution's support, and that the inputs and the simulator are finite."
+        )
+    if (ess := float(update.ess)) < _LEAST_ESS:
+        raise ValueError(
+            f"The data of {where} was refused, since it collapses the particles to an ESS of {ess:.1f}. Raise "
+            "particles=, use method='transport', or pass NaN for a reading that is wrong."
         )
     return record, log_evidence
 

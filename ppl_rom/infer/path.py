@@ -74,10 +74,13 @@ def _proposal(dim: int, parameter_dim: int, exact: bool) -> Proposal:
     if not parameter_dim:
         defence = 1e-12 if exact else 0.02
         return Proposal([standard], HeavyTails(dim), np.array([1 - defence, defence]))
-    wide = Gaussian(
-        standard.mean, np.eye(dim, parameter_dim), np.full(parameter_dim, 1 + 2 / parameter_dim**0.5)
-    )
-    return Proposal([standard, wide], HeavyTails(dim), np.array([0.83, 0.15, 0.02]))
+    wider = [
+        Gaussian(
+            standard.mean, np.eye(dim, parameter_dim), np.full(parameter_dim, 1 + extra / parameter_dim**0.5)
+        )
+        for extra in (1.2, 3.5)
+    ]
+    return Proposal([standard, *wider], HeavyTails(dim), np.array([0.69, 0.2, 0.1, 0.01]))
 
 
 class PathMap(NamedTuple):
@@ -102,7 +105,8 @@ class _Paths:
         self.proposal = _proposal(self.dim, space.parameter_dim, exact)
         self.rule_size = space.length * (space.state_dim + space.noise_dim + 2) * (space.noise_dim + 1)
         if space.parameter_dim:
-            self.nodes = nodes_for(space.parameter_dim, 4, _MAP_ELEMENTS // self.rule_size)
+            # A map of order 3 would flatten out in the tails, and put them beyond any proposal's reach.
+            self.nodes = nodes_for(space.parameter_dim, 4, 2, _MAP_ELEMENTS // self.rule_size)
             self._reframe, self._interpolate = jax.jit(self.nodes.reframe), jax.jit(self._map_through_nodes)
         self.outputs = self._outputs  # one object, by which samplers find what they have compiled
         block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7))

@@ -22,6 +22,7 @@ class Update(NamedTuple):
     state: Any  # what the next update needs
     record: Any  # what drawing needs; it is kept for every step
     log_evidence: jax.Array  # of this step's data given all before it; not finite if the step failed
+    ess: Any = jnp.inf  # of the weights, if the filter has any
 
 
 class Filter(NamedTuple):

@@ -52,14 +52,14 @@ class Surface(NamedTuple):
 
 
 class Nodes:
-    """Fixed points in a frame, for polynomials up to `degree`."""
+    """Fixed points in a frame, for polynomials up to `degree` and a map of θ up to `max_order`."""
 
-    def __init__(self, dim: int, degree: int) -> None:
+    def __init__(self, dim: int, degree: int, max_order: int) -> None:
         self.polynomials = Polynomials(dim, degree, _RADIUS)
         half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
         half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
         self.points = _SPREAD * np.vstack([half, -half])
-        self.layer = full_layer(dim, min(max(degree - 1, 1), 3))
+        self.layer = full_layer(dim, min(max(degree - 1, 1), max_order))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
         """The nodes' importance weights, which sum to about the density's integral. Failed ones have 0."""
@@ -120,10 +120,10 @@ class Nodes:
 
 
 @lru_cache(maxsize=16)
-def nodes_for(dim: int, max_degree: int, budget: int = _MAX_POLYNOMIALS) -> Nodes:
+def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_POLYNOMIALS) -> Nodes:
     """The nodes of the highest degree that needs no more than `budget` polynomials."""
     fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= min(budget, _MAX_POLYNOMIALS))
-    return Nodes(dim, max(fitting, default=1))
+    return Nodes(dim, max(fitting, default=1), max_order)
 
 
 def laplace_frame(
