@@ -18,7 +18,7 @@ from ppl_rom.results.layout import EXPERIMENT, TIME
 
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
-_PROBE = 1009  # steps at which a program is compared with its one-step form; no likely size of a parameter
+_PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to be a parameter's size
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class StateSpace:
         """What `chain` takes for one experiment: a pytree of arrays, to be passed through `jit`."""
         return data, *self._constants
 
-    def chain(self, theta: jax.Array, args: Any) -> Chain:
+    def chain(self, theta: Any, args: Any) -> Chain:
         """The chain at the parameters `theta` ``(parameter_dim,)``. Traceable.
 
         A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the

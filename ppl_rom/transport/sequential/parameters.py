@@ -52,7 +52,7 @@ class Surface(NamedTuple):
 
 
 class Nodes:
-    """Fixed points in a frame, for polynomials up to `degree` and a map of θ up to `max_order`."""
+    """Fixed points in a frame, for polynomials up to `degree` and a map up to `max_order`."""
 
     def __init__(self, dim: int, degree: int, max_order: int) -> None:
         self.polynomials = Polynomials(dim, degree, _RADIUS)
