@@ -265,8 +265,8 @@ def _accepted(update: Any, where: str) -> tuple[Any, float]:
         )
     if (ess := float(update.ess)) < _LEAST_ESS:
         raise ValueError(
-            f"The data of {where} was refused, since it collapses the particles to an ESS of {ess:.1f}. Raise "
-            "particles=, use method='transport', or pass NaN for a reading that is wrong."
+            f"The data of {where} was refused, since it collapses the particles to an ESS of {ess:.1f}. "
+            "Raise particles=, use method='transport', or pass NaN for a reading that is wrong."
         )
     return record, log_evidence
 
