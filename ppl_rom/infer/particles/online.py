@@ -23,8 +23,8 @@ class Record(NamedTuple):
 
 
 def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> Filter:
-    if not isinstance(particles, int) or particles < 2:
-        raise ValueError(f"particles= must be a whole number of at least 2; got {particles!r}.")
+    if not isinstance(particles, int) or particles < 16:
+        raise ValueError(f"particles= must be a whole number of at least 16; got {particles!r}.")
     if space.parameter_dim:
         raise ValueError(
             f"The steps use the static parameters {list(space.parameters)}, which a particle filter can't "
@@ -34,7 +34,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
 
     def settle(cloud: forward.Cloud, parents: jax.Array, noise: jax.Array, log_evidence: jax.Array) -> Update:
         record = Record(cloud.states, cloud.weights, parents, noise)
-        return Update(cloud.without_noise(), record, log_evidence)
+        return Update(cloud.without_noise(), record, log_evidence, particles**2 / (cloud.weights**2).sum())
 
     def start(args: Any, key: jax.Array) -> Update:
         cloud, log_evidence = forward.start(forward.first_mover(space, theta, args), particles, key)

@@ -85,10 +85,14 @@ def test_what_online_filters_refuse():
 
 def test_backward_sampling_keeps_early_times_apart():
     y = np.random.default_rng(0).normal(1000, 130, 400).astype(np.float32)
-    online = ppl_rom.Assimilator(local_level.model, method="smc", particles=300)
+    online = ppl_rom.Assimilator(local_level.model, method="smc", particles=1000)
     online.extend(y=y)
-    # Ancestors alone merge into two or three over this many steps.
-    assert len(np.unique(online.smoothed(300).posterior.x.values[..., 10])) > 30
+    # Ancestors alone merge into about ten over this many steps.
+    assert len(np.unique(online.smoothed(1000).posterior.x.values[..., 10])) > 100
+
+    with pytest.raises(ValueError, match="collapses the particles"):
+        online.update(y=np.float32(1000 + 50 * 123))
+    assert online.steps == len(y)
 
 
 @given(st.integers(0, 2**31 - 1))
