@@ -20,10 +20,10 @@ from numpyro.infer import MCMC, NUTS
 
 import ppl_rom
 from ppl_rom.diagnostics.chains import worst_ess
-from ppl_rom.infer.filters import one_blas_thread
 from ppl_rom.models import linear_gaussian, lorenz, stochastic_volatility
 from ppl_rom.program.flat import Program
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.threads import one_blas_thread
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.lag_one import Recursion
 

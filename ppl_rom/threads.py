@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import jax
+import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is found and limited too)
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")

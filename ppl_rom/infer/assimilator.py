@@ -12,10 +12,11 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.infer import checkpoint
-from ppl_rom.infer.filters import METHODS, Runner, one_blas_thread
+from ppl_rom.infer.filters import METHODS, Runner
 from ppl_rom.infer.reports import Reporter
 from ppl_rom.infer.series import Batch, Rows, Stepper, arguments_of, read_batch
 from ppl_rom.results.layout import TIME
+from ppl_rom.threads import one_blas_thread
 
 _LEAST_ESS = 5
 _REPLAYED = 50  # at most this many steps are redone on loading, to check that the model is the same
@@ -173,8 +174,10 @@ class Assimilator:
 
     def _assimilate(self, batch: Batch, single: bool) -> float:
         memory, setup, given = self._memory, self._setup, self._values(batch)
-        repeated = {name: row[0] for name, row in batch.rows.items() if name in memory.constants}
-        for name, value in (batch.constants | repeated).items():
+        repeated = [
+            (name, row) for name, rows in batch.rows.items() if name in memory.constants for row in rows
+        ]
+        for name, value in [*batch.constants.items(), *repeated]:
             if name not in memory.constants and setup is None:
                 memory = replace(memory, constants=memory.constants | {name: checkpoint.frozen(value)})
             elif name not in memory.constants or not checkpoint.same(memory.constants[name], value):

@@ -1,13 +1,12 @@
 """Any `Filter` of a program, compiled once, and the draws of its sites that its records give."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ppl_rom.infer.particles.online import particle_filter
 from ppl_rom.program.sites import refuse_discrete
@@ -50,10 +49,15 @@ def transport_filter(
         raise ValueError(f"sparsity= must have the shape {(size, size)}, and can't be combined with rank=.")
     if rank is not None and space.parameter_dim:
         raise ValueError("rank= can't be used with static parameters, since its subspaces jump as they vary.")
+    theta = np.zeros(space.parameter_dim, space.dtype)
+    if space.carried and not is_linear_gaussian(space.chain, theta, args):
+        raise ValueError(
+            f"{space.carried} ride in the scan's carry unchanged, where a filter can't learn them. Take them "
+            "out of the carry, and let the step use them directly."
+        )
     if order is None:
         wanted = rank is not None or sparsity is not None
         small = 0 < size == space.noise_dim <= _SMALL_STATE
-        theta = np.zeros(space.parameter_dim, space.dtype)
         order = 2 if wanted or (small and not is_linear_gaussian(space.chain, theta, args)) else 1
     if order > 1 and size != space.noise_dim:
         raise ValueError(
@@ -69,18 +73,6 @@ def transport_filter(
 
 # Each takes (space, args, **options).
 METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc": particle_filter}
-
-
-def one_blas_thread() -> Any:
-    """A context for small matrices, on which more threads only wait for each other."""
-    return _controller().limit(limits=1, user_api="blas")
-
-
-@cache
-def _controller() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls; finding libraries takes milliseconds)
-
-    return ThreadpoolController()
 
 
 class Stretch(NamedTuple):

@@ -64,7 +64,7 @@ class Weighed(NamedTuple):
     z: np.ndarray  # (N, dim)
     log_target: np.ndarray
     log_proposal: np.ndarray
-    fit_log_weights: np.ndarray  # of the feasible draws from the fits, as if there were no defence
+    fit_log_weights: np.ndarray  # of the feasible draws from the main fit, as if it were the whole proposal
 
     @property
     def log_weights(self) -> np.ndarray:
@@ -109,12 +109,11 @@ class Proposal(NamedTuple):
         return self._sample(rng, count)[0]
 
     def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> "Weighed":
-        z, wide = self._sample(rng, count)
+        z, chosen = self._sample(rng, count)
         with np.errstate(all="ignore"):  # the defence reaches far
             log_target, parts = target.log_density(z), self._log_parts(z)
             log_target = np.where(np.isfinite(log_target), log_target, -np.inf)
-            fitted = np.logaddexp.reduce(parts[:-1], initial=-np.inf) if self.gaussians else parts[0]
-            own = (log_target - fitted)[np.isfinite(log_target) & ~(wide & bool(self.gaussians))]
+            own = (log_target - parts[0])[np.isfinite(log_target) & (chosen == 0)]
         return Weighed(z, log_target, np.logaddexp.reduce(parts), own)
 
     def _sample(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +124,7 @@ class Proposal(NamedTuple):
                 z[chosen == index] = gaussian(z[chosen == index])
         wide = chosen == len(self.gaussians)
         z[wide] = self.defence.widen(rng, z[wide])
-        return z, wide
+        return z, chosen
 
     def sample_one(self, key: jax.Array) -> jax.Array:
         """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest."""

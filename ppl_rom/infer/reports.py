@@ -10,13 +10,14 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.infer.checkpoint import Memory, as_variable, continued
-from ppl_rom.infer.filters import Runner, Stretch, one_blas_thread
+from ppl_rom.infer.filters import Runner, Stretch
 from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.memory import require_memory
 from ppl_rom.program.sites import Site
 from ppl_rom.results import layout, write
 from ppl_rom.results.labels import Labels, make_labels
 from ppl_rom.results.layout import TIME
+from ppl_rom.threads import one_blas_thread
 
 Arrays = dict[str, np.ndarray]
 

@@ -32,6 +32,7 @@ class StateSpace:
         parameters: coordinate shapes, by site, of the latents before the scan that its steps use.
         initial: of those that only make the first carry.
         noise: of one step's latents. That includes noise that is drawn before the scan and fed to it by rows.
+        carried: the latents that ride in the carry unchanged.
         kernels: what has been compiled for this structure, whatever the data.
     """
 
@@ -64,6 +65,7 @@ class StateSpace:
         self.parameter_dim, self.start_dim, self.noise_dim = map(
             _size, (self.parameters, self.initial, self.noise)
         )
+        self.carried = [name for name, used in opening.needs(_pick("held"))[0].items() if used]
         self.state_dim = opening.shapes["state"].size
         self._first_drawing, drawing_constants = None, []
         if not all(site.normal for site in program.latents if site.name in self.initial):
@@ -252,20 +254,22 @@ class StateSpace:
         self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
         _check_real(dtypes)
         returned: list[Any] = []
+        held: list[Any] = []  # first values of the carry's leaves that steps pass on unchanged
 
         inside = [site for site in self.sites if site.in_scan]
 
-        def run(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
-            return run_sites(
-                lambda: call.step(self._carry(state), jax.tree.unflatten(xs_tree, rows)), noise, inside, key
-            )
+        def run(carry: Any, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
+            return run_sites(lambda: call.step(carry, jax.tree.unflatten(xs_tree, rows)), noise, inside, key)
 
         def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
-            run(state, noise, rows, key)
+            run(self._carry(state), noise, rows, key)
             return noise
 
         def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
-            (carry, stacked), outputs = run(state, noise, rows)
+            given = self._carry(state)
+            (carry, stacked), outputs = run(given, noise, rows)
+            pairs = zip(jax.tree.leaves(given), jax.tree.leaves(carry), leaves, strict=True)
+            held[:] = [first for before, after, first in pairs if before is after]
             returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
             _check_real(returned)
             stacks, self._stacked_tree = jax.tree.flatten(stacked)
@@ -282,6 +286,7 @@ class StateSpace:
             "state": join(leaves, self.dtype),
             "closure": graph.constants,
             "drawing_closure": [],
+            "held": held,
             "xs": xs,
         }
         if not all(site.normal for site in inside if site.kind == "latent"):

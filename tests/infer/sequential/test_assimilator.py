@@ -222,3 +222,18 @@ def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y, reading=dist.Normal):
 def test_programs_that_would_be_followed_wrongly_are_refused(model, message):
     with pytest.raises(ValueError, match=message):
         Assimilator(model).update(y=1.0)
+
+
+def test_a_scale_in_the_carry_and_a_constant_that_varies_are_refused():
+    def carried(y, gain=1.0):
+        def step(carry, y_t):
+            x = numpyro.sample("x", dist.Normal(*carry))
+            numpyro.sample("y", dist.Normal(gain * x, 0.1), obs=y_t)
+            return (x, carry[1]), None
+
+        scan(step, (0.0, numpyro.sample("scale", dist.LogNormal())), y)
+
+    with pytest.raises(ValueError, match=r"\['scale'\] ride in the scan's carry"):
+        Assimilator(carried).extend(y=np.zeros(3))
+    with pytest.raises(ValueError, match="'gain' doesn't match"):
+        Assimilator(carried, {"gain": 1.0}).extend(y=np.zeros(2), gain=np.array([1.0, 2.0]))
