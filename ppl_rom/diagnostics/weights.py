@@ -37,7 +37,7 @@ def variance_diagnostic(log_weights: ArrayLike) -> float:
 
 def log_mean_error(log_weights: ArrayLike) -> float:
     """The standard error of `log_mean_weight` over independent draws: √(1/ESS - 1/N)."""
-    return float(np.sqrt(max(1 / weight_ess(log_weights) - 1 / np.size(log_weights), 0)))
+    return float(np.sqrt(max(float(1 / weight_ess(log_weights)) - 1 / np.size(log_weights), 0)))
 
 
 def pareto_k(log_weights: ArrayLike) -> float:

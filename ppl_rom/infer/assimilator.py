@@ -196,11 +196,8 @@ class Assimilator:
                 record, log_evidence = _accepted(update, f"step {self.steps + t}")
                 state = update.state
                 added.append((row, times[t], record, log_evidence))
-        for kept, new in zip(
-            (memory.rows, memory.times, memory.records, memory.log_evidence),
-            zip(*added, strict=True),
-            strict=True,
-        ):
+        lists: tuple[list[Any], ...] = memory.rows, memory.times, memory.records, memory.log_evidence
+        for kept, new in zip(lists, zip(*added, strict=True), strict=True):
             kept.extend(new)
         self._memory, self._setup = replace(memory, state=state), setup
         return sum(step[3] for step in added)

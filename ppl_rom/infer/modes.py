@@ -54,7 +54,7 @@ class Modes(NamedTuple):
 def find_modes(job: Job, target: Target) -> Modes:
     """Climb from prior draws, then from beyond the known modes' valleys, until starts agree."""
     dense = target.dim <= DENSE_LIMIT
-    starts = run_together(  # a first call compiles side by side
+    starts: Any = run_together(  # a first call compiles side by side
         partial(target.compile_derivative, least_squares=dense),
         partial(_starts_and_sites, job, target, _STARTS if dense else 2),
     )[1]

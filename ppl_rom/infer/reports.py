@@ -37,7 +37,9 @@ class Reporter:
         if history:
             timed = {site.name: site.after_scan and site.shape[:1] == (1,) for site in sites}
             values = {
-                name: (np.concatenate if timed[name] else np.stack)([one.pop(name) for one in each], axis=1)
+                name: np.concatenate(
+                    [one.pop(name) if timed[name] else one.pop(name)[:, None] for one in each], 1
+                )
                 for name in list(values)
             }
             sites = [
@@ -167,7 +169,7 @@ class Reporter:
             posterior={name: value[None] for name, value in values.items()},
             log_likelihood={},
             observations={name: value.values for name, value in observed.items()},
-            stats={layout.LOG_EVIDENCE: np.sum(memory.log_evidence)},
+            stats={layout.LOG_EVIDENCE: np.asarray(np.sum(memory.log_evidence))},
             particles={},
             prior={},
         )

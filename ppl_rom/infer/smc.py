@@ -77,7 +77,8 @@ def _from_prior(job: Job) -> Draws:
     """
     total = job.settings.chains * job.settings.draws
     each = replace(job.settings, chains=1, draws=total, particles=4 * max(job.settings.particles, 1000))
-    own, parts = replace(job, settings=each, advance=lambda _: job.advance(0)), []
+    own = replace(job, settings=each, advance=lambda _: job.advance(0))
+    parts: list[Draws] = []
     for runs in _RUNS:
         while len(parts) < runs:
             mover, weighed, _ = _start(own, Modes([], True))

@@ -115,7 +115,7 @@ def _stats(arrays: Sequence[Arrays], labels: Labels) -> dict[str, xr.Variable]:
 
 def _log_likelihood(records: Sequence[Record], labels: Labels) -> dict[str, xr.Variable]:
     """The observed points of all experiments, end to end, in the order of ``observed_data``."""
-    variables = {}
+    variables: dict[str, xr.Variable] = {}
     for name in records[0].log_likelihood:
         columns = []
         for record in records:
@@ -132,7 +132,7 @@ def _log_likelihood(records: Sequence[Record], labels: Labels) -> dict[str, xr.V
 
 
 def _observed_data(records: Sequence[Record], labels: Labels) -> dict[str, xr.Variable]:
-    variables = {}
+    variables: dict[str, xr.Variable] = {}
     observations = [dict(record.observations) for record in records]
     for name in _names(observations):
         if name in labels.observed:

@@ -83,7 +83,7 @@ class Spectrum(NamedTuple):
         the second makes `bounds` a bound, but it needs a target that is close to the reference.
         """
         values, gradients = target.value_and_grad(x)
-        weights = np.isfinite(values) / max(np.isfinite(values).sum(), 1)
+        weights = np.isfinite(values) / max(int(np.isfinite(values).sum()), 1)
         if under_target:
             weights = normalise(values - standard_normal_log_density(x))
         factor = (gradients + x) * np.sqrt(weights)[:, None]
