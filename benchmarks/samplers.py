@@ -26,8 +26,8 @@ STARTS = ("cold", "process", "warm")
 
 # problem: (ESS wanted, {contender: draws per chain to try first})
 PROBLEMS = {
-    "convection": (100, {"smc": 150, "nuts diagonal 150 6": 110, "nuts diagonal 100 6": 130}),
-    "lynx_hare": (4000, {"transport": 4000, "kernel": 4000, "nuts diagonal": 9000, "nuts dense": 2500}),
+    "convection": (100, {"smc": 175, "nuts diagonal 100 6": 130, "nuts diagonal 150 5": 130}),
+    "lynx_hare": (4000, {"transport": 3700, "kernel": 3700, "nuts diagonal": 7000, "nuts dense": 2500}),
     "banana": (4000, {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000}),
     "banana_density": (
         4000,

@@ -56,10 +56,7 @@ def bridge_evidence(job: Job, target: HostDensity, z: np.ndarray, proposal: Prop
     if not np.isfinite(estimate):
         return evidence_stats(np.nan, np.nan)
     error = float(np.hypot(log_mean_error(above), log_mean_error(below) * np.sqrt(count / ess)))
-    rounding = 4 * np.finfo(job.experiment.program.dtype).eps * (abs(estimate) + target.dim)
-    return evidence_stats(
-        *((estimate, np.hypot(error, rounding)) if error < _USABLE_ERROR else (np.nan, np.nan))
-    )
+    return evidence_stats(estimate, error) if error < _USABLE_ERROR else evidence_stats(np.nan, np.nan)
 
 
 def _place_gaussian(target: Target, z: np.ndarray) -> Gaussian | None:

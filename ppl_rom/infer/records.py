@@ -82,6 +82,13 @@ def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
     sites = draws.sites or (lambda z: experiment.program.evaluate(z, experiment.data))
     posterior, log_likelihood, total = _evaluate(experiment, sites(draws.z), chains)
     stats = {name: np.asarray(value) for name, value in draws.stats.items()}
+    if layout.LOG_EVIDENCE in stats:  # an exact fit has no Monte Carlo error, but it has rounding
+        rounding = (
+            4
+            * np.finfo(experiment.program.dtype).eps
+            * (abs(stats[layout.LOG_EVIDENCE]) + experiment.program.dim)
+        )
+        stats[layout.LOG_EVIDENCE_ERROR] = np.asarray(np.hypot(stats[layout.LOG_EVIDENCE_ERROR], rounding))
     stats |= _by_chain(draws.draw_stats, chains) | {layout.TOTAL_LOG_LIKELIHOOD: total}
     particles: Arrays = {}
     if draws.particles is not None and draws.log_weights is not None:
