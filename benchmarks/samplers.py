@@ -75,7 +75,7 @@ def load(problem):
 def contender(name, model, draws):
     """A function from a seed and experiments to each one's latent draws, {site: (chain, draw, ...)}."""
     import jax
-    from numpyro.infer import MCMC, NUTS, init_to_median
+    from numpyro.infer import MCMC, NUTS, init_to_median, init_to_value
 
     import ppl_rom
 
@@ -100,9 +100,17 @@ def contender(name, model, draws):
         kernel, warmup = ppl_rom.TransportKernel(model), 200
     else:
         mass, warmup, depth = *options[:1], *map(int, options[1:] or (500, 10))
-        kernel = NUTS(
-            model, dense_mass=mass == "dense", max_tree_depth=(depth, 10), init_strategy=init_to_median
-        )
+        start = init_to_median
+        if (
+            model.__name__ == "lynx_hare"
+        ):  # from the prior's median, every other run has a chain in a minor mode
+            start = init_to_value(
+                values={
+                    "theta": jax.numpy.array([0.55, 0.028, 0.8, 0.024]),
+                    "z_init": jax.numpy.array([34.0, 5.9]),
+                }
+            )
+        kernel = NUTS(model, dense_mass=mass == "dense", max_tree_depth=(depth, 10), init_strategy=start)
     mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=CORES, progress_bar=False)
 
     # One compiled function for all data, a chain on each core: MCMC.run alone compiles at each call.

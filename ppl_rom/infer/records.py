@@ -85,7 +85,7 @@ def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
     if layout.LOG_EVIDENCE in stats:  # an exact fit has no Monte Carlo error, but it has rounding
         rounding = (
             4
-            * np.finfo(experiment.program.dtype).eps
+            * max(np.finfo(experiment.program.dtype).eps, 1e-13)
             * (abs(stats[layout.LOG_EVIDENCE]) + experiment.program.dim)
         )
         stats[layout.LOG_EVIDENCE_ERROR] = np.asarray(np.hypot(stats[layout.LOG_EVIDENCE_ERROR], rounding))
