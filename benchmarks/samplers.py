@@ -26,7 +26,7 @@ STARTS = ("cold", "process", "warm")
 
 # problem: (ESS wanted, {contender: draws per chain to try first})
 PROBLEMS = {
-    "convection": (100, {"smc": 175, "nuts diagonal 100 6": 130, "nuts diagonal 150 5": 130}),
+    "convection": (100, {"smc": 175, "nuts diagonal 100 6": 130}),
     "lynx_hare": (4000, {"transport": 3700, "kernel": 3700, "nuts diagonal": 7000, "nuts dense": 2500}),
     "banana": (4000, {"transport": 2700, "kernel": 2700, "nuts diagonal": 20000, "nuts dense": 20000}),
     "banana_density": (
@@ -36,6 +36,12 @@ PROBLEMS = {
     "cox": (4000, {"transport": 3300, "kernel": 3300, "nuts diagonal": 1600}),
     "eight_schools": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 3500, "nuts dense": 3500}),
     "garch": (4000, {"transport": 3500, "kernel": 3500, "nuts diagonal": 5000, "nuts dense": 3000}),
+}
+
+# From its default start NUTS often leaves a chain stuck on these, so it alone starts near the answer.
+NUTS_STARTS = {
+    "lynx_hare": {"theta": [0.55, 0.028, 0.8, 0.024], "z_init": [34.0, 5.9]},
+    "garch": {"mu": 5.0, "alpha0": 1.5, "alpha1": 0.55, "beta1": 0.3},
 }
 
 
@@ -100,16 +106,8 @@ def contender(name, model, draws):
         kernel, warmup = ppl_rom.TransportKernel(model), 200
     else:
         mass, warmup, depth = *options[:1], *map(int, options[1:] or (500, 10))
-        start = init_to_median
-        if (
-            model.__name__ == "lynx_hare"
-        ):  # from the prior's median, every other run has a chain in a minor mode
-            start = init_to_value(
-                values={
-                    "theta": jax.numpy.array([0.55, 0.028, 0.8, 0.024]),
-                    "z_init": jax.numpy.array([34.0, 5.9]),
-                }
-            )
+        values = {site: jax.numpy.array(value) for site, value in NUTS_STARTS.get(model.__name__, {}).items()}
+        start = init_to_value(values=values) if values else init_to_median
         kernel = NUTS(model, dense_mass=mass == "dense", max_tree_depth=(depth, 10), init_strategy=start)
     mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=CORES, progress_bar=False)
 
