@@ -106,3 +106,34 @@ def test_when_no_method_passes_the_error_carries_the_draws():
         run(chaotic, {"y": np.full(3, 0.3)}, draws=50)
     assert raised.value.idata.posterior.start.shape == (4, 50, 3)
     assert raised.value.failed == [0]
+
+
+def squared_drift(y):
+    """Two modes in a parameter, mirrored about zero and not about its prior's centre."""
+    drift = numpyro.sample("drift", dist.Normal(0.3, 2))
+
+    def step(x, y_t):
+        x = numpyro.sample("x", dist.Normal(x / 2 + drift**2, 0.1))
+        numpyro.sample("y", dist.Normal(x, 0.1), obs=y_t[0])
+        return x, None
+
+    scan(step, 5.0, y)
+
+
+def unsigned_walk(y):
+    """Eight modes in the path, under readings so precise that bootstrap filters lose the track."""
+
+    def step(x, y_t):
+        x = numpyro.sample("x", dist.Normal(x, 0.1).to_event(1))
+        numpyro.sample("y", dist.Normal(jnp.abs(x), 0.02).to_event(1), obs=y_t)
+        return x, None
+
+    scan(step, numpyro.sample("x0", dist.Normal(0.5, 5).expand([3]).to_event(1)), y)
+
+
+@pytest.mark.parametrize("model", [squared_drift, unsigned_walk])
+def test_a_path_map_on_one_of_several_modes_is_not_accepted(model, monkeypatch):
+    monkeypatch.setattr(auto, "_ladder", lambda *_: ([("transport", 1)], "only this rung is under test"))
+    y = 5 + 0.05 * np.random.default_rng(0).normal(size=(30, 3))
+    with pytest.raises(ppl_rom.SamplingError, match="found a mode that the map misses"):
+        run(model, {"y": y})
