@@ -24,6 +24,7 @@ from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.transport.laplace import DENSE_LIMIT
 from ppl_rom.transport.sequential.structure import is_linear_gaussian
+from ppl_rom.transport.target import NO_DERIVATIVE
 
 logger = logging.getLogger("ppl_rom")
 
@@ -59,10 +60,7 @@ def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
 
 def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     """The ladder's first method, and for each experiment a sampler that climbs until a rung passes."""
-    spaces = cache(
-        lambda program: _noisy_space(next(item for item in experiments if item.program is program))
-    )
-    ladder, reason = _ladder(experiments[0], spaces(experiments[0].program))
+    ladder, reason = _ladder(experiments[0], _noisy_space(experiments[0]))
     logger.info("Sampling with %r, since %s.", ladder[0][0], reason)
     prepared = cache(lambda method: named_samplers(method, experiments))
 
@@ -72,10 +70,11 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
             if method != "smc" and any(draws.multimodal for draws in failures):
                 break
             with HANDLER_LOCK:
-                sampler, space = prepared(method)[index], spaces(job.experiment.program)
+                sampler = prepared(method)[index]
             draws = _run(sampler, job, effort)
             draws.stats[layout.METHOD] = method
-            if method == "transport" and space and _may_have_modes(space, job) and not draws.doubts:
+            space = _noisy_space(job.experiment) if method == "transport" else None
+            if space and _may_have_modes(space, job) and not draws.doubts:
                 draws.multimodal = finds_other_modes(space, job, draws)
                 draws.doubts += ["particle filters found a mode that the map misses"] * draws.multimodal
             if not draws.doubts:
@@ -90,10 +89,9 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
 
 def _noisy_space(experiment: Experiment) -> StateSpace | None:
     try:
-        space = StateSpace(experiment.program, experiment.data)
+        return experiment.noisy_space()
     except NotMarkovError:
         return None
-    return space if space.noise_dim else None
 
 
 def _may_have_modes(space: StateSpace, job: Job) -> bool:
@@ -104,7 +102,7 @@ def _may_have_modes(space: StateSpace, job: Job) -> bool:
 def _is_linear(space: StateSpace, experiment: Experiment) -> bool:
     if "linear" not in space.kernels:
         space.kernels["linear"] = False
-        with suppress(TypeError, ValueError, NotImplementedError):  # it has no forward-mode derivative
+        with suppress(*NO_DERIVATIVE):
             theta = np.zeros(space.parameter_dim, space.dtype)
             space.kernels["linear"] = is_linear_gaussian(space.chain, theta, space.args(experiment.data))
     return space.kernels["linear"]

@@ -11,7 +11,10 @@ import numpy as np
 
 from ppl_rom.infer.data import Data
 from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
+from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
 from ppl_rom.transport.target import Target
 
@@ -36,6 +39,15 @@ class Experiment:
     @cached_property
     def observations(self) -> dict[str, np.ndarray]:
         return self.crop(self.program.observations(self.data))
+
+    def noisy_space(self) -> StateSpace:
+        """The program as a chain with noisy steps, read once for all experiments; or `NotMarkovError`."""
+        with HANDLER_LOCK:
+            if self.program.state_space is None:
+                self.program.state_space = StateSpace(self.program, self.data)
+        if not self.program.state_space.noise_dim:
+            raise NotMarkovError("its steps draw no noise")
+        return self.program.state_space
 
     def recentred(self) -> "Experiment":
         return replace(self, program=self.program.recentred(self.data))

@@ -38,3 +38,7 @@ class Draws:
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
     multimodal: bool = False  # if so, a local sampler's passing its checks would mean nothing
     sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
+
+    def evaluate(self, experiment: Experiment, z: np.ndarray) -> dict[str, Any]:
+        """What `Program.evaluate` gives, for points in these draws' coordinates."""
+        return self.sites(z) if self.sites else experiment.program.evaluate(z, experiment.data)

@@ -26,7 +26,7 @@ from ppl_rom.transport.sequential import whole_path
 from ppl_rom.transport.sequential.parameters import Frame, Surface, laplace_frame, nodes_for
 from ppl_rom.transport.sequential.structure import is_linear_gaussian
 from ppl_rom.transport.sequential.whole_path import Moves, PathFit, PathFitter
-from ppl_rom.transport.target import Batched, Density, Target
+from ppl_rom.transport.target import NO_DERIVATIVE, Batched, Density, Target
 
 logger = logging.getLogger("ppl_rom")
 
@@ -41,22 +41,16 @@ _POOR = 0.5  # a variance diagnostic at which the map without polynomial terms i
 
 def prepare_paths(experiments: list[Experiment]) -> list[Callable[[Job], PulledBack]] | None:
     """For each experiment, a function that fits its map in any thread. None without the structure."""
-    prepared: dict[int, Callable[[Job], PulledBack]] = {}
     try:
-        for experiment in experiments:
-            if id(experiment.program) not in prepared:
-                prepared[id(experiment.program)] = _prepare(experiment)
+        return [_prepare(experiment) for experiment in experiments]
     except NotMarkovError as reason:
         logger.info("The program is treated as one density, not as a path, since %s.", reason)
         return None
-    return [prepared[id(experiment.program)] for experiment in experiments]
 
 
 def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
     refuse_discrete(experiment.program.latents)
-    space = StateSpace(experiment.program, experiment.data)
-    if not space.noise_dim:
-        raise NotMarkovError("its steps draw no noise")
+    space = experiment.noisy_space()
     if space.uniform_readings:
         raise NotMarkovError(f"its readings {space.uniform_readings} are uniform")
     if space.parameter_dim > MAX_PARAMETERS:
@@ -98,7 +92,7 @@ class _Paths:
         self.space, self.fitter = space, PathFitter(space.chain)
         try:
             exact = is_linear_gaussian(space.chain, np.zeros(space.parameter_dim, space.dtype), args)
-        except (TypeError, ValueError, NotImplementedError) as error:
+        except NO_DERIVATIVE as error:
             raise NotMarkovError(f"JAX can't differentiate its step in forward mode ({error})") from error
         self.bends = whole_path.can_bend(space) and not exact
         self.dim = space.parameter_dim + space.start_dim + space.length * space.noise_dim

@@ -1,6 +1,7 @@
 """From a sampler's coordinates to the sites' values, and the labels that they will be stored under."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -79,7 +80,7 @@ def bytes_per_draw(experiment: Experiment) -> int:
 
 def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
     experiment, chains = job.experiment, job.settings.chains
-    sites = draws.sites or (lambda z: experiment.program.evaluate(z, experiment.data))
+    sites = partial(draws.evaluate, experiment)
     posterior, log_likelihood, total = _evaluate(experiment, sites(draws.z), chains)
     stats = {name: np.asarray(value) for name, value in draws.stats.items()}
     if layout.LOG_EVIDENCE in stats:  # an exact fit has no Monte Carlo error, but it has rounding

@@ -26,7 +26,7 @@ def finds_other_modes(space: StateSpace, job: Job, draws: Draws) -> bool:
     Filters that have lost the track can't be weighed, but they are independent starts for the map's own fit.
     """
     program, data = job.experiment.program, job.experiment.data
-    sites = draws.sites or partial(program.evaluate, data=data)
+    sites = partial(draws.evaluate, job.experiment)
     own = job.experiment.crop(sites(draws.z[:: -(-len(draws.z) // 500)])["values"], leading=1)
     filters = Filters(space, jax.device_put(space.args(data)), job.rng, partial(job.advance, 0))
 

@@ -1,6 +1,7 @@
 """Parameters that all experiments have in common: the experiments are sampled as one program."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,7 +63,7 @@ class Joint:
 
     def part(self, draws: Draws) -> list[Draws]:
         """Each experiment's share of the joint draws. Only their joint evidence is known."""
-        sites = draws.sites or (lambda z: self.experiment.program.evaluate(z, self.experiment.data))
+        sites = partial(draws.evaluate, self.experiment)
         z = sites(draws.z)["values"]["z"].astype(np.float64)
         weighted = None if draws.particles is None else sites(draws.particles)["values"]["z"]
         stats = dict(draws.stats)

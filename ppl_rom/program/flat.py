@@ -55,6 +55,7 @@ class Program:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
         _forget_other_precision(jnp.result_type(float))
         self._recentred: Program | None = None
+        self.state_space: Any = None  # kept here by `Experiment.noisy_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
         self.latents = self.sites_of("latent")
         if not self.latents:

@@ -13,6 +13,8 @@ import numpy as np
 
 from ppl_rom.threads import CORES, thread_map
 
+NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # how JAX says that it lacks one
+
 
 class Batched:
     """``fn(point, args)`` over any number of points, compiled for one block size. Threads may share it."""
@@ -31,7 +33,7 @@ class Batched:
                 block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), jnp.result_type(points))
                 try:
                     self._lowered = self._jitted.lower(block, args)
-                except (TypeError, ValueError, NotImplementedError) as error:
+                except NO_DERIVATIVE as error:
                     self._lowered = error
         return not isinstance(self._lowered, Exception)
 

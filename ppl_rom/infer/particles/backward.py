@@ -19,8 +19,8 @@ from jax.scipy.linalg import cho_solve
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles.forward import Cloud
 from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.transport.target import NO_DERIVATIVE
 
-NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # how JAX says that it lacks one
 LEVELS = 4  # uniform numbers for a path's move: one to choose by, and one for each rival
 
 _MAX_ITERATIONS = 10

@@ -40,27 +40,21 @@ _RESTARTS = 8
 
 def prepare_particles(experiments: list[Experiment]) -> Callable[[Job], Draws] | None:
     """A sampler for any one of `experiments`, in any thread; None if the program lacks the structure."""
-    spaces: dict[int, StateSpace] = {}
     try:
         for experiment in experiments:
-            if id(experiment.program) not in spaces:
-                spaces[id(experiment.program)] = _state_space(experiment)
+            _check_fit(experiment.noisy_space())
     except NotMarkovError as reason:
         logger.info("No particle filter runs on this program, since %s.", reason)
         return None
-    return lambda job: _sample(spaces[id(job.experiment.program)], job)
+    return lambda job: _sample(job.experiment.noisy_space(), job)
 
 
-def _state_space(experiment: Experiment) -> StateSpace:
-    space = StateSpace(experiment.program, experiment.data)
-    if not space.noise_dim:
-        raise NotMarkovError("its steps draw no noise")
+def _check_fit(space: StateSpace) -> None:
     if space.parameter_dim > MAX_PARAMETERS:
         raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
     if (size := max(space.state_dim, space.noise_dim)) > MAX_STATE:
         raise NotMarkovError(f"its state or noise has {size} components, over {MAX_STATE}")
     refuse_discrete(site for site in space.sites if site.name in space.parameters)
-    return space
 
 
 def _sample(space: StateSpace, job: Job) -> Draws:

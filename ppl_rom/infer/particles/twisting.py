@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_rom.infer.particles.backward import NO_DERIVATIVE
 from ppl_rom.infer.particles.forward import Twist
 from ppl_rom.infer.particles.runs import Path
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.sequential.whole_path import Moves, PathFit, PathFitter, Visit, plan_ahead
+from ppl_rom.transport.target import NO_DERIVATIVE
 
 _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 
