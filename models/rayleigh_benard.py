@@ -70,7 +70,16 @@ class Convection:
     def model(self, y: Array = None, noise: Array = 1.0, length: int | None = None) -> None:
         """One experiment. `y` has dims (time, field, sensor_s1, sensor_s2), and `noise` is its sd."""
         bound = np.full(N_MODES, MAX_AMPLITUDE)
-        amplitudes = numpyro.sample("amplitudes", dist.Uniform(-bound, bound).to_event(1))
+        self._program(dist.Uniform(-bound, bound), y, noise, length)
+
+    def learnable_model(self, y: Array = None, noise: Array = 1.0, length: int | None = None) -> None:
+        """`model` with normal amplitudes, whose sds start at the rough prior's and are for `learn_prior`."""
+        rough = np.full(N_MODES, MAX_AMPLITUDE / np.sqrt(3))
+        scales = numpyro.param("amplitude_scales", rough, constraint=dist.constraints.positive)
+        self._program(dist.Normal(0, scales), y, noise, length)
+
+    def _program(self, prior: dist.Distribution, y: Array, noise: Array, length: int | None) -> None:
+        amplitudes = numpyro.sample("amplitudes", prior.to_event(1))
         stray = nu = None
         if self.in_slice:
             stray = numpyro.sample("stray", dist.Normal().expand([SLICE_DIMENSION]).to_event(1))
