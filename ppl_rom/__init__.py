@@ -4,21 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl_rom import plots
     from ppl_rom.infer.assimilator import Assimilator
     from ppl_rom.infer.auto import SamplingError
     from ppl_rom.infer.kernel import TransportKernel
     from ppl_rom.infer.sampling import sample
     from ppl_rom.program.missing import mask_missing
+    from ppl_rom.program.rates import right_hand_side
     from ppl_rom.rom import build_rom, load_rom
+    from ppl_rom.workflows.compare import compare_roms
+    from ppl_rom.workflows.delayed import delayed_acceptance
+    from ppl_rom.workflows.information import uninformed_directions
+    from ppl_rom.workflows.predictive import posterior_predictive
+    from ppl_rom.workflows.prior import learn_prior
+    from ppl_rom.workflows.stability import basis_stability
 
 __all__ = [
     "Assimilator",
     "SamplingError",
     "TransportKernel",
+    "basis_stability",
     "build_rom",
+    "compare_roms",
+    "delayed_acceptance",
+    "learn_prior",
     "load_rom",
     "mask_missing",
+    "plots",
+    "posterior_predictive",
+    "right_hand_side",
     "sample",
+    "uninformed_directions",
 ]
 
 # Loaded on first use, so that importing the package costs nothing.
@@ -26,14 +42,23 @@ _HOMES = {
     "Assimilator": "ppl_rom.infer.assimilator",
     "SamplingError": "ppl_rom.infer.auto",
     "TransportKernel": "ppl_rom.infer.kernel",
+    "basis_stability": "ppl_rom.workflows.stability",
     "build_rom": "ppl_rom.rom",
+    "compare_roms": "ppl_rom.workflows.compare",
+    "delayed_acceptance": "ppl_rom.workflows.delayed",
+    "learn_prior": "ppl_rom.workflows.prior",
     "load_rom": "ppl_rom.rom",
     "mask_missing": "ppl_rom.program.missing",
+    "posterior_predictive": "ppl_rom.workflows.predictive",
+    "right_hand_side": "ppl_rom.program.rates",
     "sample": "ppl_rom.infer.sampling",
+    "uninformed_directions": "ppl_rom.workflows.information",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("ppl_rom.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'ppl_rom' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -34,3 +34,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the outside data in ../shared/data is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two one-thread worker processes. It isn't Dask's default client, so other tests don't use it."""
+    from distributed import Client, LocalCluster
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client

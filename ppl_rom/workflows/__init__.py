@@ -1,0 +1,1 @@
+"""What needs both inference and reduced models."""
