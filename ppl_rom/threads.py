@@ -1,6 +1,7 @@
 """Work on all cores. Compiled code and NumPy release Python's lock, so threads are enough."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -13,7 +14,8 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CORES = os.cpu_count() or 1
+# A batch scheduler or `taskset` may grant fewer cores than the machine has. Only Linux says so.
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 _libraries = cache(ThreadpoolController)  # looking for them is slow
 

@@ -54,21 +54,25 @@ def _extra_in_front(experiment: Experiment, data: Data) -> bool | None:
     """Whether an axis one longer than the scan starts before it, or ends after it. None if unclear."""
     program, steps = experiment.program, experiment.program.steps
     if steps and data.size(layout.TIME) == steps + 1:
-        for site in program.sites_of("observed"):
-            for name in set(site.arguments or data.arrays) & set(data.arrays) if site.in_scan else ():
-                seen, given = (
-                    experiment.observations.get(site.name),
-                    np.atleast_1d(experiment.arguments[name]),
-                )
-                late, early = (
-                    (np.array_equal(seen, part, equal_nan=True) for part in (given[1:], given[:-1]))
-                    if seen is not None
-                    else (False, False)
-                )
-                if late != early:
-                    return late
-    elif steps and any(site.shape[:1] == (steps + 1,) and site.after_scan for site in program.sites):
+        return _first_entry_unobserved(experiment, data)
+    if steps and any(site.shape[:1] == (steps + 1,) and site.after_scan for site in program.sites):
         return observes_after_advancing(program.model, experiment.arguments)
+    return None
+
+
+def _first_entry_unobserved(experiment: Experiment, data: Data) -> bool | None:
+    """Whether the scan observes an argument from its second entry on, or up to its last but one."""
+    pairs = [
+        (experiment.observations[site.name], np.atleast_1d(experiment.arguments[name]))
+        for site in experiment.program.sites_of("observed")
+        if site.in_scan and site.name in experiment.observations
+        for name in site.arguments or data.arrays
+        if name in data.arrays
+    ]
+    for seen, given in pairs:
+        late, early = (np.array_equal(seen, part, equal_nan=True) for part in (given[1:], given[:-1]))
+        if late != early:
+            return late
     return None
 
 
@@ -99,9 +103,8 @@ def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
         )
         particles, _, total = _evaluate(experiment, sites(draws.particles[alive]), 1)
         particles |= {layout.LOG_WEIGHTS: draws.log_weights[None], layout.TOTAL_LOG_LIKELIHOOD: total}
-    return Record(
-        posterior, log_likelihood, experiment.observations, stats, particles, _prior(job, prior_draws)
-    )
+    prior = draw_prior(experiment, job.rng, prior_draws)
+    return Record(posterior, log_likelihood, experiment.observations, stats, particles, prior)
 
 
 def _evaluate(
@@ -120,15 +123,15 @@ def _evaluate(
     return values, pointwise, total.reshape(chains, -1)
 
 
-def _prior(job: Job, count: int) -> Arrays:
+def draw_prior(experiment: Experiment, rng: np.random.Generator, count: int) -> Arrays:
     if not count:
         return {}
-    program, data = job.experiment.program, job.experiment.data
+    program, data = experiment.program, experiment.data
     if program.normal_coordinates.all():  # nothing more to compile
-        values = program.evaluate(job.rng.standard_normal((count, program.dim)), data)["values"]
+        values = program.evaluate(rng.standard_normal((count, program.dim)), data)["values"]
     else:
-        values = program.draw_prior(jax.random.split(jax.random.key(job.rng.integers(2**31)), count), data)
-    return _by_chain(job.experiment.crop(values, leading=1), 1)
+        values = program.draw_prior(jax.random.split(jax.random.key(rng.integers(2**31)), count), data)
+    return _by_chain(experiment.crop(values, leading=1), 1)
 
 
 def _by_chain(arrays: Mapping[str, np.ndarray], chains: int) -> Arrays:

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ppl_rom.infer.auto import METHODS, SamplingError, auto_samplers, named_samplers
+from ppl_rom.infer.auto import METHODS, Sampler, SamplingError, auto_samplers, named_samplers
 from ppl_rom.infer.data import Dims, Record, read_data
 from ppl_rom.infer.experiments import Experiment, read_experiments
 from ppl_rom.infer.job import Job, Settings
-from ppl_rom.infer.records import bytes_per_draw, label_results, make_record
+from ppl_rom.infer.records import bytes_per_draw, draw_prior, label_results, make_record
 from ppl_rom.infer.shared import Joint
 from ppl_rom.memory import require_memory
 from ppl_rom.program.flat import N_STEPS
@@ -25,12 +25,15 @@ from ppl_rom.threads import CORES, one_blas_thread, thread_map
 
 _LEAST_PARTICLES = 256
 
+# What workflows pass as `method`: from the experiments to the method's name and a sampler for each of them.
+Choose = Callable[[list[Experiment]], tuple[str, list[Sampler]]]
+
 
 def sample(
     model: Callable[..., Any],
     data: Record | Sequence[Record] | None = None,
     *,
-    method: str = "auto",
+    method: str | Choose = "auto",
     draws: int = 250,
     chains: int = 4,
     seed: Any = 0,
@@ -74,7 +77,7 @@ def sample(
     Raises:
         SamplingError: if "auto" runs out of methods. A method that was named warns instead.
     """
-    if method not in METHODS:
+    if method not in METHODS and not callable(method):
         raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
     _check_counts(draws=(draws, 1), chains=(chains, 1), warmup=(warmup, 0), prior_draws=(prior_draws, 0))
     particles = max(chains * draws, _LEAST_PARTICLES) if particles is None else particles
@@ -92,7 +95,8 @@ def sample(
     split = [N_STEPS, *(name for name, array in given.arrays.items() if varying & set(array.dims))]
     joint = Joint(experiments, shared, split) if shared else None
     tasks = [joint.experiment] if joint else experiments
-    first, samplers = auto_samplers(tasks) if method == "auto" else (method, named_samplers(method, tasks))
+    choose = auto_samplers if method == "auto" else method
+    first, samplers = choose(tasks) if callable(choose) else (choose, named_samplers(choose, tasks))
 
     stopped = Event()
     bar = tqdm(total=len(tasks), desc=first, disable=not progress, bar_format=_BAR)
@@ -130,6 +134,33 @@ def sample(
     return idata
 
 
+def sample_prior(
+    model: Callable[..., Any],
+    data: Record | Sequence[Record] | None = None,
+    *,
+    draws: int = 1000,
+    seed: Any = 0,
+    dims: Dims | None = None,
+    coords: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Mapping[str, Any]] | None = None,
+    lengths: Sequence[int] | None = None,
+) -> Any:
+    """What `sample` gives with ``prior_draws=draws``, less the posterior: the ``prior`` group and the data."""
+    _check_counts(draws=(draws, 1))
+    streams = _seed_sequence(seed)
+    given = read_data(model, data, dims or {}, coords or {}, lengths)
+    experiments = read_experiments(model, given)
+    labels = label_results(given, experiments, dims or {}, attrs or {})
+    _check_memory(experiments, Settings(0, 0, 0, 0, {}), "prior", draws)
+    records = [
+        write.Record(
+            {}, {}, own.observations, {}, {}, draw_prior(own, np.random.default_rng([*streams, index]), draws)
+        )
+        for index, own in enumerate(experiments)
+    ]
+    return write.to_inference_data(records, labels, {"method": "prior"})
+
+
 _BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
 
 
@@ -163,7 +194,7 @@ def _checked_init(init: Mapping[str, Any], experiment: Experiment) -> dict[str, 
         raise ValueError(f"init= has the shapes {given}, but the latent sites are {shapes}.") from None
 
 
-def _check_memory(experiments: list[Experiment], settings: Settings, method: str, prior_draws: int) -> None:
+def _check_memory(experiments: list[Experiment], settings: Settings, method: Any, prior_draws: int) -> None:
     count = settings.chains * settings.draws + prior_draws + settings.particles * (method == "sis")
     sizes = [count * bytes_per_draw(experiment) for experiment in experiments]
     population = 100 * settings.particles * max(experiment.program.dim for experiment in experiments)
