@@ -8,6 +8,15 @@ import numpy as np
 from ppl_rom.rom.subspace import Subspace
 
 
+def product(left: Any, right: Any) -> Any:
+    """left @ right, in NumPy or in JAX, where an accelerator would otherwise round the factors."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left @ right
+    import jax.numpy as jnp
+
+    return jnp.matmul(left, right, precision="highest")
+
+
 @dataclass(frozen=True)
 class Basis:
     """x ≈ center + z modes, with z = (x - center) encoderᵀ. Works on NumPy and JAX arrays alike."""
@@ -23,11 +32,16 @@ class Basis:
         center = np.zeros(vectors.shape[1]) if geometry.center is None else geometry.center
         return cls(center, geometry.directions(vectors), geometry.functionals(vectors))
 
+    @classmethod
+    def within(cls, axes: np.ndarray) -> "Basis":
+        """For states that are themselves coordinates of a subspace."""
+        return cls(np.zeros(axes.shape[1]), axes, axes)
+
     def encode(self, states: Any) -> Any:
-        return (states - self.center) @ self.encoder.T
+        return product(states - self.center, self.encoder.T)
 
     def decode(self, reduced: Any) -> Any:
-        return reduced @ self.modes + self.center
+        return product(reduced, self.modes) + self.center
 
     def truncate(self, rank: int) -> "Basis":
         return Basis(self.center, self.modes[:rank], self.encoder[:rank])
