@@ -1,0 +1,163 @@
+"""Inner loops that are written once, and run in NumPy beside a CPU or as one program on an accelerator.
+
+A CPU has no transfers to save, and compiling a loop would cost more than running it. So a step is a pure
+function over an array namespace `xp`, and `loop` is Python's for NumPy and `lax.while_loop` for JAX.
+"""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # NumPy's or JAX's
+Kind = TypeVar("Kind", bound=type)
+State = TypeVar("State")
+
+FORCE = "PPL_ROM_FORCE_ACCELERATOR"  # set to 1, it takes the accelerator's path on any device
+
+_BLOCK_WORK = 2**29  # elements computed by one block on an accelerator: a bound on what its gradient stores
+_LARGEST_BLOCK = 1024
+# JAX 0.10's older CPU code generator compiles in half the time. Later versions have only the newer one.
+_QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu" or os.environ.get(FORCE) == "1"
+
+
+def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with its products in full precision, where a GPU would round float32 factors to 10 bits."""
+
+    @wraps(fn)
+    def at_full_precision(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):  # for this thread and this call alone
+            return fn(*args, **kwargs)
+
+    return at_full_precision
+
+
+def jit(fn: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace."""
+    return jax.jit(precise(fn), compiler_options=None if on_accelerator() else _QUICK_ON_CPU, **options)
+
+
+def block_size(on_cpu: int, work: int) -> int:
+    """Points per call, if one computes `work` elements. An accelerator takes as many as its memory allows."""
+    return (
+        int(2 ** (np.log2(np.clip(_BLOCK_WORK / max(work, 1), 1, _LARGEST_BLOCK)) // 1))
+        if on_accelerator()
+        else on_cpu
+    )
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def loop(
+    xp: Any, unfinished: Callable[[State], Any], step: Callable[[State], State], state: State, rng: Any = None
+) -> State:
+    """``while unfinished(state): state = step(state)``. If `step` draws numbers, give their generator."""
+    if xp is np:
+        while unfinished(state):
+            state = step(state)
+        return state
+    if rng is None:
+        return jax.lax.while_loop(unfinished, step, state)
+
+    def with_key(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        rng.key = carry[1]
+        return step(carry[0]), rng.key
+
+    state, rng.key = jax.lax.while_loop(lambda carry: unfinished(carry[0]), with_key, (state, rng.key))
+    return state
+
+
+def repeat(xp: Any, count: Any, step: Callable[[State], State], state: State, rng: Any = None) -> State:
+    """`step`, `count` times over."""
+    return loop(xp, lambda at: at[0] < count, lambda at: (at[0] + 1, step(at[1])), (0, state), rng)[1]
+
+
+def either(condition: Any, first: Callable[[], State], second: Callable[[], State]) -> State:
+    """``first() if condition else second()``. For a traced condition, both are computed."""
+    if not isinstance(condition, jax.Array):
+        return first() if condition else second()
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), first(), second())
+
+
+def put(array: Array, index: Any, value: Array) -> Array:
+    """`array` with `value` at `index`. NumPy's is changed in place."""
+    if isinstance(array, np.ndarray):
+        array[index] = value
+        return array
+    return array.at[index].set(value)
+
+
+def on_rows(chosen: Array, change: Callable[[Array], Array], rows: Array) -> Array:
+    """`rows` ``(N, d)`` with `change` applied to the `chosen` ones. NumPy's are changed in place."""
+    if isinstance(rows, np.ndarray):
+        return put(rows, chosen, change(rows[chosen]))
+    return jnp.where(chosen[:, None], change(rows), rows)
+
+
+def pytree(*leaves: str, static: tuple[str, ...] = ()) -> Callable[[Kind], Kind]:
+    """Let a class pass through `jit` and `loop`, with these attributes alone and without `__init__`."""
+
+    def register(cls: Kind) -> Kind:
+        def flatten(instance: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(instance, n) for n in leaves], tuple(getattr(instance, n) for n in static)
+
+        def unflatten(fixed: tuple[Any, ...], values: Any) -> Any:
+            instance: Any = object.__new__(cls)
+            vars(instance).update(zip((*leaves, *static), (*values, *fixed), strict=True))
+            return instance
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        return cls
+
+    return register
+
+
+@pytree("key")
+class Random:
+    """The methods of NumPy's `Generator` that steps use, for JAX. Each call moves `key` on."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.key: Any = rng.integers(2**32, size=2, dtype=np.uint32)
+
+    def _next(self) -> jax.Array:
+        keys = jax.random.split(jax.random.wrap_key_data(self.key, impl="threefry2x32"))
+        self.key = jax.random.key_data(keys[0])
+        return keys[1]
+
+    def standard_normal(self, size: Any) -> jax.Array:
+        return jax.random.normal(self._next(), _shape(size))
+
+    def random(self, size: Any, dtype: Any = float) -> jax.Array:
+        return jax.random.uniform(self._next(), _shape(size), dtype)
+
+    def uniform(self, low: float, high: float, size: Any) -> jax.Array:
+        return low + (high - low) * self.random(size)
+
+    def standard_exponential(self, size: Any) -> jax.Array:
+        return -jnp.log(jnp.maximum(self.random(size), 2.0**-54))  # never zero, so it can be divided by
+
+    def chisquare(self, degrees: int, size: Any) -> jax.Array:
+        return jnp.square(self.standard_normal((degrees, *_shape(size)))).sum(axis=0)
+
+    def integers(self, high: int, size: Any, dtype: Any = int) -> jax.Array:
+        if high == 2**32:
+            return jax.random.bits(self._next(), _shape(size), dtype)
+        return jax.random.randint(self._next(), _shape(size), 0, high, dtype)
+
+    def choice(self, count: int, size: Any, p: Array) -> jax.Array:
+        return jax.random.choice(self._next(), count, _shape(size), p=p)
+
+
+def _shape(size: Any) -> tuple[int, ...]:
+    return size if isinstance(size, tuple) else (size,)
