@@ -22,6 +22,8 @@ import xarray as xr
 from numpyro.contrib.control_flow import scan
 from scipy.special import gammaln
 
+from ppl_rom import right_hand_side
+
 Array = Any  # from NumPy or JAX: the physics runs on both
 
 N_MODES = 20
@@ -187,14 +189,18 @@ class Convection:
         return modes
 
     def _euler(self, b: Array, tau: Array, nu: Array) -> tuple[Array, Array]:
+        b_rate, tau_rate = right_hand_side(self._rates)((b, tau), nu)
+        return b + self.euler_step * b_rate, tau + self.euler_step * tau_rate
+
+    def _rates(self, fields: tuple[Array, Array], nu: Array) -> tuple[Array, Array]:
+        b, tau = fields
         psi_1, psi_2, _ = self._derivatives(self._invert_laplacian(b))
         b_1, b_2, b_laplacian = self._derivatives(b)
         tau_1, tau_2, tau_laplacian = self._derivatives(tau)
         b_rate = psi_1 * b_2 - psi_2 * b_1
         if self.prandtl:
             b_rate = b_rate + self.prandtl * (b_laplacian + (FIXED_RAYLEIGH if nu is None else nu) * tau_1)
-        tau_rate = psi_1 * tau_2 - psi_2 * tau_1 + tau_laplacian + psi_1
-        return b + self.euler_step * b_rate, tau + self.euler_step * tau_rate
+        return b_rate, psi_1 * tau_2 - psi_2 * tau_1 + tau_laplacian + psi_1
 
     def _derivatives(self, f: Array) -> tuple[Array, Array, Array]:
         """∂₁f, ∂₂f and Δf. Along the last axis a matrix product is faster than a shift."""

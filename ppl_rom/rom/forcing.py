@@ -91,7 +91,7 @@ def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
 
 def _inputs(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
     """Inputs come by name, or in the structure of the scan's xs; a lone one may come bare."""
-    if given is not None and not wanted:
+    if not wanted and given is not None and not (isinstance(given, Mapping) and not given):
         raise ValueError("The program's step takes no inputs: it doesn't depend on the scan's xs.")
     found = {name: _find(name, each, given, alone=len(wanted) == 1) for name, each in wanted.items()}
     if missing := {name: wanted[name].spec.shape for name, value in found.items() if value is None}:

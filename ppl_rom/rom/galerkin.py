@@ -13,7 +13,7 @@ from jax.experimental import checkify
 
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.graph import Graph
-from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.forcing import Forcing, arrange
 from ppl_rom.rom.states import Batch, StateLayout
 
@@ -73,7 +73,10 @@ class FullStep:
 
 @dataclass(frozen=True)
 class GalerkinDynamics:
+    """The exact projection, plus a linear closure z @ operators["closure"] that is zero until refined."""
+
     basis: Basis
+    operators: dict[str, Any]
     full_step: FullStep
     signature: np.ndarray  # (2, n): a made-up state and its successor, by which to know the program again
     signature_forcing: np.ndarray  # the parameters and inputs of that step, flat
@@ -83,12 +86,13 @@ class GalerkinDynamics:
         batch = Batch(tuple(range(len(shape))), shape, {})
         own, shared = arrange(self.full_step.transition, batch, None, params, inputs, jnp)
         states = self.basis.decode(reduced.reshape(prod(shape), -1))
-        return self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
+        after = self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
+        return after + product(reduced, self.operators["closure"])
 
-    def roll_out(self, states: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
         own, shared = arrange(self.full_step.transition, batch, steps, params, inputs, np)
         self.full_step.require_counters_in_range(self.signature[0], own, shared)
-        return self.run(self.basis.encode(states), steps, own, shared)
+        return self.run(reduced, steps, own, shared)
 
     def run(self, starts: np.ndarray, steps: int, own: Forcing, shared: Forcing) -> np.ndarray:
         """Reduced states (B, k) to (B, steps, k). Blocks have a few sizes only, as each is compiled."""
@@ -101,15 +105,18 @@ class GalerkinDynamics:
             for step in range(steps):
                 now = block.at_step((slice(None), step)), shared.at_step(step)
                 with np.errstate(over="ignore", invalid="ignore"):
-                    reduced = self.basis.encode(np.asarray(self.full_step(self.basis.decode(reduced), *now)))
+                    after = np.asarray(self.full_step(self.basis.decode(reduced), *now))
+                    reduced = self.basis.encode(after) + reduced @ self.operators["closure"]
                 path[rows, step] = reduced
         return path
 
     def with_basis(self, basis: Basis) -> "GalerkinDynamics":
-        return replace(self, basis=basis)
+        rank = len(basis.modes)
+        return replace(self, basis=basis, operators={"closure": self.operators["closure"][:rank, :rank]})
 
     def to_dataset(self) -> xr.Dataset:
         return self.full_step.transition.to_dataset().assign(
+            closure=(("mode_before", "mode_after"), self.operators["closure"]),
             fills=("masked_cell", self.full_step.fills),
             signature=(("before_after", "cell"), self.signature),
             signature_forcing=("forcing", self.signature_forcing),
@@ -123,7 +130,15 @@ class GalerkinDynamics:
         signature, forcing = saved["signature"].values, saved["signature_forcing"].values
         if model is not None:
             _require_same_program(full_step, signature, forcing)
-        return cls(basis, full_step, signature, forcing)
+        closure = saved["closure"].values if "closure" in saved else np.zeros(2 * basis.modes.shape[:1])
+        return cls(basis, {"closure": closure}, full_step, signature, forcing)
+
+
+def load_dynamics(
+    saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
+) -> GalerkinDynamics:
+    """Read what the `to_dataset` of any Galerkin model wrote."""
+    return GalerkinDynamics.from_dataset(saved, layout, basis, model)
 
 
 def successor(full_step: FullStep, state: np.ndarray, flat_forcing: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class Projection:
         group = groups[group_name(groups, source)]
         timed = timed_variables(group, time_dim)
         draws = read_draws(groups, source, timed[:1] or None if var_names is None else var_names, time_dim)
-        self._arguments = arguments = read_arguments(groups, draws, inspect.signature(model).parameters)
+        self.arguments = arguments = read_arguments(groups, draws, inspect.signature(model).parameters)
         names = (
             [name for name in timed if name not in arguments.observed] if var_names is None else draws.names
         )
@@ -47,22 +47,27 @@ class Projection:
         }
         arrays = arguments.of_experiment(draws.experiment[example])
         given = Example(arguments.static, arrays, arguments.observed | arguments.split, sites, series)
-        self._reading = read_transition(model, given, use_all=var_names is not None)
-        self.draws = read_draws(groups, source, list(self._reading.transition.states), time_dim)
+        self.reading = read_transition(model, given, use_all=var_names is not None)
+        self.draws = read_draws(groups, source, list(self.reading.transition.states), time_dim)
+        self._of_means = False
+        self._schedules: dict[int, Callable] = {}
 
     def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
         """The dynamics on `basis`, and their roll-out error on the assessed draws."""
         draws, reduced = assessment.draws, assessment.reduced
-        layout, (transition, _, fills) = assessment.subspace.snapshots.layout, self._reading
+        layout, (transition, _, fills) = assessment.subspace.snapshots.layout, self.reading
+        self._of_means = draws is not self.draws
         full_step = FullStep(transition, layout, np.concatenate([fills[name] for name in layout.fields]))
         order = np.argsort(draws.experiment, kind="stable")
         chosen, weights = subsample(order, draws.weights[order], ROLL_OUTS)
-        forcing = self._forcing(chosen, of_means=draws is not self.draws)
+        forcing = self.forcing(chosen)
 
         typical = basis.decode(np.sqrt(np.square(reduced[chosen]).mean(axis=(0, 1))))
         flat = self._typical(forcing)
         signature = np.stack([typical, successor(full_step, typical, flat)])
-        dynamics = GalerkinDynamics(basis, full_step, signature, flat)
+        dynamics = GalerkinDynamics(
+            basis, {"closure": np.zeros(2 * basis.modes.shape[:1])}, full_step, signature, flat
+        )
 
         path = dynamics.run(reduced[chosen, 0], draws.n_times - 1, forcing, Forcing({}, {}))
         # Only the drift inside the basis is sampled. What the basis misses is known for every draw.
@@ -70,17 +75,20 @@ class Projection:
         squared[chosen] += assessment.drift(path, chosen) * weights / draws.weights[chosen]
         return dynamics, assessment.error("rollout_error", squared)
 
-    def _forcing(self, chosen: np.ndarray, of_means: bool) -> Forcing:
-        """Each chosen trajectory's own parameters and inputs, stacked."""
-        transition, offset, _ = self._reading
+    def forcing(self, chosen: np.ndarray) -> Forcing:
+        """Each chosen trajectory's own parameters (B, ...) and inputs (B, T - 1, ...).
+
+        After `finish` on point estimates, the trajectories are those: one for each experiment.
+        """
+        (transition, offset, _), of_means = self.reading, self._of_means
         names = [name for name in transition.specs if name not in transition.concrete + transition.traced]
         names = [name for name in names if transition.inputs or name in transition.required]
-        differ = self._arguments.split & set(transition.concrete)
-        schedules, runs = {}, []
+        differ = self.arguments.split & set(transition.concrete)
+        schedules, runs = self._schedules, []
         for index in chosen:
             experiment = index if of_means else self.draws.experiment[index]
             sites = (mean_sites if of_means else sites_of)(self.draws, index, names)
-            arrays = self._arguments.of_experiment(experiment)
+            arrays = self.arguments.of_experiment(experiment)
             values = {**sites, **{name: arrays[name] for name in transition.traced}}
             if (key := experiment if differ else 0) not in schedules:
                 schedules[key] = jax.jit(replace(transition, stored=arrays).schedule)
@@ -91,7 +99,7 @@ class Projection:
 
     def _typical(self, forcing: Forcing) -> np.ndarray:
         """Parameters and inputs of a usual size, flat. Of what may be data, only the magnitude goes in."""
-        transition = self._reading.transition
+        transition = self.reading.transition
 
         def magnitude(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
             largest = np.abs(np.nan_to_num(values.astype(np.float64))).max(initial=0)
@@ -100,7 +108,7 @@ class Projection:
         parts = [np.empty(0)]
         for name in transition.required:
             values = forcing.params[name]
-            observed = name in self._arguments.observed
+            observed = name in self.arguments.observed
             parts.append(magnitude(values, values.shape[1:]) if observed else values.mean(axis=0))
         parts += [
             magnitude(forcing.inputs[name], each.spec.shape) for name, each in transition.inputs.items()
