@@ -7,12 +7,16 @@ import numpy as np
 
 from ppl_rom.diagnostics.errors import lemma_1_constant, relative_error
 from ppl_rom.rom.dmd import LowRankMap
+from ppl_rom.rom.dynamics import ForcingOf, Predictor
 from ppl_rom.rom.linalg import squared_lengths
 from ppl_rom.rom.linear import powers
 from ppl_rom.rom.snapshots import averaging_matrix
+from ppl_rom.rom.states import Batch
+from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace import Subspace
 
 BATCHES = 20  # of consecutive draws, for the Monte Carlo error within one experiment
+ROLL_OUTS = 64  # trajectories behind a nonlinear model's roll-out error
 
 
 class Assessment:
@@ -58,6 +62,22 @@ class Assessment:
             "variance_in_spread": ("rank", np.maximum(captured - in_means, 0)),
             **self.error("projection_error", self.missed.sum(axis=1)[:, None] + _beyond(squares)),
         }
+
+    def rollout_figures(self, dynamics: Predictor, forcing: ForcingOf) -> dict:
+        """Only the drift inside the basis is sampled. What the basis misses is known for every draw."""
+        draws, order = self.draws, np.argsort(self.draws.experiment, kind="stable")
+        chosen, weights = subsample(order, draws.weights[order], ROLL_OUTS)
+        squared = self.missed.sum(axis=1)
+        if draws.n_times > 1:
+            steps, (params, inputs) = draws.n_times - 1, forcing(chosen)
+            inputs = {name: series[:, :steps] for name, series in inputs.items()}
+            batch = Batch(("trajectory",), chosen.shape, {})
+            with np.errstate(over="ignore", invalid="ignore"):
+                path = dynamics.roll_out(
+                    self.reduced[chosen, 0], batch, steps, params or None, inputs or None
+                )
+            squared[chosen] += self.drift(path, chosen) * weights / draws.weights[chosen]
+        return self.error("rollout_error", squared)
 
     def dmd_figures(self, fit: LowRankMap) -> dict:
         """ROM-2, ROM-2* and ROM-1* side by side, with Lemma 1's bound. The first state counts as exact."""

@@ -1,6 +1,7 @@
 """`build_rom`: from draws to a reduced model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,20 +10,28 @@ import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Draws, open_groups, read_draws
-from ppl_rom.rom.assess import Assessment
-from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.clock import Clock, require_even_steps
-from ppl_rom.rom.cutoff import settle_cutoff
-from ppl_rom.rom.dmd import fit_dmd
+from ppl_rom.rom.folds import step_folds
 from ppl_rom.rom.geometry import measure
-from ppl_rom.rom.linear import LinearDynamics
-from ppl_rom.rom.model import ROM, Dynamics
+from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
+from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.rank import default_rank, highest_candidate
 from ppl_rom.rom.snapshots import Snapshots, mean_trajectories
 from ppl_rom.rom.subspace import Subspace
 from ppl_rom.rom.summary import Summary
+from ppl_rom.rom.trials import Trials
 
-METHODS = ("dmd", "galerkin", "pod")
+METHODS = ("dmd", "galerkin", "opinf", "pod")
+LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
+_BELONGS_TO = {
+    "cutoff": ("dmd",),
+    "params": ("dmd", "opinf"),
+    "inputs": ("dmd", "opinf"),
+    "stable": ("dmd", "opinf"),
+    "refine": ("dmd", "galerkin", "opinf"),
+}
 
 
 def build_rom(
@@ -39,17 +48,24 @@ def build_rom(
     scales: Mapping[str, float] | None = None,
     inner_product: Any = None,
     cutoff: float | None = None,
+    params: str | Sequence[str] = (),
+    inputs: str | Sequence[str] = (),
+    stable: bool | None = None,
+    refine: bool = False,
+    client: Any = None,
 ) -> ROM:
     """Fit a reduced model to weighted trajectories, with every experiment counting equally.
 
     Args:
-        idata: InferenceData, a DataTree or a netCDF path; or a DataArray or Dataset of trajectories, in which
-            the dims "chain", "draw" and "experiment" count trajectories.
+        idata: InferenceData, a DataTree, or a netCDF or Zarr path; or a DataArray or Dataset of trajectories,
+            in which the dims "chain", "draw" and "experiment" count trajectories.
         rank: The number of modes. Above the draws' numerical rank it is cut to that, with a warning.
         energy: Instead of `rank`, the share of the variance to capture. With neither, the rank is the least
-            that misses under 0.1% of the variance about the mean, up to 200.
-        method: "dmd" (the default), "galerkin" (the default with `model`) or "pod" (the basis alone).
-        model: The NumPyro program that was sampled; Galerkin projects the step of its scan.
+            whose held-out error is under 0.1% of the variance, or within 5% of the best rank's.
+        method: "dmd" (the default), "galerkin" (the default with `model`), "opinf" (linear and quadratic
+            operators, learnt from the draws) or "pod" (the basis alone).
+        model: The NumPyro program that was sampled. Galerkin projects the step of its scan, and any method
+            recomputes with it the trajectories that `sample` was told to omit.
         var_names: The variables that make up the state. By default, the one that is the trajectory.
         source: A group's name, or "mean" for each experiment's posterior mean.
         time_dim: The time dimension, if it has another name than "time" and holds no dates.
@@ -58,54 +74,96 @@ def build_rom(
         inner_product: Cell weights such as areas, or a (sparse) mass matrix; or a dict of them by variable.
         cutoff: DMD ignores singular values of the snapshots below this share of the largest. By default it is
             chosen on held-out experiments. Zero gives the paper's closed form.
+        params: For "dmd" and "opinf", the sites or per-experiment arguments that the dynamics depend on.
+        inputs: For "dmd" and "opinf", the variables along time that drive them.
+        stable: For "dmd" and "opinf", whether to constrain roll-outs to stay bounded. By default DMD is
+            free, and "opinf" goes by held-out error.
+        refine: Whether to go on from the closed form by gradients of the roll-out error. The result is kept
+            only if held-out error falls.
+        client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
-    method = _checked_method(method, model, cutoff)
+    method = method or ("dmd" if model is None else "galerkin")
+    params, inputs = ([names] if isinstance(names, str) else list(names) for names in (params, inputs))
+    given = {"cutoff": cutoff, "params": params or None, "inputs": inputs or None, "stable": stable}
+    _check_method(method, model, given | {"refine": refine or None})
     _check_size(rank, energy)
     with open_groups(idata) as groups:
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
-        projection = None
+        make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod
         if method == "galerkin" and model is not None:
             from ppl_rom.rom.projection import Projection  # POD and DMD don't wait for NumPyro to load
 
             projection = Projection(model, *selection)
-        draws = projection.draws if projection else read_draws(*selection)
+            draws, make = projection.draws, partial(Galerkin, projection=projection)
+        else:
+            draws = read_draws(*selection)
+        if method in ("dmd", "opinf"):
+            _check_times(draws, method)
+        if method == "opinf" or params or inputs or stable:
+            from ppl_rom.rom.learning import Learning
+
+            options: dict = {"params": params, "inputs": inputs, "stable": stable, "cutoff": cutoff}
+            learning = Learning(
+                groups, draws, quadratic=method == "opinf", of_means=source == "mean", **options
+            )
+            make = partial(Learnt, learning=learning)
+
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
         clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
-        if method == "dmd":
-            _check_times(draws)
-        if source == "mean":
-            draws = mean_trajectories(draws)
-        snapshots = Snapshots(draws)
-        snapshots.geometry = measure(snapshots, center, scales, inner_product)
-        subspace = Subspace(snapshots)
-        rank = choose_rank(subspace, rank, energy)
-
-        dynamics: Dynamics | None = None
-        fit = fit_dmd(subspace, rank, settle_cutoff(subspace, rank, cutoff)) if method == "dmd" else None
-        axes = fit.basis if fit else np.eye(rank, subspace.size)
-        basis, assessment = Basis.spanning(subspace, axes), Assessment(subspace, axes)
-        figures = assessment.basis_figures() | quality
-        if fit:
-            dynamics = LinearDynamics(basis, snapshots.geometry.functionals(subspace.lift(fit.reader)))
-            figures |= assessment.dmd_figures(fit)
-        if projection:
-            dynamics, rollout = projection.finish(basis, assessment)
-            figures |= rollout
-    summary = Summary(xr.Dataset(figures, attrs={"method": method, "source": source}))
-    return ROM(snapshots.layout, basis, dynamics, clock, summary)
+        draws = mean_trajectories(draws, client) if source == "mean" else draws
+        builder = make(span(draws, center, scales, inner_product, client))
+        fit = builder.fit(_settle_rank(builder, rank, energy), refine)
+        errors, held_out = _calibrate(builder, fit)
+    figures = xr.Dataset(fit.figures | held_out | quality, attrs={"method": method, "source": source})
+    return ROM(builder.subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), errors)
 
 
-def _checked_method(method: str | None, model: Callable | None, cutoff: float | None) -> str:
-    method = method or ("dmd" if model is None else "galerkin")
+def span(
+    draws: Draws,
+    center: bool = False,
+    scales: Mapping[str, float] | None = None,
+    inner_product: Any = None,
+    client: Any = None,
+) -> Subspace:
+    """The draws' subspace, not yet grown, under `build_rom`'s options of the same names."""
+    snapshots = Snapshots(draws, client=client)
+    snapshots.geometry = measure(snapshots, center, scales, inner_product)
+    return Subspace(snapshots)
+
+
+def _settle_rank(builder: Pod, rank: int | None, energy: float | None) -> int:
+    subspace = builder.subspace
+    if rank is None and energy is None and _can_hold_out(subspace):
+        highest = builder.most_rank(highest_candidate(subspace))
+        rank = default_rank(subspace, partial(builder.held_out_share, highest=highest), highest)
+    return choose_rank(subspace, rank, energy)
+
+
+def _calibrate(builder: Pod, fit: Fit) -> tuple[ErrorModel | None, dict]:
+    if not fit.held_out or not _can_hold_out(builder.subspace):
+        return None, {}
+    trials = Trials(builder.subspace, builder.forcing, LONGEST_TRIAL)
+    outcome = trials.run(fit.held_out)
+    figures = {"held_out_error": np.sqrt(trials.error_share(outcome)), "held_out_steps": trials.steps}
+    return ErrorModel.calibrate(trials, outcome), figures
+
+
+def _can_hold_out(subspace: Subspace) -> bool:
+    draws = subspace.snapshots.draws
+    return draws.lengths.max() > 1 and step_folds(draws).max() > 0
+
+
+def _check_method(method: str, model: Callable | None, options: Mapping[str, Any]) -> None:
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}.")
     if method == "galerkin" and model is None:
         raise ValueError("method='galerkin' projects the program's own step: pass the program as model=.")
-    if cutoff is not None and method != "dmd":
-        raise ValueError(f"cutoff belongs to method='dmd', not {method!r}.")
+    for name, methods in _BELONGS_TO.items():
+        if options[name] is not None and method not in methods:
+            raise ValueError(f"{name} belongs to method={' or '.join(map(repr, methods))}, not {method!r}.")
+    cutoff = options["cutoff"]
     if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= cutoff < 1):
         raise ValueError(f"cutoff is relative to the largest singular value, so in [0, 1); not {cutoff!r}.")
-    return method
 
 
 def _check_size(rank: int | None, energy: float | None) -> None:
@@ -119,7 +177,9 @@ def _check_size(rank: int | None, energy: float | None) -> None:
         raise ValueError(f"energy is a share of the variance, so in (0, 1]; not {energy!r}.")
 
 
-def _check_times(draws: Draws) -> None:
+def _check_times(draws: Draws, method: str) -> None:
     if draws.lengths.max() < 2:
-        raise ValueError(f"DMD needs two or more times, and {draws.time_dim!r} has one. Use method='pod'.")
+        raise ValueError(
+            f"method={method!r} needs two or more times, and {draws.time_dim!r} has one. Use method='pod'."
+        )
     require_even_steps(draws.time_dim, draws.clocks)

@@ -13,17 +13,21 @@ from ppl_rom.rom.states import Batch
 ForcingOf = Callable[[np.ndarray], tuple[dict[str, Any], dict[str, Any]]]
 
 
-class Stepper(Protocol):
+class Predictor(Protocol):
     """A map of reduced states. `params` and `inputs` are as users give them, and None if there are none."""
-
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
-        """One step of reduced states (..., k), traceable by JAX."""
 
     def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
         """Reduced states (B, k) to those that follow them, (B, steps, k)."""
 
 
+class Stepper(Predictor, Protocol):
+    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+        """One step of reduced states (..., k), traceable by JAX."""
+
+
 class Dynamics(Stepper, Protocol):
+    """One that takes params or inputs describes them in `transition`, a `program.dynamics.Transition`."""
+
     def with_basis(self, basis: Basis) -> "Dynamics":
         """The same dynamics on the leading modes."""
 

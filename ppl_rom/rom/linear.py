@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.basis import Basis, product
+from ppl_rom.rom.dynamics import Predictor
+from ppl_rom.rom.states import Batch
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,10 @@ class LinearDynamics:
 
     def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
         _refuse(params, inputs)
-        return reduced @ self.matrix.T
+        return product(reduced, self.matrix.T)
 
-    def roll_out(self, states: np.ndarray, batch: Any, steps: int, params: Any, inputs: Any) -> np.ndarray:
-        """(B, n) to (B, steps, k). The first step reads the whole state, not its projection."""
-        _refuse(params, inputs)
-        return powers(self.matrix, (states - self.basis.center) @ self.reader.T, steps)
-
-    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        """Eigenvalues (k,) by falling modulus, and eigenvectors (k, n) of unit norm."""
-        values, vectors = np.linalg.eig(self.matrix)
-        order = np.lexsort((-values.imag, -np.abs(values)))
-        return values[order].astype(complex), vectors[:, order].T.astype(complex) @ self.basis.modes
+    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+        return powers(self.matrix, self.step(reduced, params, inputs), steps)
 
     def with_basis(self, basis: Basis) -> "LinearDynamics":
         """On the leading modes, which is the optimal map of that rank at the same cut-off."""
@@ -43,6 +37,30 @@ class LinearDynamics:
 
     def to_dataset(self) -> xr.Dataset:
         return xr.Dataset({"reader": (("mode", "cell"), self.reader)})
+
+
+@dataclass(frozen=True)
+class FactoredMap:
+    """u = writerᵀ reader on all l coordinates of a subspace, so that refinement moves the basis too."""
+
+    operators: dict[str, Any]  # "reader" and "writer", both (k, l)
+
+    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+        return product(product(reduced, self.operators["reader"].T), self.operators["writer"])
+
+    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+        reader, writer = self.operators["reader"], self.operators["writer"]
+        return powers(reader @ writer.T, reduced @ reader.T, steps) @ writer
+
+
+def follow(
+    predictor: Predictor, basis: Basis, states: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any
+) -> np.ndarray:
+    """Full states (B, n) to the reduced ones that follow, (B, steps, k). DMD reads the whole first state."""
+    if not isinstance(predictor, LinearDynamics):
+        return predictor.roll_out(basis.encode(states), batch, steps, params, inputs)
+    _refuse(params, inputs)
+    return powers(predictor.matrix, (states - basis.center) @ predictor.reader.T, steps)
 
 
 def powers(matrix: np.ndarray, first: np.ndarray, steps: int) -> np.ndarray:
@@ -54,6 +72,16 @@ def powers(matrix: np.ndarray, first: np.ndarray, steps: int) -> np.ndarray:
     return path
 
 
+def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Complex eigenvalues (k,) by falling modulus, and their eigenvectors in rows of unit norm."""
+    values, vectors = np.linalg.eig(matrix)
+    order = np.lexsort((-values.imag, -np.abs(values)))
+    return values[order].astype(complex), vectors[:, order].T.astype(complex)
+
+
 def _refuse(params: Any, inputs: Any) -> None:
     if params is not None or inputs is not None:
-        raise ValueError("A DMD model takes no params or inputs. Build a Galerkin one, with model=.")
+        raise ValueError(
+            "This DMD model takes no params or inputs. Name them when you build it, as in "
+            "build_rom(..., params=['nu']), or build a Galerkin one with model=."
+        )

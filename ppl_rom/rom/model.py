@@ -4,37 +4,25 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from numbers import Integral
-from typing import Any, Protocol
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ppl_rom.files import load_tree, save_tree
 from ppl_rom.memory import require_memory
+from ppl_rom.rom import traced
+from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.linear import LinearDynamics
+from ppl_rom.rom.dynamics import Dynamics
+from ppl_rom.rom.ensembles import pool, refuse_weighted
+from ppl_rom.rom.linear import follow, spectrum
 from ppl_rom.rom.states import NO_BATCH, Batch, State, StateLayout
+from ppl_rom.rom.storage import Parts, load_parts, save_parts
 from ppl_rom.rom.summary import Summary
 
-KIND, FORMAT = "ROM", 1
-
-
-class Dynamics(Protocol):
-    """What each method adds to a basis."""
-
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
-        """One step of reduced states (..., k), traceable by JAX."""
-
-    def roll_out(self, states: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
-        """Full states (B, n) to the reduced states that follow them, (B, steps, k)."""
-
-    def with_basis(self, basis: Basis) -> "Dynamics":
-        """The same dynamics on the leading modes."""
-
-    def to_dataset(self) -> xr.Dataset:
-        """What a file must hold of it."""
+BANDS = ("lower", "center", "upper")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,14 +38,29 @@ class ROM:
     _dynamics: Dynamics | None
     _clock: Clock
     _summary: Summary
+    _errors: ErrorModel | None
 
     @property
     def method(self) -> str:
+        """The `method` that `build_rom` used."""
         return self._summary.data.attrs["method"]
 
     @property
     def rank(self) -> int:
+        """The number of modes."""
         return len(self._basis.modes)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names that `predict` needs in `params`."""
+        transition = getattr(self._dynamics, "transition", None)
+        return tuple(transition.required) if transition else ()
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names that `predict` needs in `inputs`."""
+        transition = getattr(self._dynamics, "transition", None)
+        return tuple(transition.inputs) if transition else ()
 
     @property
     def basis(self) -> State:
@@ -73,16 +76,17 @@ class ROM:
     def eigenvalues(self) -> xr.DataArray:
         """DMD's eigenvalues, complex and per time step, by falling modulus."""
         modes = self._with_modes(NO_BATCH)
-        return xr.DataArray(self._linear().spectrum()[0], modes.coords, modes.dims, "eigenvalues")
+        return xr.DataArray(self._spectrum()[0], modes.coords, modes.dims, "eigenvalues")
 
     @property
     def modes(self) -> State:
         """DMD's modes: the eigenvectors that go with `eigenvalues`, complex and of unit norm."""
-        vectors, modes = self._linear().spectrum()[1], self._with_modes(NO_BATCH)
-        return self._layout.unflatten(vectors, modes)
+        return self._layout.unflatten(self._spectrum()[1] @ self._basis.modes, self._with_modes(NO_BATCH))
 
-    def encode(self, x: Any) -> xr.DataArray | np.ndarray:
-        """Reduced coordinates, (*batch, mode): labelled if `x` is."""
+    def encode(self, x: Any) -> Any:
+        """Reduced coordinates, (*batch, mode): labelled if `x` is. JAX may trace `x`."""
+        if traced.is_traced(x):
+            return self._basis.encode(traced.flatten(self._layout, x))
         states, batch = self._layout.flatten(x)
         batch = self._with_modes(batch)
         reduced = self._basis.encode(states).reshape(batch.shape)
@@ -92,10 +96,14 @@ class ROM:
 
     def decode(self, z: Any) -> State:
         """The states, (*batch, *state), that reduced coordinates (*batch, mode) stand for."""
-        z = z if isinstance(z, xr.DataArray) else xr.DataArray(np.asarray(z))
-        z = z.transpose(..., self._layout.mode_dim, missing_dims="ignore")
-        self._check_reduced(z.shape)
-        return self._expand(z.values, Batch.of(z, z.dims[-1:]))
+        if traced.is_traced(z):
+            raise TypeError("decode labels its result, which JAX can't trace. Use rom.lift(z).")
+        return self._expand(*self._reduced(z))
+
+    def lift(self, z: Any) -> Any:
+        """`decode` as a pure JAX function: a plain array, or a dict of them for several variables."""
+        self._check_reduced(np.shape(z))
+        return traced.unflatten(self._layout, self._basis.decode(traced.as_jax(z)))
 
     def project(self, x: Any) -> State:
         """The nearest states that the basis can express."""
@@ -105,34 +113,87 @@ class ROM:
     def predict(self, x0: Any, steps: int, *, params: Mapping | None = None, inputs: Any = None) -> State:
         """The states 1 to `steps` steps after `x0`, with dims (*batch, time, *state).
 
-        `params` holds, by name, the sites and arguments that a Galerkin model's step depends on: one value,
-        or one for each start. `inputs` holds the scan's known inputs, one for each step.
+        `params` holds, by name, the sites and arguments that the step depends on: one value, or one for each
+        start. `inputs` holds the known inputs, one for each step.
         """
-        if not isinstance(steps, Integral) or steps < 1:
-            raise ValueError(f"steps must be a positive integer, not {steps!r}.")
+        _check_steps(steps)
         dynamics = self._require_dynamics()
         states, batch = self._layout.flatten(x0)
         self._require_memory(len(states) * steps)
-        reduced = dynamics.roll_out(states, batch, steps, params, inputs)
+        reduced = follow(dynamics, self._basis, states, batch, steps, params, inputs)
         return self._expand(reduced, self._clock.ahead(batch, steps))
+
+    def bands(
+        self, x0: Any, steps: int, *, prob: float = 0.9, params: Mapping | None = None, inputs: Any = None
+    ) -> State:
+        """Where the true states lie with probability `prob`, cell by cell: (band, *batch, time, *state).
+
+        `band` is "lower", "center" and "upper". The bands carry the error of the operator and of the
+        truncation, as seen on held-out draws. Draws of the start or of `params`, along the dims "chain",
+        "draw" or "sample", are pooled, which adds their uncertainty. The coordinate `calibrated` is False
+        past the longest held-out roll-out, where the error is extrapolated.
+        """
+        _check_steps(steps)
+        if not (isinstance(prob, Real) and 0 < prob < 1):
+            raise ValueError(f"prob is a probability, so in (0, 1); not {prob!r}.")
+        dynamics, errors = self._require_dynamics(), self._errors
+        if errors is None:
+            raise ValueError(
+                "This ROM has no held-out errors to make bands of: it was truncated, saved in format 1, or "
+                "built from too few snapshots. Build it again at this rank, from two or more trajectories."
+            )
+        refuse_weighted(x0, params)
+        given = [each.values() if isinstance(each, Mapping) else [each] for each in (params, inputs)]
+        starts, batch, groups = pool(*self._layout.flatten(x0), [*given[0], *given[1]])
+        self._require_memory(6 * len(starts) * steps)
+        paths = follow(
+            dynamics, self._basis, starts.reshape(-1, starts.shape[-1]), batch, steps, params, inputs
+        )
+        paths = paths.reshape(*starts.shape[:2], steps, self.rank)
+        with np.errstate(over="ignore", invalid="ignore"):
+            bands = [errors.band(self._basis, *each, prob) for each in zip(starts, paths, strict=True)]
+        ahead = self._clock.ahead(groups, steps)
+        calibrated = (ahead.dims[-1], np.arange(steps) < errors.leads[-1])
+        labels = {**ahead.coords, "band": list(BANDS), "calibrated": calibrated}
+        ahead = Batch(("band", *ahead.dims), (len(BANDS), *ahead.shape), xr.Dataset(coords=labels).coords)
+        return self._layout.unflatten(np.stack(bands, axis=1).reshape(-1, starts.shape[-1]), ahead)
+
+    def roll_out(self, z0: Any, steps: int, *, params: Mapping | None = None, inputs: Any = None) -> Any:
+        """`predict` in reduced coordinates, (*batch, time, mode): labelled if `z0` is."""
+        _check_steps(steps)
+        dynamics = self._require_dynamics()
+        if labelled := isinstance(z0, xr.DataArray):
+            starts, batch = self._reduced(z0)
+        else:
+            starts = np.asarray(z0)
+            self._check_reduced(starts.shape)
+            batch = Batch(tuple(range(starts.ndim - 1)), starts.shape[:-1], {})
+        require_memory(
+            16 * starts.size * steps, f"{steps:,} steps", "Ask for fewer starts or steps at a time."
+        )
+        path = dynamics.roll_out(starts.reshape(-1, self.rank), batch, steps, params, inputs)
+        path = path.reshape(*batch.shape, steps, self.rank)
+        if not labelled:
+            return path
+        batch = self._with_modes(self._clock.ahead(batch, steps))
+        return xr.DataArray(path, batch.coords, batch.dims)
 
     def step(self, z: Any, params: Mapping | None = None, inputs: Any = None) -> Any:
         """One step of reduced states (..., k): a pure JAX function, for `jit`, `vmap` and `grad`."""
-        import jax.numpy as jnp  # POD and DMD need JAX nowhere else
-
-        z = jnp.asarray(z.values if isinstance(z, xr.DataArray) else z)
+        z = traced.as_jax(z)
         self._check_reduced(z.shape)
         return self._require_dynamics().step(z, params, inputs)
 
     def truncate(self, rank: int) -> "ROM":
-        """The ROM on the first `rank` modes, with no new pass over the draws. DMD keeps its cut-off."""
+        """The ROM on the first `rank` modes, with no new pass over the draws. It has no `bands`."""
         if not isinstance(rank, Integral) or not 1 <= rank <= self.rank:
             raise ValueError(f"rank must be an integer from 1 to {self.rank}, not {rank!r}.")
         if rank == self.rank:
             return self
         basis = self._basis.truncate(rank)
         dynamics = self._dynamics and self._dynamics.with_basis(basis)
-        return replace(self, _basis=basis, _dynamics=dynamics, _summary=self._summary.truncate(rank))
+        summary = self._summary.truncate(rank)
+        return replace(self, _basis=basis, _dynamics=dynamics, _summary=summary, _errors=None)
 
     def summary(self) -> Summary:
         """The diagnostics that were computed when the ROM was built."""
@@ -140,24 +201,25 @@ class ROM:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the ROM to a netCDF file, which holds no draws, no observations and no code."""
-        basis = self._basis
-        arrays = {
-            "center": ("cell", basis.center),
-            "modes": (("mode", "cell"), basis.modes),
-            "encoder": (("mode", "cell"), basis.encoder),
-        }
-        groups = {"basis": xr.Dataset(arrays), "summary": self._summary.data}
-        groups["time"] = xr.Dataset({"labels": ("step", self._clock.times)}, attrs={"dim": self._clock.dim})
-        groups |= {f"state/{number}": each for number, each in enumerate(self._layout.to_datasets())}
-        if self._dynamics:
-            groups["dynamics"] = self._dynamics.to_dataset()
-        save_tree(xr.DataTree.from_dict(groups), path, KIND, FORMAT)
+        save_parts(Parts(*vars(self).values()), path)
 
     def __repr__(self) -> str:
-        fields = ", ".join(
-            f"{name}{dict(field.template.sizes)}" for name, field in self._layout.fields.items()
-        )
-        return f"<ROM: {self.method}, rank {self.rank}, of {fields}>"
+        return f"<ROM: {self._describe()}>"
+
+    def _repr_html_(self) -> str:
+        return self._summary.to_html(f"ROM: {self._describe()}", brief=True)
+
+    def _describe(self) -> str:
+        fields = (f"{name}{dict(field.template.sizes)}" for name, field in self._layout.fields.items())
+        needs = ", ".join((*self.parameters, *self.inputs))
+        return f"{self.method}, rank {self.rank}, of {', '.join(fields)}" + f", given {needs}" * bool(needs)
+
+    def _reduced(self, z: Any) -> tuple[np.ndarray, Batch]:
+        """A user's reduced coordinates as (B, k), with the labels of their batch axes."""
+        z = z if isinstance(z, xr.DataArray) else xr.DataArray(np.asarray(z))
+        z = z.transpose(..., self._layout.mode_dim, missing_dims="ignore")
+        self._check_reduced(z.shape)
+        return z.values.reshape(-1, self.rank), Batch.of(z, z.dims[-1:])
 
     def _with_modes(self, batch: Batch) -> Batch:
         return batch.then(self._layout.mode_dim, self.rank, np.arange(self.rank))
@@ -187,26 +249,18 @@ class ROM:
             raise ValueError("method='pod' gives a basis alone. To predict, use method='dmd' or pass model=.")
         return self._dynamics
 
-    def _linear(self) -> LinearDynamics:
-        if not isinstance(self._dynamics, LinearDynamics):
+    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        matrix = getattr(self._dynamics, "matrix", None) if self.method == "dmd" else None
+        if matrix is None:
             raise ValueError(f"Only method='dmd' has eigenvalues and modes; this ROM is {self.method!r}.")
-        return self._dynamics
+        return spectrum(matrix)
 
 
 def load_rom(path: str | os.PathLike, model: Callable | None = None) -> ROM:
-    """Read what `ROM.save` wrote. A Galerkin ROM calls the program's own step, so it needs `model` again."""
-    tree = load_tree(path, KIND, FORMAT)
-    groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
-    layout = StateLayout.from_datasets([groups[f"state/{number}"] for number in range(len(tree["state"]))])
-    arrays = groups["basis"]
-    basis = Basis(arrays["center"].values, arrays["modes"].values, arrays["encoder"].values)
-    clock = Clock(groups["time"].attrs["dim"], groups["time"]["labels"].values)
-    summary = Summary(groups["summary"])
-    dynamics: Dynamics | None = None
-    if summary.data.attrs["method"] == "dmd":
-        dynamics = LinearDynamics(basis, groups["dynamics"]["reader"].values)
-    elif summary.data.attrs["method"] == "galerkin":
-        from ppl_rom.rom.galerkin import GalerkinDynamics  # POD and DMD don't wait for NumPyro to load
+    """Read what `ROM.save` wrote. `model` is for an exact Galerkin projection, which calls the program."""
+    return ROM(*load_parts(path, model))
 
-        dynamics = GalerkinDynamics.from_dataset(groups["dynamics"], layout, basis, model)
-    return ROM(layout, basis, dynamics, clock, summary)
+
+def _check_steps(steps: int) -> None:
+    if not isinstance(steps, Integral) or steps < 1:
+        raise ValueError(f"steps must be a positive integer, not {steps!r}.")

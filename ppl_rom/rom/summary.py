@@ -1,6 +1,7 @@
 """A ROM's diagnostics, and how they print."""
 
 from dataclasses import dataclass
+from html import escape
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ _MEANINGS = {
     "pod_error": "ROM-1*: the best basis of this rank",
     "one_step_error": "ROM-2*: each step from the true state",
     "rollout_error": "the ROM, run from the first state",
+    "held_out_error": "the same, on draws that it hadn't seen",
+    "held_out_steps": "the longest of those roll-outs",
     "rollout_bound": "Lemma 1",
     "spectral_radius": "above 1, long roll-outs grow",
     "operator_norm": "most that one step amplifies",
@@ -18,6 +21,8 @@ _MEANINGS = {
     "directions_kept": "by the pseudo-inverse",
 }
 _RANKS_SHOWN = 10
+_FORMAT: dict = {"float_format": "{:.4g}".format, "na_rep": "", "max_rows": 16}
+_SETTINGS = ("cutoff", "projection")  # still true of a truncated ROM
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +52,12 @@ class Summary:
         return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "mc_error", "meaning"])
 
     @property
+    def notes(self) -> dict[str, str]:
+        """What was decided in words, such as which Galerkin projection is in use."""
+        texts = {name: each for name, each in self.data.items() if each.dtype.kind in "OUT" and not each.dims}
+        return {str(name): str(text.item()) for name, text in texts.items()}
+
+    @property
     def by_rank(self) -> pd.DataFrame:
         return self._along("rank")
 
@@ -58,17 +69,28 @@ class Summary:
         return self.data[[name for name in self.data if dim in self.data[name].dims]].to_dataframe()
 
     def __repr__(self) -> str:
+        notes = "".join(f"\n{name}: {text}" for name, text in self.notes.items())
+        return "\n\n".join([self._title() + notes, *(table.to_string(**_FORMAT) for table in self._tables())])
+
+    def _repr_html_(self) -> str:
+        return self.to_html(self._title())
+
+    def to_html(self, title: str, brief: bool = False) -> str:
+        notes = "".join(f"<br>{escape(name)}: {escape(text)}" for name, text in self.notes.items())
+        tables = self._tables()[: 1 if brief else None]
+        return f"<p><b>{escape(title)}</b>{notes}</p>" + "".join(table.to_html(**_FORMAT) for table in tables)
+
+    def _title(self) -> str:
+        attrs = self.data.attrs
+        return f"{attrs['method']} ROM of rank {self.data.sizes['rank']}, source {attrs['source']!r}"
+
+    def _tables(self) -> list[pd.DataFrame]:
         by_rank = self.by_rank
         shown = np.unique(np.geomspace(1, len(by_rank), _RANKS_SHOWN).round().astype(int))
         columns = [name for name in by_rank if name.startswith("variance") or name == "projection_error"]
-        tables = [self.figures, by_rank.loc[shown, columns], self.by_experiment]
-        texts = [table.to_string(float_format="{:.4g}".format, na_rep="", max_rows=12) for table in tables]
-        attrs = self.data.attrs
-        return "\n\n".join(
-            [f"{attrs['method']} ROM of rank {len(by_rank)}, source {attrs['source']!r}", *texts]
-        )
+        return [self.figures, by_rank.loc[shown, columns], self.by_experiment]
 
     def truncate(self, rank: int) -> "Summary":
         """Without the figures that hold at the full rank only."""
-        stale = [name for name in self.data if not self.data[name].dims and name != "cutoff"]
+        stale = [name for name in self.data if not self.data[name].dims and name not in _SETTINGS]
         return Summary(self.data.drop_vars(stale).isel(rank=slice(rank)))

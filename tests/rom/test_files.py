@@ -74,7 +74,7 @@ def test_other_files_are_refused_by_name(tmp_path):
         "not netCDF": lambda: path.write_text("a,b\n1,2\n"),
         "not written by": lambda: xr.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf"),
         "holds a map": lambda: save_tree(xr.DataTree(), path, "map", 1),
-        "format 2.*Upgrade": lambda: save_tree(xr.DataTree(), path, "ROM", 2),
+        "format 99.*Upgrade": lambda: save_tree(xr.DataTree(), path, "ROM", 99),
     }
     for message, write in writers.items():
         write()

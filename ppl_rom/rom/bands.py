@@ -1,0 +1,165 @@
+"""Error bands, calibrated on held-out roll-outs.
+
+The error of cell c, t steps after a start, is modelled as  profile[c] · sₜ · ε.  sₜ² is a non-negative
+combination, fitted for each lead time, of a constant, the part of the start that the basis misses, the
+prediction's squared size, and that of its weakest modes. |ε| has the quantiles that were seen at that lead.
+"""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+import xarray as xr
+from scipy.optimize import nnls
+
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.linalg import panels, squared_lengths
+from ppl_rom.rom.trials import Outcome, Trials
+
+CELLS = 512  # on which errors are measured
+DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even
+MEMBERS = 512  # least size of the sample that mixes a start's uncertainty with the model's
+LEVELS = np.sin(np.linspace(0, np.pi / 2, 64))  # of the quantiles, closer together in the tail
+_DIMS = {
+    "profile": ("cell",),
+    "cells": ("probe",),
+    "leads": ("lead",),
+    "coefficients": ("lead", "feature"),
+    "quantiles": ("lead", "level"),
+}
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    profile: np.ndarray  # (n,), in the state's units
+    cells: np.ndarray  # (C,), indices
+    leads: np.ndarray  # (G,), rising
+    coefficients: np.ndarray  # (G, 4)
+    quantiles: np.ndarray  # (G, len(LEVELS)), of |ε|
+
+    @classmethod
+    def calibrate(cls, trials: Trials, outcome: Outcome) -> "ErrorModel":
+        subspace, rng = trials.subspace, np.random.default_rng(0)
+        size = subspace.snapshots.shape[1]
+        cells = np.sort(rng.choice(size, min(CELLS, size), replace=False))
+        with np.errstate(over="ignore", invalid="ignore"):
+            finite = np.square(outcome.errors).sum(axis=-1) < 1e20 * subspace.energies.max()
+        errors, reduced = (np.where(finite[..., None], each, 0) for each in (outcome.errors, outcome.reduced))
+        profile = _profile(trials, errors, trials.weights * finite)
+        at_cells = subspace.lift(np.eye(subspace.size), cells)
+
+        def standardised(coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            """At the cells. Only the size of what lies outside the subspace is known."""
+            outside = np.sqrt(subspace.outside[rows, None] / size) * rng.standard_normal(
+                (len(rows), len(cells))
+            )
+            return (coordinates @ at_cells + outside) / profile[cells]
+
+        features = _features(np.square(standardised(outcome.left_out, trials.rows)).mean(axis=1), reduced)
+        coefficients, quantiles = [], []
+        for lead, weights in enumerate(trials.weights.T):
+            gaps, usable = np.abs(standardised(errors[:, lead], trials.later[:, lead])), finite[:, lead]
+            fitted = _fit_variance(features[:, lead], np.square(gaps).mean(axis=1), weights * usable)
+            scores = np.where(usable[:, None], gaps / _root(features[:, lead] @ fitted)[:, None], np.inf)
+            coefficients.append(fitted)
+            quantiles.append(_weighted_quantiles(scores[weights > 0], weights[weights > 0]))
+        profile = subspace.snapshots.geometry.directions(profile)
+        return cls(profile, cells, trials.leads, np.array(coefficients), np.array(quantiles))
+
+    def band(self, basis: Basis, starts: np.ndarray, paths: np.ndarray, prob: float) -> np.ndarray:
+        """(3, steps, n): lower, median and upper, for M equally likely starts (M, n) and their paths."""
+        left_out = (starts - basis.center)[:, self.cells] - basis.encode(starts) @ basis.modes[:, self.cells]
+        features = _features(np.square(left_out / self.profile[self.cells]).mean(axis=1), paths)
+        count, steps, _ = paths.shape
+        members = np.tile(np.arange(count), -(-MEMBERS // count))
+        # Evenly spread draws of ε, the same in every cell, so that the bands are as smooth as the states.
+        spread = np.random.default_rng(0).permutation((2 * np.arange(len(members)) + 1) / len(members) - 1)
+        bands = np.empty((3, steps, len(self.profile)))
+        for step in range(steps):
+            scale, quantiles = self._at(step + 1, features[:, step])
+            if count == 1:
+                half = scale * np.interp(prob, LEVELS, quantiles) * self.profile
+                bands[:, step] = basis.decode(paths[0, step]) + np.outer([-1, 0, 1], half)
+                continue
+            noise = scale[members] * np.sign(spread) * np.interp(np.abs(spread), LEVELS, quantiles)
+            for columns in panels(len(members), len(self.profile)):
+                states = basis.modes[:, columns].T @ paths[:, step].T + basis.center[columns, None]
+                sample = states[:, members] + np.outer(self.profile[columns], noise)
+                bands[1, step, columns] = np.median(states, axis=1)
+                bands[::2, step, columns] = _central(sample, prob)
+        return bands
+
+    def _at(self, lead: int, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """sₜ (M,) and the quantiles of |ε|. Past the last lead, sₜ² goes on growing with t²."""
+        variances, last = features @ self.coefficients.T, self.leads[-1]
+        if lead >= last:
+            half = int(np.searchsorted(self.leads, last / 2, "right")) - 1
+            then, before = (self.leads[half], variances[:, half]) if half >= 0 else (0, 0)
+            growth = np.maximum(variances[:, -1] - before, 0) / (last**2 - then**2)
+            return _root(variances[:, -1] + growth * (lead**2 - last**2)), self.quantiles[-1]
+        below = int(np.searchsorted(self.leads, lead, "right")) - 1
+        share = (lead - self.leads[below]) / (self.leads[below + 1] - self.leads[below])
+        scale = _root(variances[:, below : below + 2] @ [1 - share, share])
+        return scale, self.quantiles[below + round(share)]
+
+    def to_dataset(self) -> xr.Dataset:
+        return xr.Dataset({each.name: (_DIMS[each.name], getattr(self, each.name)) for each in fields(self)})
+
+    @classmethod
+    def from_dataset(cls, saved: xr.Dataset) -> "ErrorModel":
+        return cls(**{name: saved[name].values for name in _DIMS})
+
+
+def _features(left_out: np.ndarray, reduced: np.ndarray) -> np.ndarray:
+    """(B, G, 4), from the starts' squared residuals (B,) and the predictions (B, G, k)."""
+    squares = np.square(reduced)
+    weakest = squares[..., 3 * squares.shape[-1] // 4 :].sum(axis=-1)
+    return np.stack(np.broadcast_arrays(1.0, left_out[:, None], squares.sum(axis=-1), weakest), axis=-1)
+
+
+def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Non-negative c with squares ≈ features c in ratio: a gamma regression, by reweighted least squares."""
+    if not weights @ squares:
+        return np.eye(features.shape[1])[0]
+    means = np.average(features, axis=0, weights=weights)
+    features = features / (means := np.where(means > 0, means, 1))
+    typical = np.average(squares, weights=weights)
+    fitted = np.full(len(means), typical / len(means))
+    for _ in range(8):
+        roots = np.sqrt(weights) / (features @ fitted)
+        fitted = (fitted + nnls(roots[:, None] * features, roots * squares)[0]) / 2
+    return fitted / means
+
+
+def _profile(trials: Trials, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(n,): each working cell's root-mean-square share of an error."""
+    subspace, size = trials.subspace, trials.subspace.snapshots.shape[1]
+    errors, outside = errors.reshape(-1, subspace.size), subspace.outside[trials.later].ravel()
+    shares = weights.ravel() / _root(squared_lengths(errors) + outside) ** 2
+    values, axes = np.linalg.eigh((errors.T * shares) @ errors)
+    values = np.maximum(values, 0)
+    leading = (axes * np.sqrt(values)).T[-DIRECTIONS:]
+    squares = [np.square(subspace.lift(leading, part)).sum(axis=0) for part in panels(len(leading), size)]
+    even = values[:-DIRECTIONS].sum() + shares @ outside + 1e-6 * values.sum()
+    return np.sqrt(np.concatenate(squares) + (even or 1) / size)
+
+
+def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of scores (W, C) with a weight for each row. A blow-up gives the largest finite number."""
+    order = np.argsort(scores, axis=None)
+    cumulative = np.cumsum(weights[order // scores.shape[1]])
+    at = np.searchsorted(cumulative, LEVELS * cumulative[-1]).clip(max=len(order) - 1)
+    return np.minimum(scores.ravel()[order[at]], 1e30)
+
+
+def _central(sample: np.ndarray, prob: float) -> np.ndarray:
+    """(2, cells): the ends of each row's central interval. A member that blew up counts against both."""
+    tail = (1 - prob) / 2
+    if np.isfinite(sample).all():
+        return np.quantile(sample, [tail, 1 - tail], axis=1, method="hazen")
+    lower = np.quantile(np.where(np.isfinite(sample), sample, -np.inf), tail, axis=1, method="lower")
+    upper = np.quantile(np.where(np.isfinite(sample), sample, np.inf), 1 - tail, axis=1, method="higher")
+    return np.stack([lower, upper])
+
+
+def _root(variance: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(variance, 1e-280))

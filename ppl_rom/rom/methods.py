@@ -1,0 +1,180 @@
+"""Each method behind one interface: its model at a rank, and models that haven't seen each fold."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ppl_rom.rom import cutoff as cutoffs
+from ppl_rom.rom.assess import Assessment
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.cutoff import settle_cutoff
+from ppl_rom.rom.dmd import LowRankMap, fit_dmd
+from ppl_rom.rom.dynamics import Dynamics, ForcingOf
+from ppl_rom.rom.folds import held_out_axes
+from ppl_rom.rom.linear import FactoredMap, LinearDynamics
+from ppl_rom.rom.rank import held_out_loss
+from ppl_rom.rom.states import Batch
+from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.trials import Model, Trials
+
+if TYPE_CHECKING:
+    from ppl_rom.rom.learning import Learning
+    from ppl_rom.rom.projection import Projection
+
+HORIZON = 8  # of the roll-outs that choose a rank. On long ones, a chaotic system defeats every rank alike.
+
+
+class Fit(NamedTuple):
+    basis: Basis
+    dynamics: Dynamics | None
+    figures: dict
+    held_out: list[Model]  # one for each fold
+
+
+def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
+    return {}, {}
+
+
+@dataclass
+class Pod:
+    subspace: Subspace
+
+    @property
+    def forcing(self) -> ForcingOf:
+        return unforced
+
+    def most_rank(self, highest: int) -> int:
+        return highest
+
+    def held_out_share(self, rank: int, highest: int) -> float:
+        """The held-out squared error at `rank`, as a share of the squared norm, in a scan up to `highest`."""
+        return self._loss[rank] / self.subspace.total_energy
+
+    def fit(self, rank: int, refine: bool) -> Fit:
+        basis, assessment = self._leading(rank)
+        return Fit(basis, None, assessment.basis_figures(), [])
+
+    def _leading(self, rank: int) -> tuple[Basis, Assessment]:
+        axes = np.eye(rank, self.subspace.size)
+        return Basis.spanning(self.subspace, axes), Assessment(self.subspace, axes)
+
+    def _finished(self, dynamics: Dynamics, assessment: Assessment, refine: bool) -> tuple[Dynamics, dict]:
+        figures: dict = {}
+        if refine:
+            from ppl_rom.rom import refine as refinement
+
+            dynamics, figures = refinement.refine(dynamics, self.forcing, assessment)
+        return dynamics, assessment.basis_figures() | assessment.rollout_figures(
+            dynamics, self.forcing
+        ) | figures
+
+    @cached_property
+    def _loss(self) -> np.ndarray:
+        return held_out_loss(self.subspace)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self.subspace, self.forcing, HORIZON)
+
+
+@dataclass
+class Dmd(Pod):
+    cutoff: float | None
+    _scan_cutoff: float | None = None
+
+    def held_out_share(self, rank: int, highest: int) -> float:
+        if self._scan_cutoff is None:
+            self._scan_cutoff = settle_cutoff(self.subspace, highest, self.cutoff)
+        return self._trials.error_share(self._trials.run(self._held_out(rank, self._scan_cutoff)))
+
+    def fit(self, rank: int, refine: bool) -> Fit:
+        subspace = self.subspace
+        found, figures = fit_dmd(subspace, rank, settle_cutoff(subspace, rank, self.cutoff)), {}
+        if refine:
+            found, figures = self._refined(found)
+        basis, assessment = Basis.spanning(subspace, found.basis), Assessment(subspace, found.basis)
+        dynamics = LinearDynamics(basis, subspace.snapshots.geometry.functionals(subspace.lift(found.reader)))
+        figures = assessment.basis_figures() | assessment.dmd_figures(found) | figures
+        return Fit(basis, dynamics, figures, self._held_out(rank, found.cutoff))
+
+    def _held_out(self, rank: int, cutoff: float) -> list[Model]:
+        maps = getattr(cutoffs, "held_out_maps", lambda s, r, c: [fit_dmd(s, r, c)] * len(held_out_axes(s)))(
+            self.subspace, rank, cutoff
+        )
+        return [(each.basis, LinearDynamics(Basis.within(each.basis), each.reader)) for each in maps]
+
+    def _refined(self, found: LowRankMap) -> tuple[LowRankMap, dict]:
+        from ppl_rom.rom.refine import refine
+
+        start = FactoredMap({"reader": found.reader, "writer": found.basis})
+        better, figures = refine(start, unforced, Assessment(self.subspace, np.eye(self.subspace.size)))
+        columns, mixing = np.linalg.qr(np.asarray(better.operators["writer"], np.float64).T)
+        return replace(found, basis=columns.T, reader=mixing @ better.operators["reader"]), figures
+
+
+@dataclass
+class Learnt(Pod):
+    learning: "Learning"
+
+    @property
+    def forcing(self) -> ForcingOf:
+        return self.learning.forcing
+
+    def most_rank(self, highest: int) -> int:
+        return min(highest, self.learning.most_rank)
+
+    def held_out_share(self, rank: int, highest: int) -> float:
+        models = self.learning.held_out_models(self.subspace, rank, quick=True)
+        return self._trials.error_share(self._trials.run(models))
+
+    def fit(self, rank: int, refine: bool) -> Fit:
+        basis, assessment = self._leading(rank)
+        dynamics, own = self.learning.finish(basis, assessment)
+        dynamics, figures = self._finished(dynamics, assessment, refine)
+        return Fit(basis, dynamics, own | figures, self.learning.held_out_models(self.subspace, rank))
+
+
+@dataclass
+class Galerkin(Pod):
+    projection: "Projection"
+    _widest: tuple[Basis, Dynamics] | None = None
+
+    @property
+    def forcing(self) -> ForcingOf:
+        return self.projection.forcing
+
+    def held_out_share(self, rank: int, highest: int) -> float:
+        if self._widest is None:
+            basis, assessment = self._leading(highest)
+            self._widest = basis, self.projection.finish(basis, assessment)[0]
+        basis, dynamics = self._widest
+        models = self._held_out(rank, dynamics.with_basis(basis.truncate(rank)))
+        return self._trials.error_share(self._trials.run(models))
+
+    def fit(self, rank: int, refine: bool) -> Fit:
+        basis, assessment = self._leading(rank)
+        dynamics, own = self.projection.finish(basis, assessment)
+        dynamics, figures = self._finished(dynamics, assessment, refine)
+        return Fit(basis, dynamics, own | figures, self._held_out(rank, dynamics))
+
+    def _held_out(self, rank: int, dynamics: Dynamics) -> list[Model]:
+        return [(axes[:rank], _Borrowed(dynamics, axes[:rank, :rank])) for axes in self._fold_axes]
+
+    @cached_property
+    def _fold_axes(self) -> list[np.ndarray]:
+        return held_out_axes(self.subspace)
+
+
+@dataclass(frozen=True)
+class _Borrowed:
+    """Galerkin on a fold's basis, without projecting the program again: it takes another basis's changes."""
+
+    dynamics: Dynamics
+    overlap: np.ndarray  # (k, k): the fold's modes in the other basis
+
+    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+        start = reduced @ self.overlap
+        changes = self.dynamics.roll_out(start, batch, steps, params, inputs) - start[:, None]
+        return reduced[:, None] + changes @ self.overlap.T

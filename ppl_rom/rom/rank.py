@@ -1,0 +1,56 @@
+"""The default rank: the least whose held-out error is small enough, or about as small as it gets."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from ppl_rom.rom.folds import fold_factors, held_out_axes
+from ppl_rom.rom.linalg import squared_lengths
+from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank
+from ppl_rom.rom.subspace import Subspace
+
+NEAR_BEST = 1.1  # of squared errors: 5% of the error
+SPACING = 1.5  # between the ranks that are tried first
+
+
+def highest_candidate(subspace: Subspace) -> int:
+    """Some way past the rank that fits the draws themselves, since held-out ones need more."""
+    fitting = choose_rank(subspace, None, None)
+    return min(max(3 * fitting // 2, fitting + 8), subspace.numerical_rank, DEFAULT_MOST)
+
+
+def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], highest: int) -> int:
+    """The least rank up to `highest` that misses `DEFAULT_LOSS` of the variance, or is near the best.
+
+    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm.
+    """
+    error = cache(lambda rank: float(np.nan_to_num(held_out_share(rank), nan=np.inf, posinf=np.inf)))
+    enough = DEFAULT_LOSS * _variance(subspace) / subspace.total_energy
+    ranks = [highest]
+    while ranks[0] > 1:
+        ranks.insert(0, min(ranks[0] - 1, round(ranks[0] / SPACING)))
+    # Errors needn't fall with the rank, so a coarse scan comes first, and bisection only within one gap.
+    tried = next((ranks[: at + 1] for at, rank in enumerate(ranks) if error(rank) <= enough), ranks)
+    best = min(map(error, tried))
+    allowed = enough if best <= enough else NEAR_BEST * best
+    at = next(at for at, rank in enumerate(ranks) if error(rank) <= allowed)
+    low, high = ranks[at - 1] if at else 0, ranks[at]
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if error(middle) <= allowed else (middle, high)
+    return high
+
+
+def held_out_loss(subspace: Subspace) -> np.ndarray:
+    """The energy that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
+    pairs = zip(fold_factors(subspace), held_out_axes(subspace), strict=True)
+    by_mode = sum(squared_lengths(axes @ factor.T) for factor, axes in pairs)
+    return np.cumsum(np.append(by_mode, subspace.outside_energy)[::-1])[::-1]
+
+
+def _variance(subspace: Subspace) -> float:
+    """About the mean, or one mode would do for temperatures in kelvin."""
+    weights = subspace.weights
+    deviations = subspace.coordinates - weights @ subspace.coordinates / weights.sum()
+    return float(weights @ squared_lengths(deviations)) + subspace.outside_energy

@@ -1,0 +1,97 @@
+"""Held-out roll-outs: stretches of the draws, each predicted by a model that was fitted without it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.dynamics import ForcingOf, Predictor
+from ppl_rom.rom.folds import step_folds
+from ppl_rom.rom.linear import follow
+from ppl_rom.rom.states import Batch
+from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.subspace import Subspace
+
+WINDOWS = 128
+LEADS = 12  # at most so many lead times are kept, in geometric steps
+
+Model = tuple[
+    np.ndarray, Predictor
+]  # orthonormal rows of the subspace's coordinates (k, l), and dynamics on them
+
+
+class Outcome(NamedTuple):
+    """For W windows and G lead times. All but `reduced` are in the subspace's coordinates."""
+
+    left_out: np.ndarray  # (W, l): what the basis misses of the start
+    reduced: np.ndarray  # (W, G, k): the prediction
+    errors: np.ndarray  # (W, G, l): not finite after a blow-up
+
+
+class Trials:
+    """Windows of up to `horizon` steps, none leaving its fold. Half start as early as they can."""
+
+    def __init__(self, subspace: Subspace, forcing: ForcingOf, horizon: int) -> None:
+        draws = subspace.snapshots.draws
+        folds, self.subspace = step_folds(draws), subspace
+        room = _steps_within_fold(folds)
+        self.steps = min(horizon, int(room.max()))
+        self.leads = np.unique(np.geomspace(1, self.steps, LEADS).round().astype(int))
+        self.rows, weights = _choose_starts(room, draws.snapshot_weights, draws.experiment)
+        self.weights = weights[:, None] * (self.leads <= room.ravel()[self.rows, None])  # (W, G)
+        self.later = self.rows[:, None] + np.minimum(self.leads, room.ravel()[self.rows, None])
+        self._folds = folds.ravel()[self.rows]
+
+        trajectory, time = np.divmod(self.rows, draws.n_times)
+        distinct, which = np.unique(trajectory, return_inverse=True)
+        params, inputs = forcing(distinct)
+        times = time[:, None] + np.minimum(np.arange(self.steps), room.ravel()[self.rows, None] - 1)
+        self._forcing = (
+            {name: values[which] for name, values in params.items()},
+            {name: values[which[:, None], times] for name, values in inputs.items()},
+        )
+
+    def run(self, models: Sequence[Model]) -> Outcome:
+        """With one model for each fold."""
+        groups = [np.flatnonzero(self._folds == fold) for fold in range(len(models))]
+        with np.errstate(over="ignore", invalid="ignore"):
+            parts = [self._run(*model, own) for model, own in zip(models, groups, strict=True) if len(own)]
+        order = np.argsort(np.concatenate(groups))
+        return Outcome(*(np.concatenate(each)[order] for each in zip(*parts, strict=True)))
+
+    def error_share(self, outcome: Outcome) -> float:
+        """The roll-outs' squared error, as a share of the squared norm of what they predict."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.square(outcome.errors).sum(axis=-1) + self.subspace.outside[self.later]
+            total = np.vdot(self.weights, np.where(self.weights > 0, squares, 0))
+        typical = self.subspace.total_energy / self.subspace.weights.sum()
+        return float(np.nan_to_num(total / self.weights.sum() / typical, nan=np.inf, posinf=np.inf))
+
+    def _run(self, axes: np.ndarray, predictor: Predictor, own: np.ndarray) -> Outcome:
+        starts, truth = (self.subspace.coordinates[rows[own]] for rows in (self.rows, self.later))
+        params, inputs = ({name: each[own] for name, each in part.items()} or None for part in self._forcing)
+        basis, batch = Basis.within(axes), Batch(("window",), (len(own),), {})
+        reduced = follow(predictor, basis, starts, batch, self.steps, params, inputs)[:, self.leads - 1]
+        return Outcome(starts - starts @ axes.T @ axes, reduced, truth - reduced @ axes)
+
+
+def _steps_within_fold(folds: np.ndarray) -> np.ndarray:
+    """(P, T): how many steps can follow each snapshot before its trajectory or its fold ends."""
+    time = np.arange(folds.shape[1])
+    steps = np.full(folds.shape, -1)
+    steps[:, :-1] = np.where(folds[:, 1:] >= 0, folds[:, :-1], -1)  # each step's fold
+    last = np.where(steps != np.roll(steps, -1, axis=1), time, time[-1])
+    return np.where(steps >= 0, np.minimum.accumulate(last[:, ::-1], axis=1)[:, ::-1] - time + 1, 0)
+
+
+def _choose_starts(
+    room: np.ndarray, weights: np.ndarray, experiment: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of the snapshots, and their weights."""
+    earliest = np.diff(room, axis=1, prepend=0) >= 0
+    shares = [weights * (room > 0) * kind for kind in (earliest, ~earliest)]
+    mixed = np.sum([share / share.sum() for share in shares if share.any()], axis=0).ravel()
+    shuffled = np.random.default_rng(0).permutation(room.size)  # a regular stride could hit one time only
+    order = shuffled[np.argsort(experiment[shuffled // room.shape[1]], kind="stable")]
+    return subsample(order, mixed[order], WINDOWS)
