@@ -13,6 +13,7 @@ import xarray as xr
 
 from ppl_rom.infer import checkpoint
 from ppl_rom.infer.filters import METHODS, Runner
+from ppl_rom.infer.monitor import step_diagnostics
 from ppl_rom.infer.reports import Reporter
 from ppl_rom.infer.series import Batch, Rows, Stepper, arguments_of, read_batch
 from ppl_rom.results.layout import TIME
@@ -136,6 +137,16 @@ class Assimilator:
             given, times = self._values(batch), batch.times
         rows = reporter.stepper.checked(given, steps)
         return reporter.forecast(self._memory, rows, times, draws, np.random.default_rng(seed))
+
+    def diagnostics(self, *, seed: int = 0) -> xr.Dataset:
+        """The filter's health at each step, along ``time``.
+
+        ``observed`` says whether the step had a reading, and ``log_marginal_likelihood`` is log p(its data |
+        earlier data). A particle filter adds ``weight_ess``. Maps add ``variance_diagnostic``, ½ Var of the
+        step's log weights: about the KL divergence that the step added, at the centre of any parameters.
+        """
+        reporter = self._reporter(1, seed)
+        return step_diagnostics(reporter.stepper, reporter.runner, self._memory, seed)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write everything but the model to a netCDF file. A failed save leaves whatever was there whole."""

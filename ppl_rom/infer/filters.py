@@ -93,6 +93,7 @@ class Runner:
         self.space, self.start, self.update = space, jax.jit(functions.start), jax.jit(functions.update)
         self._draw, self._back = jax.jit(functions.draw, static_argnums=2), jax.jit(functions.back)
         self._states = jax.jit(functions.states)
+        self.log_weights = jax.jit(functions.log_weights)
         self._between = jax.jit(jax.vmap(self._step_between, (0, 0, 0, 0, None)))
         self._ahead = jax.jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
 

@@ -66,4 +66,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
         which = jax.random.randint(key, cursor.shape, 0, record.parents.shape[1])
         return record.parents[cursor, which], record.noise[cursor, which]
 
-    return Filter(start, update, draw, states, back)
+    def log_weights(before: Record, record: Record, args: Any, key: jax.Array) -> jax.Array:
+        return jnp.log(record.weights)
+
+    return Filter(start, update, draw, states, back, log_weights)

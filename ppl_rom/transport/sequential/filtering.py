@@ -16,6 +16,7 @@ from ppl_rom.transport.sequential.quadratic import choose, zeros_like
 MakeChain = Callable[[jax.Array, Any], Chain]  # (theta, args)
 
 _MAX_REFRAMES = 30
+_CHECK_POINTS = 256
 
 
 class Update(NamedTuple):
@@ -38,6 +39,8 @@ class Filter(NamedTuple):
     states: Callable[[Any, jax.Array, Any], jax.Array]  # (record, theta, cursor) -> (count, state_dim)
     # (record, theta, cursor, key) -> the cursor in the record before, and the noise of the move between them
     back: Callable[[Any, jax.Array, Any, jax.Array], tuple[Any, jax.Array]]
+    # (the record before, record, args, key) -> the log weights by which to judge that step
+    log_weights: Callable[[Any, Any, Any, jax.Array], jax.Array]
 
 
 def lag_one_filter(make_chain: MakeChain, recursion: Recursion) -> Filter:
@@ -61,7 +64,10 @@ def lag_one_filter(make_chain: MakeChain, recursion: Recursion) -> Filter:
         x = jnp.hstack([z, _balanced_noise(key, z, link.factor.shape[1] - recursion.size)])
         return recursion.back(link, x)
 
-    return Filter(start, update, draw, states, back)
+    def log_weights(before: Link, link: Link, args: Any, key: jax.Array) -> jax.Array:
+        return _log_weights(make_chain(jnp.zeros(0), args), recursion, before, link, key)
+
+    return Filter(start, update, draw, states, back, log_weights)
 
 
 class _AtNodes(NamedTuple):
@@ -123,7 +129,13 @@ def lag_one_filter_with_parameters(make_chain: MakeChain, recursion: Recursion, 
         x = jnp.hstack([z, _balanced_noise(key, z, record.values.factor.shape[1] - recursion.size)])
         return jax.vmap(recursion.back)(nodes.at(record, theta)[1], x)
 
-    return Filter(start, update, draw, states, back)
+    def log_weights(before: Surface, record: Surface, args: Any, key: jax.Array) -> jax.Array:
+        theta = record.frame.mean
+        links = (nodes.at(surface, theta[None])[1] for surface in (before, record))
+        earlier, link = (jax.tree.map(lambda leaf: leaf[0], each) for each in links)
+        return _log_weights(make_chain(theta, args), recursion, earlier, link, key)
+
+    return Filter(start, update, draw, states, back, log_weights)
 
 
 def _start(
@@ -138,6 +150,20 @@ def _advance(
 ) -> tuple[Link, jax.Array]:
     chain = make_chain(theta, args)
     return recursion.advance(partial(chain.step, t), chain.noise_dim, belief)
+
+
+def _log_weights(chain: Chain, recursion: Recursion, before: Link, link: Link, key: jax.Array) -> jax.Array:
+    """log(target / map) for a chain's one step, at new reference points and up to a constant."""
+    transition, belief = partial(chain.step, 0), recursion.belief(before)
+    x = jax.random.normal(key, (_CHECK_POINTS, link.factor.shape[1]))
+    if recursion.layer is None:
+        z, noise = recursion.back(link, x)
+        moves = jax.vmap(transition)(recursion.state(belief, z), noise)
+        log_density = moves.log_weight + standard_normal_log_density(jnp.hstack([z, noise]))
+    else:
+        bent, log_det = recursion.bend(link, x)
+        log_density = recursion.log_density(transition, belief, link, bent) + log_det
+    return log_density - standard_normal_log_density(x)
 
 
 def _balanced_noise(key: jax.Array, others: jax.Array, size: int) -> jax.Array:
