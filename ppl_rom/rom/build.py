@@ -134,7 +134,7 @@ def span(
 def _settle_rank(builder: Pod, rank: int | None, energy: float | None) -> int:
     subspace = builder.subspace
     if rank is None and energy is None and _can_hold_out(subspace):
-        highest = builder.most_rank(highest_candidate(subspace))
+        highest = choose_rank(subspace, builder.most_rank(highest_candidate(subspace)), None)
         rank = default_rank(subspace, partial(builder.held_out_share, highest=highest), highest)
     return choose_rank(subspace, rank, energy)
 
