@@ -131,8 +131,15 @@ def _with_labels(group: xr.Dataset, constants: Mapping[Hashable, xr.DataArray]) 
     return group.assign_coords(labels)
 
 
+def in_memory(variable: xr.Variable) -> bool:
+    """Whether reading it costs nothing: it isn't in a file, a Dask graph or a recipe."""
+    return variable._in_memory
+
+
 def _storage_order(variable: xr.DataArray) -> list[Hashable]:
     """The dims from slowest to fastest in memory, so that chunks can be views."""
+    if not in_memory(variable.variable):
+        return list(variable.dims)
     strides = variable.variable.isel(dict.fromkeys(variable.dims, slice(2))).values.strides
     return sorted(variable.dims, key=lambda dim: -abs(strides[variable.dims.index(dim)]))
 

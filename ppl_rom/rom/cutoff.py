@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from ppl_rom.results.read import Draws
-from ppl_rom.rom.dmd import Regression, pair_starts, weighted_pairs
-from ppl_rom.rom.linalg import compress_rows
+from ppl_rom.rom.dmd import LowRankMap, Regression, pair_starts, pairs_of
 from ppl_rom.rom.linear import powers
 from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace import Subspace
 
-FOLDS = 5
 HORIZON, WINDOWS = 4, 256  # each fold is judged on so many roll-outs of so many steps
 PER_DECADE = 4
 CUTOFFS = 10 ** (-np.arange(1, 16 * PER_DECADE + 1) / PER_DECADE)
@@ -22,7 +19,7 @@ def settle_cutoff(subspace: Subspace, rank: int, cutoff: float | None) -> float:
     """The given cut-off or else the best one, with `subspace` grown to hold the directions above it."""
     starts = pair_starts(subspace.snapshots.draws)
     if cutoff is None and len(starts) > 1:
-        return _held_out_cutoff(subspace, starts, rank)
+        return _held_out_cutoff(subspace, rank)
     # a's singular values are below the snapshots', so this resolves every one above the cut-off.
     leading = np.sqrt(subspace.weights[starts, None]) * subspace.coordinates[starts, :rank]
     threshold = max((cutoff or 0) * np.sqrt(np.linalg.norm(leading.T @ leading, 2)), subspace.noise_floor)
@@ -30,44 +27,45 @@ def settle_cutoff(subspace: Subspace, rank: int, cutoff: float | None) -> float:
     return cutoff or 0.0
 
 
-def _held_out_cutoff(subspace: Subspace, starts: np.ndarray, rank: int) -> float:
+def held_out_maps(subspace: Subspace, rank: int, cutoff: float) -> list[LowRankMap]:
+    """For each fold, the map fitted without it: (rank, l), with rows of zeros if its own rank is lower."""
+    pairs = pairs_of(subspace, exact=False)
+    onward = pairs.frame @ subspace.frame[:, : pairs.frame.shape[1]].T  # to the present coordinates
+
+    def padded(rows: np.ndarray) -> np.ndarray:
+        return np.pad(rows @ onward[: rows.shape[1]], [(0, rank - len(rows)), (0, 0)])
+
+    fits = (regression.solve(rank, cutoff, _leading(rank)) for regression in pairs.without_each_fold)
+    return [LowRankMap(padded(fit.basis), padded(fit.reader), cutoff, fit.directions) for fit in fits]
+
+
+def _leading(rank: int) -> int:
+    """The coordinates of b that held-out fits predict, since weaker ones hardly move the error.
+
+    Neighbouring ranks get the same number, and so share their factorisations.
+    """
+    return 20 + 60 * 2 ** max(0, int(np.ceil(np.log2(rank / 30))))
+
+
+def _held_out_cutoff(subspace: Subspace, rank: int) -> float:
     """The cut-off with the least error on held-out data. Of near ties, the largest."""
-    folds = _folds(subspace.snapshots.draws, starts)
-    held_out = [starts[folds == fold] for fold in range(folds.max() + 1)]
 
     def search(most: int) -> tuple[float, bool]:
         subspace.widen(most)
-        return _search(subspace, held_out, rank, most)
+        return _search(subspace, rank, most)
 
     most = max(DIRECTIONS, 2 * rank)
     cutoff, at_edge = search(most)
     return search(3 * most)[0] if at_edge else cutoff
 
 
-def _folds(draws: Draws, starts: np.ndarray) -> np.ndarray:
-    """Each pair's fold: whole experiments; with one, blocks of time; if that is too short, of draws."""
-    trajectory, time = np.divmod(starts, draws.n_times)
-    experiment = draws.experiment[trajectory]
-    long_enough = time.max() + 1 >= FOLDS or np.ptp(trajectory) == 0
-    unit = experiment if np.ptp(experiment) else time if long_enough else trajectory
-    units, number = np.unique(unit, return_inverse=True)
-    return number * min(FOLDS, len(units)) // len(units)
-
-
-def _search(subspace: Subspace, held_out: list[np.ndarray], rank: int, most: int) -> tuple[float, bool]:
+def _search(subspace: Subspace, rank: int, most: int) -> tuple[float, bool]:
     """The best cut-off that keeps at most `most` directions, and whether more might do better."""
-    leading = slice(2 * rank + 20)  # of b: what is weaker hardly moves the error
-    parts = [
-        compress_rows(a, b[:, leading]) for a, b in (weighted_pairs(subspace, each) for each in held_out)
-    ]
-
-    def regression_on(chosen: list[list[np.ndarray]]) -> Regression:
-        a, b = (np.vstack(side) for side in zip(*chosen, strict=True))
-        return Regression(a, b, subspace.noise_floor)
-
+    pairs = pairs_of(subspace)
     trials = [
-        _Trial(regression_on(parts[:fold] + parts[fold + 1 :]), subspace, each, leading)
-        for fold, each in enumerate(held_out)
+        _Trial(regression, subspace, held_out, _leading(rank))
+        for regression, held_out in zip(pairs.without_each_fold, pairs.starts, strict=True)
+        if len(held_out)
     ]
     spectrum = subspace.singular_values / subspace.singular_values[0]
     best = 0
@@ -88,13 +86,13 @@ class _Trial:
     """One fold: a regression on the other folds, and short roll-outs to judge it on."""
 
     def __init__(
-        self, regression: Regression, subspace: Subspace, held_out: np.ndarray, leading: slice
+        self, regression: Regression, subspace: Subspace, held_out: np.ndarray, leading: int
     ) -> None:
         shuffled = np.random.default_rng(0).permutation(held_out)  # a regular stride could hit one time only
         starts, weights = subsample(shuffled, subspace.weights[shuffled], WINDOWS)
         steps = starts + np.arange(HORIZON)[:, None]
         inside = np.logical_and.accumulate(np.isin(steps, held_out))
-        truth = subspace.coordinates[np.where(inside, steps + 1, 0), leading]
+        truth = subspace.coordinates[np.where(inside, steps + 1, 0), :leading]
         self._regression, self._leading = regression, leading
         self._starts, self._truth = subspace.coordinates[starts], truth
         self._weights = inside * weights
@@ -103,8 +101,8 @@ class _Trial:
     def error(self, rank: int, cutoff: float) -> float:
         count = self._regression.directions(cutoff)
         if count not in self._errors:
-            fit = self._regression.solve(rank, cutoff)
-            path = powers(fit.reader[:, self._leading] @ fit.basis.T, self._starts @ fit.reader.T, HORIZON)
+            fit = self._regression.solve(rank, cutoff, self._leading)
+            path = powers(fit.reader[:, : self._leading] @ fit.basis.T, self._starts @ fit.reader.T, HORIZON)
             gaps = self._truth - path.swapaxes(0, 1) @ fit.basis
             self._errors[count] = float(np.vdot(self._weights, np.vecdot(gaps, gaps)))
         return self._errors[count]

@@ -29,13 +29,6 @@ class Geometry:
     def is_identity(self) -> bool:
         return self.center is None and self.stretch is None and self.coupling is None
 
-    def to_working(self, states: np.ndarray) -> None:
-        """Convert states (B, n) in place."""
-        if self.center is not None:
-            states -= self.center
-        if self.stretch is not None:
-            states *= self.stretch
-
     def dual(self, vectors: np.ndarray) -> np.ndarray:
         """Rows d such that d · w = ⟨vector, w⟩."""
         return vectors if self.coupling is None else vectors @ self.coupling
@@ -67,7 +60,7 @@ def measure(
     mass = _mass_matrix(layout, inner_product)
     weights = snapshots.weights / snapshots.weights.sum()
     unscaled = len(scales) < len(layout.fields) > 1
-    mean = snapshots.combine(sparse.csc_array(weights[None]))[0] if center or unscaled else None
+    mean = snapshots.mix(weights[:, None])[0] if center or unscaled else None
     origin = mean if center else None
     if mass is None and not scales and len(layout.fields) == 1:
         return Geometry(origin)
@@ -75,9 +68,7 @@ def measure(
     root = np.ones(layout.size) if mass is None else np.sqrt(mass.diagonal())
     stretch = root.copy()
     if unscaled and mean is not None:
-        squares = sum(weights[rows] @ (x - mean) ** 2 for rows, x in snapshots)
-        snapshots.require_finite(np.asarray(squares))
-        scales = _spreads(layout, np.asarray(squares), mean, root, snapshots.precision) | scales
+        scales = _spreads(layout, snapshots.variances(mean), mean, root, snapshots.precision) | scales
     for name, scale in scales.items():
         stretch[layout.fields[name].columns] /= scale
     if mass is None or mass.count_nonzero() == layout.size:

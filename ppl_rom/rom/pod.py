@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ppl_rom.rom.linalg import squared_lengths
+from ppl_rom.rom.linalg import row_blocks, squared_lengths
 from ppl_rom.rom.subspace import Subspace
 
 DEFAULT_LOSS, DEFAULT_MOST = 1e-3, 200
@@ -33,18 +33,25 @@ def choose_rank(subspace: Subspace, rank: int | None, energy: float | None) -> i
     elif rank is None and energy is None and _default_rank(subspace) > DEFAULT_MOST:
         warnings.warn(
             f"The spectrum falls slowly: {DEFAULT_MOST} modes miss more than {DEFAULT_LOSS:.1%} of the "
-            "variance. The ROM keeps that many; choose with rank= or energy=.",
+            "variance. The ROM keeps at most that many; choose with rank= or energy=.",
             stacklevel=3,
         )
     return min(wanted(subspace), available)
 
 
+def variance_about_mean(subspace: Subspace) -> float:
+    """The snapshots' weighted squared distance from their mean."""
+    weights, coordinates = subspace.weights, subspace.coordinates
+    mean = weights @ coordinates / weights.sum()
+    inside = sum(
+        weights[rows] @ squared_lengths(coordinates[rows] - mean) for rows in row_blocks(len(weights))
+    )
+    return float(inside) + subspace.outside_energy
+
+
 def _default_rank(subspace: Subspace) -> int:
     """Judged against the variance about the mean, or one mode would do for temperatures in kelvin."""
-    weights = subspace.weights
-    deviations = subspace.coordinates - weights @ subspace.coordinates / weights.sum()
-    variance = weights @ squared_lengths(deviations) + subspace.outside_energy
-    return _rank_losing(subspace, DEFAULT_LOSS * variance)
+    return _rank_losing(subspace, DEFAULT_LOSS * variance_about_mean(subspace))
 
 
 def _rank_losing(subspace: Subspace, allowed: float) -> int:

@@ -1,38 +1,43 @@
-"""The draws as a re-iterable stream of chunks: a matrix of snapshots, one a row, that is never held whole."""
+"""The draws as a matrix of snapshots, one a row, that is read a tile at a time and never held whole."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
-from itertools import product
-from math import prod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import sparse
 
 from ppl_rom.results import layout as results_layout
-from ppl_rom.results.read import Draws
+from ppl_rom.results.read import Draws, in_memory
+from ppl_rom.rom import passes
 from ppl_rom.rom.geometry import Geometry
-from ppl_rom.rom.states import Batch, Field, StateLayout
+from ppl_rom.rom.linalg import panels_of
+from ppl_rom.rom.passes import Cells, Rows, Task
+from ppl_rom.rom.states import Batch, StateLayout
+from ppl_rom.rom.tiles import Box, NotMasked, Strip, strips_of, whole_rows
 
-# Matrix products want a few hundred rows at a time. Copies stay within these sizes, in float64 values.
-CHUNK_ROWS, SMALLEST_CHUNK, LARGEST_CHUNK = 256, 2**19, 2**25
+# In values. Smaller draws aren't worth an accelerator, and Dask's threads would each copy larger vectors.
+ACCELERATED, LARGEST_PER_THREAD = 2**24, 2**23
 _BOOKKEEPING = (results_layout.ROLE, results_layout.TIME_DIM)
 
 
 class Snapshots:
-    """The N = P x T snapshots of `draws`, in the working coordinates of `geometry`.
+    """The N = P x T snapshots X of `draws`, in the working coordinates of `geometry`.
 
     Row p T + t is trajectory p at time t. Rows that don't count (zero weight, or past the end) read as zero.
+    Each product with X is one pass, which `client`'s workers make unless the draws are in this process.
     """
 
-    def __init__(self, draws: Draws) -> None:
-        self.draws = draws
+    def __init__(self, draws: Draws, client: Any = None) -> None:
+        self.draws, self._client = draws, client
         self.weights = draws.snapshot_weights.ravel()
         self._dims = (*draws.batch_dims, draws.time_dim)
         self._first = int(np.argmax(self.weights > 0))
+        self._variables = {name: draws.group.variables[name] for name in draws.names}
+        self.in_memory = all(map(in_memory, self._variables.values()))
         self.layout = StateLayout([self._template(name) for name in draws.names])
         self.geometry = Geometry()
-        self._masks_checked = False
         dtypes = [field.template.dtype for field in self.layout.fields.values()]
         self.precision = max(float(np.finfo(dtype).eps) for dtype in dtypes)
 
@@ -40,73 +45,115 @@ class Snapshots:
     def shape(self) -> tuple[int, int]:
         return len(self.weights), self.layout.size
 
-    def __iter__(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """(rows, chunk): float64 chunks of shape (rows, n), which must not be written to."""
-        for rows, index in _blocks(self._dims, (*self.draws.batch_shape, self.draws.n_times), self._rows()):
-            counted = self.weights[rows] > 0
-            parts = [self._live_cells(field, index, counted) for field in self.layout.fields.values()]
-            if self._needs_no_copy(parts[0]) and counted.all():
-                yield rows, parts[0]
-                continue
-            chunk = np.concatenate(parts, axis=1, dtype=np.float64)
-            self.geometry.to_working(chunk)
-            chunk[~counted] = 0
-            yield rows, chunk
-        self._masks_checked = True
+    def mix(self, mixing: np.ndarray | sparse.sparray, zeros: np.ndarray | None = None) -> np.ndarray:
+        """mixingᵀ X, for `mixing` (N, m). It is written to `zeros` (m, n), if given."""
+        if sparse.issparse(mixing):
+            mixing = sparse.csr_array(mixing)
+        if zeros is None:
+            zeros = np.zeros((mixing.shape[1], self.shape[1]), order="C" if sparse.issparse(mixing) else "F")
+        self._sum(passes.mixtures, [zeros], mixing, by_cell=True)
+        return zeros
 
-    def combine(self, mixing: sparse.csc_array) -> np.ndarray:
-        """`mixing` @ snapshots, for a sparse (M, N) matrix such as one that takes means."""
-        sums = np.zeros((mixing.shape[0], self.layout.size))
-        for rows, chunk in self:
-            part = mixing[:, rows].tocsr()
-            touched = np.flatnonzero(np.diff(part.indptr))
-            sums[touched] += part[touched] @ chunk
-        self.require_finite(sums)
-        return sums
+    def variances(self, mean: np.ndarray) -> np.ndarray:
+        """(n,): each cell's weighted mean square about `mean`."""
+        total, shares = np.zeros((1, self.shape[1])), self.weights[:, None] / self.weights.sum()
+        self._sum(passes.squared_deviations, [total], shares, [mean[None]], by_cell=True)
+        return total[0]
 
-    def require_finite(self, result: np.ndarray) -> None:
-        """If `result`, which was computed from every snapshot, isn't finite, name the draw at fault."""
-        if np.isfinite(result).all():
-            return
-        for rows, index in _blocks(self._dims, (*self.draws.batch_shape, self.draws.n_times), CHUNK_ROWS):
-            for name, field in self.layout.fields.items():
-                broken = ~np.isfinite(field.gather(self._read(name, index))).all(axis=1)
-                if (broken := broken & (self.weights[rows] > 0)).any():
-                    raise self._not_finite(name, rows.start + int(np.argmax(broken)))
-        raise ValueError("The draws are too large to square in float64. Rescale them.")
+    def products(self, vectors: np.ndarray) -> np.ndarray:
+        """(N, m): each snapshot's inner products with working `vectors` (m, n)."""
+        total = np.zeros((len(vectors), self.shape[0]))
+        self._sum(passes.products, [total], None, [self.geometry.dual(vectors)])
+        return total.T
 
-    @cached_property
-    def _in_memory(self) -> bool:
-        name, corner = self.draws.names[0], dict.fromkeys(self._dims, slice(1))
-        return np.may_share_memory(self._read(name, corner), self._read(name, corner))
+    def products_and_energies(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`products`, and each snapshot's squared norm, (N,)."""
+        totals = [np.zeros((size, self.shape[0])) for size in (len(vectors), 1)]
+        kernel = partial(passes.products_and_energies, coupling=self.geometry.coupling)
+        self._sum(kernel, totals, None, [self.geometry.dual(vectors)])
+        return totals[0].T, totals[1][0]
 
-    def _rows(self) -> int:
-        count, width = self.shape
-        if (
-            self._in_memory
-            and self._needs_no_copy(self._read(self.draws.names[0], {}))
-            and self.weights.all()
-        ):
-            return count
-        size = np.clip(min(CHUNK_ROWS, count // 32) * width, SMALLEST_CHUNK, LARGEST_CHUNK)
-        return max(1, int(size) // width)
+    def residual_energies(self, coordinates: np.ndarray, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        """(N,): the squared norms of X - coordinates Q, where Q is `blocks` one below the other."""
+        total = np.zeros((1, self.shape[0]))
+        self._sum(
+            partial(passes.residual_energies, coupling=self.geometry.coupling), [total], coordinates, blocks
+        )
+        return total[0]
 
-    def _needs_no_copy(self, values: np.ndarray) -> bool:
-        first, *others = self.layout.fields.values()
-        plain = values.dtype == np.float64 and values.flags.c_contiguous
-        return plain and not others and not first.masked and self.geometry.is_identity
+    def _sum(
+        self,
+        kernel: Callable,
+        totals: Sequence[np.ndarray],
+        by_row: Any,
+        blocks: Sequence[np.ndarray] = (),
+        by_cell: bool = False,
+    ) -> None:
+        """One pass: add the kernel's results on every tile to `totals`."""
+        coupled = self.geometry.coupling is not None and not by_cell
+        accelerate = np.prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
+        task = Task(kernel, by_cell, coupled, accelerate)
+        rows, cells = (
+            Rows(self.weights > 0, by_row),
+            Cells(self.geometry.center, self.geometry.stretch, blocks),
+        )
+        long_vectors = [*blocks, *totals] if by_cell else blocks
+        # With both operands a kernel forms differences, which are as large as its tile.
+        strips = self._strips(coupled, may_view=by_row is None or not blocks)
+        try:
+            if self._uses_dask(sum(each.size for each in long_vectors)):
+                from ppl_rom.rom.cluster import add_with_dask
 
-    def _read(self, name: str, index: dict[Hashable, slice]) -> np.ndarray:
-        return self.draws.group.variables[name].isel(index).load().transpose(*self._dims, ...).values
+                add_with_dask(self._client, self._variables, strips, task, rows, cells, totals)
+            else:
+                self._add_here(strips, task, rows, cells, totals)
+        except NotMasked as error:  # the first snapshot's NaN weren't a mask
+            raise self._not_finite(error.args[0], self._first) from None
+        if not all(np.isfinite(total[:, columns]).all() for total in totals for columns in panels_of(total)):
+            raise self._fault()
 
-    def _live_cells(self, field: Field, index: dict[Hashable, slice], counted: np.ndarray) -> np.ndarray:
-        name = str(field.template.name)
-        values = self._read(name, index).reshape(len(counted), -1)
-        if field.masked and not self._masks_checked:
-            hidden = values.compress(np.isnan(field.template.values).ravel(), axis=1)
-            if (~np.isnan(hidden).all(axis=1) & counted).any():  # the first snapshot's NaN weren't a mask
-                raise self._not_finite(name, self._first)
-        return field.gather(values)
+    def _uses_dask(self, vectors_size: int) -> bool:
+        if self._client is not None:
+            return not self.in_memory
+        if all(variable.chunks is None for variable in self._variables.values()):
+            return False
+        from dask.base import get_scheduler
+
+        return vectors_size <= LARGEST_PER_THREAD or get_scheduler() is not None
+
+    def _add_here(
+        self, strips: Sequence[Strip], task: Task, rows: Rows, cells: Cells, totals: Sequence[np.ndarray]
+    ) -> None:
+        sums = task.sums(cells, totals)
+        for strip in strips:
+            for box, part, along in task.tiles(strip, rows):
+                sums.add(strip.live_values(self._read(strip, box), part.counted), part, along, strip.columns)
+        sums.finish()
+
+    def _strips(self, coupled: bool = False, may_view: bool = False) -> list[Strip]:
+        fields = self.layout.fields
+        if coupled:
+            return [whole_rows(list(fields.values()), self._variables[self.draws.names[0]], self._dims)]
+        strips = []
+        for name, variable in self._variables.items():
+            values = variable.transpose(*self._dims, ...).values if may_view and in_memory(variable) else None
+            plain = values is not None and values.dtype == np.float64 and values.flags.c_contiguous
+            views = plain and self.geometry.is_identity and not fields[name].masked and self.weights.all()
+            strips += strips_of(fields[name], variable, self._dims, bool(views))
+        return strips
+
+    def _read(self, strip: Strip, box: Box) -> list[np.ndarray]:
+        parts = (self._variables[piece.name].isel(box | piece.box) for piece in strip.pieces)
+        return [part.load().transpose(*self._dims, ...).values for part in parts]
+
+    def _fault(self) -> ValueError:
+        """Why a pass gave a result that isn't finite."""
+        for strip in self._strips():
+            for box, rows in strip.tiles():
+                values = self._read(strip, box)[0].reshape(len(rows), -1)[:, strip.pieces[0].live]
+                if (broken := ~np.isfinite(values).all(axis=1) & (self.weights[rows] > 0)).any():
+                    return self._not_finite(strip.pieces[0].name, int(rows[np.argmax(broken)]))
+        return ValueError("The draws are too large to square in float64. Rescale them.")
 
     def _template(self, name: str) -> xr.DataArray:
         trajectory, time = divmod(self._first, self.draws.n_times)
@@ -130,20 +177,6 @@ class Snapshots:
         )
 
 
-def _blocks(
-    dims: Sequence[Hashable], shape: Sequence[int], most: int
-) -> Iterator[tuple[slice, dict[Hashable, slice]]]:
-    """Cut a C-ordered grid into boxes of at most `most` consecutive points: (flat range, index)."""
-    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
-    inner = prod(shape[axis + 1 :])
-    step, start = most // inner, 0
-    for *outer, at in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        stop = start + min(step, shape[axis] - at) * inner
-        index = [*(slice(i, i + 1) for i in outer), slice(at, at + step)]
-        yield slice(start, stop), dict(zip(dims, index, strict=False))
-        start = stop
-
-
 def averaging_matrix(draws: Draws) -> sparse.csc_array:
     """(D T, N): takes snapshots to each experiment's weighted mean at each time."""
     target = (draws.experiment[:, None] * draws.n_times + np.arange(draws.n_times)).ravel()
@@ -152,10 +185,10 @@ def averaging_matrix(draws: Draws) -> sparse.csc_array:
     return sparse.csc_array((weights, target, np.arange(len(target) + 1)), shape)
 
 
-def mean_trajectories(draws: Draws) -> Draws:
+def mean_trajectories(draws: Draws, client: Any = None) -> Draws:
     """The point estimates (34): one trajectory for each experiment."""
-    snapshots = Snapshots(draws)
-    means = snapshots.combine(averaging_matrix(draws))
+    snapshots = Snapshots(draws, client)
+    means = snapshots.mix(averaging_matrix(draws).T)
     count, experiment = draws.n_experiments, results_layout.EXPERIMENT
     dims = (experiment, draws.time_dim)
     batch = Batch(

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from ppl_rom import build_rom
-from ppl_rom.rom import snapshots
+from ppl_rom.rom import tiles
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_chunks_and_files_give_the_same_rom(dense, x, rows, monkeypatch, tmp_pat
     idata = dense.results(x, np.random.default_rng(0).standard_normal(x.shape[:2]))
     expected = dense.operator(build_rom(idata, rank=4, center=True))
     idata.to_netcdf(tmp_path / "draws.nc", engine="h5netcdf")
-    monkeypatch.setattr(snapshots.Snapshots, "_rows", lambda _: rows)
+    monkeypatch.setattr(tiles, "LARGEST", 12 * rows)
     for source in (idata, tmp_path / "draws.nc"):
         assert_allclose(dense.operator(build_rom(source, rank=4, center=True)), expected, atol=1e-10)
 

@@ -91,7 +91,8 @@ def test_the_default_rank_sees_past_a_large_mean(dense):
 
 def test_the_default_rank_is_bounded(dense):
     with pytest.warns(UserWarning, match="falls slowly"):
-        assert build_rom(dense.results(dense.trajectories(np.ones(300), draws=30)), method="pod").rank == 200
+        rom = build_rom(dense.results(dense.trajectories(np.ones(300), draws=30)), method="pod")
+    assert 150 < rom.rank <= 200
 
 
 def test_centring_removes_the_weighted_mean(dense):

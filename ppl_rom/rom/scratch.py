@@ -1,0 +1,30 @@
+"""Long vectors that live in a temporary file, of which only the panel in use is resident."""
+
+import mmap
+import shutil
+import tempfile
+from typing import Any
+
+import numpy as np
+
+
+def zeros_on_disk(count: int, length: int) -> np.ndarray:
+    """(count, length) in float64, with each range of columns in one piece. The file goes with the array."""
+    size, folder = 8 * count * length, tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"{count:,} directions of {length:,} cells need {size / 1e9:,.1f} GB of scratch space, and "
+            f"{folder} has {free / 1e9:,.1f} GB. Set TMPDIR to a larger disk, or ask for a lower rank."
+        )
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        return np.ndarray((count, length), np.float64, mmap.mmap(file.fileno(), size), order="F")
+
+
+def release(*arrays: Any) -> None:
+    """Hand the pages of those arrays that are on disk back to the system. Their values stay."""
+    for owner in arrays:
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap) and hasattr(owner, "madvise"):
+            owner.madvise(mmap.MADV_DONTNEED)
