@@ -1,0 +1,234 @@
+"""Building operator inference, and DMD with parameters, inputs or a stability constraint."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.results.read import Draws, Groups
+from ppl_rom.rom.assess import Assessment
+from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.covariates import Covariates, experiment_means, read_inputs, read_params
+from ppl_rom.rom.folds import held_out_axes
+from ppl_rom.rom.learnt import LearntDynamics
+from ppl_rom.rom.longrun import REACH, STARTS, LongRuns
+from ppl_rom.rom.regression import TINY
+from ppl_rom.rom.search import NEAR_TIE, Search, batches
+from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.terms import Terms
+from ppl_rom.rom.training import Scaled, Setting, Training
+from ppl_rom.rom.windows import counted_steps
+
+MOST_FEATURES = 1500
+HORIZON, QUICK_HORIZON = 50, 8  # steps of a held-out roll-out
+UNBOUNDED, CONSERVING = 2.0, 0.75  # a squared error counts so many times over for a model that is so
+WORTH_SHIFTING = 0.9  # inputs drive the step *to* their time if that lowers the squared error to this share
+STABLE_POINTS = 16  # draws of the parameters at which DMD is kept stable, besides the extreme ones
+
+
+class Learning:
+    """The options of `build_rom`, with the parameters and inputs that they name.
+
+    With `of_means`, the trajectories to be fitted are the mean of `draws` in each experiment.
+    """
+
+    def __init__(
+        self,
+        groups: Groups,
+        draws: Draws,
+        *,
+        quadratic: bool,
+        params: Sequence[str],
+        inputs: Sequence[str],
+        stable: bool | None,
+        cutoff: float | None,
+        of_means: bool,
+    ) -> None:
+        if stable not in (True, False, None):
+            raise ValueError(f"stable must be True, False or None, not {stable!r}.")
+        self._quadratic, self._stable, self._cutoff = quadratic, stable, cutoff
+        self._values, self._alignments = (
+            read_params(groups, draws, params),
+            read_inputs(groups, draws, inputs),
+        )
+        weights = draws.snapshot_weights
+        if of_means:
+            self._values = experiment_means(self._values, draws)
+            self._alignments = [experiment_means(each, draws) for each in self._alignments]
+            weights = np.zeros((draws.n_experiments, draws.n_times))
+            np.add.at(weights, draws.experiment, draws.snapshot_weights)
+        self._weights = weights[:, 0]
+        self._params = Covariates.of(self._values, self._weights)
+        self._inputs = Covariates.of(self._alignments[0], weights[:, 1:])
+        self._alignment = 0
+        self._chosen: dict[int, tuple[Setting, Search]] = {}  # by rank
+        self._prepared: tuple[np.ndarray, Scaled, list[np.ndarray]] | None = None
+        self.most_rank = bisect_right(
+            range(1, MOST_FEATURES + 1), MOST_FEATURES, key=lambda k: self._terms(k).size
+        )
+        self._require_size(1)
+
+    def forcing(self, chosen: np.ndarray) -> tuple[dict, dict]:
+        """The chosen trajectories' params (B, ...) and inputs (B, T - 1, ...)."""
+        params, inputs = self._values, self._alignments[self._alignment]
+        return {name: params[name][chosen] for name in params}, {
+            name: inputs[name][chosen] for name in inputs
+        }
+
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[LearntDynamics, dict]:
+        """The dynamics on the leading POD modes, fitted to all the draws, and figures that describe them."""
+        subspace, rank = assessment.subspace, len(basis.modes)
+        search = self._search(subspace, rank, HORIZON)
+        if self._cutoff is None:
+            search.descend(search.ranked()[0])
+        if self._quadratic and self._stable is not False:
+            search.try_conserving()
+        axes, steps = np.eye(rank, subspace.size), counted_steps(assessment.draws)
+        training = replace(search.trainings[0], axes=axes, wanted=steps, thorough=True)
+        setting, figures = search.ranked()[0], {}
+        if self._quadratic:
+            setting, bounded = self._best_in_long_runs(search, training, assessment)
+            figures["bounded"] = int(bounded or bool(self._stable))
+        self._chosen[rank], dynamics = (setting, search), self._model(training, setting)
+        return dynamics, self._figures(setting, dynamics) | figures
+
+    def held_out_models(
+        self, subspace: Subspace, rank: int, quick: bool = False
+    ) -> list[tuple[np.ndarray, LearntDynamics]]:
+        """For each fold, a basis (k, l) and dynamics that haven't seen it.
+
+        They have the settings that `finish` chose at this rank, or if `quick`, those of a short search.
+        """
+        if quick:
+            search = self._search(subspace, rank, QUICK_HORIZON)
+            setting = search.ranked()[0]
+        else:
+            setting, search = self._chosen[rank]
+        return [(training.axes, self._model(training, setting)) for training in search.trainings]
+
+    def align_inputs(self, subspace: Subspace, rank: int) -> None:
+        """Settle whether an input drives the step from its time or the step to it. The first call decides."""
+        if len(self._alignments) == 1 or self._prepared:
+            return
+        axes = held_out_axes(subspace)
+        searches = (self._scan(self._scaled(subspace, each), axes, rank, 1) for each in self._alignments)
+        from_it, to_it = (min(search.errors.values()) for search in searches)
+        self._alignment = int(to_it < WORTH_SHIFTING * from_it)
+
+    def _best_in_long_runs(
+        self, search: Search, training: Training, assessment: Assessment
+    ) -> tuple[Setting, bool]:
+        """The best setting, and whether it stays bounded.
+
+        Held-out roll-outs are short, and miss a slow instability. So the score is the geometric mean of their
+        error and that of long runs on all the draws, which can't count as the smaller of the two.
+        """
+        runs, careful = LongRuns(assessment, self.forcing, after=HORIZON), self._stable is not False
+        template = replace(self._model(training, search.ranked()[0]), trap=None)
+        scores: dict[Setting, tuple[float, bool]] = {}
+
+        def at_best(setting: Setting) -> float:
+            return search.errors[setting] * (CONSERVING if setting.conserving else 1)
+
+        def best_with(settings: list[Setting]) -> Setting:
+            for batch in batches(settings, search.terms.size * STARTS):
+                least = min(scores.values(), default=(np.inf,))[0]
+                if batch := [
+                    each for each in batch if each not in scores and NEAR_TIE * at_best(each) < least
+                ]:
+                    weights = np.array([training.weights(each) for each in batch])
+                    models = replace(template, operators={"weights": weights}, continuous=batch[0].continuous)
+                    for each, bounded, drift in zip(batch, *runs.judge(models), strict=True):
+                        factor = np.sqrt(max(drift / max(search.errors[each], TINY), 1))
+                        factor *= UNBOUNDED if careful and not bounded else 1
+                        scores[each] = at_best(each) * factor, bool(bounded)
+            return min(scores, key=scores.__getitem__)
+
+        first = best_with(search.ranked()[:1])
+        best = best_with(sorted(search.errors, key=at_best))
+        if best != first:  # then it is at no optimum of the search
+            around = [
+                best._replace(linear=best.linear * by, quadratic=best.quadratic * by) for by in (0.1, 10)
+            ]
+            search.judge(around)
+            best = best_with(around)
+        return best, scores[best][1]
+
+    def _search(self, subspace: Subspace, rank: int, horizon: int) -> Search:
+        self._require_size(rank)
+        self.align_inputs(subspace, rank)
+        if self._prepared is None or self._prepared[0] is not subspace.coordinates:  # it may have grown
+            scaled = self._scaled(subspace, self._alignments[self._alignment])
+            self._prepared = subspace.coordinates, scaled, held_out_axes(subspace)
+        return self._scan(*self._prepared[1:], rank, horizon)
+
+    def _scan(self, scaled: Scaled, fold_axes: list[np.ndarray], rank: int, horizon: int) -> Search:
+        search = Search(scaled, self._terms(rank), fold_axes, horizon, self._cutoff)
+        if self._cutoff is None:
+            search.scan()
+        else:
+            search.judge([Setting(0, 0)])
+        return search
+
+    def _scaled(self, subspace: Subspace, inputs: dict[str, np.ndarray]) -> Scaled:
+        count, times = len(self._weights), subspace.snapshots.draws.n_times
+        u = self._inputs.standardise(inputs, (count, times - 1))
+        return Scaled.of(subspace, self._terms(1).constant, self._p, u)
+
+    @property
+    def _p(self) -> np.ndarray:
+        """(P, 1 + q)."""
+        return np.insert(self._params.standardise(self._values, self._weights.shape), 0, 1, axis=1)
+
+    def _model(self, training: Training, setting: Setting) -> LearntDynamics:
+        scaled, trap, stable_at = training.scaled, None, None
+        if self._stable and self._quadratic:
+            trap = REACH * scaled.farthest
+        elif self._stable:
+            counted = np.flatnonzero(self._weights)
+            extremes = [counted[pick(scaled.p[counted], axis=0)] for pick in (np.argmin, np.argmax)]
+            typical = subsample(counted, self._weights[counted], STABLE_POINTS)[0]
+            stable_at = np.unique(scaled.p[np.concatenate([*extremes, typical])], axis=0).T
+        return LearntDynamics(
+            {"weights": training.weights(setting, stable_at)},
+            training.axes @ scaled.origin,
+            scaled.scale,
+            self._params,
+            self._inputs,
+            self._quadratic,
+            setting.continuous,
+            setting.conserving,
+            trap,
+            stable_at,
+        )
+
+    def _figures(self, setting: Setting, dynamics: LearntDynamics) -> dict:
+        figures: dict = {"ridge": setting.linear} if self._cutoff is None else {"cutoff": float(self._cutoff)}
+        if self._inputs.size:
+            figures["input_lead"] = self._alignment
+        if dynamics.matrix is not None:
+            return figures | {"spectral_radius": np.abs(np.linalg.eigvals(dynamics.matrix)).max()}
+        return figures | {
+            "quadratic_ridge": setting.quadratic,
+            "continuous": int(setting.continuous),
+            "energy_preserving": int(setting.conserving),
+        }
+
+    def _terms(self, rank: int) -> Terms:
+        return Terms(rank, self._params.size, self._inputs.size, self._quadratic)
+
+    def _require_size(self, rank: int) -> None:
+        if rank > self.most_rank:
+            lower = f"a rank of at most {self.most_rank}, or " * bool(self.most_rank)
+            raise ValueError(
+                f"Rank {rank} with {self._params.size} numbers in params and {self._inputs.size} in inputs makes "
+                f"{self._terms(rank).size:,} terms for each mode, and the limit is {MOST_FEATURES:,}. "
+                f"Use {lower}fewer params and inputs, or a Galerkin model."
+            )
+
+
+def load_dynamics(saved: xr.Dataset, basis: Basis) -> LearntDynamics:
+    return LearntDynamics.from_dataset(saved)

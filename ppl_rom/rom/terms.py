@@ -1,0 +1,86 @@
+"""The terms of a learnt model, and its step, in scaled coordinates. Works on NumPy and JAX arrays alike.
+
+With the state y, the inputs u and p = (1, parameters), the features are p ⊗ (1, u, y, yᵢyⱼ for j ≤ i), and
+f(y) = weights @ features. States are columns here, (..., k, B), which suits small k.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Terms:
+    rank: int
+    n_params: int = 0
+    n_inputs: int = 0
+    quadratic: bool = False
+
+    @property
+    def constant(self) -> bool:
+        """Without it the model is linear in the strict sense, as DMD's is."""
+        return bool(self.quadratic or self.n_params or self.n_inputs)
+
+    @property
+    def size(self) -> int:
+        products = self.quadratic * self.rank * (self.rank + 1) // 2
+        return (1 + self.n_params) * (self.constant + self.n_inputs + self.rank + products)
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        """(2, products): the modes i and j of each quadratic term."""
+        return np.array(np.tril_indices(self.rank if self.quadratic else 0))
+
+    @cached_property
+    def modes(self) -> np.ndarray:
+        """(2, size): the modes that each feature multiplies, with -1 for none."""
+        before = np.full(self.constant + self.n_inputs, -1)
+        linear = np.concatenate([before, np.arange(self.rank)])
+        return np.tile(np.hstack([[linear, np.full_like(linear, -1)], self.pairs]), 1 + self.n_params)
+
+    @cached_property
+    def degrees(self) -> np.ndarray:
+        """(size,): each feature's degree in the state."""
+        return (self.modes >= 0).sum(axis=0)
+
+    def features(self, y: np.ndarray, p: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """(size, B), from y (k, B), p (1 + q, B) and u (m, B)."""
+        plain = self._plain(y, u, np)
+        return (p[:, None] * plain).reshape(self.size, -1) if self.n_params else plain
+
+    def evaluate(self, weights: Any, y: Any, p: Any, u: Any, xp: Any = np) -> Any:
+        """f(y), for weights (..., k, size). `xp` is NumPy or `jax.numpy`."""
+        if not self.n_params:
+            return weights @ self._plain(y, u, xp)
+        parts = weights.reshape(*weights.shape[:-2], self.rank * (1 + self.n_params), -1) @ self._plain(
+            y, u, xp
+        )
+        parts = parts.reshape(*parts.shape[:-2], self.rank, 1 + self.n_params, -1)
+        return (parts * p[..., None, :, :]).sum(axis=-2)
+
+    def advance(self, weights: Any, continuous: bool, y: Any, p: Any, u: Any, xp: Any = np) -> Any:
+        """The next state: f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with u held."""
+        first = self.evaluate(weights, y, p, u, xp)
+        if not continuous:
+            return first
+        second = self.evaluate(weights, y + 0.5 * first, p, u, xp)
+        third = self.evaluate(weights, y + 0.5 * second, p, u, xp)
+        fourth = self.evaluate(weights, y + third, p, u, xp)
+        return y + (first + fourth + 2 * (second + third)) / 6
+
+    def matrices(self, weights: Any, p: np.ndarray) -> Any:
+        """(B, k, k): the linear part at the parameters p (1 + q, B)."""
+        blocks = weights[:, np.flatnonzero(self.degrees == 1)].reshape(self.rank, -1, self.rank)
+        return (p.T @ blocks).swapaxes(0, 1)
+
+    def _plain(self, y: Any, u: Any, xp: Any) -> Any:
+        """The features that go with p's leading 1."""
+        if not self.constant:
+            return y
+        parts = [xp.ones_like(y[..., :1, :])]
+        if self.n_inputs:
+            parts.append(xp.broadcast_to(u, (*y.shape[:-2], self.n_inputs, y.shape[-1])))
+        left, right = self.pairs
+        return xp.concatenate([*parts, y, y.take(left, axis=-2) * y.take(right, axis=-2)], axis=-2)

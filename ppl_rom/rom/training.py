@@ -1,0 +1,108 @@
+"""The draws' steps in scaled coordinates, and a learnt model's weights on any basis and part of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.rom.constraints import fit_conserving, fit_stable
+from ppl_rom.rom.regression import NormalEquations, Steps
+from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.terms import Terms
+from ppl_rom.rom.windows import Windows, cut_windows
+
+CHUNK = 2**17  # feature values held at a time, though never those of under `FEWEST_IN_CHUNK` steps
+FEWEST_IN_CHUNK = 512
+SAMPLE, SAMPLE_PER_FEATURE = 4096, 6  # a sample has so many steps, or so many a feature if that is more
+PILOT_RIDGE = 1e-9
+
+
+class Setting(NamedTuple):
+    """How a model is fitted. Penalties are on weights in coordinates whose mean square norm is one."""
+
+    linear: float  # the ridge penalty on all but the constant and the quadratic terms
+    quadratic: float
+    continuous: bool = False
+    conserving: bool = False
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Snapshots as y = (coordinates - origin) / scale, beside their standardised parameters and inputs."""
+
+    subspace: Subspace
+    origin: np.ndarray  # (l,)
+    scale: float
+    farthest: float  # the largest ‖y‖
+    p: np.ndarray  # (P, 1 + q)
+    u: np.ndarray  # (P, T - 1, m)
+
+    @classmethod
+    def of(cls, subspace: Subspace, centred: bool, p: np.ndarray, u: np.ndarray) -> "Scaled":
+        weights = subspace.weights / subspace.weights.sum()
+        origin = centred * (weights @ subspace.coordinates)
+        squares = np.zeros_like(weights)  # mode by mode, since a large mean would cancel in ‖x‖² - ‖mean‖²
+        for coordinate, middle in zip(subspace.coordinates.T, origin, strict=True):
+            squares += np.square(coordinate - middle)
+        scale = max(float(np.sqrt(weights @ squares)), float(subspace.noise_floor))
+        return cls(subspace, origin, scale, max(float(np.sqrt(squares[weights > 0].max())) / scale, 1), p, u)
+
+    def states(self, axes: np.ndarray, windows: Windows) -> np.ndarray:
+        """(H + 1, k, W), on the basis `axes` (k, l)."""
+        rows = windows.snapshots(self.subspace.snapshots.draws).T
+        return np.stack([axes @ (self.subspace.coordinates[at] - self.origin).T for at in rows]) / self.scale
+
+    def forcing(self, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+        """p (1 + q, W) and u (H, m, W)."""
+        inputs = self.u[windows.trajectory[:, None], windows.steps()]
+        return self.p[windows.trajectory].T, inputs.transpose(1, 2, 0)
+
+
+@dataclass(frozen=True)
+class Training:
+    """The regression on one basis and some of the steps."""
+
+    scaled: Scaled
+    terms: Terms
+    axes: np.ndarray  # (k, l)
+    wanted: np.ndarray  # (P, T - 1): the steps
+    thorough: bool  # whether to use them all, or a sample
+    cutoff: float | None  # in place of the ridge
+
+    def weights(self, setting: Setting, stable_at: np.ndarray | None = None) -> np.ndarray:
+        """(k, F). A linear map is made stable at the parameters `stable_at`."""
+        equations, ridges = self._flow if setting.continuous else self._map, setting[:2]
+        if self.cutoff is None and stable_at is None and not setting.conserving:
+            return equations.solve(*ridges)
+        inverse = equations.inverse(*ridges) if self.cutoff is None else equations.pseudo_inverse(self.cutoff)
+        if setting.conserving:
+            return fit_conserving(self.terms, equations.cross, inverse)
+        if stable_at is not None:
+            return fit_stable(self.terms, equations.cross, inverse, stable_at)
+        return equations.cross @ inverse
+
+    @cached_property
+    def _map(self) -> NormalEquations:
+        return NormalEquations.of_map(self.terms, self._steps())
+
+    @cached_property
+    def _flow(self) -> NormalEquations:
+        pilot = NormalEquations.of_flow(self.terms, self._sample, None).solve(PILOT_RIDGE, PILOT_RIDGE)
+        return NormalEquations.of_flow(self.terms, self._steps(), pilot)
+
+    @cached_property
+    def _sample(self) -> list[Steps]:
+        return list(self._chunks(max(SAMPLE, SAMPLE_PER_FEATURE * self.terms.size)))
+
+    def _steps(self) -> Iterator[Steps]:
+        return self._chunks(None) if self.thorough else iter(self._sample)
+
+    def _chunks(self, most: int | None) -> Iterator[Steps]:
+        windows = cut_windows(self.scaled.subspace.snapshots.draws, self.wanted, 1, most)
+        size = max(CHUNK // self.terms.size, FEWEST_IN_CHUNK)
+        for start in range(0, len(windows.trajectory), size):
+            part = Windows(*(each[start : start + size] for each in windows))
+            (before, after), (p, u) = self.scaled.states(self.axes, part), self.scaled.forcing(part)
+            yield Steps(before, after, p, u[0], part.weights[:, 0])
