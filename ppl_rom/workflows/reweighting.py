@@ -92,7 +92,7 @@ class Ascent:
     widths: np.ndarray
     anchor: float
     training: np.ndarray  # (experiment,) bool
-    arrived: bool = False  # whether the last step reached the top of the evidence
+    arrived: bool = False  # whether ESS let the last step go about as far as the evidence rises
     u: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class Ascent:
         for boldness in _BOLDNESS:
             if (top := self._maximise(pool, boldness)) is not None:
                 break
-        step, self.arrived = top - self.u, boldness == 1  # type: ignore[operator]
+        step, self.arrived = top - self.u, boldness >= _BOLDNESS[1]  # type: ignore[operator]
         # A long series leaves no ESS for long steps. Steps that keep repeating themselves are doubled.
         crawling = (step * self._last > self._last**2 / 2) & (not self.arrived)
         self._last, self._stride = step, np.where(crawling, 2 * self._stride, 1)
