@@ -13,9 +13,8 @@ from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.covariates import Covariates, experiment_means, read_inputs, read_params
 from ppl_rom.rom.folds import held_out_axes
 from ppl_rom.rom.learnt import LearntDynamics
-from ppl_rom.rom.longrun import REACH, STARTS, LongRuns
-from ppl_rom.rom.regression import TINY
-from ppl_rom.rom.search import NEAR_TIE, Search, batches
+from ppl_rom.rom.longrun import REACH, LongRuns
+from ppl_rom.rom.search import Search
 from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace import Subspace
 from ppl_rom.rom.terms import Terms
@@ -24,7 +23,6 @@ from ppl_rom.rom.windows import counted_steps
 
 MOST_FEATURES = 1500
 HORIZON, QUICK_HORIZON = 50, 8  # steps of a held-out roll-out
-UNBOUNDED, CONSERVING = 2.0, 0.75  # a squared error counts so many times over for a model that is so
 WORTH_SHIFTING = 0.9  # inputs drive the step *to* their time if that lowers the squared error to this share
 STABLE_POINTS = 16  # draws of the parameters at which DMD is kept stable, besides the extreme ones
 
@@ -90,7 +88,10 @@ class Learning:
         training = replace(search.trainings[0], axes=axes, wanted=steps, thorough=True)
         setting, figures = search.ranked()[0], {}
         if self._quadratic:
-            setting, bounded = self._best_in_long_runs(search, training, assessment)
+            runs = LongRuns(assessment, self.forcing)
+            setting, bounded = search.best_in_long_runs(
+                training, replace(self._model(training, setting), trap=None), runs, self._stable is not False
+            )
             figures["bounded"] = int(bounded or bool(self._stable))
         self._chosen[rank], dynamics = (setting, search), self._model(training, setting)
         return dynamics, self._figures(setting, dynamics) | figures
@@ -117,45 +118,6 @@ class Learning:
         searches = (self._scan(self._scaled(subspace, each), axes, rank, 1) for each in self._alignments)
         from_it, to_it = (min(search.errors.values()) for search in searches)
         self._alignment = int(to_it < WORTH_SHIFTING * from_it)
-
-    def _best_in_long_runs(
-        self, search: Search, training: Training, assessment: Assessment
-    ) -> tuple[Setting, bool]:
-        """The best setting, and whether it stays bounded.
-
-        Held-out roll-outs are short, and miss a slow instability. So the score is the geometric mean of their
-        error and that of long runs on all the draws, which can't count as the smaller of the two.
-        """
-        runs, careful = LongRuns(assessment, self.forcing, after=HORIZON), self._stable is not False
-        template = replace(self._model(training, search.ranked()[0]), trap=None)
-        scores: dict[Setting, tuple[float, bool]] = {}
-
-        def at_best(setting: Setting) -> float:
-            return search.errors[setting] * (CONSERVING if setting.conserving else 1)
-
-        def best_with(settings: list[Setting]) -> Setting:
-            for batch in batches(settings, search.terms.size * STARTS):
-                least = min(scores.values(), default=(np.inf,))[0]
-                if batch := [
-                    each for each in batch if each not in scores and NEAR_TIE * at_best(each) < least
-                ]:
-                    weights = np.array([training.weights(each) for each in batch])
-                    models = replace(template, operators={"weights": weights}, continuous=batch[0].continuous)
-                    for each, bounded, drift in zip(batch, *runs.judge(models), strict=True):
-                        factor = np.sqrt(max(drift / max(search.errors[each], TINY), 1))
-                        factor *= UNBOUNDED if careful and not bounded else 1
-                        scores[each] = at_best(each) * factor, bool(bounded)
-            return min(scores, key=scores.__getitem__)
-
-        first = best_with(search.ranked()[:1])
-        best = best_with(sorted(search.errors, key=at_best))
-        if best != first:  # then it is at no optimum of the search
-            around = [
-                best._replace(linear=best.linear * by, quadratic=best.quadratic * by) for by in (0.1, 10)
-            ]
-            search.judge(around)
-            best = best_with(around)
-        return best, scores[best][1]
 
     def _search(self, subspace: Subspace, rank: int, horizon: int) -> Search:
         self._require_size(rank)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -24,25 +25,24 @@ class Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class NormalEquations:
-    """weights @ (gram + penalties) = cross, for the weighted mean of ‖target - weights @ features‖²."""
+    """weights @ (gram + penalty) = cross, for the weighted mean of ‖target - weights @ features‖²."""
 
     terms: Terms
     gram: np.ndarray  # (F, F)
     cross: np.ndarray  # (k, F)
-    emphasis: np.ndarray  # (F,): of the penalty on each feature
+    roughness: np.ndarray  # (F, F): the penalty's matrix, before its two sizes
 
     @classmethod
     def of_map(cls, terms: Terms, chunks: Iterable[Steps]) -> "NormalEquations":
-        """For y' = f(y). The penalty is on the mean square of ∂f/∂y, as if the modes were uncorrelated.
+        """For y' = f(y). The penalty is on the mean square of ∂f/∂y.
 
         So in directions that the draws leave open, a disturbance dies out.
         """
         rows = ((terms.features(s.before, s.p, s.u), s.after, s.weights) for s in chunks)
         gram, cross = _mean_products(terms, rows)
-        left, right = terms.modes
-        variances = np.diag(gram)[terms.degrees == 1][: terms.rank]
-        slopes = (variances[left] + variances[right]) * (1 + (left == right))
-        return cls(terms, gram, cross, np.where(terms.degrees == 2, slopes, 1))
+        return cls(
+            terms, gram, cross, _slope_products(terms, gram) if terms.quadratic else np.eye(terms.size)
+        )
 
     @classmethod
     def of_flow(cls, terms: Terms, chunks: Iterable[Steps], pilot: np.ndarray | None) -> "NormalEquations":
@@ -66,24 +66,35 @@ class NormalEquations:
             return features
 
         rows = ((averaged(s), s.after - s.before, s.weights) for s in chunks)
-        return cls(terms, *_mean_products(terms, rows), np.ones(terms.size))
+        return cls(terms, *_mean_products(terms, rows), np.eye(terms.size))
 
-    def solve(self, linear: float, quadratic: float) -> np.ndarray:
-        """(k, F): the weights under these two ridge penalties."""
-        return np.linalg.solve(self._penalised(linear, quadratic), self.cross.T).T
-
-    def inverse(self, linear: float, quadratic: float) -> np.ndarray:
-        return np.linalg.inv(self._penalised(linear, quadratic))
+    def penalised(self, linear: float, quadratic: float, anchored: bool) -> tuple[np.ndarray, np.ndarray]:
+        """`gram` and `cross` under two ridge penalties, which pull f to zero, or if `anchored`, to y."""
+        terms = self.terms
+        roots = np.sqrt(np.where(terms.degrees == 2, quadratic, linear))
+        if terms.constant:
+            roots[0] = 0
+        gram = self.roughness * roots
+        gram *= roots[:, None]
+        cross = self.cross + gram[terms.linear] if anchored else self.cross
+        gram += self.gram
+        np.fill_diagonal(gram, (1 + ROUNDING) * np.diag(gram) + TINY)
+        return gram, cross
 
     def pseudo_inverse(self, cutoff: float) -> np.ndarray:
         """Without the features' singular values below `cutoff` times the largest."""
         return np.linalg.pinv(self.gram, rtol=max(cutoff**2, ROUNDING / 100), hermitian=True)
 
-    def _penalised(self, linear: float, quadratic: float) -> np.ndarray:
-        penalties = self.emphasis * np.where(self.terms.degrees == 2, quadratic, linear)
-        if self.terms.constant:
-            penalties[0] = 0
-        return self.gram + np.diag(penalties + ROUNDING * np.diag(self.gram) + TINY)
+
+def _slope_products(terms: Terms, gram: np.ndarray) -> np.ndarray:
+    """E[∇φ·∇ψ] for the features φ and ψ of one parameter, and a plain ridge on those without the state."""
+    blocks = 1 + terms.n_params
+    modes, places = terms.modes[:, : terms.size // blocks], np.append(terms.linear, 0)
+    moments = gram[np.ix_(places, places)]  # of (y, 1), so that the mode -1 is the constant
+    products = np.diag((modes[0] < 0).astype(float))
+    for (i, j), (m, n) in product((modes, modes[::-1]), repeat=2):  # ∂(yᵢyⱼ)/∂yᵢ · ∂(yₘyₙ)/∂yₘ
+        products += ((i[:, None] == m) & (m >= 0)) * moments[j][:, n]
+    return np.kron(np.eye(blocks), products)
 
 
 def _mean_products(terms: Terms, chunks: Iterable[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.ndarray]:

@@ -45,6 +45,11 @@ class Terms:
         """(size,): each feature's degree in the state."""
         return (self.modes >= 0).sum(axis=0)
 
+    @cached_property
+    def linear(self) -> np.ndarray:
+        """(k,): where y itself is among the features."""
+        return self.constant + self.n_inputs + np.arange(self.rank)
+
     def features(self, y: np.ndarray, p: np.ndarray, u: np.ndarray) -> np.ndarray:
         """(size, B), from y (k, B), p (1 + q, B) and u (m, B)."""
         plain = self._plain(y, u, np)

@@ -16,7 +16,7 @@ from ppl_rom.rom.windows import Windows, cut_windows
 CHUNK = 2**17  # feature values held at a time, though never those of under `FEWEST_IN_CHUNK` steps
 FEWEST_IN_CHUNK = 512
 SAMPLE, SAMPLE_PER_FEATURE = 4096, 6  # a sample has so many steps, or so many a feature if that is more
-PILOT_RIDGE = 1e-9
+PILOT = 1e-9  # the penalty of the fit that places each step's midpoint
 
 
 class Setting(NamedTuple):
@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     quadratic: float
     continuous: bool = False
     conserving: bool = False
+    anchored: bool = False  # whether the penalty pulls a map to the identity, and not to zero
 
 
 @dataclass(frozen=True)
@@ -73,15 +74,14 @@ class Training:
 
     def weights(self, setting: Setting, stable_at: np.ndarray | None = None) -> np.ndarray:
         """(k, F). A linear map is made stable at the parameters `stable_at`."""
-        equations, ridges = self._flow if setting.continuous else self._map, setting[:2]
+        equations = self._flow if setting.continuous else self._map
+        gram, cross = equations.penalised(setting.linear, setting.quadratic, setting.anchored)
         if self.cutoff is None and stable_at is None and not setting.conserving:
-            return equations.solve(*ridges)
-        inverse = equations.inverse(*ridges) if self.cutoff is None else equations.pseudo_inverse(self.cutoff)
+            return np.linalg.solve(gram, cross.T).T
+        inverse = np.linalg.inv(gram) if self.cutoff is None else equations.pseudo_inverse(self.cutoff)
         if setting.conserving:
-            return fit_conserving(self.terms, equations.cross, inverse)
-        if stable_at is not None:
-            return fit_stable(self.terms, equations.cross, inverse, stable_at)
-        return equations.cross @ inverse
+            return fit_conserving(self.terms, cross, inverse)
+        return cross @ inverse if stable_at is None else fit_stable(self.terms, cross, inverse, stable_at)
 
     @cached_property
     def _map(self) -> NormalEquations:
@@ -89,8 +89,8 @@ class Training:
 
     @cached_property
     def _flow(self) -> NormalEquations:
-        pilot = NormalEquations.of_flow(self.terms, self._sample, None).solve(PILOT_RIDGE, PILOT_RIDGE)
-        return NormalEquations.of_flow(self.terms, self._steps(), pilot)
+        gram, cross = NormalEquations.of_flow(self.terms, self._sample, None).penalised(PILOT, PILOT, False)
+        return NormalEquations.of_flow(self.terms, self._steps(), np.linalg.solve(gram, cross.T).T)
 
     @cached_property
     def _sample(self) -> list[Steps]:
