@@ -4,6 +4,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ import xarray as xr
 
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.results import layout
-from ppl_rom.results.variables import BATCH_DIMS, choose_variables, labelled_trajectories
+from ppl_rom.results.variables import (
+    BATCH_DIMS,
+    UNNAMED,
+    choose_variables,
+    labelled_trajectories,
+    matching_axis,
+    time_labels,
+    timed_variables,
+)
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -50,7 +59,7 @@ class Draws:
     def clocks(self) -> list[np.ndarray]:
         """The times of the snapshots: one series, or one for each experiment if they differ."""
         if layout.STEP_TIMES not in self.group.coords:
-            return [self.group[self.time_dim].values[: self.lengths.max()]]
+            return [time_labels(self.group, self.time_dim)[: self.lengths.max()]]
         times = self.group[layout.STEP_TIMES].transpose(layout.EXPERIMENT, ..., missing_dims="ignore")
         return [each[~pd.isnull(each)] for each in np.atleast_2d(times.values)]
 
@@ -69,9 +78,9 @@ class Draws:
 
 @contextmanager
 def open_groups(idata: Any) -> Iterator[Groups]:
-    """The groups of InferenceData, a DataTree or a netCDF file. Plain trajectories are the posterior."""
+    """The groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories are the posterior."""
     if isinstance(idata, str | os.PathLike):
-        with xr.open_datatree(idata, cache=False) as tree, open_groups(tree) as groups:
+        with _open_path(Path(idata).expanduser()) as tree, open_groups(tree) as groups:
             yield groups
     elif isinstance(idata, xr.DataTree) and idata.children:
         yield {name: node.to_dataset() for name, node in idata.children.items()}
@@ -86,6 +95,20 @@ def open_groups(idata: Any) -> Iterator[Groups]:
             f"Expected InferenceData, a path, or an xarray of trajectories, not {type(idata).__name__}. "
             "Label a plain array: xr.DataArray(x, dims=('experiment', 'time', 'cell'))."
         )
+
+
+def _open_path(path: Path) -> xr.DataTree:
+    if path.is_dir():
+        return xr.open_datatree(path, engine="zarr", cache=False)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
+    try:
+        return xr.open_datatree(path, cache=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{path} can't be read as netCDF: it is cut short, or of another kind. Open other formats with "
+            f"their own reader, and pass the xarray. ({error})"
+        ) from error
 
 
 def group_name(groups: Groups, source: str) -> str:
@@ -105,10 +128,13 @@ def read_draws(
     found = group_name(groups, source)
     group = _with_labels(groups[found], groups.get("constant_data", {}))
     observed = set(groups.get("observed_data", ()))
+    if var_names is None and not timed_variables(group, time_dim):
+        _suggest_groups(groups, found, time_dim)
     names, time = choose_variables(group, var_names, time_dim, observed)
+    group = group.assign({name: _on_axis(_decoded(group[name]), time) for name in names})
     batch_dims = tuple(dim for dim in _storage_order(group[names[0]]) if dim in BATCH_DIMS and dim != time)
     for name in names:
-        _check_variable(group[name], batch_dims)
+        _check_variable(group[name], batch_dims, time)
     if layout.EXPERIMENT not in batch_dims:
         group = group.drop_dims(layout.EXPERIMENT, errors="ignore")
 
@@ -121,6 +147,16 @@ def read_draws(
     return Draws(group, names, batch_dims, time, weights, experiment, lengths)
 
 
+def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:
+    """Other tools keep trajectories among their predictions. Say so, if these results do."""
+    drawn = (name for name in groups if name.endswith(("_predictive", "predictions")))
+    if others := [name for name in drawn if timed_variables(groups[name], time_dim)]:
+        raise ValueError(
+            f"There is no time axis in the group {source!r}, but there is in {others}. Choose with "
+            f"source={others[0]!r}, or name the axis with time_dim=."
+        )
+
+
 def _with_labels(group: xr.Dataset, constants: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
     """`group` with the coordinates that the layout keeps apart from the draws."""
     labels = {}
@@ -129,6 +165,23 @@ def _with_labels(group: xr.Dataset, constants: Mapping[Hashable, xr.DataArray]) 
             labels[name] = label.reindex_like(group).variable.copy(deep=False)
             del labels[name].attrs[layout.ROLE]
     return group.assign_coords(labels)
+
+
+def _decoded(variable: xr.DataArray) -> xr.DataArray:
+    """With fill values as NaN and packed integers unpacked, if the file's reader left that undone."""
+    if not {"_FillValue", "missing_value", "scale_factor", "add_offset"} & set(variable.attrs):
+        return variable
+    alone = xr.Dataset({UNNAMED: variable.variable})
+    decoded = xr.decode_cf(alone, decode_times=False, decode_timedelta=False)[UNNAMED]
+    return decoded.rename(variable.name)
+
+
+def _on_axis(variable: xr.DataArray, time_dim: Hashable) -> xr.Variable:
+    """With the shared name for a time axis that ArviZ named after the variable."""
+    own = time_dim if time_dim in variable.dims else matching_axis(variable, time_dim)
+    renamed = variable.variable.copy(deep=False)
+    renamed.dims = tuple(time_dim if dim == own else dim for dim in variable.dims)
+    return renamed
 
 
 def in_memory(variable: xr.Variable) -> bool:
@@ -144,7 +197,7 @@ def _storage_order(variable: xr.DataArray) -> list[Hashable]:
     return sorted(variable.dims, key=lambda dim: -abs(strides[variable.dims.index(dim)]))
 
 
-def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...]) -> None:
+def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...], time_dim: Hashable) -> None:
     name = variable.name
     if variable.dtype.kind == "c":
         raise TypeError(f"{name!r} is complex. Pass its real and imaginary parts as two variables.")
@@ -152,8 +205,10 @@ def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...]) ->
         raise TypeError(f"{name!r} holds {variable.dtype} values, not numbers.")
     if variable.size == 0:
         raise ValueError(f"{name!r} is empty: its sizes are {dict(variable.sizes)}.")
-    if not set(batch_dims) <= set(variable.dims):
-        raise ValueError(f"{name!r} has dims {variable.dims}, but every variable needs {batch_dims}.")
+    if set(batch_dims) != set(variable.dims) & set(BATCH_DIMS) - {time_dim}:
+        raise ValueError(
+            f"{name!r} has dims {variable.dims}, but every variable must count trajectories by {batch_dims}."
+        )
 
 
 def _per_trajectory(values: Any, sizes: Mapping[Hashable, int]) -> np.ndarray:
@@ -169,7 +224,7 @@ def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
     if layout.LOG_WEIGHTS in group:
         return group[layout.LOG_WEIGHTS]
     stats = groups.get("sample_stats", xr.Dataset())
-    if name in ("posterior", "posterior_predictive") and layout.LOG_WEIGHTS in stats:
+    if name in ("posterior", "posterior_predictive", "predictions") and layout.LOG_WEIGHTS in stats:
         return for_draws(stats[layout.LOG_WEIGHTS], group)
     return 0.0
 
@@ -177,7 +232,9 @@ def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
 def for_draws(values: xr.DataArray, group: xr.Dataset) -> xr.DataArray:
     """The entries of another group's variable that go with `group`, which may have been thinned or sorted."""
     shared = [dim for dim in BATCH_DIMS if dim in values.indexes and dim in group.coords]
-    return values.sel({dim: group[dim].values for dim in shared})
+    return values.sel(
+        {dim: group[dim].values for dim in shared if not values[dim].variable.equals(group[dim].variable)}
+    )
 
 
 def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:

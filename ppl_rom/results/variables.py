@@ -1,8 +1,10 @@
 """Finding the trajectory among a group's variables, and its time dimension."""
 
 import logging
+import re
 from collections.abc import Collection, Hashable, Sequence
 
+import numpy as np
 import xarray as xr
 
 from ppl_rom.results import layout
@@ -32,12 +34,16 @@ def choose_variables(
     if not names or not set(names) <= set(group.data_vars):
         raise ValueError(f"var_names={var_names!r} must be among these draws' variables: {list(group)}.")
     times = {name: time_dimension(group[name], time_dim) for name in names}
+    if time_dim in times.values():
+        times |= {name: time_dim for name in names if _shares_axis(group, name, time_dim)}
     if None in times.values():
         raise _no_time_axis(group[[name for name in names if times[name] is None]], time_dim)
     if len(set(times.values())) > 1:
         raise ValueError(f"The variables must share one time dimension, but have {times}.")
     for name in names:
-        _check_not_a_batch(group[name], times[name])
+        _check_not_a_batch(
+            group[name], time_dimension(group[name], time_dim) or matching_axis(group[name], time_dim)
+        )
     return tuple(names), times[names[0]]
 
 
@@ -45,9 +51,35 @@ def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashabl
     """The stated dimension, the recorded one, one named "time", or the only one that holds dates."""
     if stated is not None:
         return stated if stated in variable.dims else None
-    dated = [dim for dim, index in variable.indexes.items() if index.dtype.kind in "mM"]
+    dated = list({label.dims[0] for label in variable.coords.values() if _is_clock(label)} - set(BATCH_DIMS))
+    dated = [dim for dim in dated if dim in variable.coords and _is_clock(variable[dim])] or dated
     guesses = [variable.attrs.get(layout.TIME_DIM), layout.TIME, layout.PATH_TIME]
     return next((dim for dim in guesses + (dated if len(dated) == 1 else []) if dim in variable.dims), None)
+
+
+def time_labels(group: xr.Dataset, time_dim: Hashable) -> np.ndarray:
+    """The dimension's own labels, or else those of the one coordinate along it that tells the time."""
+    clocks = [label for label in group.coords.values() if label.dims == (time_dim,) and _is_clock(label)]
+    return (clocks[0] if len(clocks) == 1 and time_dim not in group.coords else group[time_dim]).values
+
+
+def _is_clock(label: xr.DataArray) -> bool:
+    if label.ndim != 1 or not label.size:
+        return False
+    calendar = label.dtype.kind == "O" and hasattr(label.values[0], "timetuple")
+    return label.name == layout.TIME or label.dtype.kind in "mM" or calendar
+
+
+def matching_axis(variable: xr.DataArray, dim: Hashable) -> str | None:
+    """ArviZ calls unnamed axes u_dim_0, v_dim_0, …: the variable's own axis in the place of such a `dim`."""
+    place = re.search(r"_dim_\d+$", str(dim))
+    own = f"{variable.name}{place[0]}" if place else None
+    return own if own in variable.dims else None
+
+
+def _shares_axis(group: xr.Dataset, name: str, time_dim: str | None) -> bool:
+    own = matching_axis(group[name], time_dim)
+    return own is not None and group[own].variable.to_index().equals(group[time_dim].variable.to_index())
 
 
 def timed_variables(group: xr.Dataset, time_dim: str | None) -> list[str]:

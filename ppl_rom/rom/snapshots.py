@@ -144,7 +144,7 @@ class Snapshots:
 
     def _read(self, strip: Strip, box: Box) -> list[np.ndarray]:
         parts = (self._variables[piece.name].isel(box | piece.box) for piece in strip.pieces)
-        return [part.load().transpose(*self._dims, ...).values for part in parts]
+        return [part.load(scheduler=self._client).transpose(*self._dims, ...).values for part in parts]
 
     def _fault(self) -> ValueError:
         """Why a pass gave a result that isn't finite."""
@@ -161,7 +161,9 @@ class Snapshots:
         labels = [key for key, coord in variable.coords.items() if set(coord.dims) & set(self._dims)]
         labels += [key for key in (*self._dims, results_layout.EXPERIMENT) if key in variable.coords]
         position = {**self.draws.position(trajectory), self.draws.time_dim: time}
-        snapshot = variable.drop_vars(set(labels)).isel(position).compute().drop_encoding()
+        snapshot = (
+            variable.drop_vars(set(labels)).isel(position).compute(scheduler=self._client).drop_encoding()
+        )
         masked = np.isnan(snapshot.values)
         if masked.all():
             raise self._not_finite(name, self._first)

@@ -137,7 +137,7 @@ class Subspace:
         return count < self.size and self.covers(self.discarded()[count])
 
     def _refine(self, count: int) -> None:
-        """For a spectrum that falls slowly: random directions if there are too few, or a block Krylov step."""
+        """For a spectrum that falls slowly: random directions if there are too few, or a Krylov step."""
         if self._drawn < count + 10:
             self._draw(count + 16 - self._drawn)
             return
