@@ -110,7 +110,15 @@ class Learning:
             setting, search = self._chosen[rank]
         return [(training.axes, self._model(training, setting)) for training in search.trainings]
 
-    def align_inputs(self, subspace: Subspace, rank: int) -> None:
+    def operators_without(self, rank: int, fold: int) -> dict:
+        """The operators of `finish` at this rank, on the same basis, but fitted without one fold."""
+        setting, search = self._chosen[rank]
+        training = search.trainings[fold]
+        return self._model(
+            replace(training, axes=np.eye(*training.axes.shape), thorough=True), setting
+        ).operators
+
+    def _align_inputs(self, subspace: Subspace, rank: int) -> None:
         """Settle whether an input drives the step from its time or the step to it. The first call decides."""
         if len(self._alignments) == 1 or self._prepared:
             return
@@ -121,7 +129,7 @@ class Learning:
 
     def _search(self, subspace: Subspace, rank: int, horizon: int) -> Search:
         self._require_size(rank)
-        self.align_inputs(subspace, rank)
+        self._align_inputs(subspace, rank)
         if self._prepared is None or self._prepared[0] is not subspace.coordinates:  # it may have grown
             scaled = self._scaled(subspace, self._alignments[self._alignment])
             self._prepared = subspace.coordinates, scaled, held_out_axes(subspace)

@@ -31,10 +31,10 @@ class LongRuns:
         self._inputs = {name: series[cycle] for name, series in inputs.items()}
 
         weights = draws.snapshot_weights / draws.snapshot_weights.sum()
-        self._mean = np.tensordot(weights, reduced, 2)
-        squares = np.square(reduced - self._mean).sum(axis=-1)
-        self._variance = max(np.vdot(weights, squares), float(assessment.subspace.noise_floor) ** 2)
-        self._bound = REACH**2 * max(squares[weights > 0].max(), self._variance)
+        self.mean = np.tensordot(weights, reduced, 2)
+        squares = np.square(reduced - self.mean).sum(axis=-1)
+        self.variance = max(np.vdot(weights, squares), float(assessment.subspace.noise_floor) ** 2)
+        self.bound = REACH**2 * max(squares[weights > 0].max(), self.variance)
 
     @property
     def comparable(self) -> bool:
@@ -50,8 +50,8 @@ class LongRuns:
         batch, steps = Batch((0,), (len(self._first),), {}), self._weights.shape[1] * BLOCK
         with np.errstate(over="ignore", invalid="ignore"):
             path = model.roll_out(self._first, batch, steps, self._params or None, self._inputs or None)
-            bounded = np.square(path - self._mean).sum(axis=-1).max(axis=(-2, -1)) <= self._bound
-            squares = np.square(_block_statistics(path) - self._statistics).sum(axis=-1) / self._variance
+            bounded = np.square(path - self.mean).sum(axis=-1).max(axis=(-2, -1)) <= self.bound
+            squares = np.square(_block_statistics(path) - self._statistics).sum(axis=-1) / self.variance
         return bounded, np.tensordot(np.fmin(squares, BLOWN_UP), self._weights, 2) / (
             self._weights.sum() or 1
         )
