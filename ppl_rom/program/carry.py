@@ -1,8 +1,10 @@
 """Reading a `Transition` off a program: which variables are its carry, and what its step depends on."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ from ppl_rom.program.graph import Graph
 from ppl_rom.program.scan import is_latent
 
 PROBE_STEPS = 3  # few, since chaos would soon part a rerun from its draw
+MOST_SEEDINGS = 256  # ways to pair variables with leaves, where the draws lack the sites of the first state
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,19 @@ def read_transition(model: Callable[..., Any], example: Example, *, use_all: boo
     With `use_all` every series must be a leaf; otherwise the state is made of those that are.
     """
     program = _Program(model, example)
-    paths = program.rerun()
-    leaves = {slot: path for slot, path in enumerate(paths) if use_all or slot not in program.counters}
-    offset, states = _match(example.series, leaves)
+
+    def matched(paths: list[np.ndarray], offsets: tuple[int, ...]) -> tuple[int, dict[str, int], list]:
+        leaves = {slot: path for slot, path in enumerate(paths) if use_all or slot not in program.counters}
+        return *_match(example.series, leaves, offsets), paths
+
+    offset, states, paths = max((matched(*each) for each in program.reruns()), key=lambda each: len(each[1]))
     if not states or (use_all and len(states) < len(example.series)):
+        program.require_sites(program.used_by_step())
         raise program.mismatch(
             f"{[name for name in example.series if name not in states]} equal none of them"
         )
     transition = program.transition_of(states)
+    program.require_sites(program.used_by(transition))
     fills = {name: paths[slot][-1].ravel()[_masked(example.series[name])] for name, slot in states.items()}
     return Reading(transition, offset, fills)
 
@@ -60,15 +68,11 @@ class _Program:
         self.base = _callable_form(model, example)
         given = {**example.sites, **{name: example.arrays[name] for name in self.base.traced}}
         jax.eval_shape(self._survey, given)
-        if missing := [name for name in self.parameters + self.step_latents if name not in example.sites]:
-            raise ValueError(
-                f"Galerkin checks the program against the draws, which lack its sites {missing}. "
-                "Is this the program that was sampled?"
-            )
+        given |= {name: np.ones(spec.shape, spec.dtype) for name, spec in self.absent.items()}
         self.values = {name: given[name] for name in self.base.traced + self.parameters}
-        kept = self.base.concrete + list(self.values)
-        self.base = replace(self.base, specs={name: self.base.specs[name] for name in kept})
-        self.noise = {name: example.sites[name][:PROBE_STEPS] for name in self.step_latents}
+        specs = {name: self.base.specs[name] for name in self.base.concrete}
+        self.base = replace(self.base, specs=specs | {name: Spec.of(v) for name, v in self.values.items()})
+        self.noise = {name: given[name][:PROBE_STEPS] for name in self.step_latents}
         self._start = Graph.trace(lambda values: first_slots(self.base.reach_scan(values)[0]), self.values)
         self.slots = self._start.shapes
         self.counters = self._find_counters()
@@ -80,6 +84,12 @@ class _Program:
         self.length, self.n_leaves = call.length, len(carry)
         self.parameters = [name for name, site in trace.items() if is_latent(site)]
         self.step_latents = [name for name, site in step_trace.items() if is_latent(site)]
+        specs = {name: Spec.of(jnp.asarray(trace[name]["value"])) for name in self.parameters}
+        for name in self.step_latents:
+            each = Spec.of(jnp.asarray(step_trace[name]["value"]))
+            specs[name] = each._replace(shape=(call.length, *each.shape))
+        # Other tools may keep only some sites. Ones stand in for the rest, which mustn't matter.
+        self.absent = {name: spec for name, spec in specs.items() if name not in values}
         self.passed_on = {slot for slot, leaf in enumerate(carry) if leaf is slots[slot]}
         self.names: list[str] = []
         self.paths: list[tuple] = []
@@ -103,42 +113,83 @@ class _Program:
         (used,) = self._start.needs(lambda slots: slots[slot])
         return {name for name in used if used[name]}
 
+    @cached_property
+    def _step(self) -> Graph:
+        def step(slots: list, values: dict, noise: dict) -> list:
+            return advance(self.base.reach_scan(values)[0], slots, noise)[0]
+
+        return Graph.trace(step, self.slots, self.values, {n: value[0] for n, value in self.noise.items()})
+
+    def used_by_step(self) -> set[str]:
+        """The sites that the next carry depends on, other than through the first state."""
+        moving = set(range(self.n_leaves)) - self.passed_on
+        slots, values, noise = self._step.needs(lambda carry: [carry[slot] for slot in moving])
+        fixed = [self._start_needs(slot) for slot, used in enumerate(slots) if used and slot not in moving]
+        return {name for name, used in (values | noise).items() if used}.union(*fixed)
+
+    def used_by(self, transition: Transition) -> set[str]:
+        inputs = (self._start_needs(each.slot) for each in transition.inputs.values())
+        return {*transition.required, *transition.stored}.union(*inputs)
+
+    def require_sites(self, names: set[str]) -> None:
+        if missing := [name for name in self.absent if name in names]:
+            raise ValueError(
+                f"Galerkin checks the program's step against the draws, which lack its sites {missing}. "
+                "Is this the program that was sampled?"
+            )
+
     def _find_counters(self) -> set[int]:
         """Scalar leaves that nothing random ever reaches, such as the time."""
         scalars = [slot for slot in range(self.n_leaves) if not self.slots[slot].shape]
         scalars = [slot for slot in scalars if not self._start_needs(slot) & set(self.parameters)]
-        if not scalars:
-            return set()
-
-        def step(slots: list, values: dict, noise: dict) -> list:
-            return advance(self.base.reach_scan(values)[0], slots, noise)[0]
-
-        graph = Graph.trace(step, self.slots, self.values, {n: value[0] for n, value in self.noise.items()})
         counters = set()
         for slot in scalars:
-            slots, values, noise = graph.needs(lambda carry, slot=slot: carry[slot])  # type: ignore[misc]
+            slots, values, noise = self._step.needs(lambda carry, slot=slot: carry[slot])  # type: ignore[misc]
             others = slots[:slot] + slots[slot + 1 : self.n_leaves]
             if not any([*others, *noise.values(), *(values[name] for name in self.parameters)]):
                 counters.add(slot)
         return counters - self.passed_on
 
-    def rerun(self) -> list[np.ndarray]:
-        """Each leaf of the carry, at the start and after each of the draw's first steps."""
-        steps = min(PROBE_STEPS, self.length)
+    def reruns(self) -> Iterator[tuple[list[np.ndarray], tuple[int, ...]]]:
+        """Each leaf of the carry at the start and after the draw's first steps, with the offsets to try.
 
-        def run(values: dict, noise: dict) -> list:
-            call, _ = self.base.reach_scan(values)
-            start = first_slots(call)[: self.n_leaves]
+        A leaf whose start needs an absent site is seeded with a variable's first snapshot, each way in turn.
+        """
+        series, run = self.example.series, jax.jit(self._rerun)
+        unknown = [
+            slot
+            for slot in range(self.n_leaves)
+            if self._start_needs(slot) & set(self.absent)
+            and self.slots[slot].dtype.kind == "f"
+            and slot not in self.passed_on
+        ]
+        options = [[*(n for n in series if series[n][0].size == self.slots[s].size), None] for s in unknown]
+        pairings = (names for names in product(*options) if all(names.count(n) < 2 for n in series))
+        for names in islice(pairings, MOST_SEEDINGS):
+            seeds = {
+                slot: np.resize(series[name][0] if name else np.nan, self.slots[slot].shape).astype(float)
+                for slot, name in zip(unknown, names, strict=True)
+            }
+            for offsets in [(0,), (1,)] if unknown else [(0, 1)]:
+                yield jax.device_get(run(self.values, self.noise, seeds, offsets[0])), offsets
 
-            def step(carry: list, given: tuple) -> tuple[list, list]:
-                carry = advance(call, carry + given[0], given[1])[0]
-                return carry, carry
+    def _rerun(self, values: dict, noise: dict, seeds: dict[int, Any], offset: int) -> list:
+        call, steps = self.base.reach_scan(values)[0], min(PROBE_STEPS, self.length)
 
-            xs = [leaf[:steps] for leaf in jax.tree.leaves(call.xs)]
-            later = jax.lax.scan(step, start, (xs, noise), steps)[1]
-            return [jnp.concatenate([first[None], rest]) for first, rest in zip(start, later, strict=True)]
+        def seeded(carry: list, time: Any) -> list:
+            for slot, seed in seeds.items():
+                due = (time == offset) & ~jnp.isnan(seed)
+                carry[slot] = jnp.where(due, seed.astype(carry[slot].dtype), carry[slot])
+            return carry
 
-        return jax.device_get(jax.jit(run)(self.values, self.noise))
+        def step(carry: list, given: tuple) -> tuple[list, list]:
+            carry = seeded(advance(call, carry + given[0], given[1])[0], given[2])
+            return carry, carry
+
+        start = seeded(first_slots(call)[: self.n_leaves], 0)
+        xs = [leaf[:steps] for leaf in jax.tree.leaves(call.xs)]
+        later = jax.lax.scan(step, start, (xs, noise, jnp.arange(1, steps + 1)))[1]
+        return [jnp.concatenate([first[None], rest]) for first, rest in zip(start, later, strict=True)]
 
     def mismatch(self, problem: str) -> ValueError:
         leaves = {self.names[slot]: self.slots[slot].shape for slot in range(self.n_leaves)}
@@ -306,10 +357,12 @@ def _masked(series: np.ndarray) -> np.ndarray:
     return np.isnan(series[0]).ravel()
 
 
-def _match(series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray]) -> tuple[int, dict[str, int]]:
+def _match(
+    series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray], offsets: tuple[int, ...]
+) -> tuple[int, dict[str, int]]:
     """The offset at which most leaves are found, and the slot of each variable that is one."""
     options = []
-    for offset in (0, 1):
+    for offset in offsets:
         gaps = [
             (gap, -len(values), name, slot)
             for name, values in series.items()

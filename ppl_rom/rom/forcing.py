@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import xarray as xr
 
@@ -50,6 +51,41 @@ def arrange(
         else:
             shared[part][name] = value
     return own, shared
+
+
+def known_specs(transition: Transition) -> list[tuple[int, str, Spec]]:
+    """The required parameters and then the inputs, each with its part of a `Forcing` and its name."""
+    params = [(0, name, transition.specs[name]) for name in transition.required]
+    return params + [(1, name, each.spec) for name, each in transition.inputs.items()]
+
+
+def known_values(
+    transition: Transition, own: Forcing, shared: Forcing, count: int, steps: int | None, library: Any
+) -> Any:
+    """What `arrange` gives, end to end as floats: (B, steps, K), or (B, K) if `steps` is None."""
+    outer = (count,) if steps is None else (count, steps)
+    columns = [library.zeros((*outer, 0))]
+    for part, name, spec in known_specs(transition):
+        values, rows = (own[part][name], count) if name in own[part] else (shared[part][name], 1)
+        time = () if steps is None else (steps if part else 1,)
+        columns.append(values.reshape(rows, *time, prod(spec.shape)) + library.zeros((*outer, 1)))
+    return library.concatenate(columns, axis=-1)
+
+
+def overridden(transition: Transition, params: Any) -> list[str]:
+    """The stored arguments to which `params` gives another value, or one that JAX is tracing."""
+    if not transition.stored:
+        return []
+
+    def differs(value: Any, stored: np.ndarray) -> bool:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            return True
+        values = np.asarray(value, stored.dtype if stored.dtype.kind == "f" else None)
+        return not np.array_equal(values, stored, equal_nan=True)
+
+    given = _params(transition, params)
+    names = [name for name in transition.traced if name in given and name in transition.stored]
+    return [name for name in names if differs(given[name], transition.stored[name])]
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -1,6 +1,6 @@
 """The paper's ROM-1 (21): z' = encode(f(decode(z))), where f is the step of the program's own scan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -11,10 +11,13 @@ import numpy as np
 import xarray as xr
 from jax.experimental import checkify
 
+from ppl_rom.device import precise
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.graph import Graph
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.forcing import Forcing, arrange
+from ppl_rom.rom.fast import FastDynamics, FastStep
+from ppl_rom.rom.forcing import Forcing, arrange, known_specs
+from ppl_rom.rom.polynomial import block_size, padded_blocks
 from ppl_rom.rom.states import Batch, StateLayout
 
 BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
@@ -25,7 +28,7 @@ class FullStep:
 
     def __init__(self, transition: Transition, layout: StateLayout, fills: np.ndarray) -> None:
         self.transition, self.layout, self.fills = transition, layout, fills
-        self._compiled = jax.jit(jax.vmap(self._single, in_axes=(0, 0, None)))
+        self._compiled = jax.jit(jax.vmap(precise(self.single), in_axes=(0, 0, None)))
         self._index_errors = jax.jit(self._check_indices)
 
     def __call__(self, states: Any, own: Forcing, shared: Forcing) -> jax.Array:
@@ -54,10 +57,10 @@ class FullStep:
             )
 
     def _check_indices(self, *args: Any) -> checkify.Error:
-        step = Graph.trace(self._single, *args).select(lambda state: state)  # without the observations
+        step = Graph.trace(self.single, *args).select(lambda state: state)  # without the observations
         return checkify.checkify(lambda: step(*args), checkify.index_checks)()[0]
 
-    def _single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
+    def single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
         fields, state, filled = self.layout.fields, {}, 0
         for name, field in fields.items():
             state[name] = vector[field.columns]
@@ -81,26 +84,24 @@ class GalerkinDynamics:
     signature: np.ndarray  # (2, n): a made-up state and its successor, by which to know the program again
     signature_forcing: np.ndarray  # the parameters and inputs of that step, flat
 
+    @property
+    def transition(self) -> Transition:
+        return self.full_step.transition
+
     def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
         shape = reduced.shape[:-1]
         batch = Batch(tuple(range(len(shape))), shape, {})
-        own, shared = arrange(self.full_step.transition, batch, None, params, inputs, jnp)
+        own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
         states = self.basis.decode(reduced.reshape(prod(shape), -1))
         after = self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
         return after + product(reduced, self.operators["closure"])
 
     def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
-        own, shared = arrange(self.full_step.transition, batch, steps, params, inputs, np)
+        own, shared = arrange(self.transition, batch, steps, params, inputs, np)
         self.full_step.require_counters_in_range(self.signature[0], own, shared)
-        return self.run(reduced, steps, own, shared)
-
-    def run(self, starts: np.ndarray, steps: int, own: Forcing, shared: Forcing) -> np.ndarray:
-        """Reduced states (B, k) to (B, steps, k). Blocks have a few sizes only, as each is compiled."""
-        count, rank = starts.shape
-        size = 1 << (max(1, min(count, BLOCK_VALUES // len(self.basis.center))) - 1).bit_length()
+        starts, (count, rank) = reduced, reduced.shape
         path = np.empty((count, steps, rank))
-        for first in range(0, count, size):
-            rows = np.minimum(np.arange(first, first + size), count - 1)
+        for rows in padded_blocks(count, block_size(count, BLOCK_VALUES // len(self.basis.center))):
             reduced, block = starts[rows], jax.tree.map(lambda values, rows=rows: values[rows], own)
             for step in range(steps):
                 now = block.at_step((slice(None), step)), shared.at_step(step)
@@ -115,7 +116,7 @@ class GalerkinDynamics:
         return replace(self, basis=basis, operators={"closure": self.operators["closure"][:rank, :rank]})
 
     def to_dataset(self) -> xr.Dataset:
-        return self.full_step.transition.to_dataset().assign(
+        return self.transition.to_dataset().assign(
             closure=(("mode_before", "mode_after"), self.operators["closure"]),
             fills=("masked_cell", self.full_step.fills),
             signature=(("before_after", "cell"), self.signature),
@@ -136,23 +137,19 @@ class GalerkinDynamics:
 
 def load_dynamics(
     saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
-) -> GalerkinDynamics:
+) -> GalerkinDynamics | FastDynamics:
     """Read what the `to_dataset` of any Galerkin model wrote."""
-    return GalerkinDynamics.from_dataset(saved, layout, basis, model)
+    exact = GalerkinDynamics.from_dataset(saved, layout, basis, model)
+    return FastDynamics.of(FastStep.from_dataset(saved), exact) if "fast_step" in saved.attrs else exact
 
 
 def successor(full_step: FullStep, state: np.ndarray, flat_forcing: np.ndarray) -> np.ndarray:
     """One step of one state, with the required parameters and then the inputs laid end to end."""
-    transition = full_step.transition
-    params = {name: transition.specs[name] for name in transition.required}
-    inputs = {name: each.spec for name, each in transition.inputs.items()}
-    sizes = [prod(spec.shape) for spec in (*params.values(), *inputs.values())]
-    pieces = iter(np.split(flat_forcing, np.cumsum(sizes, dtype=int)))
-
-    def filled(specs: Mapping) -> dict:
-        return {name: next(pieces).reshape(spec.shape).astype(spec.dtype) for name, spec in specs.items()}
-
-    after = full_step(state[None], Forcing({}, {}), Forcing(filled(params), filled(inputs)))
+    given, start = Forcing({}, {}), 0
+    for part, name, spec in known_specs(full_step.transition):
+        values = flat_forcing[start : (start := start + prod(spec.shape))]
+        given[part][name] = values.reshape(spec.shape).astype(spec.dtype)
+    after = full_step(state[None], Forcing({}, {}), given)
     return np.asarray(after, np.float64)[0]
 
 

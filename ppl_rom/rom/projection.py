@@ -1,4 +1,4 @@
-"""Building a Galerkin model: tying a program to its draws, and rolling the ROM out on some of them."""
+"""Building a Galerkin model: tying a program to its draws, and projecting it on a basis."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,13 +11,13 @@ from ppl_rom.program.carry import Example, read_transition
 from ppl_rom.results.arguments import mean_sites, read_arguments, site_names, sites_of
 from ppl_rom.results.read import Groups, group_name, read_draws
 from ppl_rom.results.variables import time_dimension, timed_variables
-from ppl_rom.rom.assess import Assessment
+from ppl_rom.rom.assess import ROLL_OUTS, Assessment
 from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing
 from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
+from ppl_rom.rom.selection import Selection
 from ppl_rom.rom.subsample import subsample
-
-ROLL_OUTS = 64  # trajectories behind the summary's roll-out error
 
 
 class Projection:
@@ -50,30 +50,27 @@ class Projection:
         self.reading = read_transition(model, given, use_all=var_names is not None)
         self.draws = read_draws(groups, source, list(self.reading.transition.states), time_dim)
         self._of_means = False
+        self._selection: Selection | None = None
         self._schedules: dict[int, Callable] = {}
 
-    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
-        """The dynamics on `basis`, and their roll-out error on the assessed draws."""
-        draws, reduced = assessment.draws, assessment.reduced
-        layout, (transition, _, fills) = assessment.subspace.snapshots.layout, self.reading
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
+        """The dynamics on `basis`, with the summary's words on which kind they are, and why."""
+        draws, (transition, _, fills) = assessment.draws, self.reading
         self._of_means = draws is not self.draws
-        full_step = FullStep(transition, layout, np.concatenate([fills[name] for name in layout.fields]))
+        if self._selection is None:
+            layout = assessment.subspace.snapshots.layout
+            masked = np.concatenate([fills[name] for name in layout.fields])
+            self._selection = Selection(FullStep(transition, layout, masked))
         order = np.argsort(draws.experiment, kind="stable")
-        chosen, weights = subsample(order, draws.weights[order], ROLL_OUTS)
-        forcing = self.forcing(chosen)
+        chosen = subsample(order, draws.weights[order], ROLL_OUTS)[0]
+        full_step, forcing = self._selection.full_step, self.forcing(chosen)
 
-        typical = basis.decode(np.sqrt(np.square(reduced[chosen]).mean(axis=(0, 1))))
-        flat = self._typical(forcing)
+        typical = basis.decode(np.sqrt(np.square(assessment.reduced[chosen]).mean(axis=(0, 1))))
+        flat, closure = self._typical(forcing), np.zeros(2 * basis.modes.shape[:1])
         signature = np.stack([typical, successor(full_step, typical, flat)])
-        dynamics = GalerkinDynamics(
-            basis, {"closure": np.zeros(2 * basis.modes.shape[:1])}, full_step, signature, flat
-        )
-
-        path = dynamics.run(reduced[chosen, 0], draws.n_times - 1, forcing, Forcing({}, {}))
-        # Only the drift inside the basis is sampled. What the basis misses is known for every draw.
-        squared = assessment.missed.sum(axis=1)
-        squared[chosen] += assessment.drift(path, chosen) * weights / draws.weights[chosen]
-        return dynamics, assessment.error("rollout_error", squared)
+        exact = GalerkinDynamics(basis, {"closure": closure}, full_step, signature, flat)
+        dynamics, kind, note = self._selection.choose(exact, assessment, chosen, forcing)
+        return dynamics, {"projection": kind, "projection_note": note}
 
     def forcing(self, chosen: np.ndarray) -> Forcing:
         """Each chosen trajectory's own parameters (B, ...) and inputs (B, T - 1, ...).
@@ -82,7 +79,9 @@ class Projection:
         """
         (transition, offset, _), of_means = self.reading, self._of_means
         names = [name for name in transition.specs if name not in transition.concrete + transition.traced]
-        names = [name for name in names if transition.inputs or name in transition.required]
+        names = [
+            name for name in names if name in (transition.sites if transition.inputs else transition.required)
+        ]
         differ = self.arguments.split & set(transition.concrete)
         schedules, runs = self._schedules, []
         for index in chosen:
@@ -94,7 +93,9 @@ class Projection:
                 schedules[key] = jax.jit(replace(transition, stored=arrays).schedule)
             inputs = jax.device_get(schedules[key](values)) if transition.inputs else {}
             params = {name: values[name] for name in transition.required}
-            runs.append(Forcing(params, inputs).at_step(slice(offset, None)))
+            runs.append(
+                Forcing(params, inputs).at_step(slice(offset, offset + max(self.draws.n_times - 1, 1)))
+            )
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
     def _typical(self, forcing: Forcing) -> np.ndarray:

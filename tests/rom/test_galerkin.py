@@ -186,12 +186,8 @@ def test_missing_and_misshapen_params_and_inputs_are_named(forced):
             rom.predict(x, 3, **good | change)
 
 
-def test_a_file_needs_its_own_program(forced, tmp_path, monkeypatch):
+def test_a_file_refuses_another_program(forced, tmp_path, monkeypatch):
     forced[1].save(path := tmp_path / "rom.nc")
-    without = load_rom(path)
-    assert_allclose(without.encode(PUSH), forced[1].encode(PUSH))
-    with pytest.raises(ValueError, match=r"load_rom\(path, model="):
-        without.predict(PUSH, 1, params={"nu": 1}, inputs=[0])
     monkeypatch.setitem(globals(), "MIXING", 1.1 * MIXING)
     with pytest.raises(ValueError, match="not the program"):
         load_rom(path, before)
@@ -201,6 +197,22 @@ def test_format_1_still_opens():
     rom = load_rom(Path(__file__).parent / "files" / "galerkin_format_1.nc", before)
     expected = projected_rollout(rom, PUSH[None], np.array([0.8]), FORCING)
     assert_allclose(rom.predict(PUSH, TIMES, params={"nu": 0.8}, inputs=FORCING), expected[0], atol=1e-5)
+
+
+def without(idata, *sites):
+    idata = idata.copy()
+    idata["posterior"] = idata["posterior"].to_dataset().drop_vars(sites)
+    return idata
+
+
+def test_draws_need_only_the_sites_that_the_step_uses():
+    idata = prior_results(centred, y=Y, forcing=FORCING)
+    rom, draws = build_rom(without(idata, "a", "sigma"), model=centred, rank=4), idata["posterior"]
+    x, nu = draws.x.values[0, :, 0], draws.nu.values[0]
+    expected = projected_rollout(rom, x, nu, FORCING[1:])
+    assert_allclose(rom.predict(x, TIMES - 1, params={"nu": nu}, inputs=FORCING[1:]), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"lack its sites \['nu'\]"):
+        build_rom(without(idata, "a", "nu"), model=centred, rank=4)
 
 
 def oscillator(y, dt, record=("u", "v")):
@@ -220,7 +232,7 @@ def oscillator(y, dt, record=("u", "v")):
 
 
 def test_a_dict_carry_with_a_clock_a_mask_and_a_constant():
-    idata = prior_results(oscillator, y=Y, dt=np.array(0.3))
+    idata = without(prior_results(oscillator, y=Y, dt=np.array(0.3)), "a")  # so u and v must be told apart
     rom, draws = build_rom(idata, model=oscillator, rank=5), idata["posterior"].to_dataset()
     assert rom.summary()["rollout_error"] < 1e-5
     predicted = rom.predict(draws.isel(time=1), 3, params=draws, inputs={"t": np.arange(1, 4)})

@@ -1,0 +1,128 @@
+"""Polynomials as a table of monomials and a matrix of weights, and roll-outs of a step in few dimensions.
+
+Variables run along the first axis, with any batch behind it, which suits small ranks. Variable 0 is the
+constant 1. A table (D, F) names D variables for each of F monomials, so a lower degree is padded with zeros.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from itertools import combinations_with_replacement, product
+from math import comb, prod
+from operator import mul
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Block = list[range]  # the monomials that take one variable from each range
+
+BLOCK_VALUES = 2**18  # batches are cut so that their largest arrays hold about this many numbers
+# For one state and for a batch: NumPy is done with so many evaluations long before a compiler would be.
+_UNCOMPILED_CALLS = (20, 100)
+
+
+class ReducedStep(Protocol):
+    """A pytree of arrays. It steps states (k, ...) under known values (K, ...), in NumPy or in JAX."""
+
+    @property
+    def calls(self) -> int:
+        """Evaluations in one step."""
+
+    @property
+    def width(self) -> int:
+        """Numbers in the largest array that one state needs."""
+
+    def __call__(self, reduced: Any, known: Any) -> Any: ...
+
+
+def count_monomials(blocks: Iterable[Block]) -> int:
+    return sum(prod(comb(len(each) + n - 1, n) for each, n in Counter(block).items()) for block in blocks)
+
+
+def monomial_table(blocks: list[Block]) -> np.ndarray:
+    """Each distinct monomial once, by rising degree, and those of one variable in the variables' order."""
+    degree, rows = max(map(len, blocks)), set()
+    for block in blocks:
+        choices = [combinations_with_replacement(each, n) for each, n in Counter(block).items()]
+        rows |= {tuple(sorted(sum(parts, (0,) * (degree - len(block))))) for parts in product(*choices)}
+    return np.array(sorted(rows), np.int32).T.copy()
+
+
+def features(variables: Any, table: Any) -> Any:
+    """(F, ...): the monomials of variables (V, ...)."""
+    if isinstance(variables, np.ndarray):
+        return reduce(mul, variables[table])
+    return reduce(
+        mul, [variables.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False) for row in table]
+    )
+
+
+def taylor_weights(fn: Callable[[Any, Any], Any], arrays: Any, table: np.ndarray, width: int) -> np.ndarray:
+    """(M, F): the weights of the polynomial ``fn(variables, arrays)``, by nested derivatives at zero.
+
+    `width` is the size of the largest array that `fn` computes.
+    """
+    origin = np.zeros(table.max() + 1)
+
+    def derivative(monomial: Any, arrays: Any) -> Any:
+        def along(inner: Callable[[Any], Any], variable: Any, point: Any) -> Any:
+            value, slope = jax.jvp(inner, (point,), (jax.nn.one_hot(variable, len(origin)),))
+            return jnp.where(variable == 0, value, slope)
+
+        nested: Callable[[Any], Any] = lambda point: fn(point, arrays)  # noqa: E731
+        for variable in monomial:
+            nested = partial(along, nested, variable)
+        return nested(jnp.asarray(origin))
+
+    count, compiled = table.shape[1], jax.jit(jax.vmap(derivative, (1, None), 1))
+    size, arrays = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256))), jax.device_put(arrays)
+    with jax.default_matmul_precision("highest"):
+        parts = [np.asarray(compiled(table[:, rows], arrays)) for rows in padded_blocks(count, size)]
+    # The derivative along (i, i, j) is 2! 1! times its weight.
+    repeats = [((table[: at + 1] == row) & (row > 0)).sum(axis=0).clip(1) for at, row in enumerate(table)]
+    return np.hstack(parts, dtype=np.float64)[:, :count] / np.prod(repeats, axis=0)
+
+
+def padded_blocks(count: int, size: int) -> list[np.ndarray]:
+    """The numbers below `count` in blocks of one size. The last number fills up the last block."""
+    return [np.minimum(np.arange(first, first + size), count - 1) for first in range(0, count, size)]
+
+
+def block_size(count: int, most: int) -> int:
+    """A power of two near the smaller of the two: there are few, and each is compiled."""
+    return 1 << (max(1, min(count, most)) - 1).bit_length()
+
+
+def roll_out(
+    step: ReducedStep, on_device: Callable[[], ReducedStep], starts: np.ndarray, known: np.ndarray, steps: int
+) -> np.ndarray:
+    """States (B, k) to (B, steps, k), under `known` (B, steps or 1, K). Short jobs stay in NumPy.
+
+    `step` holds NumPy arrays, and `on_device()` gives it with JAX's.
+    """
+    count, rank = starts.shape
+    compiled = steps * step.calls > _UNCOMPILED_CALLS[count > 1]
+    if compiled and count == 1:
+        return np.array(_compiled(on_device(), starts[0], known[0], steps), np.float64)[None]
+    path, size = np.empty((count, steps, rank)), block_size(count, BLOCK_VALUES // step.width)
+    for rows in padded_blocks(count, size):
+        block = starts[rows].T, known[rows].transpose(1, 2, 0)
+        found = _compiled(on_device(), *block, steps) if compiled else _in_numpy(step, *block, steps)
+        path[rows] = np.asarray(found).transpose(2, 0, 1)
+    return path
+
+
+def _in_numpy(step: ReducedStep, reduced: np.ndarray, known: np.ndarray, steps: int) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.array([reduced := step(reduced, known[at % len(known)]) for at in range(steps)])
+
+
+@partial(jax.jit, static_argnums=3)
+def _compiled(step: ReducedStep, start: jax.Array, known: jax.Array, steps: int) -> jax.Array:
+    def advance(reduced: jax.Array, now: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        reduced = step(reduced, known[0] if now is None else now)
+        return reduced, reduced
+
+    return jax.lax.scan(advance, start.astype(float), known if len(known) > 1 else None, steps)[1]
