@@ -39,6 +39,9 @@ class Data:
             for name, array in self.arrays.items()
         }
 
+    def renamed(self, dims: Dims) -> Dims:
+        return dims
+
     def where(self, index: int) -> str:
         """Words that place a message, such as " in experiment 'b'"."""
         if self.size(EXPERIMENT) is None:
@@ -53,6 +56,10 @@ def read_data(
     dims: Dims,
     coords: Mapping[str, Any],
     lengths: Any = None,
+    *,
+    experiment_dim: str | None = None,
+    time_dim: str | None = None,
+    time_step: Any = None,
 ) -> Data:
     """See `sample` for the forms that are accepted."""
     if data is None or isinstance(data, Mapping):

@@ -1,109 +1,81 @@
 """The time axis: whether its steps are even, and the labels of a prediction."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ppl_rom.results.layout import STEP_TIMES
+from ppl_rom import times as axis
+from ppl_rom.results.layout import STEP_TIMES, TIME
 from ppl_rom.rom.states import Batch
-
-_DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 
 
 @dataclass(frozen=True)
 class Clock:
     dim: str
-    times: np.ndarray  # the draws' labels if they are numbers or dates, and otherwise empty
+    times: np.ndarray  # the draws' plain labels if they are numbers or dates, and otherwise empty
+    attrs: dict[str, Any] = field(default_factory=dict)  # those that are text: units, the time zone, …
 
     @classmethod
     def of(cls, times: xr.DataArray) -> "Clock":
-        usable = times.name in times.coords and times.dtype.kind in "fiumM"
-        return cls(str(times.name), times.values if usable else np.empty(0))
+        labels = axis.plain(times)
+        usable = times.name in times.coords and axis.kind(labels.values) != "text"
+        attrs = {name: value for name, value in labels.attrs.items() if isinstance(value, str)}
+        return cls(str(times.name), labels.values if usable else np.empty(0), attrs)
+
+    def to_dataset(self) -> xr.Dataset:
+        return xr.Dataset({"labels": axis.packed("step", self.times, self.attrs)}, attrs={"dim": self.dim})
+
+    @classmethod
+    def from_dataset(cls, saved: xr.Dataset) -> "Clock":
+        return cls(saved.attrs["dim"], *axis.unpacked(saved["labels"].variable))
+
+    def require_even_steps(self, clocks: Sequence[np.ndarray]) -> None:
+        """One map stands for one length of time. Calendar months and years count as even."""
+        if self.attrs.get(axis.STEP) == axis.ROW:
+            return
+        clocks = [axis.plain(xr.Variable(self.dim, times)).values for times in clocks]
+        axis.refuse_text(self.dim, clocks[0])
+        if axis.kind(clocks[0]) == "text":
+            return
+        step = axis.step_of(clocks, self.attrs)
+        for times in clocks:
+            even = np.zeros(len(times) - 1, bool) if step is None else axis.whole_counts(step, times) == 1
+            if not even.all():
+                before, after = (axis.shown(time, self.attrs) for time in times[np.argmin(even) :][:2])
+                raise ValueError(
+                    f"Dynamics fitted to draws need even, increasing time steps, but {self.dim!r} goes from "
+                    f"{before} to {after}. Resample or sort it, or use method='pod' or 'galerkin'."
+                )
 
     def ahead(self, batch: Batch, steps: int) -> Batch:
         """`batch` followed by the time axis, which is labelled if the start is one known time."""
-        start = batch.coords.get(self.dim)
         if self.dim in batch.dims:
             renamed = f"start_{self.dim}"
             coords = xr.Dataset(coords=batch.coords)
-            coords = coords if start is None else coords.rename({self.dim: renamed})
+            coords = coords.rename({self.dim: renamed}) if self.dim in coords else coords
             dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
             return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
-        labels = None if start is None or start.ndim else self._after(start.values, steps)
-        kept = {name: coord.variable for name, coord in batch.coords.items() if name != STEP_TIMES}
+        names = self.dim, self.attrs.get(axis.DATA_DIM), TIME  # in the draws, the data, or a table's row
+        name = next((name for name in names if name in batch.coords and not batch.coords[name].ndim), None)
+        later = None if name is None else self._after(axis.plain(batch.coords[name]).values, steps)
+        labels = None if later is None else axis.own_form(self.dim, later, self.attrs).variable
+        kept = {key: coord.variable for key, coord in batch.coords.items() if key not in (name, STEP_TIMES)}
         return replace(batch, coords=kept).then(self.dim, steps, labels)
 
     def _after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
         """The draws' own labels as far as they go, since xarray aligns on exact values; then even steps."""
-        if len(self.times) < 2 or (start.dtype.kind in "mM") != (self.times.dtype.kind in "mM"):
+        if len(self.times) < 2 or axis.kind(start) != axis.kind(self.times):
             return None
         at = np.flatnonzero(self.times == start)
         known = self.times[at[0] :][: steps + 1] if len(at) else start[None]
         if len(known) > steps:
             return known[1:]
-        if _uneven([self.times]).any():
-            return None
-        differences, counts = _steps(self.times), np.arange(1, steps + 2 - len(known))
-        later = _months_after(self.times, known[-1], counts) if self.times.dtype.kind == "M" else None
-        if later is None:
-            exact = differences.dtype.kind != "f"
-            if exact and (differences != differences[0]).any():
-                return None
-            later = known[-1] + (differences[0] if exact else differences.mean()) * counts
-        return np.concatenate([known[1:], later])
-
-
-def _months_after(times: np.ndarray, last: np.datetime64, counts: np.ndarray) -> np.ndarray | None:
-    """The dates `counts` steps after `last`, if `times` step by calendar months.
-
-    They keep their distance from the month's start, middle or end: whichever `times` keep best.
-    """
-
-    def anchor(months: np.ndarray, halves: int) -> np.ndarray:
-        first, following = (each.astype("datetime64[s]") for each in (months, months + _MONTH))
-        return first + (following - first) * halves // 2
-
-    months, month = times.astype("datetime64[M]"), last.astype("datetime64[M]")
-    strides = np.diff(months)
-    scatter, halves = min((np.ptp(times - anchor(months, halves)) / _DAY, halves) for halves in (0, 2, 1))
-    equal_days = (np.diff(times) == times[1] - times[0]).all()
-    if not strides.all() or (strides != strides[0]).any() or (scatter and equal_days):
-        return None
-    return anchor(month + strides[0] * counts, halves) + (last - anchor(month, halves))
+        later = axis.following(self.times, self.attrs, known[-1], steps + 1 - len(known))
+        return None if later is None else np.concatenate([known[1:], later])
 
 
 def require_even_steps(dim: Hashable, clocks: Sequence[np.ndarray]) -> None:
-    """One linear map stands for one length of time. Calendar months and years count as even."""
-    if (uneven := _uneven(clocks)).any():
-        at = int(np.argmax(uneven))
-        before, after = (np.concatenate([times[part] for times in clocks]) for part in np.s_[:-1, 1:])
-        raise ValueError(
-            f"DMD needs even, increasing time steps, but {dim!r} goes from {before[at]} to {after[at]}. "
-            "Resample or sort it, or use method='pod' or 'galerkin'."
-        )
-
-
-def _steps(times: np.ndarray) -> np.ndarray:
-    """The differences of numbers and dates; nothing for other labels."""
-    if times.dtype.kind == "O" and hasattr(times[0], "timetuple"):
-        return np.diff(times).astype("timedelta64[us]")
-    if times.dtype.kind in "fiu":
-        return np.diff(times.astype(np.float64 if times.dtype.kind == "f" else np.int64))
-    return np.diff(times) if times.dtype.kind in "mM" else np.empty(0)
-
-
-def _uneven(clocks: Sequence[np.ndarray]) -> np.ndarray:
-    steps, times = np.concatenate([_steps(times) for times in clocks]), np.concatenate(clocks)
-    if not len(steps):
-        return np.empty(0, bool)
-    dated = steps.dtype.kind == "m"
-    lengths = steps / _DAY if dated else steps
-    usual = np.median(lengths)
-    slack = 1e-3 * abs(usual)
-    if dated and usual >= 28:
-        slack = 3.0
-    elif times.dtype.kind == "f":
-        slack += 2 * float(np.spacing(np.abs(times).max()))
-    return ~(np.abs(lengths - usual) <= slack) | (lengths <= 0)
+    Clock(str(dim), np.empty(0)).require_even_steps(clocks)

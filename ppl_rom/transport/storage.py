@@ -5,7 +5,7 @@ from os import PathLike
 import numpy as np
 import xarray as xr
 
-from ppl_rom.files import load_tree, save_tree
+from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, InverseMap, LazyMap, Map
 from ppl_rom.transport.terms import Terms, padded
@@ -21,10 +21,8 @@ def write(transport: Map, path: str | PathLike) -> None:
 
 def read(path: str | PathLike) -> Map:
     tree = load_tree(path, KIND, FORMAT)
-    try:
+    with whole(path):
         return _from_tree(tree)
-    except KeyError as error:
-        raise ValueError(f"{path} is damaged: it lacks {error}") from error
 
 
 def _node(kind: str, *inner: Map, **arrays: tuple[str, object]) -> xr.DataTree:
