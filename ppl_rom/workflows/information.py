@@ -1,0 +1,165 @@
+"""The directions of the state in which the posterior is as wide as the prior.
+
+Let P and Q be the covariances of the state under the prior and the posterior, each about its own mean at that
+experiment and time, and averaged over both. The solutions of Q v = λ P v are the readers: the posterior
+variance of v · x is λ times its prior variance. The fields P v go with them, x = Σ (v · x) P v.
+
+With few draws, sample eigenvalues scatter far on both sides of the true ones. So half of the draws find the
+readers, and the other half measure their ratios.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
+from ppl_rom.results.read import Draws, open_groups, read_draws
+from ppl_rom.rom.build import span
+from ppl_rom.rom.snapshots import Snapshots
+from ppl_rom.rom.states import NO_BATCH, State
+from ppl_rom.rom.subspace import Subspace
+
+BATCHES = 20  # the even ones find, and the odd ones measure
+DEFAULT_LOSS, DEFAULT_MOST = 0.01, 100
+_SPREAD_PER_DIRECTION = 4  # snapshots' degrees of freedom that each direction needs
+_LEAST_ESS = 3  # in each half of an experiment's draws
+
+
+def uninformed_directions(
+    idata: Any,
+    rank: int | None = None,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    time_dim: str | None = None,
+    scales: Mapping[str, float] | None = None,
+    inner_product: Any = None,
+) -> State:
+    """Split the prior's variation into fields, from the least informed to the most.
+
+    Args:
+        idata: Results with a ``prior`` group, as `sample` gives with ``prior_draws=``.
+        rank: How many of the prior's leading directions to look among. By default, those that hold 99% of its
+            variance, up to 100.
+        var_names, time_dim, scales, inner_product: As in `build_rom`.
+
+    Returns:
+        States along ``direction``, each at the size of one prior standard deviation, with three coordinates.
+        ``variance_ratio`` is the posterior variance of the field's amplitude over the prior's: 1 where the
+        data said nothing. ``variance_ratio_se`` is its Monte Carlo error, and ``prior_share`` the field's
+        share of the prior's variance.
+    """
+    if rank is not None and (not isinstance(rank, Integral) or rank < 1):
+        raise ValueError(f"rank must be a positive integer, not {rank!r}.")
+    with open_groups(idata) as groups:
+        posterior = _Halves(read_draws(groups, "posterior", var_names, time_dim), "posterior")
+        prior = _Halves(read_draws(groups, "prior", posterior.draws.names, time_dim), "prior")
+        subspace = span(
+            replace(prior.draws, weights=prior.weights(prior.finding)), True, scales, inner_product
+        )
+        finders = subspace.snapshots
+        most = min(rank or DEFAULT_MOST, prior.most_directions, posterior.most_directions)
+        axes, deviations, variance = _leading_spread(subspace, prior, most, 0 if rank else DEFAULT_LOSS)
+        vectors = subspace.lift(axes)
+        whitened = [_amplitudes(each, finders, vectors) / deviations for each in (prior, posterior)]
+
+    found = posterior.departures(whitened[1], posterior.finding)
+    turn = np.linalg.eigh(found.T @ found)[1][:, ::-1]
+    before, after = (
+        each.measured_variances(values @ turn)
+        for each, values in zip((prior, posterior), whitened, strict=True)
+    )
+    left_out = [np.log(variances[1:].clip(np.finfo(float).tiny)) for variances in (before, after)]
+    ratio, patterns = after[0] / before[0], turn.T * deviations
+    fields = finders.geometry.directions(patterns @ vectors) / np.sqrt(prior.draws.lengths.mean())
+    fields *= np.sign(fields[np.arange(len(fields)), np.abs(fields).argmax(axis=1)])[:, None]
+    states = finders.layout.unflatten(fields, NO_BATCH.then("direction", len(ratio), np.arange(len(ratio))))
+    return states.assign_coords(
+        variance_ratio=("direction", ratio),
+        variance_ratio_se=("direction", ratio * np.hypot(*map(jackknife_error, left_out))),
+        prior_share=("direction", np.square(patterns).sum(axis=1) / variance),
+    )
+
+
+class _Halves:
+    """One group's draws, in batches of which half find directions and half measure them."""
+
+    def __init__(self, draws: Draws, name: str) -> None:
+        self.draws, self.batches = draws, draw_batches(draws.experiment, BATCHES)
+        self.finding = self.batches % 2 == 0
+        least = min(self._ess(half).min() for half in (self.finding, ~self.finding))
+        if not least >= _LEAST_ESS - 1e-9:
+            raise ValueError(
+                f"Half of an experiment's {name} draws count for {np.nan_to_num(least):.1f} independent "
+                f"ones, and a variance needs {_LEAST_ESS}. Sample more draws, or with more even weights."
+            )
+        freedom = (self._ess(self.finding) - 1).sum() * draws.lengths.mean()
+        self.most_directions = max(1, int(freedom / _SPREAD_PER_DIRECTION))
+
+    def weights(self, chosen: np.ndarray) -> np.ndarray:
+        """(P,): of the chosen draws, with each experiment summing to 1 / D again."""
+        draws, weights = self.draws, self.draws.weights * chosen
+        totals = np.bincount(draws.experiment, weights) * draws.n_experiments
+        return weights / np.where(totals > 0, totals, 1)[draws.experiment]
+
+    def departures(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """Rows whose Gram matrix is the chosen draws' covariance of `values` (N, k), summed over time."""
+        draws, weights = self.draws, self.weights(chosen)
+        experiment, weights, count = draws.experiment[chosen], weights[chosen], draws.n_experiments
+        rows = values.reshape(len(chosen), -1)[chosen]
+        rows -= (sparse.csc_array((weights * count, experiment, np.arange(len(rows) + 1))) @ rows)[experiment]
+        unbiased = weights / np.maximum(1 - 1 / self._ess(chosen), 1e-12)[experiment]
+        roots = np.sqrt(unbiased[:, None] * (np.arange(draws.n_times) < draws.lengths[chosen, None]))
+        return rows.reshape(-1, values.shape[1]) * roots.reshape(-1, 1)
+
+    def measured_variances(self, values: np.ndarray) -> np.ndarray:
+        """(1 + m, k): those of the measuring half, and then without each of its m batches."""
+        without = [-1, *np.unique(self.batches[~self.finding])]
+        halves = (~self.finding & (self.batches != batch) for batch in without)
+        return np.array([np.square(self.departures(values, half)).sum(axis=0) for half in halves])
+
+    def _ess(self, chosen: np.ndarray) -> np.ndarray:
+        """(D,): Kish's, of each experiment's chosen draws; NaN if they have no weight."""
+        squares = np.bincount(self.draws.experiment, (self.weights(chosen) * self.draws.n_experiments) ** 2)
+        return 1 / np.where(squares > 0, squares, np.nan)
+
+
+def _leading_spread(
+    subspace: Subspace, prior: _Halves, most: int, loss: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The prior covariance's leading axes (k, l), its standard deviations along them, and its trace.
+
+    The subspace is that of the draws themselves, so it must also hold the course of their mean.
+    """
+
+    def spread(subspace: Subspace) -> tuple[np.ndarray, np.ndarray, float]:
+        rows = prior.departures(subspace.coordinates, prior.finding)
+        variances, axes = np.linalg.eigh(rows.T @ rows)
+        return variances[::-1], axes.T[::-1], variances.sum() + subspace.outside_energy
+
+    def wanted(subspace: Subspace) -> int:
+        variances, _, total = spread(subspace)
+        smallest = variances[: min(most, len(variances))][-1]
+        needed = np.count_nonzero(subspace.singular_values**2 > smallest / 2)
+        enough = np.count_nonzero(subspace.discarded() > loss * total)
+        return min(int(needed), int(enough), 4 * most)
+
+    subspace.resolve(wanted, min(most, 30))
+    variances, axes, total = spread(subspace)
+    real = np.count_nonzero(variances > max(subspace.noise_floor**2, 1e-13 * variances[0]))
+    if not real:
+        raise ValueError("The prior's draws are all the same, so there is nothing that data could inform.")
+    count = min(most, real, 1 + np.count_nonzero(total - np.cumsum(variances) > loss * total))
+    return axes[:count], np.sqrt(variances[:count]), total
+
+
+def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.ndarray:
+    """(N, k): every snapshot's inner products with working vectors, in one pass."""
+    snapshots = Snapshots(halves.draws)
+    if snapshots.layout.size != finders.layout.size:
+        raise ValueError("The prior's and the posterior's states differ in their shapes or masks.")
+    snapshots.geometry = finders.geometry
+    return snapshots.products(vectors)

@@ -1,0 +1,138 @@
+"""How far a POD basis would move with other draws, or other experiments."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
+from ppl_rom.memory import require_memory
+from ppl_rom.results.read import Draws, open_groups, read_draws
+from ppl_rom.rom.build import span
+from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.subspace import Subspace
+
+DRAW_BATCHES, TIME_BLOCKS = 20, 10
+_SPARE = 20  # directions beyond twice the rank, into which a basis may turn
+
+
+def basis_stability(
+    idata: Any,
+    rank: int | None = None,
+    *,
+    replicates: int = 200,
+    seed: int = 0,
+    source: str = "posterior",
+    var_names: str | Sequence[str] | None = None,
+    time_dim: str | None = None,
+    center: bool = False,
+    scales: Mapping[str, float] | None = None,
+    inner_product: Any = None,
+) -> xr.Dataset:
+    """Bootstrap the POD basis at ranks 1 to `rank`. The arguments from `source` on are `build_rom`'s.
+
+    The dimension ``resampled`` says what is drawn again: "draws", in batches within each experiment, which
+    more sampling would mend; and "experiments" (with one, "times", in blocks), which takes more data.
+
+    Returns:
+        A Dataset over (resampled, rank). ``angle`` is the root mean square, over the replicates, of the
+        largest principal angle between a replicate's basis and the whole data's, in degrees. ``lost`` is the
+        mean rise in the projection error, as a share of that error. ``angle_se`` and ``lost_se`` are their
+        standard errors from the finite number of replicates.
+    """
+    for name, value, least in (("rank", 1 if rank is None else rank, 1), ("replicates", replicates, 2)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+    with open_groups(idata) as groups:
+        draws = read_draws(groups, source, var_names, time_dim)
+        schemes = dict(_schemes(draws))
+        if not schemes:
+            raise ValueError("There is nothing to resample: one draw of one experiment, at one time.")
+        subspace = span(draws, center, scales, inner_product)
+        kept = choose_rank(subspace, rank, None)
+        subspace.resolve(lambda _: 2 * kept + _SPARE, kept)
+        discarded = subspace.discarded()[1 : kept + 1] + subspace.noise_floor**2
+
+    size = min(subspace.numerical_rank, 2 * kept + _SPARE)
+    require_memory(
+        8 * (replicates + 64) * size**2, f"{replicates:,} replicates", "Ask for fewer, or less rank."
+    )
+    rng, tables = np.random.default_rng(seed), []
+    for strata, units in schemes.values():
+        moments = _resampled_moments(rng, subspace, size, strata, units, replicates)
+        moves = [_move(each, subspace.singular_values[:size] ** 2, kept, center) for each in moments]
+        angles, losses = np.swapaxes(moves, 0, 1)
+        tables.append(_figures(np.degrees(angles), np.sqrt(1 + losses / discarded) - 1))
+    result = xr.concat(tables, xr.DataArray(list(schemes), dims="resampled"))
+    return result.assign_coords(rank=np.arange(1, kept + 1))
+
+
+def _schemes(draws: Draws) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """What can be resampled, with each snapshot's stratum (N,) and its unit within that stratum."""
+    count, length = len(draws.weights), draws.lengths.max()
+    experiment = draws.experiment.repeat(draws.n_times)
+    if count > draws.n_experiments:
+        yield "draws", (experiment, draw_batches(draws.experiment, DRAW_BATCHES).repeat(draws.n_times))
+    if draws.n_experiments > 1:
+        yield "experiments", (0 * experiment, experiment)
+    elif length > 1:
+        yield "times", (experiment, np.tile(np.arange(draws.n_times) * TIME_BLOCKS // length, count))
+
+
+def _resampled_moments(
+    rng: np.random.Generator,
+    subspace: Subspace,
+    size: int,
+    strata: np.ndarray,
+    units: np.ndarray,
+    replicates: int,
+) -> np.ndarray:
+    """(replicates, l + 1, l + 1): Σ w (z, 1)ᵀ (z, 1) over resampled snapshots. Each is read once."""
+
+    def moments_of(rows: np.ndarray) -> np.ndarray:
+        extended = np.hstack([subspace.coordinates[rows, :size], np.ones((len(rows), 1))])
+        return (extended.T * subspace.weights[rows]) @ extended
+
+    total = np.zeros((replicates, size + 1, size + 1))
+    for stratum in _grouped(np.arange(len(strata)), strata):
+        members = _grouped(stratum, units[stratum])
+        factors = bootstrap_weights(rng, np.array([subspace.weights[m].sum() for m in members]), replicates)
+        for first in range(0, len(members), 64):
+            some = slice(first, first + 64)
+            total += np.tensordot(factors[:, some], [moments_of(rows) for rows in members[some]], 1)
+    return total
+
+
+def _grouped(items: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(items[order], np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def _move(moments: np.ndarray, energies: np.ndarray, rank: int, center: bool) -> np.ndarray:
+    """(2, rank): one replicate's largest angles, and the energy of the whole data that it loses.
+
+    The coordinates are the whole data's POD, so that basis is the leading unit vectors.
+    """
+    gram, sums, weight = moments[:-1, :-1], moments[-1, :-1], moments[-1, -1]
+    modes = np.linalg.eigh(gram - np.outer(sums, sums) / weight if center else gram)[1][:, ::-1]
+    move = np.zeros((2, rank))
+    for k in range(1, min(rank + 1, len(energies))):
+        strayed, abandoned = modes[k:, :k], modes[:k, k:]
+        move[0, k - 1] = np.arcsin(min(np.sqrt(np.linalg.eigvalsh(strayed.T @ strayed)[-1]), 1))
+        move[1, k - 1] = max(energies[:k] @ (abandoned**2).sum(1) - energies[k:] @ (strayed**2).sum(1), 0)
+    return move
+
+
+def _figures(angles: np.ndarray, losses: np.ndarray) -> xr.Dataset:
+    root, angle = np.sqrt(len(angles)), np.sqrt(np.mean(angles**2, axis=0))
+    angle_se = np.std(angles**2, axis=0, ddof=1) / root / np.where(angle > 0, 2 * angle, 1)
+    return xr.Dataset(
+        {
+            "angle": ("rank", angle, {"units": "degree"}),
+            "angle_se": ("rank", angle_se, {"units": "degree"}),
+            "lost": ("rank", losses.mean(axis=0)),
+            "lost_se": ("rank", losses.std(axis=0, ddof=1) / root),
+        }
+    )
