@@ -1,8 +1,8 @@
 """Error bands, calibrated on held-out roll-outs.
 
 The error of cell c, t steps after a start, is modelled as  profile[c] · sₜ · ε.  sₜ² is a non-negative
-combination, fitted for each lead time, of a constant, the part of the start that the basis misses, the
-prediction's squared size, and that of its weakest modes. |ε| has the quantiles that were seen at that lead.
+combination, fitted for each lead time, of a constant, the squared size of the part of the start that the basis
+misses, and that of the prediction. |ε| has the quantiles that were seen at that lead.
 """
 
 from dataclasses import dataclass, fields
@@ -18,6 +18,7 @@ from ppl_rom.rom.trials import Outcome, Trials
 CELLS = 512  # on which errors are measured
 DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even
 MEMBERS = 512  # least size of the sample that mixes a start's uncertainty with the model's
+PERSISTENCE = 0.02  # the weight of the prior in `_fit_variance`, where all the trials together have 1
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 64))  # of the quantiles, closer together in the tail
 _DIMS = {
     "profile": ("cell",),
@@ -33,7 +34,7 @@ class ErrorModel:
     profile: np.ndarray  # (n,), in the state's units
     cells: np.ndarray  # (C,), indices
     leads: np.ndarray  # (G,), rising
-    coefficients: np.ndarray  # (G, 4)
+    coefficients: np.ndarray  # (G, 3)
     quantiles: np.ndarray  # (G, len(LEVELS)), of |ε|
 
     @classmethod
@@ -44,7 +45,7 @@ class ErrorModel:
         with np.errstate(over="ignore", invalid="ignore"):
             finite = np.square(outcome.errors).sum(axis=-1) < 1e20 * subspace.energies.max()
         errors, reduced = (np.where(finite[..., None], each, 0) for each in (outcome.errors, outcome.reduced))
-        profile = _profile(trials, errors, trials.weights * finite)
+        profile = _profile(trials, Outcome(outcome.left_out, reduced, errors), trials.weights * finite)
         at_cells = subspace.lift(np.eye(subspace.size), cells)
 
         def standardised(coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -110,36 +111,46 @@ class ErrorModel:
 
 
 def _features(left_out: np.ndarray, reduced: np.ndarray) -> np.ndarray:
-    """(B, G, 4), from the starts' squared residuals (B,) and the predictions (B, G, k)."""
-    squares = np.square(reduced)
-    weakest = squares[..., 3 * squares.shape[-1] // 4 :].sum(axis=-1)
-    return np.stack(np.broadcast_arrays(1.0, left_out[:, None], squares.sum(axis=-1), weakest), axis=-1)
+    """(B, G, 3), from the starts' squared residuals (B,) and the predictions (B, G, k)."""
+    return np.stack(np.broadcast_arrays(1.0, left_out[:, None], np.square(reduced).sum(axis=-1)), axis=-1)
 
 
 def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Non-negative c with squares ≈ features c in ratio: a gamma regression, by reweighted least squares."""
+    """Non-negative c with squares ≈ features c in ratio: a gamma regression, by reweighted least squares.
+
+    Where the starts' residuals are too small to tell, a weak prior has them persist as they are.
+    """
     if not weights @ squares:
-        return np.eye(features.shape[1])[0]
-    means = np.average(features, axis=0, weights=weights)
-    features = features / (means := np.where(means > 0, means, 1))
-    typical = np.average(squares, weights=weights)
-    fitted = np.full(len(means), typical / len(means))
-    for _ in range(8):
+        return np.array([1.0, 0, 0])
+    weights = weights / weights.sum()
+    typical, means = weights @ squares, weights @ features
+    units = np.array([typical, 1, typical / (means[2] or 1)])  # of the coefficients
+    features, squares = features * units / typical, squares / typical
+    fitted, prior = np.array([0.5, 0, 0.5]), np.array([0, PERSISTENCE, 0])
+    for _ in range(10):
         roots = np.sqrt(weights) / (features @ fitted)
-        fitted = (fitted + nnls(roots[:, None] * features, roots * squares)[0]) / 2
-    return fitted / means
+        rows, targets = np.vstack([roots[:, None] * features, prior]), np.append(roots * squares, PERSISTENCE)
+        fitted = (fitted + nnls(rows, targets)[0]) / 2
+    return fitted * units
 
 
-def _profile(trials: Trials, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(n,): each working cell's root-mean-square share of an error."""
+def _profile(trials: Trials, outcome: Outcome, weights: np.ndarray) -> np.ndarray:
+    """(n,): each working cell's root-mean-square error, with all errors brought to one expected size."""
     subspace, size = trials.subspace, trials.subspace.snapshots.shape[1]
-    errors, outside = errors.reshape(-1, subspace.size), subspace.outside[trials.later].ravel()
-    shares = weights.ravel() / _root(squared_lengths(errors) + outside) ** 2
+    outside = subspace.outside[trials.later]
+    features = _features(squared_lengths(outcome.left_out) + subspace.outside[trials.rows], outcome.reduced)
+    by_lead = (
+        each.swapaxes(0, 1) for each in (features, np.square(outcome.errors).sum(-1) + outside, weights)
+    )
+    expected = np.stack(
+        [own @ _fit_variance(own, *rest) for own, *rest in zip(*by_lead, strict=True)], axis=1
+    )
+    errors, shares = outcome.errors.reshape(-1, subspace.size), (weights / _root(expected) ** 2).ravel()
     values, axes = np.linalg.eigh((errors.T * shares) @ errors)
     values = np.maximum(values, 0)
     leading = (axes * np.sqrt(values)).T[-DIRECTIONS:]
     squares = [np.square(subspace.lift(leading, part)).sum(axis=0) for part in panels(len(leading), size)]
-    even = values[:-DIRECTIONS].sum() + shares @ outside + 1e-6 * values.sum()
+    even = values[:-DIRECTIONS].sum() + shares @ outside.ravel() + 1e-6 * values.sum()
     return np.sqrt(np.concatenate(squares) + (even or 1) / size)
 
 

@@ -1,5 +1,6 @@
 """A reduced basis, in the state's own units."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,9 @@ def product(left: Any, right: Any) -> Any:
     """left @ right, in NumPy or in JAX, where an accelerator would otherwise round the factors."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right
-    import jax.numpy as jnp
+    from ppl_rom.device import precise
 
-    return jnp.matmul(left, right, precision="highest")
+    return precise(operator.matmul)(left, right)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import xarray as xr
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.bands import ErrorModel
-from ppl_rom.rom.clock import Clock, require_even_steps
+from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.folds import step_folds
 from ppl_rom.rom.geometry import measure
 from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
@@ -97,8 +97,9 @@ def build_rom(
             draws, make = projection.draws, partial(Galerkin, projection=projection)
         else:
             draws = read_draws(*selection)
+        clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
         if method in ("dmd", "opinf"):
-            _check_times(draws, method)
+            _check_times(draws, clock, method)
         if method == "opinf" or params or inputs or stable:
             from ppl_rom.rom.learning import Learning
 
@@ -109,7 +110,6 @@ def build_rom(
             make = partial(Learnt, learning=learning)
 
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
-        clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
         draws = mean_trajectories(draws, client) if source == "mean" else draws
         builder = make(span(draws, center, scales, inner_product, client))
         fit = builder.fit(_settle_rank(builder, rank, energy), refine)
@@ -177,9 +177,9 @@ def _check_size(rank: int | None, energy: float | None) -> None:
         raise ValueError(f"energy is a share of the variance, so in (0, 1]; not {energy!r}.")
 
 
-def _check_times(draws: Draws, method: str) -> None:
+def _check_times(draws: Draws, clock: Clock, method: str) -> None:
     if draws.lengths.max() < 2:
         raise ValueError(
             f"method={method!r} needs two or more times, and {draws.time_dim!r} has one. Use method='pod'."
         )
-    require_even_steps(draws.time_dim, draws.clocks)
+    clock.require_even_steps(draws.clocks)

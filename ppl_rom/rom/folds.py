@@ -30,11 +30,17 @@ def step_folds(draws: Draws) -> np.ndarray:
 def held_out_axes(subspace: Subspace) -> list[np.ndarray]:
     """For each fold, the POD modes of the others, as orthonormal rows of coordinates, (l, l).
 
-    A lone fold has no others, and gets the POD of everything.
+    Rows past the others' numerical rank are zero: any completion would span the fold itself. A lone fold
+    has no others, and gets the POD of everything.
     """
     factors = fold_factors(subspace)
     others = [factors[:fold] + factors[fold + 1 :] or factors for fold in range(len(factors))]
-    return [np.linalg.svd(compress_rows(np.vstack(each))[0])[2] for each in others]
+    found = []
+    for each in others:
+        _, values, axes = np.linalg.svd(compress_rows(np.vstack(each))[0])
+        axes[np.count_nonzero(values > subspace.noise_floor) :] = 0
+        found.append(axes)
+    return found
 
 
 def fold_factors(subspace: Subspace) -> list[np.ndarray]:

@@ -1,15 +1,15 @@
 """Each method behind one interface: its model at a rank, and models that haven't seen each fold."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ppl_rom.rom import cutoff as cutoffs
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.cutoff import settle_cutoff
+from ppl_rom.rom.cutoff import held_out_maps, settle_cutoff
 from ppl_rom.rom.dmd import LowRankMap, fit_dmd
 from ppl_rom.rom.dynamics import Dynamics, ForcingOf
 from ppl_rom.rom.folds import held_out_axes
@@ -37,6 +37,12 @@ def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
     return {}, {}
 
 
+def _refine(*arguments: Any) -> tuple[Any, dict]:
+    from ppl_rom.rom.refine import refine  # POD and DMD load JAX for nothing else
+
+    return refine(*arguments)
+
+
 @dataclass
 class Pod:
     subspace: Subspace
@@ -60,15 +66,17 @@ class Pod:
         axes = np.eye(rank, self.subspace.size)
         return Basis.spanning(self.subspace, axes), Assessment(self.subspace, axes)
 
-    def _finished(self, dynamics: Dynamics, assessment: Assessment, refine: bool) -> tuple[Dynamics, dict]:
+    def _finished(
+        self, dynamics: Dynamics, assessment: Assessment, refine: bool, without: Callable | None = None
+    ) -> tuple[Dynamics, dict]:
+        """`without(fold)` gives the operators of a fit that hasn't seen that fold, if they are fitted."""
         figures: dict = {}
         if refine:
-            from ppl_rom.rom import refine as refinement
-
-            dynamics, figures = refinement.refine(dynamics, self.forcing, assessment)
-        return dynamics, assessment.basis_figures() | assessment.rollout_figures(
-            dynamics, self.forcing
-        ) | figures
+            dynamics, figures = _refine(dynamics, self.forcing, assessment, without)
+        if (matrix := getattr(dynamics, "matrix", None)) is not None:
+            figures["spectral_radius"] = np.abs(np.linalg.eigvals(matrix)).max()
+        rolled = assessment.rollout_figures(dynamics, self.forcing)
+        return dynamics, assessment.basis_figures() | rolled | figures
 
     @cached_property
     def _loss(self) -> np.ndarray:
@@ -100,18 +108,21 @@ class Dmd(Pod):
         return Fit(basis, dynamics, figures, self._held_out(rank, found.cutoff))
 
     def _held_out(self, rank: int, cutoff: float) -> list[Model]:
-        maps = getattr(cutoffs, "held_out_maps", lambda s, r, c: [fit_dmd(s, r, c)] * len(held_out_axes(s)))(
-            self.subspace, rank, cutoff
-        )
+        maps = held_out_maps(self.subspace, rank, cutoff)
         return [(each.basis, LinearDynamics(Basis.within(each.basis), each.reader)) for each in maps]
 
     def _refined(self, found: LowRankMap) -> tuple[LowRankMap, dict]:
-        from ppl_rom.rom.refine import refine
-
-        start = FactoredMap({"reader": found.reader, "writer": found.basis})
-        better, figures = refine(start, unforced, Assessment(self.subspace, np.eye(self.subspace.size)))
+        maps = [*held_out_maps(self.subspace, len(found.basis), found.cutoff), found]
+        *partial_fits, whole = ({"reader": each.reader, "writer": each.basis} for each in maps)
+        assessment = Assessment(self.subspace, np.eye(self.subspace.size))
+        better, figures = _refine(FactoredMap(whole), unforced, assessment, partial_fits.__getitem__)
+        if not figures["refined"]:
+            return found, figures
+        # The same map, with the basis in order of how much of the snapshots it predicts.
         columns, mixing = np.linalg.qr(np.asarray(better.operators["writer"], np.float64).T)
-        return replace(found, basis=columns.T, reader=mixing @ better.operators["reader"]), figures
+        reader = mixing @ better.operators["reader"]
+        turn = np.linalg.svd(reader * self.subspace.singular_values)[0].T
+        return replace(found, basis=turn @ columns.T, reader=turn @ reader), figures
 
 
 @dataclass
@@ -132,7 +143,8 @@ class Learnt(Pod):
     def fit(self, rank: int, refine: bool) -> Fit:
         basis, assessment = self._leading(rank)
         dynamics, own = self.learning.finish(basis, assessment)
-        dynamics, figures = self._finished(dynamics, assessment, refine)
+        without = partial(self.learning.operators_without, rank)
+        dynamics, figures = self._finished(dynamics, assessment, refine, without)
         return Fit(basis, dynamics, own | figures, self.learning.held_out_models(self.subspace, rank))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_rom.rom.folds import fold_factors, held_out_axes
 from ppl_rom.rom.linalg import squared_lengths
-from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank
+from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank, variance_about_mean
 from ppl_rom.rom.subspace import Subspace
 
 NEAR_BEST = 1.1  # of squared errors: 5% of the error
@@ -26,7 +26,7 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], hig
     `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm.
     """
     error = cache(lambda rank: float(np.nan_to_num(held_out_share(rank), nan=np.inf, posinf=np.inf)))
-    enough = DEFAULT_LOSS * _variance(subspace) / subspace.total_energy
+    enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy
     ranks = [highest]
     while ranks[0] > 1:
         ranks.insert(0, min(ranks[0] - 1, round(ranks[0] / SPACING)))
@@ -44,13 +44,9 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], hig
 
 def held_out_loss(subspace: Subspace) -> np.ndarray:
     """The energy that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
-    pairs = zip(fold_factors(subspace), held_out_axes(subspace), strict=True)
-    by_mode = sum(squared_lengths(axes @ factor.T) for factor, axes in pairs)
-    return np.cumsum(np.append(by_mode, subspace.outside_energy)[::-1])[::-1]
-
-
-def _variance(subspace: Subspace) -> float:
-    """About the mean, or one mode would do for temperatures in kelvin."""
-    weights = subspace.weights
-    deviations = subspace.coordinates - weights @ subspace.coordinates / weights.sum()
-    return float(weights @ squared_lengths(deviations)) + subspace.outside_energy
+    loss = np.full(subspace.size + 1, subspace.outside_energy)
+    for factor, axes in zip(fold_factors(subspace), held_out_axes(subspace), strict=True):
+        by_mode = factor @ axes.T
+        beyond = np.square(factor - by_mode @ axes).sum()
+        loss += np.cumsum(np.append(squared_lengths(by_mode.T), beyond)[::-1])[::-1]
+    return loss

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from ppl_rom.files import load_tree, save_tree
+from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
@@ -35,7 +35,7 @@ def save_parts(parts: Parts, path: str | os.PathLike) -> None:
         "encoder": (("mode", "cell"), basis.encoder),
     }
     groups = {"basis": xr.Dataset(arrays), "summary": parts.summary.data}
-    groups["time"] = xr.Dataset({"labels": ("step", parts.clock.times)}, attrs={"dim": parts.clock.dim})
+    groups["time"] = parts.clock.to_dataset()
     groups |= {f"state/{number}": each for number, each in enumerate(parts.layout.to_datasets())}
     if parts.dynamics:
         groups["dynamics"] = parts.dynamics.to_dataset()
@@ -47,14 +47,17 @@ def save_parts(parts: Parts, path: str | os.PathLike) -> None:
 def load_parts(path: str | os.PathLike, model: Callable | None) -> Parts:
     tree = load_tree(path, KIND, FORMAT)
     groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
-    layout = StateLayout.from_datasets([groups[f"state/{number}"] for number in range(len(tree["state"]))])
-    arrays = groups["basis"]
-    basis = Basis(arrays["center"].values, arrays["modes"].values, arrays["encoder"].values)
-    clock = Clock(groups["time"].attrs["dim"], groups["time"]["labels"].values)
-    summary = Summary(groups["summary"])
-    method = summary.data.attrs["method"]
-    dynamics = None if method == "pod" else _load_dynamics(method, groups["dynamics"], layout, basis, model)
-    errors = ErrorModel.from_dataset(groups["errors"]) if "errors" in groups else None
+    with whole(path):
+        layout = StateLayout.from_datasets(
+            [groups[f"state/{number}"] for number in range(len(tree["state"]))]
+        )
+        basis = Basis(*(groups["basis"][name].values for name in ("center", "modes", "encoder")))
+        clock, summary = Clock.from_dataset(groups["time"]), Summary(groups["summary"])
+        errors = ErrorModel.from_dataset(groups["errors"]) if "errors" in groups else None
+        method = summary.data.attrs["method"]
+        dynamics = (
+            None if method == "pod" else _load_dynamics(method, groups["dynamics"], layout, basis, model)
+        )
     return Parts(layout, basis, dynamics, clock, summary, errors)
 
 

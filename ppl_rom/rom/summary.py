@@ -19,10 +19,19 @@ _MEANINGS = {
     "operator_norm": "most that one step amplifies",
     "cutoff": "of the pseudo-inverse, relative",
     "directions_kept": "by the pseudo-inverse",
+    "ridge": "penalty on the linear terms",
+    "quadratic_ridge": "penalty on the quadratic terms",
+    "continuous": "1: a rate, stepped by Runge-Kutta; 0: a map",
+    "energy_preserving": "1: the quadratic term conserves energy",
+    "bounded": "1: long roll-outs stayed near the draws",
+    "input_lead": "1: an input drives the step to its time; 0: from it",
+    "refined": "1: refinement was kept",
+    "refinement_gain": "held-out error after it, over that before",
+    "refinement_iterations": "of L-BFGS",
 }
 _RANKS_SHOWN = 10
-_FORMAT: dict = {"float_format": "{:.4g}".format, "na_rep": "", "max_rows": 16}
-_SETTINGS = ("cutoff", "projection")  # still true of a truncated ROM
+_FORMAT: dict = {"float_format": "{:.4g}".format, "na_rep": "", "max_rows": 20}
+_SETTINGS = ("cutoff", "projection", "input_lead")  # still true of a truncated ROM
 
 
 @dataclass(frozen=True, repr=False)

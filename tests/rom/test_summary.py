@@ -78,3 +78,11 @@ def test_kl_matches_the_conjugate_closed_form(dense):
     exact = (0.2 + (0.8 * y) ** 2 - 1 - np.log(0.2)) / 2
     assert (np.abs(summary["kl"] - exact) < 4 * summary["kl_se"]).all()
     assert (summary["kl_se"] < 0.03).all()
+
+
+def test_names_stay_text_in_html():
+    name = "<script>alert(1)</script>"
+    x = xr.DataArray(np.random.default_rng(0).standard_normal((2, 4, 3)), dims=("experiment", "time", name))
+    rom = build_rom(x.rename(f"<b>{name}").assign_coords(experiment=[name, "a&b"]), rank=2)
+    for page in (rom._repr_html_(), rom.summary()._repr_html_()):
+        assert "<script" not in page and "&lt;script&gt;" in page and "rollout_error" in page
