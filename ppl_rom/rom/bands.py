@@ -1,8 +1,8 @@
 """Error bands, calibrated on held-out roll-outs.
 
 The error of cell c, t steps after a start, is modelled as  profile[c] · sₜ · ε.  sₜ² is a non-negative
-combination, fitted for each lead time, of a constant, the squared size of the part of the start that the basis
-misses, and that of the prediction. |ε| has the quantiles that were seen at that lead.
+combination, fitted for each lead time, of a constant, the squared size of what the basis misses of the start,
+and that of the prediction. |ε| has the quantiles that were seen at that lead.
 """
 
 from dataclasses import dataclass, fields
