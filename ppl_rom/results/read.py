@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ppl_rom import files
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.results import layout
 from ppl_rom.results.variables import (
@@ -18,7 +19,7 @@ from ppl_rom.results.variables import (
     UNNAMED,
     choose_variables,
     labelled_trajectories,
-    matching_axis,
+    own_time_axis,
     time_labels,
     timed_variables,
 )
@@ -79,22 +80,13 @@ class Draws:
 @contextmanager
 def open_groups(idata: Any) -> Iterator[Groups]:
     """The groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories are the posterior."""
-    if isinstance(idata, str | os.PathLike):
-        with _open_path(Path(idata).expanduser()) as tree, open_groups(tree) as groups:
-            yield groups
-    elif isinstance(idata, xr.DataTree) and idata.children:
-        yield {name: node.to_dataset() for name, node in idata.children.items()}
-    elif isinstance(idata, xr.DataTree):
-        yield {"posterior": idata.to_dataset()}
-    elif isinstance(idata, xr.Dataset | xr.DataArray):
-        yield {"posterior": labelled_trajectories(idata)}
-    elif callable(getattr(idata, "groups", None)):
-        yield {name: idata[name] for name in idata.groups()}
-    else:
-        raise TypeError(
-            f"Expected InferenceData, a path, or an xarray of trajectories, not {type(idata).__name__}. "
-            "Label a plain array: xr.DataArray(x, dims=('experiment', 'time', 'cell'))."
-        )
+    with ExitStack() as stack:
+        if isinstance(idata, str | os.PathLike):
+            idata = stack.enter_context(_open_path(Path(idata).expanduser()))
+        groups = _groups_of(idata)
+        for group in groups.values():
+            files.require_format("This result", group.attrs.get(layout.VERSION, 1), layout.LAYOUT_VERSION)
+        yield groups
 
 
 def _open_path(path: Path) -> xr.DataTree:
@@ -102,13 +94,24 @@ def _open_path(path: Path) -> xr.DataTree:
         return xr.open_datatree(path, engine="zarr", cache=False)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
-    try:
+    with files.readable(path, "results file"):
         return xr.open_datatree(path, cache=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{path} can't be read as netCDF: it is cut short, or of another kind. Open other formats with "
-            f"their own reader, and pass the xarray. ({error})"
-        ) from error
+
+
+def _groups_of(idata: Any) -> Groups:
+    if isinstance(idata, xr.DataTree):
+        if kind := idata.attrs.get("ppl_rom_kind"):
+            raise ValueError(f"This file holds a saved {kind}, not draws. A ROM is opened by load_rom.")
+        nodes = idata.children or {"posterior": idata}
+        return {name: node.to_dataset() for name, node in nodes.items()}
+    if isinstance(idata, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series):
+        return {"posterior": labelled_trajectories(idata)}
+    if callable(getattr(idata, "groups", None)):
+        return {name: idata[name] for name in idata.groups()}
+    raise TypeError(
+        f"Expected InferenceData, a path, or an xarray of trajectories, not {type(idata).__name__}. "
+        "Label a plain array: xr.DataArray(x, dims=('experiment', 'time', 'cell'))."
+    )
 
 
 def group_name(groups: Groups, source: str) -> str:
@@ -178,7 +181,7 @@ def _decoded(variable: xr.DataArray) -> xr.DataArray:
 
 def _on_axis(variable: xr.DataArray, time_dim: Hashable) -> xr.Variable:
     """With the shared name for a time axis that ArviZ named after the variable."""
-    own = time_dim if time_dim in variable.dims else matching_axis(variable, time_dim)
+    own = own_time_axis(variable, time_dim)
     renamed = variable.variable.copy(deep=False)
     renamed.dims = tuple(time_dim if dim == own else dim for dim in variable.dims)
     return renamed

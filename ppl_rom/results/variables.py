@@ -5,9 +5,12 @@ import re
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ppl_rom.results import layout
+from ppl_rom.tables import from_pandas, level_names
+from ppl_rom.times import is_dated
 
 logger = logging.getLogger(__name__)
 
@@ -16,10 +19,19 @@ BATCH_DIMS = (layout.CHAIN, layout.DRAW, "sample", layout.EXPERIMENT)
 UNNAMED = "x"
 
 
-def labelled_trajectories(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """Plain trajectories as a group."""
+def labelled_trajectories(data: xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series) -> xr.Dataset:
+    """Plain trajectories as a group. A table has a row for each snapshot."""
     if isinstance(data, xr.Dataset):
         return data
+    if not isinstance(data, xr.DataArray):
+        last_of_index = data.index.nlevels - 1
+        defaults = {
+            last_of_index - 1: layout.EXPERIMENT,
+            last_of_index: layout.TIME,
+            last_of_index + 1: "cell",
+        }
+        dims = [name or defaults.get(level, f"level_{level}") for level, name in enumerate(level_names(data))]
+        data = from_pandas(data, UNNAMED, dims)
     return data.to_dataset(name=UNNAMED if data.name is None else data.name)
 
 
@@ -41,9 +53,7 @@ def choose_variables(
     if len(set(times.values())) > 1:
         raise ValueError(f"The variables must share one time dimension, but have {times}.")
     for name in names:
-        _check_not_a_batch(
-            group[name], time_dimension(group[name], time_dim) or matching_axis(group[name], time_dim)
-        )
+        _check_not_a_batch(group[name], own_time_axis(group[name], times[name]))
     return tuple(names), times[names[0]]
 
 
@@ -51,35 +61,34 @@ def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashabl
     """The stated dimension, the recorded one, one named "time", or the only one that holds dates."""
     if stated is not None:
         return stated if stated in variable.dims else None
-    dated = list({label.dims[0] for label in variable.coords.values() if _is_clock(label)} - set(BATCH_DIMS))
-    dated = [dim for dim in dated if dim in variable.coords and _is_clock(variable[dim])] or dated
-    guesses = [variable.attrs.get(layout.TIME_DIM), layout.TIME, layout.PATH_TIME]
-    return next((dim for dim in guesses + (dated if len(dated) == 1 else []) if dim in variable.dims), None)
+    for dim in (variable.attrs.get(layout.TIME_DIM), layout.TIME, layout.PATH_TIME):
+        if dim in variable.dims:
+            return dim
+    dated = [dim for dim, index in variable.indexes.items() if dim in variable.dims and is_dated(index)]
+    if not dated and layout.TIME in variable.coords:  # a coordinate along a dimension of another name
+        dated = [dim for dim in variable[layout.TIME].dims if dim not in BATCH_DIMS]
+    return dated[0] if len(dated) == 1 else None
 
 
 def time_labels(group: xr.Dataset, time_dim: Hashable) -> np.ndarray:
     """The dimension's own labels, or else those of the one coordinate along it that tells the time."""
-    clocks = [label for label in group.coords.values() if label.dims == (time_dim,) and _is_clock(label)]
-    return (clocks[0] if len(clocks) == 1 and time_dim not in group.coords else group[time_dim]).values
+    if time_dim in group.coords:
+        return group[time_dim].values
+    along = {name: label.values for name, label in group.coords.items() if label.dims == (time_dim,)}
+    clocks = [labels for name, labels in along.items() if name == layout.TIME or is_dated(labels)]
+    return clocks[0] if len(clocks) == 1 else group[time_dim].values
 
 
-def _is_clock(label: xr.DataArray) -> bool:
-    if label.ndim != 1 or not label.size:
-        return False
-    calendar = label.dtype.kind == "O" and hasattr(label.values[0], "timetuple")
-    return label.name == layout.TIME or label.dtype.kind in "mM" or calendar
-
-
-def matching_axis(variable: xr.DataArray, dim: Hashable) -> str | None:
-    """ArviZ calls unnamed axes u_dim_0, v_dim_0, …: the variable's own axis in the place of such a `dim`."""
-    place = re.search(r"_dim_\d+$", str(dim))
-    own = f"{variable.name}{place[0]}" if place else None
-    return own if own in variable.dims else None
+def own_time_axis(variable: xr.DataArray, time_dim: Hashable) -> Hashable | None:
+    """`time_dim`, or the variable's axis in its place: ArviZ calls unnamed ones u_dim_0, v_dim_0, …"""
+    place = re.search(r"_dim_\d+$", str(time_dim))
+    names = [time_dim, f"{variable.name}{place[0]}" if place else None]
+    return next((dim for dim in names if dim in variable.dims), None)
 
 
 def _shares_axis(group: xr.Dataset, name: str, time_dim: str | None) -> bool:
-    own = matching_axis(group[name], time_dim)
-    return own is not None and group[own].variable.to_index().equals(group[time_dim].variable.to_index())
+    own = own_time_axis(group[name], time_dim)
+    return own is not None and np.array_equal(group[own], group[time_dim])
 
 
 def timed_variables(group: xr.Dataset, time_dim: str | None) -> list[str]:

@@ -84,8 +84,10 @@ def _reduce_tile(
     values = strip.live_values(list(map(np.transpose, blocks, orders)), rows.counted)
     if sparse.issparse(rows.operand):
         heights = [rows.operand.shape[1]]
-    length, order = (values.shape[1], "F") if task.by_cell else (len(values), "C")
-    totals = [np.zeros((height, length), order=order) for height in heights]
+    count, width = values.shape
+    totals = [
+        np.zeros((width, height)).T if task.by_cell else np.zeros((height, count)) for height in heights
+    ]
     sums = task.sums(cells, totals)
     sums.add(values, rows, slice(None), np.arange(values.shape[1]))
     sums.finish()

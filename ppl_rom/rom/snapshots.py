@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class Snapshots:
     ) -> None:
         """One pass: add the kernel's results on every tile to `totals`."""
         coupled = self.geometry.coupling is not None and not by_cell
-        accelerate = np.prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
+        accelerate = prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
         task = Task(kernel, by_cell, coupled, accelerate)
         rows, cells = (
             Rows(self.weights > 0, by_row),

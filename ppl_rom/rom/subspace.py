@@ -105,8 +105,8 @@ class Subspace:
             self._start(_oversampled(guess))
         for _ in range(REFINEMENTS):
             while not self._resolves(count := wanted(self)) and _oversampled(count) > self.sought:
-                rung = next((size for size in RUNGS if size >= _oversampled(count)), self._capacity)
-                self._draw(max(rung - self.sought, 16))
+                rungs = (max(size - self.sought, 16) for size in RUNGS if size >= _oversampled(count))
+                self._draw(next(rungs, self._capacity))
             if self._resolves(count):
                 return
             self._refine(count)

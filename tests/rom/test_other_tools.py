@@ -93,6 +93,11 @@ def packed(x):
 
 FORMS = {
     "Stan": lambda x: (x.copy(data=np.asfortranarray(x)).rename(time="x_dim_0"), {"time_dim": "x_dim_0"}),
+    "table": lambda x: (x.to_series().unstack("cell"), {}),
+    "unnamed table": lambda x: (
+        pd.DataFrame(x.values.reshape(150, 6), pd.MultiIndex.from_product([range(30), range(5)])),
+        {},
+    ),
     "stacked": lambda x: (x.stack(sample=("chain", "draw")), {}),
     "JAX": lambda x: (x.copy(data=jnp.asarray(x.values)), {}),
     "big-endian": lambda x: (x.astype(">f8"), {}),
@@ -100,7 +105,7 @@ FORMS = {
     "integers": lambda x: ((1e8 * x).round().astype(np.int32), {}),
     "packed": lambda x: (packed(x), {}),
     "dates beside the axis": lambda x: (
-        x.rename(time="Time").assign_coords(XTIME=("Time", pd.date_range("2001", periods=5))),
+        x.rename(time="Time").assign_coords(time=("Time", pd.date_range("2001", periods=5))),
         {},
     ),
     "360-day calendar": lambda x: (
@@ -148,7 +153,7 @@ def test_unsorted_and_repeated_times_are_refused_by_name(clean, order, method):
     beside = clean.rename(time="step").assign_coords(date=("step", dates))
     for draws in (clean.assign_coords(time=order), clean.assign_coords(time=dates), beside):
         with pytest.raises(ValueError, match=r"'(time|step)'"):
-            build_rom(draws, rank=2, method=method)
+            build_rom(draws, rank=2, method=method, time_dim=draws.dims[2])
 
 
 @pytest.mark.parametrize("center", [False, True])
@@ -169,26 +174,29 @@ def test_scaled_float32_draws_give_the_scaled_basis(clean, center):
         assert_allclose(rom.project(scale * clean) / scale, plain.project(clean), atol=1e-5)
 
 
-@pytest.mark.parametrize("center", [False, True])
-def test_a_program_in_other_units_gives_the_scaled_galerkin_rom(center):
+@pytest.mark.parametrize(("center", "scale"), [(False, 1e-7), (True, 1e5)])
+def test_a_program_in_other_units_gives_the_scaled_galerkin_rom(center, scale):
     def advance(x):
         return 0.9 * x + 0.1 * x * x[..., ::-1]
 
-    def predicted(scale):
-        def model():
-            def step(x, _):
-                return scale * advance(numpyro.deterministic("x", x) / scale), None
+    def model():
+        def step(x, _):
+            return scale * advance(numpyro.deterministic("x", x) / scale), None
 
-            scan(step, scale * numpyro.sample("start", dist.Normal().expand([4])), None, length=3)
+        scan(step, scale * numpyro.sample("start", dist.Normal().expand([4])), None, length=3)
 
-        start = np.random.default_rng(0).standard_normal((12, 4))
-        x = scale * np.stack([start, advance(start), advance(advance(start))], axis=1)
-        draws = xr.Dataset({"x": (DIMS[1:], x), "start": (("draw", "cell"), start)})
-        return build_rom(draws, model=model, rank=3, center=center).predict(x[:, 0], 2) / scale
+    start = np.random.default_rng(0).standard_normal((12, 4))
+    x = np.stack([start, advance(start), advance(advance(start))], axis=1)
+    draws = xr.Dataset({"x": (DIMS[1:], scale * x), "start": (("draw", "cell"), start)})
+    rom = build_rom(draws, model=model, rank=3, center=center)
 
-    plain = predicted(1.0)
-    for scale in (1e-7, 1e5):
-        assert_allclose(predicted(scale), plain, atol=1e-4)
+    mean = center * x.mean(axis=(0, 1))
+    modes = np.linalg.svd((x - mean).reshape(-1, 4))[2][:3]
+
+    def project(states):
+        return mean + (states - mean) @ modes.T @ modes
+
+    assert_allclose(rom.predict(scale * start, 1)[:, 0] / scale, project(advance(project(start))), atol=1e-4)
 
 
 def test_files_that_hold_no_draws_are_named(clean, tmp_path):
@@ -196,8 +204,13 @@ def test_files_that_hold_no_draws_are_named(clean, tmp_path):
     (tmp_path / "cut.nc").write_bytes((tmp_path / "whole.nc").read_bytes()[:3000])
     (tmp_path / "output.csv").write_text("lp__,x.1.1\n0,1\n")
     for name in ("cut.nc", "output.csv"):
-        with pytest.raises(ValueError, match=f"{name} can't be read as netCDF"):
+        with pytest.raises(ValueError, match=f"{name} is not a results file"):
             build_rom(tmp_path / name)
+    build_rom(clean, rank=2).save(tmp_path / "rom.nc")
+    with pytest.raises(ValueError, match="holds a saved ROM, not draws"):
+        build_rom(tmp_path / "rom.nc")
+    with pytest.raises(ValueError, match="format 99"):
+        build_rom(clean.to_dataset().assign_attrs(ppl_rom_layout=99))
     with pytest.raises(FileNotFoundError, match=r"absent.zarr"):
         build_rom(tmp_path / "absent.zarr")
 
