@@ -2,11 +2,12 @@
 
 import psutil
 
+_SURELY_FITS = 2**24  # asking the system would cost small jobs more than their own work
+
 
 def require_memory(size: float, what: str, advice: str) -> None:
     """Raise MemoryError, naming `what` and its `size` in bytes, unless that much memory is available."""
-    available = psutil.virtual_memory().available
-    if size > available:
+    if size > _SURELY_FITS and size > (available := psutil.virtual_memory().available):
         raise MemoryError(
             f"{what} would take {size / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB is available. {advice}"
         )

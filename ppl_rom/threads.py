@@ -2,9 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from threading import Lock
 from typing import Any, TypeVar
 
 import jax
@@ -18,11 +20,20 @@ Result = TypeVar("Result")
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 _libraries = cache(ThreadpoolController)  # looking for them is slow
+_limits: list[Any] = []
+_LIMITING = Lock()
 
 
-def one_blas_thread() -> Any:
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """A context in which NumPy leaves the cores to our own threads, and results don't depend on them."""
-    return _libraries().limit(limits=1, user_api="blas")
+    with _LIMITING:
+        _limits.append(_libraries().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _LIMITING:  # threads leave in any order: only the last to go undoes the first one's limit
+            _limits.pop().restore_original_limits()
 
 
 def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -1,6 +1,6 @@
 """From a sampler's coordinates to the sites' values, and the labels that they will be stored under."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,8 +14,11 @@ from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.program.markov import observes_after_advancing
 from ppl_rom.results import layout
-from ppl_rom.results.labels import Labels, make_labels
+from ppl_rom.results.labels import Labels, make_labels, variable_name
+from ppl_rom.results.replay import Replay, reproduces, sketch
 from ppl_rom.results.write import Arrays, Record
+
+_SLICE_BYTES = 2**26  # of the sites that are computed at a time
 
 
 def label_results(data: Data, experiments: list[Experiment], dims: Dims, attrs: Mapping[str, Any]) -> Labels:
@@ -41,7 +44,7 @@ def label_results(data: Data, experiments: list[Experiment], dims: Dims, attrs: 
         program.steps,
         data.arrays | {name: xr.Variable((), value, {layout.STATIC: 1}) for name, value in plain.items()},
         observed,
-        dims=dims,
+        dims=data.renamed(dims),
         coords=data.coords,
         attrs=attrs,
         templates=data.templates,
@@ -76,16 +79,22 @@ def _first_entry_unobserved(experiment: Experiment, data: Data) -> bool | None:
     return None
 
 
-def bytes_per_draw(experiment: Experiment) -> int:
-    sites = experiment.program.sites_of("latent", "deterministic")
+def bytes_per_draw(experiment: Experiment, omit: Collection[str] = ()) -> int:
+    sites = [site for site in experiment.program.sites_of("latent", "deterministic") if site.name not in omit]
     pointwise = experiment.program.graph.shapes["log_likelihood"].values()
     return sum(prod(item.shape) * item.dtype.itemsize for item in (*sites, *pointwise))
 
 
-def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
-    experiment, chains = job.experiment, job.settings.chains
-    sites = partial(draws.evaluate, experiment)
-    posterior, log_likelihood, total = _evaluate(experiment, sites(draws.z), chains)
+def draws_per_slice(experiment: Experiment) -> int:
+    """A power of two, like the blocks that programs are compiled for."""
+    return 2 ** int(np.log2(max(_SLICE_BYTES / bytes_per_draw(experiment), 8)))
+
+
+def make_record(job: Job, draws: Draws, prior_draws: int, omitted: Replay | None = None) -> Record:
+    """`omitted` recomputes the sites that are left out."""
+    experiment, chains, omit = job.experiment, job.settings.chains, omitted.names if omitted else ()
+    evaluate = partial(_in_slices, experiment, partial(_evaluate, experiment, draws, omit))
+    posterior, log_likelihood, total = evaluate(draws.z, chains)
     stats = {name: np.asarray(value) for name, value in draws.stats.items()}
     if layout.LOG_EVIDENCE in stats:  # an exact fit has no Monte Carlo error, but it has rounding
         rounding = (
@@ -94,47 +103,86 @@ def make_record(job: Job, draws: Draws, prior_draws: int) -> Record:
             * (abs(stats[layout.LOG_EVIDENCE]) + experiment.program.dim)
         )
         stats[layout.LOG_EVIDENCE_ERROR] = np.asarray(np.hypot(stats[layout.LOG_EVIDENCE_ERROR], rounding))
-    stats |= _by_chain(draws.draw_stats, chains) | {layout.TOTAL_LOG_LIKELIHOOD: total}
+    stats |= {name: values.reshape(chains, -1) for name, values in draws.draw_stats.items()}
+    stats[layout.TOTAL_LOG_LIKELIHOOD] = total
     particles: Arrays = {}
     if draws.particles is not None and draws.log_weights is not None:
         # A particle of weight zero may hold a failed solve; it keeps its place, with the best one's values.
         alive = np.where(
             np.isfinite(draws.log_weights), np.arange(len(draws.particles)), draws.log_weights.argmax()
         )
-        particles, _, total = _evaluate(experiment, sites(draws.particles[alive]), 1)
+        particles, _, total = evaluate(draws.particles[alive], 1)
         particles |= {layout.LOG_WEIGHTS: draws.log_weights[None], layout.TOTAL_LOG_LIKELIHOOD: total}
-    prior = draw_prior(experiment, job.rng, prior_draws)
-    return Record(posterior, log_likelihood, experiment.observations, stats, particles, prior)
+    prior = draw_prior(experiment, job.rng, prior_draws, omit)
+    example = _example(experiment, draws, omitted) if omitted else {}
+    return Record(posterior, log_likelihood, experiment.observations, stats, particles, prior, example)
 
 
-def _evaluate(
-    experiment: Experiment, outputs: dict[str, Arrays], chains: int
-) -> tuple[Arrays, Arrays, np.ndarray]:
-    """The sites' values, the observations' pointwise log-likelihood, and its total with any factors."""
-    total = np.zeros(len(outputs["values"][experiment.program.latents[0].name]))
-    for terms in outputs["log_likelihood"].values():
-        total += terms.reshape(len(total), -1).sum(axis=1, dtype=np.float64)
-    pointwise = {
-        site.name: outputs["log_likelihood"][site.name] for site in experiment.program.sites_of("observed")
-    }
-    values, pointwise = (
-        _by_chain(experiment.crop(part, leading=1), chains) for part in (outputs["values"], pointwise)
-    )
-    return values, pointwise, total.reshape(chains, -1)
-
-
-def draw_prior(experiment: Experiment, rng: np.random.Generator, count: int) -> Arrays:
+def draw_prior(
+    experiment: Experiment, rng: np.random.Generator, count: int, omit: Collection[str] = ()
+) -> Arrays:
     if not count:
         return {}
     program, data = experiment.program, experiment.data
-    if program.normal_coordinates.all():  # nothing more to compile
-        values = program.evaluate(rng.standard_normal((count, program.dim)), data)["values"]
+    normal = program.normal_coordinates.all()  # if so, there is nothing more to compile
+
+    def sites(points: Any) -> Arrays:
+        values = program.evaluate(points, data)["values"] if normal else program.draw_prior(points, data)
+        return _kept(experiment, values, omit)
+
+    if normal:
+        return _in_slices(experiment, sites, rng.standard_normal((count, program.dim)), 1)
+    return _in_slices(experiment, sites, jax.random.split(jax.random.key(rng.integers(2**31)), count), 1)
+
+
+def _in_slices(experiment: Experiment, fn: Callable[[Any], Any], points: Any, chains: int) -> Any:
+    """``fn(points)`` with the axes (chain, draw) in front. What `fn` drops is never held for all points."""
+    size = draws_per_slice(experiment)
+    if len(points) <= size:
+        whole = fn(points)
     else:
-        values = program.draw_prior(jax.random.split(jax.random.key(rng.integers(2**31)), count), data)
-    return _by_chain(experiment.crop(values, leading=1), 1)
+        for start in range(0, len(points), size):
+            part = fn(points[start : start + size])
+            if not start:
+                whole = jax.tree.map(lambda a: np.empty((len(points), *a.shape[1:]), a.dtype), part)
+            for array, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+                array[start : start + size] = values
+    return jax.tree.map(lambda a: a.reshape(chains, len(a) // chains, *a.shape[1:]), whole)
 
 
-def _by_chain(arrays: Mapping[str, np.ndarray], chains: int) -> Arrays:
-    return {
-        name: array.reshape(chains, len(array) // chains, *array.shape[1:]) for name, array in arrays.items()
-    }
+def _kept(experiment: Experiment, values: Arrays, omit: Collection[str]) -> Arrays:
+    return experiment.crop({name: value for name, value in values.items() if name not in omit}, leading=1)
+
+
+def _evaluate(
+    experiment: Experiment, draws: Draws, omit: Collection[str], z: np.ndarray
+) -> tuple[Arrays, Arrays, np.ndarray]:
+    """The sites' values, the log-likelihood of each observed point, and its total with any factors."""
+    outputs, total = draws.evaluate(experiment, z), np.zeros(len(z))
+    for terms in outputs["log_likelihood"].values():
+        total += terms.reshape(len(z), -1).sum(axis=1, dtype=np.float64)
+    factors = [site.name for site in experiment.program.sites_of("factor")]
+    pointwise = {}
+    for name, terms in _kept(experiment, outputs["log_likelihood"], factors).items():
+        pointwise[name] = terms = terms.reshape(len(z), -1)
+        if name in experiment.observations and terms.size:
+            missing = np.isnan(experiment.observations[name].reshape(terms.shape[1], -1)).all(axis=1)
+            pointwise[name] = terms.compress(~missing, axis=1) if missing.any() else terms
+    return _kept(experiment, outputs["values"], omit), pointwise, total
+
+
+def _example(experiment: Experiment, draws: Draws, omitted: Replay) -> Arrays:
+    """The first draw's latents and sketches of its omitted sites, which must follow from them."""
+    values = _kept(experiment, draws.evaluate(experiment, draws.z[:1])["values"], ())
+    latents = {site.name: values[site.name] for site in experiment.program.latents}
+    arrays = {name: np.asarray(v) for name, v in experiment.arguments.items() if name not in omitted.fixed}
+    found = omitted({variable_name(name): value for name, value in latents.items()}, arrays)
+    example = {name: value[0].copy() for name, value in latents.items()}
+    for name in omitted.names:
+        example[name] = sketch(values[name][0])
+        if not reproduces(found[name][0], example[name], values[name].dtype):
+            raise ValueError(
+                f"{name!r} can't be omitted{experiment.where}: running the model again on the same latents "
+                "gives other values, as when chaos amplifies rounding. Keep it, with store= if it is large."
+            )
+    return example

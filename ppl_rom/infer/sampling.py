@@ -1,37 +1,40 @@
 """`sample`: a NumPyro program and its data in, InferenceData out."""
 
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from numbers import Integral
-from threading import Event
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ppl_rom.infer.auto import METHODS, Sampler, SamplingError, auto_samplers, named_samplers
-from ppl_rom.infer.data import Dims, Record, read_data
+from ppl_rom.infer.auto import METHODS, SamplingError
+from ppl_rom.infer.data import Dims, read_data
+from ppl_rom.infer.engines import Keep, run_here, run_on_cluster
 from ppl_rom.infer.experiments import Experiment, read_experiments
-from ppl_rom.infer.job import Job, Settings
-from ppl_rom.infer.records import bytes_per_draw, draw_prior, label_results, make_record
-from ppl_rom.infer.shared import Joint
+from ppl_rom.infer.identity import identities
+from ppl_rom.infer.job import Settings
+from ppl_rom.infer.records import bytes_per_draw, draw_prior, draws_per_slice, label_results
+from ppl_rom.infer.request import Campaign, Choose, Request, check_counts, seed_sequence
 from ppl_rom.memory import require_memory
-from ppl_rom.program.flat import N_STEPS
 from ppl_rom.results import write
-from ppl_rom.results.layout import EXPERIMENT, TIME
-from ppl_rom.threads import CORES, one_blas_thread, thread_map
+from ppl_rom.results.labels import Labels
+from ppl_rom.results.store import require_extra
+from ppl_rom.threads import CORES
+
+if TYPE_CHECKING:
+    from ppl_rom.results.draft import Draft
 
 _LEAST_PARTICLES = 256
-
-# What workflows pass as `method`: from the experiments to the method's name and a sampler for each of them.
-Choose = Callable[[list[Experiment]], tuple[str, list[Sampler]]]
+_BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
 
 
 def sample(
     model: Callable[..., Any],
-    data: Record | Sequence[Record] | None = None,
+    data: Any = None,
     *,
     method: str | Choose = "auto",
     draws: int = 250,
@@ -41,20 +44,25 @@ def sample(
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Mapping[str, Any]] | None = None,
     lengths: Sequence[int] | None = None,
+    experiment_dim: str | None = None,
+    time_dim: str | None = None,
+    time_step: Any = None,
     shared: str | Sequence[str] = (),
     warmup: int = 500,
     particles: int | None = None,
     init: Mapping[str, Any] | None = None,
     prior_draws: int = 0,
+    omit: str | Sequence[str] = (),
+    store: str | os.PathLike | None = None,
+    client: Any = None,
     progress: bool = True,
 ) -> Any:
     """Draw from the posterior of a NumPyro program, for each experiment in `data`.
 
     Args:
         model: the program for one experiment. NaN in what it observes means missing.
-        data: its keyword arguments, as a dict or a Dataset (whose other variables are left alone). A variable
-            with an ``experiment`` dimension is split. Or a list of such records, one for each experiment,
-            which may differ in length.
+        data: its keyword arguments, as a dict, a Dataset or a DataFrame (whose other variables are left
+            alone), or a list of these, one for each experiment. An ``experiment`` dimension is split.
         method: "smc", "transport", "nuts", "sis", or "auto", which starts with the cheapest that fits,
             checks it, moves on for the experiments that fail, and logs why to the "ppl_rom" logger.
         draws: per chain and experiment.
@@ -64,121 +72,165 @@ def sample(
         coords: labels along those dimensions.
         attrs: attributes by site, such as ``{"x": {"units": "K"}}``.
         lengths: how many time steps of each experiment count, if `data` is padded.
+        experiment_dim: the data's name for that dimension, where it can't be told.
+        time_dim: likewise. The results call the two ``experiment`` and ``time``.
+        time_step: how long one step of the model is, such as 0.1, "6h" or "MS": steps with no row are then
+            unobserved. Or "row", if each row is a step whatever its time. By default the times must be even.
         shared: latent sites that have one value for all experiments, such as a sensor's calibration.
         warmup: NUTS's tuning steps per chain.
         particles: the population of "smc" and "sis". By default ``chains * draws``, and at least 256.
         init: values of latent sites at which the search for modes, and NUTS, start.
         prior_draws: how many draws per experiment go into the ``prior`` group.
+        omit: deterministic sites to leave out of the results, such as a large trajectory. Given the model,
+            `build_rom` recomputes them from the latents.
+        store: a folder to which each finished experiment goes, as Zarr. The results then stay on disk until
+            they are read. If the call is killed, the same call resumes it.
+        client: a ``dask.distributed.Client`` whose workers sample the experiments, with the same draws. By
+            default they run on this machine's cores.
         progress: whether to show a progress bar.
 
     Returns:
         ArviZ's InferenceData (a DataTree from ArviZ 1 on). ``posterior`` is equally weighted.
 
     Raises:
-        SamplingError: if "auto" runs out of methods. A method that was named warns instead.
+        SamplingError: if some experiments failed, once the others are finished; or if "auto" runs out of
+            methods, where a method that was named warns instead.
     """
     if method not in METHODS and not callable(method):
         raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
-    _check_counts(draws=(draws, 1), chains=(chains, 1), warmup=(warmup, 0), prior_draws=(prior_draws, 0))
+    check_counts(draws=(draws, 1), chains=(chains, 1), warmup=(warmup, 0), prior_draws=(prior_draws, 0))
     particles = max(chains * draws, _LEAST_PARTICLES) if particles is None else particles
-    _check_counts(particles=(particles, 2 if method == "sis" else max(chains * draws, 2)))
-    streams = _seed_sequence(seed)
-    given = read_data(model, data, dims or {}, coords or {}, lengths)
-    experiments = read_experiments(model, given)
-    labels = label_results(given, experiments, dims or {}, attrs or {})
-    settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
-    _check_memory(experiments, settings, method, prior_draws)
-    shared = [shared] if isinstance(shared, str) else list(shared)
-    if shared and settings.init:
+    check_counts(particles=(particles, 2 if method == "sis" else max(chains * draws, 2)))
+    if shared and init:
         raise ValueError("init= can't be combined with shared=. Leave it out, or narrow the priors instead.")
-    varying = {EXPERIMENT} if given.lengths is None else {EXPERIMENT, TIME}  # padding differs too
-    split = [N_STEPS, *(name for name, array in given.arrays.items() if varying & set(array.dims))]
-    joint = Joint(experiments, shared, split) if shared else None
-    tasks = [joint.experiment] if joint else experiments
-    choose = auto_samplers if method == "auto" else method
-    first, samplers = choose(tasks) if callable(choose) else (choose, named_samplers(choose, tasks))
+    _check_scaling(store, client)
+    streams, dims = seed_sequence(seed), dims or {}
+    axes = {"experiment_dim": experiment_dim, "time_dim": time_dim, "time_step": time_step}
+    given = read_data(model, data, dims, coords or {}, lengths, **axes)
+    experiments = read_experiments(model, given)
+    labels = label_results(given, experiments, dims, attrs or {})
+    settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
+    omit = _checked_omit(_as_list(omit), experiments[0])
+    request = Request(model, given, method, settings, streams, _as_list(shared), omit, prior_draws)
+    _check_memory(request, experiments, stored=store is not None, remote=client is not None)
+    campaign = Campaign(request, experiments)
 
-    stopped = Event()
-    bar = tqdm(total=len(tasks), desc=first, disable=not progress, bar_format=_BAR)
-
-    def advance(share: float) -> None:
-        if stopped.is_set():
-            raise InterruptedError
-        bar.update(min(share, bar.total - bar.n))
-
-    def run(index: int) -> tuple[list[write.Record], list[str]]:
-        job = Job(tasks[index], settings, np.random.default_rng([*streams, index]), advance)
-        result = samplers[index](job)
-        parts = zip(experiments, joint.part(result), strict=True) if joint else [(job.experiment, result)]
-        records = [make_record(replace(job, experiment=own), part, prior_draws) for own, part in parts]
-        return records, [f"{job.experiment.where}: {doubt}." for doubt in result.doubts]
-
-    try:
-        with bar, one_blas_thread():
-            results = thread_map(run, range(len(tasks)))
-    finally:
-        stopped.set()
-    records = [record for own, _ in results for record in own]
-    idata = write.to_inference_data(records, labels, {"method": first}, shared)
-    if doubts := [own for _, own in results if own]:
-        message = f"The draws are unreliable{doubts[0][0]}"
-        message += f" So are those of {len(doubts) - 1} more experiment(s)." * (len(doubts) > 1)
-        if method == "auto":
-            raise SamplingError(
-                f"{message} No method passed its checks; this error's .idata has the best draws. Try more "
-                "draws= or particles=, a start with init=, tighter priors or a shorter record.",
-                idata,
-                [index for index in range(len(records)) if results[0 if joint else index][1]],
-            )
-        warnings.warn(message, stacklevel=2)
+    records: dict[int, write.Record] = {}
+    described = {"method": campaign.method}
+    with nullcontext() if store is None else _draft(store, campaign, labels) as draft:
+        keep: Keep = draft.save if draft else records.__setitem__
+        errors = _run(campaign, draft.doubts if draft else (), keep, client, progress)
+        doubts = draft.doubts if draft else {index: record.doubts for index, record in records.items()}
+        if not doubts:  # nothing is finished, so the fault is hardly one experiment's
+            raise errors[min(errors)]
+        unreliable = _describe_doubts(doubts)
+        if draft:
+            groups = draft.datasets(described) if errors else draft.finish(described, unreliable)
+        else:
+            groups = write.to_datasets(records, labels, described, request.shared)
+    idata = write.as_inference_data(groups)
+    failed = [index for index in range(len(experiments)) if doubts.get(index, True)]
+    if errors:
+        message = _describe_errors(errors, experiments, stored=store is not None)
+        raise SamplingError(f"{message} {unreliable}".strip(), idata, failed) from errors[min(errors)]
+    if unreliable and method == "auto":
+        raise SamplingError(
+            f"{unreliable} No method passed its checks; this error's .idata has the best draws. Try more "
+            "draws= or particles=, a start with init=, tighter priors or a shorter record.",
+            idata,
+            failed,
+        )
+    if unreliable:
+        warnings.warn(unreliable, stacklevel=2)
     return idata
 
 
 def sample_prior(
     model: Callable[..., Any],
-    data: Record | Sequence[Record] | None = None,
+    data: Any = None,
     *,
     draws: int = 1000,
     seed: Any = 0,
     dims: Dims | None = None,
     coords: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Mapping[str, Any]] | None = None,
-    lengths: Sequence[int] | None = None,
+    **reading: Any,
 ) -> Any:
-    """What `sample` gives with ``prior_draws=draws``, less the posterior: the ``prior`` group and the data."""
-    _check_counts(draws=(draws, 1))
-    streams = _seed_sequence(seed)
-    given = read_data(model, data, dims or {}, coords or {}, lengths)
+    """The ``prior`` group and the data, as `sample` labels them. `reading` is its `lengths`, `time_dim`, …"""
+    check_counts(draws=(draws, 1))
+    streams = seed_sequence(seed)
+    given = read_data(model, data, dims or {}, coords or {}, **reading)
     experiments = read_experiments(model, given)
     labels = label_results(given, experiments, dims or {}, attrs or {})
-    _check_memory(experiments, Settings(0, 0, 0, 0, {}), "prior", draws)
-    records = [
-        write.Record(
-            {}, {}, own.observations, {}, {}, draw_prior(own, np.random.default_rng([*streams, index]), draws)
-        )
-        for index, own in enumerate(experiments)
-    ]
+    size = (len(experiments) + 1) * draws * max(map(bytes_per_draw, experiments))
+    require_memory(size, f"{draws:,} draws of {len(experiments)} experiment(s)", "Ask for fewer draws.")
+    records = []
+    for index, experiment in enumerate(experiments):
+        prior = draw_prior(experiment, np.random.default_rng([*streams, index]), draws)
+        records.append(write.Record({}, {}, experiment.observations, {}, {}, prior))
     return write.to_inference_data(records, labels, {"method": "prior"})
 
 
-_BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
+def _run(
+    campaign: Campaign, finished: Collection[int], keep: Keep, client: Any, progress: bool
+) -> dict[int, Exception]:
+    """Run the tasks that aren't finished yet. Returns the errors of those that failed."""
+    total = len(campaign.tasks)
+    tasks = [task for task in range(total) if not all(index in finished for index in campaign.tasks[task])]
+    engine: Any = run_here if client is None else partial(run_on_cluster, client)
+    done = total - len(tasks)
+    with tqdm(total=total, initial=done, desc=campaign.method, disable=not progress, bar_format=_BAR) as bar:
+        return engine(campaign, tasks, keep, lambda share: bar.update(min(share, total - bar.n)))
 
 
-def _seed_sequence(seed: Any) -> list[int]:
-    if (
-        isinstance(seed, jax.Array)
-        and seed.size <= 2
-        and not jax.dtypes.issubdtype(seed.dtype, np.signedinteger)
-    ):
-        return np.asarray(jax.random.key_data(seed)).tolist()
-    _check_counts(seed=(seed, 0))
-    return [int(seed)]
+def _draft(path: str | os.PathLike, campaign: Campaign, labels: Labels) -> "Draft":
+    from ppl_rom.results.draft import Draft  # Zarr is optional
+
+    shapes = [experiment.shapes for experiment in campaign.experiments]
+    return Draft(path, identities(campaign, labels), labels, shapes, campaign.request.shared)
 
 
-def _check_counts(**counts: tuple[Any, int]) -> None:
-    for name, (value, least) in counts.items():
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+def _describe_doubts(doubts: Mapping[int, list[str]]) -> str:
+    if not (reasons := [doubts[index][0] for index in sorted(doubts) if doubts[index]]):
+        return ""
+    others = f" So are those of {len(reasons) - 1} more experiment(s)." if len(reasons) > 1 else ""
+    return f"The draws are unreliable{reasons[0]}{others}"
+
+
+def _describe_errors(errors: Mapping[int, Exception], experiments: list[Experiment], stored: bool) -> str:
+    first, *others = sorted(errors)
+    message = f"Sampling failed{experiments[first].where}: {type(errors[first]).__name__}: {errors[first]}\n"
+    if others:
+        places = ",".join(experiments[index].where for index in others[:5])
+        message += f"It failed in {len(others)} more too:{places}{', …' * (len(others) > 5)}. "
+    message += "This error's .idata has the other experiments."
+    return message + " The same call tries only the failed ones again, and their data may be mended." * stored
+
+
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _check_scaling(store: Any, client: Any) -> None:
+    if store is not None:
+        if not isinstance(store, str | os.PathLike) or not str(store) or "://" in str(store):
+            raise ValueError(f"store= must be the path of a folder on a file system; got {store!r}.")
+        require_extra("store=", "zarr", "dask", "locket")
+    if client is not None:
+        require_extra("client=", "distributed")
+        from distributed import Client
+
+        if not isinstance(client, Client):
+            raise TypeError(f"client= must be a dask.distributed.Client, not a {type(client).__name__}.")
+
+
+def _checked_omit(omit: list[str], experiment: Experiment) -> list[str]:
+    computed = [site.name for site in experiment.program.sites_of("deterministic")]
+    if unknown := [name for name in omit if name not in computed]:
+        raise ValueError(
+            f"omit= names {unknown}, but only deterministic sites can be recomputed: here, {computed}."
+        )
+    return omit
 
 
 def _checked_init(init: Mapping[str, Any], experiment: Experiment) -> dict[str, np.ndarray]:
@@ -194,12 +246,38 @@ def _checked_init(init: Mapping[str, Any], experiment: Experiment) -> dict[str, 
         raise ValueError(f"init= has the shapes {given}, but the latent sites are {shapes}.") from None
 
 
-def _check_memory(experiments: list[Experiment], settings: Settings, method: Any, prior_draws: int) -> None:
-    count = settings.chains * settings.draws + prior_draws + settings.particles * (method == "sis")
-    sizes = [count * bytes_per_draw(experiment) for experiment in experiments]
-    population = 100 * settings.particles * max(experiment.program.dim for experiment in experiments)
+def _check_memory(request: Request, experiments: list[Experiment], stored: bool, remote: bool) -> None:
+    """Refuse what can't fit in this process, and say what each way out would take."""
+    settings, total = request.settings, len(experiments)
+    count = settings.chains * settings.draws + request.prior_draws
+    count += settings.particles * (request.method == "sis")
+    largest = max({each.program: each for each in experiments}.values(), key=bytes_per_draw)
+    at_once = total if request.shared else 1 if remote else min(total, CORES)
+    working = 100 * settings.particles * largest.program.dim
+    working += 2 * min(count, draws_per_slice(largest)) * bytes_per_draw(largest)
+
+    def size(stored: bool, omit: Collection[str]) -> float:
+        record = count * bytes_per_draw(largest, omit)
+        return (
+            (0 if stored else total * record)
+            + at_once * record
+            + min(at_once, CORES) * working * (not remote)
+        )
+
+    sites = [site for site in largest.program.sites_of("deterministic") if site.name not in request.omit]
+    omit = [*request.omit, max(sites, key=lambda site: prod(site.shape)).name] if sites else []
+    ways = (
+        {"store=path, which keeps finished experiments on disk": size(True, request.omit)}
+        if not stored
+        else {}
+    )
+    if omit:
+        ways[f"omit={omit}, which build_rom(..., model=) recomputes"] = size(stored, omit)
+    if len(ways) == 2:
+        ways["both"] = size(True, omit)
+    advice = "; ".join(f"{need / 1e9:,.1f} GB with {way}" for way, need in ways.items())
     require_memory(
-        len(sizes) * max(sizes) + min(len(sizes), CORES) * (max(sizes) + population),
-        f"{count:,} draws of {len(sizes)} experiment(s), with working space,",
-        "Ask for fewer draws, or record fewer deterministic sites.",
+        size(stored, request.omit),
+        f"{count:,} draws of {total} experiment(s), with working space,",
+        f"It would take {advice}. Or ask for fewer draws." if ways else "Ask for fewer draws.",
     )

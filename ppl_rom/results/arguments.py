@@ -30,9 +30,13 @@ class Arguments:
 
 
 def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> Arguments:
+    return arguments_of(groups, draws.group, keywords)
+
+
+def arguments_of(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -> Arguments:
     """What `sample` stored. In other data, variables that are named like one of the program's `keywords`."""
     holders = {name: groups[name] for name in ("observed_data", "constant_data") if name in groups}
-    holders = holders or {"draws": draws.group.drop_dims([layout.CHAIN, layout.DRAW], errors="ignore")}
+    holders = holders or {"draws": draws.drop_dims([layout.CHAIN, layout.DRAW], errors="ignore")}
     static, arrays, observed = {}, {}, set()
     for holder, group in holders.items():
         for name in group.variables:
@@ -44,7 +48,7 @@ def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> A
             if variable.attrs.get(layout.STATIC) and not variable.ndim:  # a float may vary by experiment
                 static[keyword] = variable.values.item()
                 continue
-            arrays[keyword] = for_draws(variable, draws.group)
+            arrays[keyword] = for_draws(variable, draws)
             if holder == "observed_data":
                 observed.add(keyword)
     return Arguments(static, arrays, observed)

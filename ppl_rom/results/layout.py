@@ -8,13 +8,20 @@ Groups (a flat tree):
 - ``sample_stats``: `LOG_EVIDENCE` and other figures per experiment.
 - ``log_likelihood``: one variable per observed site, ``(chain, draw, <site>_point)``, observed points only.
 - ``observed_data``, ``constant_data``: the model's arguments, each stored once; see `ARGUMENT`.
+- ``omitted``: for sites that are left out of the draws, their coordinates and one example of each experiment:
+  the latents of its first draw, and under each omitted site's name a sketch of that draw's value.
 """
 
 LAYOUT_VERSION = 1
 
+# Groups.
+DRAW_GROUPS = ("posterior", "particles", "prior")
+OMITTED = "omitted"
+
 # Dimensions.
 CHAIN, DRAW, EXPERIMENT, TIME = "chain", "draw", "experiment", "time"
 PATH_TIME = "path_time"  # the scan axis with the first state in front: one longer than TIME
+SKETCH = "omitted_sketch"
 
 # Attributes of groups.
 VERSION = "ppl_rom_layout"
@@ -23,6 +30,7 @@ VERSION = "ppl_rom_layout"
 TIME_DIM = "time_dim"  # the variable's time dimension, where it has one
 ARGUMENT = "argument"  # on data: the model's keyword argument that this variable holds
 STATIC = "static"  # on data: 1 where the argument was a plain Python number or string
+SITE_DIMS, SITE_DTYPE = "site_dims", "site_dtype"  # on a sketch: of the omitted site; dims as a JSON list
 ROLE = "role"  # on draws: one of the three below
 PARAMETER = "parameter"  # sampled outside the scan
 STEP_LATENT = "step_latent"  # sampled at each step: a state or its noise

@@ -1,0 +1,80 @@
+"""Opening a Zarr store of draws. `ppl_rom.results.draft` writes one.
+
+A store is InferenceData in Zarr's format 2, beside a folder `NOTES` that says which experiments are finished,
+and for which call. Its root group is written last, so no reader takes an unfinished store for data.
+"""
+
+import os
+import warnings
+from collections.abc import Mapping
+from importlib.util import find_spec
+from math import isclose
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+STORE_FORMAT = 1
+NOTES = "_ppl_rom"
+
+# Attributes of the root.
+FORMAT = "ppl_rom_store_format"
+ORDER = "variables"  # of each group's, which Zarr doesn't keep
+UNRELIABLE = "unreliable"  # what `sample` said, if some draws failed their checks
+
+Identity = Mapping[str, Any]  # all that decides one experiment's results, as JSON. Floats may be rounded.
+
+_ROUNDING = 1e-9
+
+
+def require_extra(purpose: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise ImportError(f"{purpose} needs {' and '.join(missing)}: pip install 'ppl-rom[scale]'.")
+
+
+def is_finished(path: Path) -> bool:
+    return (path / ".zmetadata").exists()
+
+
+def check_format(path: Path, found: int) -> None:
+    if found > STORE_FORMAT:
+        raise ValueError(
+            f"{path} has format {found}, and this ppl_rom reads up to format {STORE_FORMAT}. Upgrade ppl_rom."
+        )
+
+
+def first_difference(stored: Identity, wanted: Identity) -> str | None:
+    """The first entry in which two identities differ, in words."""
+    for key, value in wanted.items():
+        found = stored.get(key)
+        if isinstance(value, float) and isinstance(found, float):
+            if not isclose(found, value, rel_tol=0, abs_tol=_ROUNDING):
+                return key
+        elif found != value:
+            return f"{key}{found!r}, which is now {value!r}" if key.endswith("=") else key
+    return None
+
+
+def open_store(path: str | os.PathLike, *, warn: bool = True) -> xr.DataTree:
+    """The groups of a finished store, or of another tool's Zarr. Values stay on disk until they are read."""
+    require_extra("Reading Zarr", "zarr")
+    path = Path(path).expanduser().resolve()
+    if (path / NOTES).is_dir() and not is_finished(path):
+        count = len(list((path / NOTES).glob("*.json")))
+        raise ValueError(
+            f"{path} is unfinished, with {count} experiment(s) done. The same call to `sample` resumes it."
+        )
+    if not any((path / name).exists() for name in (".zgroup", "zarr.json")):
+        raise ValueError(f"{path} is not a Zarr store: it has no root group.")
+    tree = xr.open_datatree(path, engine="zarr", chunks=None, cache=False)
+    if FORMAT not in tree.attrs:
+        return tree
+    check_format(path, tree.attrs[FORMAT])
+    if warn and UNRELIABLE in tree.attrs:
+        warnings.warn(f"{path}: {tree.attrs[UNRELIABLE]}", stacklevel=2)
+    groups = {name: node.to_dataset() for name, node in tree.children.items()}
+    for name, order in tree.attrs[ORDER].items():
+        group = groups.pop(name)
+        variables = {key: group.variables[key] for key in [*order, *group.data_vars]}
+        groups[name] = xr.Dataset(variables, group.coords, group.attrs)
+    return xr.DataTree.from_dict(groups)

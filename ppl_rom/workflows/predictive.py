@@ -1,0 +1,82 @@
+"""`posterior_predictive`: the observations that the draws would give."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from ppl_rom.infer.request import seed_sequence
+from ppl_rom.memory import require_memory
+from ppl_rom.results import layout
+from ppl_rom.results.layout import EXPERIMENT
+from ppl_rom.results.read import open_groups
+from ppl_rom.results.rerun import Rerun
+from ppl_rom.results.write import as_inference_data, padded
+
+
+def posterior_predictive(
+    model: Callable[..., Any],
+    idata: Any,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    source: str = "posterior",
+    seed: Any = 0,
+) -> Any:
+    """Draw the observations anew for each draw, noise included, and at the missing points too.
+
+    Args:
+        model: the program that was sampled. An observed site returns the new value to it.
+        idata: what `sample` returned, or its path. To predict from fewer draws, select them first.
+        var_names: the observed sites to draw. By default, all in ``observed_data``.
+        source: "posterior", or "prior" for the prior predictive.
+        seed: an integer or a JAX key.
+
+    Returns:
+        InferenceData with the groups of `idata`, and ``posterior_predictive`` (or ``prior_predictive``) with
+        dims ``(chain, draw, [experiment], ...)``. It is NaN only past the end of a shorter experiment.
+    """
+    streams = seed_sequence(seed)
+    with open_groups(idata) as groups:
+        if source not in ("posterior", "prior") or not {source, "observed_data"} <= set(groups):
+            raise ValueError(
+                f"source={source!r} must be 'posterior' or 'prior', and the results need that group and "
+                f"'observed_data'; they have {sorted(groups)}. For prior draws, sample with prior_draws=."
+            )
+        group, observed = groups[source], groups["observed_data"]
+        names = [var_names] if isinstance(var_names, str) else list(var_names or map(str, observed))
+        if not set(names) <= set(observed):
+            raise ValueError(f"var_names={var_names!r} must be among the observed sites {list(observed)}.")
+        rerun = Rerun(model, groups, group, names, replicate=True)
+        split = {EXPERIMENT: group.sizes[EXPERIMENT]} if EXPERIMENT in group.dims else {}
+        own = {name: observed[name].isel({EXPERIMENT: 0}, missing_dims="ignore").sizes for name in names}
+        sizes = {name: {**split, **rerun.sizes, **own[name]} for name in names}
+        require_memory(
+            sum(prod(each.values()) for each in sizes.values()) * jnp.result_type(float).itemsize,
+            f"Predictions of {names}",
+            "Select fewer draws first, such as idata.isel(draw=slice(100)).",
+        )
+        stacks: dict[str, np.ndarray] = {}
+        for experiment in range(split.get(EXPERIMENT, 1)):
+            # The last entry parts these streams from those that sampled, should the seeds be equal.
+            rng = np.random.default_rng([*streams, experiment, 1])
+            for name, values in rerun.draws(experiment, {}, rng).items():
+                shape = (len(values), *own[name].values())
+                if name not in stacks:
+                    dtype = np.result_type(values, np.float32) if any(rerun.padding) else values.dtype
+                    stacks[name] = np.empty((split.get(EXPERIMENT, 1), *shape), dtype)
+                stacks[name][experiment] = padded(values, shape)
+        variables = {}
+        for name, values in stacks.items():
+            attrs = {
+                k: v for k, v in observed[name].attrs.items() if k not in (layout.ARGUMENT, layout.STATIC)
+            }
+            variable = xr.Variable(tuple(sizes[name]), values.reshape(*sizes[name].values()), attrs)
+            variables[name] = variable.transpose(*rerun.sizes, ...)
+        dims = {dim for variable in variables.values() for dim in variable.dims}
+        coords = {dim: each[dim] for each in (observed, group) for dim in dims if dim in each.coords}
+        return as_inference_data(
+            {**groups, f"{source}_predictive": xr.Dataset(variables, coords, group.attrs)}
+        )
