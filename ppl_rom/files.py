@@ -86,5 +86,7 @@ def _damaged(source: Any, cause: str) -> ValueError:
 def _contents(tree: xr.DataTree) -> list[str]:
     """The paths of its groups and variables."""
     return [
-        f"{node.path.rstrip('/')}/{name}" for node in tree.subtree for name in (*node.children, *node.data_vars)
+        f"{node.path.rstrip('/')}/{name}"
+        for node in tree.subtree
+        for name in (*node.children, *node.data_vars)
     ]

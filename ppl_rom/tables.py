@@ -15,7 +15,7 @@ from ppl_rom import times
 Table = pd.Series | pd.DataFrame
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
-_PACKING = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
+PACKING = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _NUMERAL = re.compile(r"\W*\d")
 
 
@@ -27,7 +27,7 @@ def numbers(value: Any, name: str) -> np.ndarray:
     if isinstance(value, pd.DataFrame):
         columns = [numbers(column, f"{name}[{label!r}]") for label, column in value.items()]
         return np.stack(columns, axis=1) if columns else np.empty(value.shape)
-    if isinstance(value, xr.DataArray) and _PACKING & value.attrs.keys():
+    if isinstance(value, xr.DataArray) and PACKING & value.attrs.keys():
         value = xr.decode_cf(xr.Dataset({"packed": value.variable}), decode_times=False)["packed"]
     try:
         masked = np.ma.asarray(value) if isinstance(value, list | np.ma.MaskedArray) else None

@@ -68,14 +68,18 @@ def kind(times: np.ndarray) -> str:
     )
 
 
-def is_dated(index: pd.Index) -> bool:
+def is_dated(labels: pd.Index | np.ndarray) -> bool:
     """Whether these labels are dates, periods or durations, of any make."""
-    return len(index) > 0 and kind(plain(xr.Variable("time", index[:1])).values) not in ("numbers", "text")
+    if not len(labels) or isinstance(labels, pd.MultiIndex):
+        return False
+    return kind(plain(xr.Variable("time", labels[:1])).values) not in ("numbers", "text")
 
 
 def refuse_text(name: Hashable, labels: np.ndarray) -> None:
     """Times that were left as text have no order and no spacing."""
-    texts = [label for label in labels.tolist() if isinstance(label, str)] if labels.dtype.kind in "OUT" else []
+    texts = (
+        [label for label in labels.tolist() if isinstance(label, str)] if labels.dtype.kind in "OUT" else []
+    )
     if any(map(_TIME_AS_TEXT.search, texts)):
         raise ValueError(
             f"{name!r} holds times as text, from {texts[0]!r} to {texts[-1]!r}. Convert them with "
@@ -212,7 +216,9 @@ class _Local:
 
     def after(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         local = pd.DatetimeIndex(self.step.after(_local(starts, self.zone), counts))
-        return local.tz_localize(self.zone, np.ones(len(local), bool), "shift_forward").tz_convert(None).values
+        return (
+            local.tz_localize(self.zone, np.ones(len(local), bool), "shift_forward").tz_convert(None).values
+        )
 
     def __str__(self) -> str:
         return str(self.step)
@@ -304,11 +310,13 @@ def _parse(stated: Any, clocks: Sequence[np.ndarray]) -> Step:
         except (TypeError, ValueError):
             offset = None
         if offset is not None and offset.n > 0:
-            name = offset.name.partition("-")[0]
+            name = offset.rule_code.partition("-")[0]
             if name in ("D", "W"):
                 return _Span(offset.n * (7 if name == "W" else 1) * _DAY)
             if isinstance(offset, pd.offsets.Tick):
-                return _Span(pd.Timedelta(offset).to_timedelta64())
+                size = pd.Timedelta(offset)  # in its coarsest unit, so that labels keep theirs
+                unit = next(unit for unit in ("s", "ms", "us", "ns") if size == size.floor(unit))
+                return _Span(size.as_unit(unit).to_timedelta64())
             if labels != "durations" and name[1:] in ("S", "E") and name[0] in _MONTHS_IN:
                 return _Months.fitting(offset.n * _MONTHS_IN[name[0]], clocks)
             if labels == "dates":

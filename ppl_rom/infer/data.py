@@ -1,19 +1,20 @@
 """A user's data as labelled model arguments, split into experiments."""
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
-from ppl_rom.results.layout import EXPERIMENT, STATIC, STEP_TIMES, TIME
+from ppl_rom import times
+from ppl_rom.infer.arguments import Arguments, Dims, blank, jax_dtype
+from ppl_rom.infer.reading import Reader
+from ppl_rom.results.layout import EXPERIMENT, STEP_TIMES, TIME
+from ppl_rom.tables import plain_labels
 
 Record = Mapping[Any, Any]  # a dict or a Dataset
-Dims = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Data:
     coords: xr.Coordinates
     templates: dict[str, xr.Variable]  # a Dataset's other variables, which label the sites of their name
     lengths: np.ndarray | None = None  # of each experiment, where they differ
+    names: dict[Hashable, str] = field(default_factory=dict)  # EXPERIMENT and TIME, by the user's names
 
     def size(self, dim: str) -> int | None:
         return next((array.sizes[dim] for array in self.arrays.values() if dim in array.dims), None)
@@ -33,14 +35,14 @@ class Data:
         """One experiment's array arguments, at its own length, in the precision that JAX will use."""
         select = {EXPERIMENT: index, TIME: slice(None if self.lengths is None else self.lengths[index])}
         return {
-            name: np.asarray(
-                array.isel(select, missing_dims="ignore"), jax.dtypes.canonicalize_dtype(array.dtype)
-            )
+            name: np.asarray(array.isel(select, missing_dims="ignore"), jax_dtype(array.dtype))
             for name, array in self.arrays.items()
         }
 
     def renamed(self, dims: Dims) -> Dims:
-        return dims
+        """The user's dims=, with the names that the dimensions have here."""
+        lists = {name: [own] if isinstance(own, str) else own for name, own in dims.items()}
+        return {name: [self.names.get(dim, dim) for dim in own] for name, own in lists.items()}
 
     def where(self, index: int) -> str:
         """Words that place a message, such as " in experiment 'b'"."""
@@ -52,7 +54,7 @@ class Data:
 
 def read_data(
     model: Callable[..., Any],
-    data: Record | Sequence[Record] | None,
+    data: Any,
     dims: Dims,
     coords: Mapping[str, Any],
     lengths: Any = None,
@@ -62,20 +64,25 @@ def read_data(
     time_step: Any = None,
 ) -> Data:
     """See `sample` for the forms that are accepted."""
-    if data is None or isinstance(data, Mapping):
-        result = _read_record(model, {} if data is None else data, dims)
-        if lengths is not None:
-            result = replace(result, lengths=_checked_lengths(lengths, result))
-    elif isinstance(data, list | tuple) and all(isinstance(r, Mapping) for r in data) and lengths is None:
-        result = _join([_read_record(model, record, dims) for record in data])
-    else:
-        raise TypeError(
-            "data must be a dict or an xarray.Dataset of the model's keyword arguments, such as {'y': y}, or "
-            f"a list of them, one for each experiment (and then no lengths=); got a {type(data).__name__}."
-        )
-    if result.size(EXPERIMENT) == 0 or result.size(TIME) == 0:
-        raise ValueError("The data is empty: its 'experiment' or 'time' dimension has length 0.")
-    result = replace(result, coords=result.coords.assign(coords))
+    listed = isinstance(data, list | tuple)
+    if listed and (not data or lengths is not None):
+        raise ValueError("A list of experiments can't be empty, and takes no lengths=.")
+    sources = list(data) if listed else [{} if data is None else data]
+    stated = {dim: name for dim, name in ((experiment_dim, EXPERIMENT), (time_dim, TIME)) if dim is not None}
+    reader = Reader(model, dims, coords, stated, time_step)
+    records = reader.read(sources, listed)
+    parts = [_as_data(record) for record in records]
+    result = _join(parts) if reader.listed else parts[0]
+    if lengths is not None:
+        if reader.listed or reader.moved_rows:
+            raise ValueError("lengths= counts rows, so the times must be in order, with none skipped.")
+        result = replace(result, lengths=_checked_lengths(lengths, result))
+    unused = {name: value for name, value in reader.coords.items() if name not in result.coords}
+    result = replace(
+        result, coords=plain_labels(result.coords.assign(unused).to_dataset()).coords, names=reader.names
+    )
+    if EXPERIMENT in result.coords.indexes and (labels := result.coords.indexes[EXPERIMENT]).has_duplicates:
+        raise ValueError(f"Two experiments have the label {labels[labels.duplicated()].tolist()[0]!r}.")
     for name, array in result.arrays.items():
         _check_precision(name, array.values)
         for dim, size in array.sizes.items():
@@ -86,87 +93,13 @@ def read_data(
     return result
 
 
-def _read_record(model: Callable[..., Any], record: Record, dims: Dims) -> Data:
-    arguments = _model_arguments(model, record)
-    labelled = [
-        value for value in (record, *arguments.values()) if isinstance(value, xr.Dataset | xr.DataArray)
-    ]
-    try:
-        coords = xr.merge(
-            [item.coords.to_dataset() for item in labelled], join="exact", compat="override"
-        ).coords
-    except ValueError as error:
-        raise ValueError(
-            f"The data's arrays have different coordinates; align them first. {error}"
-        ) from error
-    arrays, others = {}, {}
-    for name, value in arguments.items():
-        if (array := _as_variable(name, value, dims.get(name))) is not None:
-            arrays[name] = array
-        else:
-            others[name] = value.item() if getattr(value, "shape", None) == () else value
-    templates = {}
-    if isinstance(record, xr.Dataset):
-        templates = {str(name): record[name].variable for name in record.data_vars if name not in arguments}
-    return Data(arrays, others, coords, templates)
-
-
-def _model_arguments(model: Callable[..., Any], record: Record) -> dict[str, Any]:
-    signature = inspect.signature(model)
-    arguments = dict(record)
-    if isinstance(record, xr.Dataset):
-        names = set(signature.parameters)
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-            names |= set(arguments)
-        names -= set(model.keywords if isinstance(model, functools.partial) else ())
-        arguments = {str(name): record[name] for name in record.variables if name in names}
-        if record.data_vars and not set(record.data_vars) & names:
-            raise ValueError(
-                f"None of the Dataset's variables {list(record.data_vars)} is an argument of the model "
-                f"{list(signature.parameters)}. Rename them to match."
-            )
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise TypeError(
-            f"The data {list(arguments)} doesn't fit the model's arguments {list(signature.parameters)}: "
-            f"{error}."
-        ) from None
-    return arguments
-
-
-def _as_variable(name: str, value: Any, dims: Sequence[str] | None) -> xr.Variable | None:
-    """None for what a program may branch on or size arrays by: whole numbers, strings and other objects."""
-    if not (hasattr(value, "__array__") or isinstance(value, float | complex | list)):
-        return None
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
-    try:
-        values = np.asarray(value)
-    except ValueError:
-        raise ValueError(
-            f"The rows of {name!r} differ in length. For experiments of unequal length, pass a list with one "
-            "dict or Dataset for each."
-        ) from None
-    if values.dtype.kind == "c":
-        raise ValueError(f"{name!r} is complex. Pass its real and imaginary parts as separate components.")
-    if values.dtype.kind in "mM":
-        raise ValueError(
-            f"{name!r} holds dates or durations, but a model takes numbers. Convert it, to days, say."
-        )
-    if values.dtype.kind not in "fiub" or (values.ndim == 0 and values.dtype.kind != "f"):
-        return None
-    if isinstance(value, xr.DataArray):
-        variable = xr.Variable(value.dims, values, value.attrs)
-    else:
-        given = [dims] if isinstance(dims, str) else list(dims or ())
-        if len(given) > values.ndim or (EXPERIMENT in given and len(given) < values.ndim):
-            raise ValueError(
-                f"dims names {given} for {name!r}, which has shape {values.shape}: name each axis."
-            )
-        unnamed = [f"{name}_dim_{axis}" for axis in range(values.ndim - len(given))]
-        variable = xr.Variable(unnamed + given, values, {STATIC: 1} if isinstance(value, float) else {})
-    return variable.transpose(EXPERIMENT, ..., missing_dims="ignore")
+def _as_data(record: Arguments) -> Data:
+    arrays = {
+        name: array.variable.transpose(EXPERIMENT, ..., missing_dims="ignore")
+        for name, array in record.arrays.items()
+    }
+    templates = {str(name): blank(array.variable) for name, array in record.labels.items()}
+    return Data(arrays, record.others, record.coords(), templates)
 
 
 def _check_precision(name: str, values: np.ndarray) -> None:
@@ -205,8 +138,6 @@ def _checked_lengths(lengths: Any, data: Data) -> np.ndarray | None:
 
 def _join(records: list[Data]) -> Data:
     """Stack experiments. Arguments that are the same in all of them stay shared."""
-    if not records:
-        raise ValueError("The list of experiments is empty.")
     first = records[0]
     for index, record in enumerate(records):
         if record.size(EXPERIMENT) is not None:
@@ -264,11 +195,24 @@ def _join_coords(records: list[Data]) -> xr.Coordinates:
     if all(EXPERIMENT in record.coords for record in records):
         joined[EXPERIMENT] = [record.coords[EXPERIMENT].item() for record in records]
     if all(TIME in record.coords for record in records):
-        times = [record.coords[TIME].variable.to_base_variable() for record in records]
-        longest = max(times, key=len)
-        if all(axis.equals(longest[: len(axis)]) for axis in times):
+        clocks = [record.coords[TIME].variable.to_base_variable() for record in records]
+        longest = max(clocks, key=len)
+        if all(axis.equals(longest[: len(axis)]) for axis in clocks):
             joined[TIME] = longest
         else:
-            padded = [axis.pad({TIME: (0, len(longest) - len(axis))}) for axis in times]
+            padded = [_padded_clock(axis, len(longest)) for axis in clocks]
             joined[STEP_TIMES] = xr.Variable.concat(padded, EXPERIMENT)
+            shared = {name: longest.attrs[name] for name in (times.ZONE, times.STEP) if name in longest.attrs}
+            joined[TIME] = xr.Variable(TIME, np.arange(len(longest)), shared)
     return xr.Dataset(coords=joined).coords
+
+
+def _padded_clock(labels: xr.Variable, length: int) -> xr.Variable:
+    """With NaN or NaT after the end. cftime has no such value, so its dates go on."""
+    extra = length - len(labels)
+    if labels.dtype != object:
+        return labels.pad({TIME: (0, extra)})
+    later = times.following(labels.values, labels.attrs, labels.values[-1], extra) if extra else None
+    if later is None:
+        return labels.pad({TIME: (0, extra)}, mode="edge")
+    return xr.Variable(TIME, np.concatenate([labels.values, later]), labels.attrs)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ppl_rom import times as clock
 from ppl_rom.program.sites import Site
 from ppl_rom.results import layout
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT, PATH_TIME, TIME
@@ -170,14 +171,11 @@ def _with_both_clocks(
             TIME: xr.Variable(TIME, coords[PATH_TIME].values[in_front:][:steps], coords[PATH_TIME].attrs)
         } | coords
     time = coords.get(TIME, xr.Variable(TIME, np.arange(steps)))
-    if steps < 2 or time.dtype.kind not in "fimM":
-        return coords
     values = time.values
-    path = (
-        np.append(values[0] - (values[1] - values[0]), values)
-        if in_front
-        else np.append(values, values[-1] + (values[-1] - values[-2]))
-    )
+    if (step := clock.step_of([values], time.attrs)) is None:
+        return coords
+    extra = step.after(values[:1] if in_front else values[-1:], np.array([-1 if in_front else 1]))
+    path = np.concatenate([extra, values] if in_front else [values, extra])
     return coords | {PATH_TIME: xr.Variable(PATH_TIME, path, time.attrs)}
 
 

@@ -1,6 +1,6 @@
 """The time axis: whether its steps are even, and the labels of a prediction."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,7 +75,3 @@ class Clock:
             return known[1:]
         later = axis.following(self.times, self.attrs, known[-1], steps + 1 - len(known))
         return None if later is None else np.concatenate([known[1:], later])
-
-
-def require_even_steps(dim: Hashable, clocks: Sequence[np.ndarray]) -> None:
-    Clock(str(dim), np.empty(0)).require_even_steps(clocks)

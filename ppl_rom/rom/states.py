@@ -74,7 +74,7 @@ class Field:
 
     def label(self, rows: np.ndarray, batch: Batch) -> xr.DataArray:
         template = self.template
-        values = rows.reshape(*batch.shape, *template.shape)
+        values = rows.reshape(batch.shape + template.shape)
         labelled = xr.DataArray(values, dims=(*batch.dims, *template.dims), name=template.name)
         return (
             labelled.assign_coords(batch.coords).assign_coords(template.coords).assign_attrs(template.attrs)
@@ -227,7 +227,9 @@ class StateLayout:
 
 
 def _unindexed(dataset: xr.Dataset) -> xr.Dataset:
-    stacked = {dim: index for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1}
+    stacked = {
+        dim: index for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1
+    }
     levels = {dim: list(index.names) for dim, index in stacked.items()}
     return tables.plain_labels(dataset).assign_attrs({_LEVELS: json.dumps(levels)})
 
