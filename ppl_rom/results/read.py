@@ -14,6 +14,7 @@ import xarray as xr
 from ppl_rom import files
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.results import layout
+from ppl_rom.results.store import open_store
 from ppl_rom.results.variables import (
     BATCH_DIMS,
     UNNAMED,
@@ -91,7 +92,7 @@ def open_groups(idata: Any) -> Iterator[Groups]:
 
 def _open_path(path: Path) -> xr.DataTree:
     if path.is_dir():
-        return xr.open_datatree(path, engine="zarr", cache=False)
+        return open_store(path)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
     with files.readable(path, "results file"):

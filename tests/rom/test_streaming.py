@@ -137,14 +137,13 @@ def test_refinement_stops_even_if_it_never_converges(dense, monkeypatch):
     assert max(reads.values()) == 1 + 8
 
 
-def test_the_least_oversampled_cliff_is_within_one_percent():
-    """Ten modes just above a flat floor are the slowest to find, and the steps are counted."""
+@pytest.mark.parametrize("height", [1.2, 2, 3])
+def test_bounded_steps_find_modes_just_above_a_floor(height):
+    values = np.append(height * np.linspace(1.5, 1, 10), np.linspace(1, 0, 590) ** 0.5)
     rng = np.random.default_rng(0)
-    left, right = (np.linalg.qr(rng.standard_normal((size, 600)))[0] for size in (700, 600))
-    for height in (1.5, 2, 3):
-        x = (left * np.where(np.arange(600) < 10, height, 1)) @ right.T
-        rom = build_rom(xr.DataArray(x, dims=("time", "cell")), rank=10, method="pod")
-        assert np.linalg.norm(x - rom.project(x)) < 1.01 * np.sqrt(590)
+    x = np.linalg.qr(rng.standard_normal((600, 600)))[0] * values
+    rom = build_rom(xr.DataArray(x, dims=("time", "cell")), rank=10, method="pod")
+    assert np.linalg.norm(x - rom.project(x)) < 1.01 * np.linalg.norm(values[10:])
 
 
 @pytest.mark.parametrize("form", ["zarr", "netcdf", "compressed netcdf", "dask", "large dask"])
