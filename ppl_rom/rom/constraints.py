@@ -1,5 +1,6 @@
 """Constraints on a learnt model's weights: a quadratic part that preserves energy, or a stable linear map."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ LARGEST_EIGENVALUE = 1 - 1e-7
 NEWTON_STEPS, SWEEPS = 20, 5
 
 
+@lru_cache(maxsize=4)
 def monomials(terms: Terms) -> np.ndarray:
     """(k, quadratic features): numbers for the terms pₐ yᵢ yⱼ yₗ of the power y·f(y), by weight."""
     products = np.flatnonzero(terms.degrees == 2)
@@ -45,7 +47,7 @@ def without_work(terms: Terms, weights: Any, xp: Any) -> Any:
 
 
 def fit_stable(terms: Terms, cross: np.ndarray, inverse: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Least-squares weights of a linear map with no eigenvalue outside the unit circle at `points` (1 + q, B).
+    """Nearly the best weights of a linear map with no eigenvalue above one in size at `points` (1 + q, B).
 
     Newton steps move the offending eigenvalues onto the circle, each by the change that adds least residual.
     """

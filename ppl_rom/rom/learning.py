@@ -82,19 +82,21 @@ class Learning:
         search = self._search(subspace, rank, HORIZON)
         if self._cutoff is None:
             search.descend(search.ranked()[0])
+            search.confirm()
         if self._quadratic and self._stable is not False:
             search.try_conserving()
         axes, steps = np.eye(rank, subspace.size), counted_steps(assessment.draws)
         training = replace(search.trainings[0], axes=axes, wanted=steps, thorough=True)
-        setting, figures = search.ranked()[0], {}
+        setting = search.ranked()[0]
+        figures: dict = {}
         if self._quadratic:
             runs = LongRuns(assessment, self.forcing)
-            setting, bounded = search.best_in_long_runs(
+            setting, bounded, mismatch = search.best_in_long_runs(
                 training, replace(self._model(training, setting), trap=None), runs, self._stable is not False
             )
-            figures["bounded"] = int(bounded or bool(self._stable))
+            figures = runs.figures(bounded, mismatch)
         self._chosen[rank], dynamics = (setting, search), self._model(training, setting)
-        return dynamics, self._figures(setting, dynamics) | figures
+        return dynamics, self._figures(setting) | figures
 
     def held_out_models(
         self, subspace: Subspace, rank: int, quick: bool = False
@@ -175,12 +177,12 @@ class Learning:
             stable_at,
         )
 
-    def _figures(self, setting: Setting, dynamics: LearntDynamics) -> dict:
+    def _figures(self, setting: Setting) -> dict:
         figures: dict = {"ridge": setting.linear} if self._cutoff is None else {"cutoff": float(self._cutoff)}
         if self._inputs.size:
             figures["input_lead"] = self._alignment
-        if dynamics.matrix is not None:
-            return figures | {"spectral_radius": np.abs(np.linalg.eigvals(dynamics.matrix)).max()}
+        if not self._quadratic:
+            return figures
         return figures | {
             "quadratic_ridge": setting.quadratic,
             "continuous": int(setting.continuous),
@@ -194,7 +196,7 @@ class Learning:
         if rank > self.most_rank:
             lower = f"a rank of at most {self.most_rank}, or " * bool(self.most_rank)
             raise ValueError(
-                f"Rank {rank} with {self._params.size} numbers in params and {self._inputs.size} in inputs makes "
+                f"Rank {rank} with {self._params.size} params and {self._inputs.size} inputs makes "
                 f"{self._terms(rank).size:,} terms for each mode, and the limit is {MOST_FEATURES:,}. "
                 f"Use {lower}fewer params and inputs, or a Galerkin model."
             )

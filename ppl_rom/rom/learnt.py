@@ -1,4 +1,4 @@
-"""Dynamics learnt from the draws alone: operator inference, and DMD with parameters, inputs or a constraint."""
+"""Dynamics learnt from draws: operator inference, and DMD with parameters, inputs or a constraint."""
 
 import json
 from dataclasses import dataclass, replace
@@ -58,6 +58,7 @@ class LearntDynamics:
         """Weights of several models, (S, k, F), run side by side and give (S, B, steps, k)."""
         p, u = self._columns(batch, steps, params, inputs, np)
         y, states = (reduced - self.origin).T / self.scale, []
+        y = np.broadcast_to(y, (*self.operators["weights"].shape[:-2], *y.shape))
         with np.errstate(over="ignore", invalid="ignore"):
             for step in range(steps):
                 states.append(y := self._advance(y, p, u[:, step], np))

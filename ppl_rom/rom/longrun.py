@@ -1,5 +1,7 @@
 """Roll-outs far longer than the held-out ones: do they stay bounded, and settle where the draws do?"""
 
+from typing import Any
+
 import numpy as np
 
 from ppl_rom.rom.assess import Assessment
@@ -9,6 +11,7 @@ from ppl_rom.rom.windows import counted_steps, cut_windows
 
 REACH = 4  # a state is out of bounds at this many times the draws' largest distance from their mean
 BLOWN_UP = 1e4  # the most that one state adds to a squared error, as a share of the variance
+UNBOUNDED = 2.0  # a squared error counts so many times over for a model that goes out of bounds
 STARTS = 12
 BLOCK = 50  # steps
 FEWEST_BLOCKS, MOST_BLOCKS = 4, 20
@@ -54,6 +57,12 @@ class LongRuns:
             squares = np.square(_block_statistics(path) - self._statistics).sum(axis=-1) / self.variance
         return bounded, np.tensordot(np.fmin(squares, BLOWN_UP), self._weights, 2) / (
             self._weights.sum() or 1
+        )
+
+    def figures(self, bounded: Any, mismatch: Any) -> dict:
+        """What `judge` found, for the summary."""
+        return {"bounded": int(bounded)} | (
+            {"long_run_mismatch": np.sqrt(mismatch)} if self.comparable else {}
         )
 
 

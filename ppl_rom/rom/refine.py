@@ -1,7 +1,7 @@
 """Lowering the roll-out error (18) by gradients, from a closed-form model: the paper's section 3.3.
 
 A trial run holds one fold out, and finds how many iterations lower the error there. If some do, the model
-itself gets that many on all the draws.
+itself gets that many on all the draws, and the one of the two that fits them better is kept.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from ppl_rom import device
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import ForcingOf, Refinable
 from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.longrun import REACH, LongRuns
+from ppl_rom.rom.longrun import REACH, UNBOUNDED, LongRuns
 from ppl_rom.rom.whitening import Whitening, probes_needed
 from ppl_rom.rom.windows import Windows, counted_steps, cut_windows
 
@@ -30,7 +30,7 @@ BLOCK = 32  # roll-outs in one call
 ITERATIONS, PATIENCE = 200, 15  # the most, and how many may pass without a gain on the held-out fold
 WORTH_KEEPING = 0.98  # held-out squared error must fall to this share
 FIRST_STEP = 0.1  # the change of the roll-outs that L-BFGS tries first, as a share of their error
-JITTER = 0.01  # of the probes' starts, as a share of the spread
+JITTER = 0.1  # of the probes' starts, as a share of the spread
 LONG_RUN_SLACK = 2.0  # the factor by which the squared mismatch of long runs may grow
 
 
@@ -57,7 +57,7 @@ def refine(
 ) -> tuple[Any, dict]:
     """`Refinable` dynamics with better operators, or as they were, and figures that say which.
 
-    Better means a lower held-out error, with long runs that stay as bounded and as near the draws as before.
+    Better means a lower held-out error, with long runs that are about as near the draws as before.
     Operators that were fitted to the draws need `without(fold)`, the same fit without that fold's steps, to
     start the trial from: on steps that it has seen, a fit looks better than it is.
     """
@@ -75,25 +75,20 @@ def refine(
 
     runs = LongRuns(assessment, forcing)
     objective = _Objective(dynamics, runs)
-    whitenings = objective.whitenings(dynamics.operators, everything)
-    trial = without(fold) if without else dynamics.operators
-    errors = [objective(trial, held_out)[0]]
+    later = assessment.missed[cuts[1].trajectory[:, None], cuts[1].times[:, 1:]]
+    missed = np.average(later, weights=cuts[1].weights) / runs.variance  # whatever the operators
+    start = without(fold) if without else dynamics.operators
+    tried, iterations, share = _trial(objective, start, others, held_out, missed)
+    figures = {"refined": 0, "refinement_gain": np.sqrt(share), "refinement_iterations": iterations}
+    if share >= WORTH_KEEPING:
+        return dynamics, figures
 
-    def has_stalled(operators: Operators) -> bool:
-        errors.append(np.nan_to_num(objective(operators, held_out)[0], nan=np.inf))
-        return len(errors) > PATIENCE and min(errors) > WORTH_KEEPING * min(errors[:-PATIENCE])
-
-    _descend(objective, whitenings, trial, others, ITERATIONS, has_stalled)
-    iterations = int(np.argmin(errors))
-    share = errors[iterations] / errors[0] if iterations else 1.0
-    kept = share < WORTH_KEEPING
-    if kept:
-        operators = _descend(objective, whitenings, dynamics.operators, everything, iterations)
-        better = _with_operators(dynamics, operators, np)
-        (was_bounded, before), (bounded, after) = runs.judge(dynamics), runs.judge(better)
-        kept = bounded >= was_bounded and after <= LONG_RUN_SLACK * before
-    figures = {"refined": int(kept), "refinement_gain": np.sqrt(share), "refinement_iterations": iterations}
-    return better if kept else dynamics, figures
+    found = tried, _descend(objective, dynamics.operators, everything, iterations)
+    better = _with_operators(dynamics, min(found, key=lambda each: objective(each, everything)[0]), np)
+    (was_bounded, before), (bounded, after) = runs.judge(dynamics), runs.judge(better)
+    if after > LONG_RUN_SLACK * before or (was_bounded and not bounded and UNBOUNDED * share >= 1):
+        return dynamics, figures
+    return better, figures | {"refined": 1} | runs.figures(bounded, after)
 
 
 class _Objective:
@@ -141,9 +136,26 @@ class _Objective:
         return {name: Whitening.of(np.nan_to_num(each, posinf=0, neginf=0)) for name, each in stacks.items()}
 
 
+def _trial(
+    objective: _Objective, start: Operators, fitted: list[Block], held_out: list[Block], missed: float
+) -> tuple[Operators, int, float]:
+    """The operators of least held-out squared error, their iteration, and that error over the start's."""
+    best, errors = start, [missed + objective(start, held_out)[0]]
+
+    def has_stalled(operators: Operators) -> bool:
+        nonlocal best
+        error = missed + np.nan_to_num(objective(operators, held_out)[0], nan=np.inf)
+        best = operators if error < min(errors) else best
+        errors.append(error)
+        return len(errors) > PATIENCE and min(errors) > WORTH_KEEPING * min(errors[:-PATIENCE])
+
+    _descend(objective, start, fitted, ITERATIONS, has_stalled)
+    at = int(np.argmin(errors))
+    return best, at, errors[at] / errors[0] if at else 1.0
+
+
 def _descend(
     objective: _Objective,
-    whitenings: dict[str, Whitening],
     start: Operators,
     blocks: list[Block],
     iterations: int,
@@ -153,7 +165,7 @@ def _descend(
     first = objective(start, blocks)[0]
     if not 0 < first < np.inf:
         return start
-    unit = FIRST_STEP * np.sqrt(first)
+    whitenings, unit = objective.whitenings(start, blocks), FIRST_STEP * np.sqrt(first)
     ends = np.cumsum([each.size for each in start.values()])
 
     def operators_at(point: np.ndarray) -> Operators:

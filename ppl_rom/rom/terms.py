@@ -18,7 +18,7 @@ class Terms:
     n_inputs: int = 0
     quadratic: bool = False
 
-    @property
+    @cached_property
     def constant(self) -> bool:
         """Without it the model is linear in the strict sense, as DMD's is."""
         return bool(self.quadratic or self.n_params or self.n_inputs)
@@ -29,9 +29,9 @@ class Terms:
         return (1 + self.n_params) * (self.constant + self.n_inputs + self.rank + products)
 
     @cached_property
-    def pairs(self) -> np.ndarray:
-        """(2, products): the modes i and j of each quadratic term."""
-        return np.array(np.tril_indices(self.rank if self.quadratic else 0))
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The modes i and j of each quadratic term."""
+        return np.tril_indices(self.rank if self.quadratic else 0)
 
     @cached_property
     def modes(self) -> np.ndarray:
@@ -52,40 +52,43 @@ class Terms:
 
     def features(self, y: np.ndarray, p: np.ndarray, u: np.ndarray) -> np.ndarray:
         """(size, B), from y (k, B), p (1 + q, B) and u (m, B)."""
-        plain = self._plain(y, u, np)
+        plain = self._plain(self._stateless(y, u, np), y, np)
         return (p[:, None] * plain).reshape(self.size, -1) if self.n_params else plain
 
-    def evaluate(self, weights: Any, y: Any, p: Any, u: Any, xp: Any = np) -> Any:
-        """f(y), for weights (..., k, size). `xp` is NumPy or `jax.numpy`."""
-        if not self.n_params:
-            return weights @ self._plain(y, u, xp)
-        parts = weights.reshape(*weights.shape[:-2], self.rank * (1 + self.n_params), -1) @ self._plain(
-            y, u, xp
-        )
-        parts = parts.reshape(*parts.shape[:-2], self.rank, 1 + self.n_params, -1)
-        return (parts * p[..., None, :, :]).sum(axis=-2)
-
     def advance(self, weights: Any, continuous: bool, y: Any, p: Any, u: Any, xp: Any = np) -> Any:
-        """The next state: f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with u held."""
-        first = self.evaluate(weights, y, p, u, xp)
+        """The next state: f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with u held.
+
+        `weights` (..., k, size) and `y` have the same axes in front. `xp` is NumPy or `jax.numpy`.
+        """
+        stateless, split = self._stateless(y, u, xp), (*y.shape[:-1], 1 + self.n_params, y.shape[-1])
+        if self.n_params:  # summing over p after the product saves forming p ⊗ features
+            weights, p = (
+                weights.reshape(*y.shape[:-2], self.rank * (1 + self.n_params), -1),
+                p[..., None, :, :],
+            )
+
+        def f(y: Any) -> Any:
+            values = weights @ self._plain(stateless, y, xp)
+            return (values.reshape(split) * p).sum(axis=-2) if self.n_params else values
+
+        first = f(y)
         if not continuous:
             return first
-        second = self.evaluate(weights, y + 0.5 * first, p, u, xp)
-        third = self.evaluate(weights, y + 0.5 * second, p, u, xp)
-        fourth = self.evaluate(weights, y + third, p, u, xp)
-        return y + (first + fourth + 2 * (second + third)) / 6
+        second = f(y + 0.5 * first)
+        third = f(y + 0.5 * second)
+        return y + (first + f(y + third) + 2 * (second + third)) / 6
 
     def matrices(self, weights: Any, p: np.ndarray) -> Any:
         """(B, k, k): the linear part at the parameters p (1 + q, B)."""
         blocks = weights[:, np.flatnonzero(self.degrees == 1)].reshape(self.rank, -1, self.rank)
         return (p.T @ blocks).swapaxes(0, 1)
 
-    def _plain(self, y: Any, u: Any, xp: Any) -> Any:
+    def _stateless(self, y: Any, u: Any, xp: Any) -> Any:
+        """The features (1, u), beside y."""
+        ones = xp.ones((*y.shape[:-2], int(self.constant), y.shape[-1]))
+        return xp.concatenate([ones, ones * u], axis=-2) if self.n_inputs else ones
+
+    def _plain(self, stateless: Any, y: Any, xp: Any) -> Any:
         """The features that go with p's leading 1."""
-        if not self.constant:
-            return y
-        parts = [xp.ones_like(y[..., :1, :])]
-        if self.n_inputs:
-            parts.append(xp.broadcast_to(u, (*y.shape[:-2], self.n_inputs, y.shape[-1])))
         left, right = self.pairs
-        return xp.concatenate([*parts, y, y.take(left, axis=-2) * y.take(right, axis=-2)], axis=-2)
+        return xp.concatenate([stateless, y, y.take(left, axis=-2) * y.take(right, axis=-2)], axis=-2)

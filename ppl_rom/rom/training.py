@@ -15,8 +15,8 @@ from ppl_rom.rom.windows import Windows, cut_windows
 
 CHUNK = 2**17  # feature values held at a time, though never those of under `FEWEST_IN_CHUNK` steps
 FEWEST_IN_CHUNK = 512
-SAMPLE, SAMPLE_PER_FEATURE = 4096, 6  # a sample has so many steps, or so many a feature if that is more
-PILOT = 1e-9  # the penalty of the fit that places each step's midpoint
+SAMPLE, SAMPLE_PER_FEATURE = 2048, 8  # a sample has so many steps, or so many a feature if that is more
+PILOT, PILOT_PER_FEATURE = 1e-9, 3  # the penalty and the steps of the fit that places each step's midpoint
 
 
 class Setting(NamedTuple):
@@ -89,15 +89,12 @@ class Training:
 
     @cached_property
     def _flow(self) -> NormalEquations:
-        gram, cross = NormalEquations.of_flow(self.terms, self._sample, None).penalised(PILOT, PILOT, False)
+        few = self._chunks(max(FEWEST_IN_CHUNK, PILOT_PER_FEATURE * self.terms.size))
+        gram, cross = NormalEquations.of_flow(self.terms, few, None).penalised(PILOT, PILOT, False)
         return NormalEquations.of_flow(self.terms, self._steps(), np.linalg.solve(gram, cross.T).T)
 
-    @cached_property
-    def _sample(self) -> list[Steps]:
-        return list(self._chunks(max(SAMPLE, SAMPLE_PER_FEATURE * self.terms.size)))
-
     def _steps(self) -> Iterator[Steps]:
-        return self._chunks(None) if self.thorough else iter(self._sample)
+        return self._chunks(None if self.thorough else max(SAMPLE, SAMPLE_PER_FEATURE * self.terms.size))
 
     def _chunks(self, most: int | None) -> Iterator[Steps]:
         windows = cut_windows(self.scaled.subspace.snapshots.draws, self.wanted, 1, most)
