@@ -59,7 +59,7 @@ def test_gaussian_hierarchy_reaches_type_ii_maximum_likelihood(x64):
     assert not learnt.history.sampled.all()
 
 
-def test_unseen_direction_keeps_its_scale(precision):
+def test_unseen_direction_keeps_its_scale():
     learnt = ppl_rom.learn_prior(hierarchy, readings(), progress=False)
     seen, empty, unseen = learnt.params["scales"]
     assert seen == pytest.approx(exact_fit(readings().y.values)[1][0], rel=0.1)
