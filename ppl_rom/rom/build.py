@@ -1,13 +1,16 @@
 """`build_rom`: from draws to a reduced model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from ppl_rom import times
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.bands import ErrorModel
@@ -18,6 +21,7 @@ from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
 from ppl_rom.rom.rank import default_rank, highest_candidate
+from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.snapshots import Snapshots, mean_trajectories
 from ppl_rom.rom.subspace import Subspace
 from ppl_rom.rom.summary import Summary
@@ -87,7 +91,8 @@ def build_rom(
     given = {"cutoff": cutoff, "params": params or None, "inputs": inputs or None, "stable": stable}
     _check_method(method, model, given | {"refine": refine or None})
     _check_size(rank, energy)
-    with open_groups(idata) as groups:
+    with client.as_current() if client else nullcontext(), open_groups(idata) as stored:
+        groups = with_omitted(stored, model)
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod
         if method == "galerkin" and model is not None:
@@ -98,8 +103,7 @@ def build_rom(
         else:
             draws = read_draws(*selection)
         clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
-        if method in ("dmd", "opinf"):
-            _check_times(draws, clock, method)
+        _check_times(draws, clock, method)
         if method == "opinf" or params or inputs or stable:
             from ppl_rom.rom.learning import Learning
 
@@ -178,8 +182,16 @@ def _check_size(rank: int | None, energy: float | None) -> None:
 
 
 def _check_times(draws: Draws, clock: Clock, method: str) -> None:
-    if draws.lengths.max() < 2:
-        raise ValueError(
-            f"method={method!r} needs two or more times, and {draws.time_dim!r} has one. Use method='pod'."
-        )
-    clock.require_even_steps(draws.clocks)
+    if method in ("dmd", "opinf"):
+        if draws.lengths.max() < 2:
+            raise ValueError(
+                f"method={method!r} needs two or more times, and {clock.dim!r} has one. Use method='pod'."
+            )
+        clock.require_even_steps(draws.clocks)
+    elif method == "galerkin" and len(clock.times) and clock.attrs.get(times.STEP) != times.ROW:
+        for labels in map(pd.Index, draws.clocks):
+            if not labels.is_unique or not (labels.is_monotonic_increasing or labels.is_monotonic_decreasing):
+                raise ValueError(
+                    f"The labels of {clock.dim!r} are unsorted or repeated, so neighbouring snapshots aren't "
+                    f"steps of the program. Use .sortby({clock.dim!r}) and .drop_duplicates({clock.dim!r})."
+                )

@@ -145,3 +145,9 @@ def test_roll_out_is_predict_in_reduced_coordinates(rom):
     start = autoregression(5, 3).isel(time=0)
     xr.testing.assert_allclose(rom.decode(rom.roll_out(rom.encode(start), 4)), rom.predict(start, 4))
     assert_allclose(rom.roll_out(rom.encode(start.values), 4), rom.encode(rom.predict(start, 4)))
+
+
+def test_galerkin_refuses_shuffled_times():
+    problem = burgers.Burgers(grid=64, length=8)
+    with pytest.raises(ValueError, match="unsorted or repeated"):
+        build_rom(problem.simulate(0, 2).isel(time=[0, 1, 2, 3, 4, 5, 7, 6]), model=problem.model, rank=2)
