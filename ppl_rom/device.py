@@ -6,7 +6,7 @@ function over an array namespace `xp`, and `loop` is Python's for NumPy and `lax
 
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -24,9 +24,11 @@ _LARGEST_BLOCK = 1024
 # JAX 0.10's older CPU code generator compiles in half the time. Later versions have only the newer one.
 _QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
+_backend = cache(jax.default_backend)
+
 
 def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu" or os.environ.get(FORCE) == "1"
+    return _backend() != "cpu" or os.environ.get(FORCE) == "1"
 
 
 def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,6 +36,8 @@ def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(fn)
     def at_full_precision(*args: Any, **kwargs: Any) -> Any:
+        if not on_accelerator():  # a CPU's are exact anyway, and asking can slow them down
+            return fn(*args, **kwargs)
         with jax.default_matmul_precision("highest"):  # for this thread and this call alone
             return fn(*args, **kwargs)
 
@@ -42,7 +46,10 @@ def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def jit(fn: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace."""
-    return jax.jit(precise(fn), compiler_options=None if on_accelerator() else _QUICK_ON_CPU, **options)
+    return jax.jit(precise(fn), compiler_options=_QUICK_ON_CPU if _backend() == "cpu" else None, **options)
+
+
+jit_once = cache(jit)  # for a module's functions: calling `jit` on import would start JAX's back end
 
 
 def block_size(on_cpu: int, work: int) -> int:
@@ -83,6 +90,11 @@ def repeat(xp: Any, count: Any, step: Callable[[State], State], state: State, rn
     return loop(xp, lambda at: at[0] < count, lambda at: (at[0] + 1, step(at[1])), (0, state), rng)[1]
 
 
+def choose(condition: Any, first: State, second: State) -> State:
+    """``first if condition else second``, for pytrees of one structure."""
+    return either(condition, lambda: first, lambda: second)
+
+
 def either(condition: Any, first: Callable[[], State], second: Callable[[], State]) -> State:
     """``first() if condition else second()``. For a traced condition, both are computed."""
     if not isinstance(condition, jax.Array):
@@ -103,6 +115,12 @@ def on_rows(chosen: Array, change: Callable[[Array], Array], rows: Array) -> Arr
     if isinstance(rows, np.ndarray):
         return put(rows, chosen, change(rows[chosen]))
     return jnp.where(chosen[:, None], change(rows), rows)
+
+
+def signature(tree: Any) -> Any:
+    """Equal for arguments that one compiled function can take."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(map(np.shape, leaves))
 
 
 def pytree(*leaves: str, static: tuple[str, ...] = ()) -> Callable[[Kind], Kind]:
@@ -131,9 +149,8 @@ class Random:
         self.key: Any = rng.integers(2**32, size=2, dtype=np.uint32)
 
     def _next(self) -> jax.Array:
-        keys = jax.random.split(jax.random.wrap_key_data(self.key, impl="threefry2x32"))
-        self.key = jax.random.key_data(keys[0])
-        return keys[1]
+        self.key = self.key + np.array([0, 1], np.uint32)  # any two keys give independent streams
+        return jax.random.wrap_key_data(self.key, impl="threefry2x32")
 
     def standard_normal(self, size: Any) -> jax.Array:
         return jax.random.normal(self._next(), _shape(size))

@@ -23,7 +23,6 @@ from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.transport.laplace import DENSE_LIMIT
-from ppl_rom.transport.sequential.structure import is_linear_gaussian
 from ppl_rom.transport.target import NO_DERIVATIVE
 
 logger = logging.getLogger("ppl_rom")
@@ -100,12 +99,9 @@ def _may_have_modes(space: StateSpace, job: Job) -> bool:
 
 
 def _is_linear(space: StateSpace, experiment: Experiment) -> bool:
-    if "linear" not in space.kernels:
-        space.kernels["linear"] = False
-        with suppress(*NO_DERIVATIVE):
-            theta = np.zeros(space.parameter_dim, space.dtype)
-            space.kernels["linear"] = is_linear_gaussian(space.chain, theta, space.args(experiment.data))
-    return space.kernels["linear"]
+    with suppress(*NO_DERIVATIVE):
+        return space.is_linear_gaussian(space.args(experiment.data))
+    return False
 
 
 def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tuple[str, int]], str]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_rom.device import jit, on_accelerator, signature
 from ppl_rom.diagnostics.chains import worst_ess, worst_r_hat
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.proposal import Proposal
@@ -29,24 +30,27 @@ def run_chains(
     settings, starts = job.settings, starts.astype(job.experiment.program.dtype)
     keys = job.rng.integers(2**32, size=(settings.chains, 2), dtype=np.uint32)
     args, proposal = jax.device_put((args, proposal))
-    start, advance = _compiled(transition, starts[0], keys[0], args, proposal)
+    # A CPU runs each chain in a thread of its own; an accelerator runs them all as one batch.
+    groups: list[Any] = [slice(None)] if on_accelerator() else list(range(settings.chains))
+    start, advance = _compiled(transition, starts[groups[0]], keys[groups[0]], args, proposal)
     total = transition.warmup + settings.draws * thin
 
-    def run_chain(index: int) -> dict[str, np.ndarray]:
-        chain, kept = jax.device_get(start(starts[index], keys[index], args)), []
+    def run_group(group: Any) -> dict[str, np.ndarray]:
+        chain, kept = start(starts[group], keys[group], args), []
         for done in range(0, total, _CHUNK):
             steps = np.arange(done, min(done + _CHUNK, total)) - transition.warmup
-            chain, fields = jax.device_get(advance(chain, np.int32(len(steps)), args, proposal))
-            kept.append(
-                {
-                    name: rows[: len(steps)][(steps >= 0) & (steps % thin == 0)]
-                    for name, rows in fields.items()
-                }
-            )
-            job.advance(len(steps) / total / settings.chains)
-        return {name: np.concatenate([chunk[name] for chunk in kept]) for name in kept[0]}
+            chain, fields = advance(chain, np.int32(len(steps)), args, proposal)
+            wanted = np.flatnonzero((steps >= 0) & (steps % thin == 0))
+            kept.append({name: rows[wanted] for name, rows in jax.device_get(fields).items()})
+            job.advance(len(steps) / total / len(groups))
+        rows = {name: np.concatenate([chunk[name] for chunk in kept]) for name in kept[0]}
+        return (
+            {name: np.concatenate(own.swapaxes(0, 1)) for name, own in rows.items()}
+            if on_accelerator()
+            else rows
+        )
 
-    chains = thread_map(run_chain, range(settings.chains))
+    chains = thread_map(run_group, groups)
     fields = {name: np.concatenate([chain[name] for chain in chains]) for name in chains[0]}
     z = fields.pop("x").astype(np.float64)
     stats = {layout.ESS: worst_ess(z, settings.chains), layout.ACCEPTANCE: fields.pop("accept_prob").mean()}
@@ -81,14 +85,16 @@ def _compiled(
         empty = jax.tree.map(lambda row: jax.lax.broadcast(row, (_CHUNK,)), _fields(transition, chain))
         return jax.lax.fori_loop(0, steps, step, (chain, empty))
 
-    leaves, structure = jax.tree.flatten((args, proposal))
-    signature = structure, tuple(map(np.shape, leaves))
+    functions: Any = transition.start, advance
+    if x.ndim > 1:
+        functions = jax.vmap(transition.start, (0, 0, None)), jax.vmap(advance, (0, None, None, None), (0, 1))
+    kind = signature((x, args, proposal))
     with _lock:  # or each thread would compile for itself
-        if signature not in transition.compiled:
-            start = jax.jit(transition.start).lower(x, key, args).compile()
+        if kind not in transition.compiled:
+            start = jit(functions[0]).lower(x, key, args).compile()
             chain = jax.device_get(start(x, key, args))
-            transition.compiled[signature] = (
+            transition.compiled[kind] = (
                 start,
-                jax.jit(advance).lower(chain, np.int32(0), args, proposal).compile(),
+                jit(functions[1]).lower(chain, np.int32(0), args, proposal).compile(),
             )
-    return transition.compiled[signature]
+    return transition.compiled[kind]

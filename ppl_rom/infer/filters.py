@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import jit
 from ppl_rom.infer.particles.online import particle_filter
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
@@ -15,7 +16,6 @@ from ppl_rom.transport.sequential.chain import Transition
 from ppl_rom.transport.sequential.filtering import Filter, lag_one_filter, lag_one_filter_with_parameters
 from ppl_rom.transport.sequential.lag_one import Recursion
 from ppl_rom.transport.sequential.parameters import nodes_for
-from ppl_rom.transport.sequential.structure import is_linear_gaussian
 
 MAX_PARAMETERS = 12  # beyond it, the quadratics in θ need too many nodes
 MAX_STATE = 1000
@@ -49,8 +49,7 @@ def transport_filter(
         raise ValueError(f"sparsity= must have the shape {(size, size)}, and can't be combined with rank=.")
     if rank is not None and space.parameter_dim:
         raise ValueError("rank= can't be used with static parameters, since its subspaces jump as they vary.")
-    theta = np.zeros(space.parameter_dim, space.dtype)
-    if space.carried and not is_linear_gaussian(space.chain, theta, args):
+    if space.carried and not space.is_linear_gaussian(args):
         raise ValueError(
             f"{space.carried} ride in the scan's carry unchanged, where a filter can't learn them. Take them "
             "out of the carry, and let the step use them directly."
@@ -58,7 +57,7 @@ def transport_filter(
     if order is None:
         wanted = rank is not None or sparsity is not None
         small = 0 < size == space.noise_dim <= _SMALL_STATE
-        order = 2 if wanted or (small and not is_linear_gaussian(space.chain, theta, args)) else 1
+        order = 2 if wanted or (small and not space.is_linear_gaussian(args)) else 1
     if order > 1 and size != space.noise_dim:
         raise ValueError(
             f"Orders above 1 need a transition density, but the step draws {space.noise_dim} noise "
@@ -90,12 +89,12 @@ class Runner:
     """`functions`, compiled for one-step data. Nothing depends on how many steps there have been."""
 
     def __init__(self, space: StateSpace, functions: Filter) -> None:
-        self.space, self.start, self.update = space, jax.jit(functions.start), jax.jit(functions.update)
-        self._draw, self._back = jax.jit(functions.draw, static_argnums=2), jax.jit(functions.back)
-        self._states = jax.jit(functions.states)
-        self.log_weights = jax.jit(functions.log_weights)
-        self._between = jax.jit(jax.vmap(self._step_between, (0, 0, 0, 0, None)))
-        self._ahead = jax.jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
+        self.space, self.start, self.update = space, jit(functions.start), jit(functions.update)
+        self._draw, self._back = jit(functions.draw, static_argnums=2), jit(functions.back)
+        self._states = jit(functions.states)
+        self.log_weights = jit(functions.log_weights)
+        self._between = jit(jax.vmap(self._step_between, (0, 0, 0, 0, None)))
+        self._ahead = jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
 
     def past(
         self, records: Sequence[Any], args: Sequence[Any], count: int, rng: np.random.Generator

@@ -89,7 +89,7 @@ def _beyond_valleys(job: Job, target: Target, fits: list[LaplaceFit]) -> np.ndar
     well-measured coordinates, a prior draw's gains in the rest would hide a valley in one.
     """
     rng, peaks = job.rng, np.array([fit.gaussian.mean for fit in fits])
-    count = max(target.density.block // 2, 16)
+    count = int(np.clip(target.density.block // 2, 16, 256))
     changed, rows = peaks[rng.integers(len(peaks), size=count)], np.arange(count)
     axes = np.resize(rng.permutation(target.dim), count)
     changed[rows, axes] = np.where(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import block_size
 from ppl_rom.diagnostics.weights import variance_diagnostic
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.job import Job
@@ -24,8 +25,8 @@ from ppl_rom.threads import thread_map
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.sequential import whole_path
 from ppl_rom.transport.sequential.parameters import Frame, Surface, laplace_frame, nodes_for
-from ppl_rom.transport.sequential.structure import is_linear_gaussian
-from ppl_rom.transport.sequential.whole_path import Moves, PathFit, PathFitter
+from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, zero_path
+from ppl_rom.transport.sequential.whole_path import Moves
 from ppl_rom.transport.target import NO_DERIVATIVE, Batched, Density, Target
 
 logger = logging.getLogger("ppl_rom")
@@ -62,6 +63,12 @@ def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
     return partial(space.kernels["paths"].fit, space)
 
 
+def path_fitter(space: StateSpace, args: Any) -> PathFitter:
+    """One for each structure, shared by maps and twisted filters. Raises one of `NO_DERIVATIVE`."""
+    origin = zero_path(space, space.dtype) if space.is_linear_gaussian(args) else None
+    return space.kernels.setdefault("fitter", PathFitter(space.chain, origin))
+
+
 def _proposal(dim: int, parameter_dim: int, exact: bool) -> Proposal:
     """N(0, I) with a defence, which an exact map doesn't need. Heavy tails lie mostly in the parameters."""
     standard = Gaussian.standard(np.zeros(dim))
@@ -89,11 +96,11 @@ class _Paths:
     """All that is compiled for one program's structure."""
 
     def __init__(self, space: StateSpace, args: Any, draw_bytes: int) -> None:
-        self.space, self.fitter = space, PathFitter(space.chain)
         try:
-            exact = is_linear_gaussian(space.chain, np.zeros(space.parameter_dim, space.dtype), args)
+            exact = space.is_linear_gaussian(args)
         except NO_DERIVATIVE as error:
             raise NotMarkovError(f"JAX can't differentiate its step in forward mode ({error})") from error
+        self.space, self.fitter = space, path_fitter(space, args)
         self.bends = whole_path.can_bend(space) and not exact
         self.dim = space.parameter_dim + space.start_dim + space.length * space.noise_dim
         self.proposal = _proposal(self.dim, space.parameter_dim, exact)
@@ -101,11 +108,10 @@ class _Paths:
         if space.parameter_dim:
             # A map of order 3 would flatten out in the tails, and put them beyond any proposal's reach.
             self.nodes = nodes_for(space.parameter_dim, 4, 2, _MAP_ELEMENTS // self.rule_size)
-            self._reframe, self._interpolate = jax.jit(self.nodes.reframe), jax.jit(self._map_through_nodes)
         self.outputs = self._outputs  # one object, by which samplers find what they have compiled
-        block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7))
+        block = block_size(int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7)), draw_bytes)
         batch = max(2**20 // self.dim, 32)  # about what a sampler weighs at a time: blocks should divide it
-        weighed = ceil(batch / ceil(batch / 128))
+        weighed = block_size(ceil(batch / ceil(batch / 128)), 32 * self.dim + draw_bytes)
         self.by_bending = {  # maps with and without polynomial terms differ in structure
             bent: (
                 Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, weighed),
@@ -140,7 +146,7 @@ class _Paths:
         return best[1]
 
     def _pulled_back(self, own: Any, path_map: PathMap) -> PulledBack:
-        args = own[0], (own[1:], path_map)
+        args = own[0], (own[1:], jax.device_put(path_map))
         density, sites = self.by_bending[path_map.rules.steps.coefficients is not None]
         return PulledBack(
             host=Target(density, args),
@@ -165,16 +171,14 @@ class _Paths:
 
         def log_marginal(thetas: np.ndarray) -> np.ndarray:
             job.advance(0)
-            evidence = [self.fitter.filter_evidence(theta, args) for theta in thetas.astype(dtype)]
+            evidence = [self.fitter.quick_evidence(theta, args) for theta in thetas.astype(dtype)]
             return evidence + standard_normal_log_density(thetas)
 
         starts = self._starts(job)
         if not np.isfinite(values := log_marginal(starts)).any():
             return []
-        frame: Any = Frame._make(
-            part.astype(dtype) for part in laplace_frame(log_marginal, starts[values.argmax()])
-        )
-        centre = self.fitter.affine(frame.mean, args)
+        frame: Any = Frame._make(laplace_frame(log_marginal, starts[values.argmax()]))
+        centre = self.fitter.affine(frame.mean.astype(dtype), args)
 
         def fit_node(theta: np.ndarray) -> list[PathFit]:
             job.advance(0)
@@ -188,7 +192,7 @@ class _Paths:
             if not (usable := np.flatnonzero(np.isfinite(log_densities).mean(axis=1) > 0.75)).size:
                 return []
             log_densities -= log_densities.max()
-            better, near = jax.device_get(self._reframe(frame, log_densities[usable[0]]))
+            better, near = self.nodes.reframe(frame, log_densities[usable[0]])
             if near or not rounds_left:
                 break
             frame = better
@@ -196,7 +200,9 @@ class _Paths:
             jax.tree.map(lambda *leaves: np.stack(leaves), *(fit.rules for fit in kinds[kind]))
             for kind in usable
         )
-        return [self._interpolate(frame, *pair) for pair in zip(log_densities[usable], stacked, strict=True)]
+        return [
+            self._map_through_nodes(frame, *pair) for pair in zip(log_densities[usable], stacked, strict=True)
+        ]
 
     def _starts(self, job: Job) -> np.ndarray:
         """Where the search for θ may start: at the user's values, or else at the best of a few points."""
@@ -206,9 +212,10 @@ class _Paths:
             return np.vstack([np.zeros(size), job.rng.standard_normal((7, size))])
         return self.space.parameter_coordinates(job.experiment.program, given, job.experiment.data)[None]
 
-    def _map_through_nodes(self, frame: Frame, log_density: jax.Array, rules: Moves) -> PathMap:
-        surface: Surface = self.nodes.fit(frame, log_density, rules)
-        return PathMap(surface.values, frame, self.nodes.fit_map(surface))
+    def _map_through_nodes(self, frame: Frame, log_density: Any, rules: Moves) -> PathMap:
+        with np.errstate(all="ignore"):  # at failed nodes
+            surface: Surface = self.nodes.fit(frame, log_density, rules)
+            return PathMap(surface.values, frame, self.nodes.fit_map(surface))
 
     def _outputs(self, x: jax.Array, args: tuple[Any, Any]) -> dict[str, Any]:
         terms, sites = self._trace(x, args)

@@ -1,6 +1,6 @@
 """Independent proposals: Gaussians at the posterior's modes, mixed with something wide as a defence."""
 
-from functools import reduce
+from functools import partial, reduce
 from math import lgamma
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import Array, namespace, on_rows, pytree
 from ppl_rom.diagnostics import weights
 from ppl_rom.results import layout
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
@@ -18,25 +19,28 @@ DEFENCE_SHARE = 0.05
 _DEGREES = 3
 
 
-class Prior(NamedTuple):
+@pytree("normal", "_light", "_heavy")
+class Prior:
     """The prior of z, where that is N(0, I). Other coordinates get Student's t₂, whose tails cover theirs."""
 
-    normal: np.ndarray  # (dim,) bool
+    def __init__(self, normal: np.ndarray) -> None:
+        self.normal, self._light, self._heavy = normal, np.flatnonzero(normal), np.flatnonzero(~normal)
 
     @property
     def dim(self) -> int:
         return len(self.normal)
 
-    def widen(self, rng: np.random.Generator, noise: np.ndarray) -> np.ndarray:
+    def widen(self, rng: Any, noise: Array) -> Array:
         """Draws, from standard normal ones."""
-        return noise / np.sqrt(np.where(self.normal, 1, rng.standard_exponential(noise.shape)))
+        xp = namespace(noise)
+        return noise / xp.sqrt(xp.where(self.normal, 1, rng.standard_exponential(noise.shape)))
 
-    def log_prob(self, z: np.ndarray) -> np.ndarray:
-        heavy = -1.5 * np.log(2 + z[:, ~self.normal] ** 2).sum(axis=-1)
-        return standard_normal_log_density(z[:, self.normal]) + heavy
+    def log_prob(self, z: Array) -> Array:
+        heavy = -1.5 * namespace(z).log(2 + z[:, self._heavy] ** 2).sum(axis=-1)
+        return standard_normal_log_density(z[:, self._light]) + heavy
 
-    def score(self, z: np.ndarray) -> np.ndarray:
-        return -z * np.where(self.normal, 1, 3 / (2 + z**2))
+    def score(self, z: Array) -> Array:
+        return -z * namespace(z).where(self.normal, 1, 3 / (2 + z**2))
 
 
 @jax.tree_util.register_static
@@ -45,8 +49,8 @@ class HeavyTails(NamedTuple):
 
     dim: int
 
-    def widen(self, rng: np.random.Generator, noise: np.ndarray) -> np.ndarray:
-        return noise * np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (len(noise), 1)))
+    def widen(self, rng: Any, noise: Array) -> Array:
+        return noise * namespace(noise).sqrt(_DEGREES / rng.chisquare(_DEGREES, (len(noise), 1)))
 
     def log_prob(self, x: Any) -> Any:
         power = (_DEGREES + self.dim) / 2
@@ -54,8 +58,8 @@ class HeavyTails(NamedTuple):
         xp = x.__array_namespace__()
         return log_norm - power * xp.log1p(xp.vecdot(x, x) / _DEGREES)
 
-    def score(self, x: np.ndarray) -> np.ndarray:
-        return -x * (_DEGREES + self.dim) / (_DEGREES + np.vecdot(x, x)[:, None])
+    def score(self, x: Array) -> Array:
+        return -x * (_DEGREES + self.dim) / (_DEGREES + namespace(x).vecdot(x, x)[:, None])
 
 
 class Weighed(NamedTuple):
@@ -105,7 +109,8 @@ class Proposal(NamedTuple):
         """For a density that is close to N(0, I)."""
         return cls.mix([LaplaceFit(Gaussian.standard(np.zeros(dim)), 0.0)], HeavyTails(dim))
 
-    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+    def sample(self, rng: Any, count: int) -> Array:
+        """`rng` is NumPy's generator, or a `device.Random`."""
         return self._sample(rng, count)[0]
 
     def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> "Weighed":
@@ -116,15 +121,13 @@ class Proposal(NamedTuple):
             own = (log_target - parts[0])[np.isfinite(log_target) & (chosen == 0)]
         return Weighed(z, log_target, np.logaddexp.reduce(parts), own)
 
-    def _sample(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sample(self, rng: Any, count: int) -> tuple[Array, Array]:
         chosen = rng.choice(len(self.shares), count, p=self.shares)
         z = rng.standard_normal((count, self.defence.dim))
         for index, gaussian in enumerate(self.gaussians):
             if not _is_standard(gaussian):
-                z[chosen == index] = gaussian(z[chosen == index])
-        wide = chosen == len(self.gaussians)
-        z[wide] = self.defence.widen(rng, z[wide])
-        return z, chosen
+                z = on_rows(chosen == index, gaussian, z)
+        return on_rows(chosen == len(self.gaussians), partial(self.defence.widen, rng), z), chosen
 
     def sample_one(self, key: jax.Array) -> jax.Array:
         """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest."""
@@ -138,11 +141,15 @@ class Proposal(NamedTuple):
     def log_prob(self, z: Any) -> Any:
         return reduce(z.__array_namespace__().logaddexp, self._log_parts(z))
 
-    def score(self, z: np.ndarray) -> np.ndarray:
+    def score(self, z: Array) -> Array:
         """The gradient of `log_prob`."""
         scores = [gaussian.stretch(gaussian.mean - z, -2) for gaussian in self.gaussians]
-        shares = weights.normalise(np.transpose(self._log_parts(z)))
-        return np.einsum("nk,knd->nd", shares, [*scores, self.defence.score(z)])
+        xp = namespace(z)
+        parts = xp.stack(self._log_parts(z))
+        shares = xp.exp(parts - parts.max(axis=0))
+        return xp.einsum(
+            "kn,knd->nd", shares / shares.sum(axis=0), xp.stack([*scores, self.defence.score(z)])
+        )
 
     def _log_parts(self, z: Any) -> list[Any]:
         parts = [standard_normal_log_density(z) if _is_standard(g) else g.log_prob(z) for g in self.gaussians]

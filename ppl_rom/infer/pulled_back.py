@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import on_accelerator, signature
 from ppl_rom.diagnostics import weights
 from ppl_rom.infer.job import Job
+from ppl_rom.infer.mixing import Mover
 from ppl_rom.infer.modes import Modes, find_modes
-from ppl_rom.infer.moves import Mover
 from ppl_rom.infer.proposal import HeavyTails, Proposal
 from ppl_rom.program.flat import Compiled
 from ppl_rom.threads import thread_map
 from ppl_rom.transport import Gaussian, GaussianMap, Map, PullBack, fit_map, laplace_fits, log_weights
 from ppl_rom.transport.laplace import LaplaceFit
+from ppl_rom.transport.padding import pad_maps
 from ppl_rom.transport.quality import HostDensity
+from ppl_rom.transport.target import Density, Target
 
 Outputs = Callable[[jax.Array, tuple[Any, Any]], dict[str, Any]]
 
@@ -91,11 +94,18 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
     def locate(values: Any, args: Any) -> jax.Array:
         return args[1][1].inv(program.traceable_locate(jnp.zeros((1, program.dim)), values, args[0])[0])
 
+    outputs = program.compiled.kernels.setdefault("pulled back", _through_map(program.compiled))
+    host: HostDensity = PullBack(target, transport)
+    args = data, (program.constants, pad_maps(transport) if on_accelerator() else transport)
+    if on_accelerator():  # the map runs there too
+        density = Density(lambda x, args: outputs(x, args)["terms"], program.dim, target.density.block)
+        density = program.compiled.kernels.setdefault(("pulled back", signature(args)), density)
+        host = Target(density, args).near(np.zeros(program.dim))
     pulled = PulledBack(
-        host=PullBack(target, transport),
+        host=host,
         sites=lambda x: program.evaluate(_push(transport, x, program.dtype), data),
-        outputs=program.compiled.kernels.setdefault("pulled back", _through_map(program.compiled)),
-        args=(data, (program.constants, transport)),
+        outputs=outputs,
+        args=args,
         proposal=proposal,
         differentiable=target.differentiable,
         covers=covers,
@@ -122,7 +132,7 @@ def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:
     So the map's draws take a few Hamiltonian moves that don't use the map, and are weighed where they end.
     Returns those moves' acceptance rate too.
     """
-    target = job.experiment.target
+    target = job.experiment.target.near(gaussian.mean)
     x = job.rng.standard_normal((int(np.clip(2**18 // target.dim, 64, 1024)), target.dim))
     drawn = log_weights(transport, target, x)
     if not np.isfinite(drawn).any():
@@ -130,9 +140,7 @@ def _audit(job: Job, gaussian: Gaussian, transport: Map) -> tuple[float, float]:
     mover = Mover(
         target, Proposal.mix([LaplaceFit(gaussian, 0.0)], HeavyTails(target.dim)), job.rng, lambda: True
     )
-    population = mover.at(transport(x[weights.resample(job.rng, drawn, len(x))]))
-    for _ in range(3):
-        population = mover.move_locally(population, beta=1.0)
+    population = mover.explore(transport(x[weights.resample(job.rng, drawn, len(x))]), 3)
     excess = population.log_target - transport.log_prob(population.z) - weights.log_mean_weight(drawn)
     return float(np.mean(~(excess < np.log(50)))), mover.acceptance
 

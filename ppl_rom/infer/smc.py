@@ -10,8 +10,9 @@ from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.infer.evidence import evidence_stats
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job
+from ppl_rom.infer.mixing import Mover
 from ppl_rom.infer.modes import Modes, find_modes
-from ppl_rom.infer.moves import Mover, Population
+from ppl_rom.infer.moves import Population
 from ppl_rom.infer.proposal import Prior, Proposal, Weighed
 from ppl_rom.infer.pulled_back import pull_back
 from ppl_rom.infer.surrogate import Surrogate
@@ -34,11 +35,12 @@ def _start(job: Job, found: Modes) -> tuple[Mover, Weighed, Any]:
     weighed = proposal.weigh(target, job.rng, count)
     if not np.isfinite(weighed.log_target).any():
         raise zero_density_error(job.experiment, weighed.z)
-    mover = Mover(target, proposal, job.rng, lambda: target.differentiable)
+    levelled = target.near(modes[0].gaussian.mean) if modes else target
+    mover = Mover(levelled, proposal, job.rng, lambda: target.differentiable)
     if len(modes) != 1:
         return mover, weighed, None
     if program.uniform_coordinates.any() and np.abs(modes[0].gaussian.mean).max() < 8:
-        surrogate = Surrogate(modes[0].gaussian, program.uniform_coordinates)
+        surrogate = Surrogate(modes[0].gaussian, np.flatnonzero(program.uniform_coordinates))
         likely = weights.resample(job.rng, weighed.log_weights, count)
         mover.surrogate = (
             surrogate if surrogate.matches(weighed.z[likely], weighed.log_target[likely]) else None

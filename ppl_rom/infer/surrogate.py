@@ -6,9 +6,11 @@ The surrogate keeps that skew, and its gradient costs no solve.
 
 from typing import NamedTuple
 
+import jax.scipy.special
 import numpy as np
-from scipy.special import ndtr
+import scipy.special
 
+from ppl_rom.device import Array, namespace, put
 from ppl_rom.transport.gaussian import Gaussian
 
 
@@ -19,19 +21,19 @@ class Surrogate(NamedTuple):
     """
 
     fit: Gaussian
-    uniform: np.ndarray  # (dim,) bool
+    uniform: Array  # the indices of the uniform latents' coordinates
 
-    def matches(self, z: np.ndarray, log_target: np.ndarray) -> bool:
+    def matches(self, z: Array, log_target: Array) -> Array:
         """Whether it follows the target, to about one in the log, over points that the target favours."""
-        return bool(np.std(log_target - self.value_and_grad(z)[0]) < 1)
+        return (log_target - self.value_and_grad(z)[0]).std() < 1
 
-    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mode, edge, own = self.fit.mean, self.fit.mean[self.uniform], z[:, self.uniform]
-        w, slope = z - mode, np.ones_like(z)
-        side = np.where(edge > 0, -1, 1)  # Φ keeps its precision in the lower tail
-        w[:, self.uniform] = (
-            side * (ndtr(side * own) - ndtr(side * edge)) * np.sqrt(2 * np.pi) * np.exp(edge**2 / 2)
-        )
-        slope[:, self.uniform] = np.exp((edge**2 - own**2) / 2)
+    def value_and_grad(self, z: Array) -> tuple[Array, Array]:
+        xp, columns = namespace(z), (slice(None), self.uniform)
+        ndtr = (scipy.special if xp is np else jax.scipy.special).ndtr
+        mode, edge, own = self.fit.mean, self.fit.mean[self.uniform], z[columns]
+        side = xp.where(edge > 0, -1, 1)  # Φ keeps its precision in the lower tail
+        rise = side * (ndtr(side * own) - ndtr(side * edge))
+        w = put(z - mode, columns, rise * np.sqrt(2 * np.pi) * xp.exp(edge**2 / 2))
+        slope = put(xp.ones_like(z), columns, xp.exp((edge**2 - own**2) / 2))
         pull = self.fit.stretch(w, -2) - w
-        return np.vecdot(w, mode - pull / 2) - np.vecdot(z, z) / 2, slope * (mode - pull) - z
+        return xp.vecdot(w, mode - pull / 2) - xp.vecdot(z, z) / 2, slope * (mode - pull) - z

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ppl_rom.device import block_size
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.infer.chains import run_chains
@@ -26,7 +27,10 @@ _PCN_THINNING = 10
 
 def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
     dim = pulled.host.dim
-    x, size = np.empty((count, dim), job.experiment.program.dtype), max(_BATCH_ELEMENTS // dim, 32)
+    x, size = (
+        np.empty((count, dim), job.experiment.program.dtype),
+        block_size(max(_BATCH_ELEMENTS // dim, 32), 32 * dim),
+    )
 
     def weigh(task: tuple[int, np.random.Generator]) -> list[np.ndarray]:
         rows = x[task[0] : task[0] + size]

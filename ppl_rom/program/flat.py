@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
+from ppl_rom.device import block_size, jit, on_accelerator, precise
 from ppl_rom.program import coordinates
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
@@ -66,7 +67,7 @@ class Program:
         self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
         self.constants = jax.device_put(self.graph.constants)
         self.fingerprint = self.graph.fingerprint()
-        self.compiled = _compiled(self.fingerprint, self.graph, self.dim)
+        self.compiled = _compiled((self.fingerprint, on_accelerator()), self.graph, self.dim)
 
     @property
     def steps(self) -> int | None:
@@ -237,7 +238,7 @@ class Program:
             outputs = coordinates.side_outputs(self._trace(data, coordinates.set_latents(choose, blocks)))
             return jnp.concatenate([jnp.ravel(block) for block in outputs.values()])
 
-        return jax.jit(jax.vmap(locate, in_axes=(0, None, None)))
+        return jax.jit(precise(jax.vmap(locate, in_axes=(0, None, None))))
 
     @cached_property
     def _draw_prior(self) -> Callable[..., dict[str, jax.Array]]:
@@ -245,7 +246,7 @@ class Program:
             trace = self._trace(data, handlers.seed(rng_seed=key))
             return {site.name: trace[site.name]["value"] for site in self.sites_of("latent", "deterministic")}
 
-        return jax.jit(jax.vmap(draw, in_axes=(0, None)))
+        return jit(jax.vmap(draw, in_axes=(0, None)))
 
 
 def _partial_sums(terms: Any) -> jax.Array:
@@ -262,15 +263,15 @@ class Compiled:
         self.graph = graph = Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)  # keeps no data alive
         terms = graph.select(lambda outputs: outputs["terms"])
         fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / terms.work(), 32))
-        block = int(2 ** np.floor(np.log2(np.clip(fitting, 8, 512))))
+        block = block_size(int(2 ** np.floor(np.log2(np.clip(fitting, 8, 512)))), terms.work())
         residuals = None
         if graph.shapes["least_squares"] and not graph.needs(lambda outputs: outputs["least_squares"][1])[0]:
             residuals = _with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
         self.density = Density(_with_constants(terms), dim, block, residuals)
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)
         self.outputs = self.part("values", "log_likelihood", "log_prior", "prior_terms", "terms")
-        self.inspect = jax.jit(self.outputs)
-        self.observations = jax.jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
+        self.inspect = jit(self.outputs)
+        self.observations = jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
         self.kernels: dict[Any, Any] = {}  # what samplers compile for this density
 
     def part(self, *names: str) -> Callable[[Any, Any], Any]:
@@ -281,7 +282,7 @@ def _with_constants(graph: Graph) -> Callable[[Any, Any], Any]:
     return lambda z, args: graph(z, args[0], constants=args[1])
 
 
-_recent: OrderedDict[str, Compiled] = OrderedDict()
+_recent: OrderedDict[Any, Compiled] = OrderedDict()
 
 
 @lru_cache(maxsize=1)  # so it runs whenever the precision has changed
@@ -293,7 +294,7 @@ def _forget_other_precision(dtype: Any) -> None:
         gc.collect()
 
 
-def _compiled(key: str, graph: Graph, dim: int) -> Compiled:
+def _compiled(key: Any, graph: Graph, dim: int) -> Compiled:
     """Reuse goes by what the model computes, not by which function it is: a changed global is noticed."""
     _recent[key] = compiled = _recent.pop(key, None) or Compiled(graph, dim)
     while len(_recent) > _KEPT_PROGRAMS:

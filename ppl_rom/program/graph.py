@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ppl_rom.device import precise
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -24,7 +26,7 @@ class Graph:
     @classmethod
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
         """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
-        closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)  # never cached
+        closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)  # a new function: never cached
         # While its own view of a NumPy constant lives, JAX reuses it, even after a change of precision.
         constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
         return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))
@@ -73,7 +75,7 @@ class Graph:
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""
         digest = hashlib.sha256(f"{self.in_tree}{self.out_tree}".encode())
-        for part in _describe(self.jaxpr):
+        for part in describe(self.jaxpr):
             digest.update(part.encode() if isinstance(part, str) else np.asarray(part).tobytes())
         return digest.hexdigest()
 
@@ -86,7 +88,7 @@ def _work(jaxpr: core.Jaxpr) -> int:
     )
 
 
-def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
+def describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
     """Strings and arrays that fix a jaxpr. Its own text is slow to make, and leaves out constants."""
     numbers: dict[Any, int] = {}
 
@@ -106,9 +108,9 @@ def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
             for item in param if name == "branches" else [param]:
                 if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
                     yield from map(_data, getattr(item, "consts", ()))
-                    yield from _describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
+                    yield from describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
                 elif name == "callback":  # the graph in the cache keeps it alive, so its address is its own
-                    yield str(id(item))
+                    yield hex(id(item))
                 elif eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):  # rules made anew
                     yield repr(item)
     yield from atoms(*jaxpr.outvars)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.util import compute_log_probs
 
+from ppl_rom.device import jit
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.missing import Gappy, is_observation, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, run_step, run_to_scan
@@ -85,7 +86,7 @@ def check_markov(model: Callable[..., Any], arguments: Mapping[str, Any], values
     This catches what reading the scan alone misses: handlers around it, sites after it, and a second scan.
     """
 
-    @jax.jit
+    @jit
     def both(values: dict[str, Any]) -> Any:
         with HANDLER_LOCK:
             whole, _ = compute_log_probs(mask_missing(model), (), dict(arguments), values)

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import jit
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.pieces import Blocks, given_scan, join, reach_scan, run_sites
 from ppl_rom.transport.sequential.chain import Chain, Move
+from ppl_rom.transport.sequential.structure import is_linear_gaussian
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -177,6 +179,13 @@ class StateSpace:
         context = self._evaluate(_CONTEXT, self._blocks(theta), args)
         return context["closure"], context["xs"]
 
+    def is_linear_gaussian(self, args: Any) -> bool:
+        """Whether the chain is, given θ. Raises one of `NO_DERIVATIVE` if JAX can't differentiate it."""
+        if "linear" not in self.kernels:
+            theta = np.zeros(self.parameter_dim, self.dtype)
+            self.kernels["linear"] = is_linear_gaussian(self.chain, theta, args)
+        return self.kernels["linear"]
+
     @property
     def uniform_readings(self) -> list[str]:
         """The observed sites whose density is flat up to an edge, so that derivatives don't see the data."""
@@ -238,7 +247,7 @@ class StateSpace:
 
         rng, shapes = np.random.default_rng(0), self.parameters | self.initial | self._fed
         blocks = {name: rng.uniform(-1, 1, shape).astype(self.dtype) for name, shape in shapes.items()}
-        whole, by_row = self.kernels.setdefault("fed noise", jax.jit(both))(blocks, self.args(data))
+        whole, by_row = self.kernels.setdefault("fed noise", jit(both))(blocks, self.args(data))
         if not all(
             np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True) for a, b in zip(whole, by_row, strict=True)
         ):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_rom.device import Array, loop, namespace
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
 
@@ -34,33 +35,37 @@ class Witnesses(NamedTuple):
 class Shortfall:
     """The charge: it grows as Σ mass · (e - log(1 + e)), where e > 0 is a witness's excess log weight."""
 
-    def __init__(self, transport: TriangularMap, witnesses: Witnesses, log_evidence: float) -> None:
+    def __init__(self, transport: TriangularMap, witnesses: Witnesses, log_evidence: Array) -> None:
         x, log_det = transport.inverse(witnesses.z)
         excess = (
             witnesses.log_density - log_evidence - standard_normal_log_density(x) - log_det - _FREE_EXCESS
         )
-        missed = excess > 0
-        self._map, self._x, self._excess = transport, x[missed], excess[missed]
-        self._mass = _PRICE * np.exp((witnesses.log_mass[missed] - log_evidence).clip(max=np.log(_MAX_MASS)))
-        self.value = float(self._mass @ (self._excess - np.log1p(self._excess)))
+        xp, missed, log_mass = namespace(excess), excess > 0, witnesses.log_mass
+        if xp is np:
+            x, excess, log_mass, missed = (part[missed] for part in (x, excess, log_mass, missed))
+        self._map, self._missed = transport, missed
+        self._x, self._excess = xp.where(missed[:, None], x, 0), xp.where(missed, excess, 0)
+        self._mass = _PRICE * xp.exp(xp.minimum(log_mass - log_evidence, np.log(_MAX_MASS)))
+        self.value = self._mass @ (self._excess - xp.log1p(self._excess))
 
     @cached_property
-    def _jacobian(self) -> np.ndarray:
+    def _jacobian(self) -> Array:
         """``(terms, missed)``: the derivatives of the excess by the coefficients, with z held fixed."""
         if not len(self._x):
             return np.empty((len(self._map.terms), 0))
-        local = Linearisation(self._map, self._x)
-        # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
-        score = -self._x / local.slope.T
-        for _ in range(self._map.dim):
-            correction = (local.point_gradient(score) + self._x) / local.slope.T
-            score -= correction
-            if np.abs(correction).max() < 1e-3:
-                break
-        return local.coefficient_gradient(score)
+        xp, local = namespace(self._x), Linearisation(self._map, self._x)
 
-    def gradient(self) -> np.ndarray:
+        # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
+        def sweep(state: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
+            correction = (local.point_gradient(state[1]) + self._x) / local.slope.T
+            return state[0] + 1, state[1] - correction, abs(correction).max()
+
+        start = 0, -self._x / local.slope.T, np.inf
+        score = loop(xp, lambda state: (state[0] < self._map.dim) & (state[2] >= 1e-3), sweep, start)[1]
+        return xp.where(self._missed, local.coefficient_gradient(score), 0)
+
+    def gradient(self) -> Array:
         return self._jacobian @ (self._mass * self._excess / (1 + self._excess))
 
-    def curvature(self) -> np.ndarray:
+    def curvature(self) -> Array:
         return self._jacobian * (self._mass / (1 + self._excess)) @ self._jacobian.T

@@ -12,14 +12,13 @@ from ppl_rom.transport.laplace import laplace_fits
 from ppl_rom.transport.lazy import PullBack, Section, Spectrum, separating_rotation
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, LazyMap, Map
 from ppl_rom.transport.points import Points, Seed
-from ppl_rom.transport.quality import HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Trial, minimise
+from ppl_rom.transport.quality import Counted, HostDensity, Quality, log_weights
+from ppl_rom.transport.solver import Problem, Trial, minimise
 from ppl_rom.transport.target import Target
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
 
 MAX_RANK = 128  # the most variables or directions that one automatic layer acts on
-_LOWEST = -1e50  # log density
 _WIDE_LAYER = 16  # see `max_evaluations`
 _PROBES = 256  # gradients for the matrix H
 _LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
@@ -33,30 +32,12 @@ class MapFit(NamedTuple):
     evaluations: int  # of the target, not counting the Laplace fit
 
 
-class _Counted:
-    """A target that counts its evaluations, and takes a density so low that it would overflow as none."""
-
-    def __init__(self, target: HostDensity) -> None:
-        self.target, self.dim, self.count = target, target.dim, 0
-
-    def log_density(self, z: np.ndarray) -> np.ndarray:
-        self.count += len(z)
-        values = self.target.log_density(z)
-        return np.where(values < _LOWEST, -np.inf, values)
-
-    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self.count += len(z)
-        values, gradients = self.target.value_and_grad(z)
-        gradients[values < _LOWEST] = 0
-        return np.where(values < _LOWEST, -np.inf, values), gradients
-
-
 class _Search:
     """The settings of one automatic fit, and the held-out points on which it compares whole maps."""
 
     def __init__(
         self,
-        target: _Counted,
+        target: Counted,
         rng: np.random.Generator,
         tolerance: float,
         max_order: int,
@@ -128,8 +109,10 @@ def fit_map(
     """
     if not tolerance > 0 or max_order < 1:
         raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
-    search = _Search(_Counted(target), np.random.default_rng(seed), tolerance, max_order, max_evaluations)
+    start = start or _laplace(target)
     gaussian = base = _gaussian_map(target, start)
+    counted = Counted(target.near(start.mean))
+    search = _Search(counted, np.random.default_rng(seed), tolerance, max_order, max_evaluations)
     gaussian_quality = quality = search.assess(base)
     if not quality.loss < target.dim:
         # A mode can lie far from the mass, as in a funnel's neck. The reference is then a better start.
@@ -161,9 +144,10 @@ def fit_terms(
             f"the target, terms and points must have one dimension, not {target.dim}, {terms.dim} and "
             f"{points.x.shape[1]}"
         )
-    counted, start = _Counted(target), start or _laplace(target)
+    start = start or _laplace(target)
+    counted = Counted(target.near(start.mean))
     base = AffineMap(start.mean, start.cholesky())
-    trial = Trial(TriangularMap(terms), PullBack(counted, base), points, Witnesses.none(target.dim))
+    trial = Trial(TriangularMap(terms), Problem(PullBack(counted, base), points, Witnesses.none(target.dim)))
     trial = minimise(trial, tolerance=1e-8, max_steps=200, precision=1e-6)
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.
@@ -186,9 +170,8 @@ def _laplace(target: Target) -> Gaussian:
     return fits[0].gaussian
 
 
-def _gaussian_map(target: Target, start: Gaussian | None) -> Map:
+def _gaussian_map(target: Target, start: Gaussian) -> Map:
     """Where it is small, the Gaussian's triangular form, which keeps each variable clear of later ones."""
-    start = start or _laplace(target)
     if start.dim != target.dim:
         raise ValueError(f"start has {start.dim} dimensions, and the target {target.dim}")
     return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_RANK else GaussianMap(start)

@@ -6,6 +6,8 @@ import numpy as np
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
+from ppl_rom.device import namespace, precise
+
 LOG_TWO_PI = float(np.log(2 * np.pi))
 
 
@@ -36,7 +38,7 @@ class Gaussian(Transform):
     @classmethod
     def from_factor(cls, mean: np.ndarray, factor: np.ndarray) -> "Gaussian":
         """N(mean, factor factorᵀ), for a factor ``(d, d or more)``."""
-        directions, scales, _ = np.linalg.svd(factor, full_matrices=False)
+        directions, scales, _ = namespace(factor).linalg.svd(factor, full_matrices=False)
         return cls(mean, directions, scales)
 
     @property
@@ -47,6 +49,7 @@ class Gaussian(Transform):
     def log_det(self) -> Any:
         return self.scales.__array_namespace__().log(self.scales).sum()
 
+    @precise
     def stretch(self, v: Any, power: float = 1) -> Any:
         """S^power v, over the last axis."""
         along = v @ self.directions

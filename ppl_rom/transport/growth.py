@@ -7,7 +7,7 @@ import numpy as np
 from ppl_rom.transport.coverage import Shortfall, Witnesses
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Trial, minimise
+from ppl_rom.transport.solver import Problem, Trial, minimise
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
 from ppl_rom.transport.triangular import RADIUS, TriangularMap
 
@@ -33,7 +33,7 @@ def grow(
     check = rng.standard_normal((_CHECK_POINTS, target.dim))
     x = _wide_draws(_BATCH, target.dim, rng)
     best = current = TriangularMap(Terms.diagonal(target.dim))
-    trial = Trial(current, target, _weighted(x), Witnesses.none(target.dim))
+    trial = Trial(current, Problem(target, _weighted(x), Witnesses.none(target.dim)))
     witnesses = trial.as_witnesses(_BATCH)
     quality = Quality(np.inf, 1, -np.inf)
     stalls, stalled = 0, False
@@ -45,9 +45,7 @@ def grow(
         bends = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't flatten
         trial = Trial(
             current.with_terms(terms),
-            target,
-            _weighted(x),
-            witnesses if bends else Witnesses.none(target.dim),
+            Problem(target, _weighted(x), witnesses if bends else Witnesses.none(target.dim)),
         )
         trial = minimise(trial, tolerance, _MAX_STEPS, precision=0.01)
         witnesses = witnesses.join(trial.as_witnesses(_WITNESSES))
@@ -87,7 +85,7 @@ def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) 
     xₖ. By Stein's identity, ℓ has the coefficient E[∂ₖℓ ψ_β] / √(βₖ + 1) there. So each gradient tells of
     every candidate at once. A candidate is a present term, or a low power of one variable, times a variable.
     """
-    terms, x = trial.map.terms, trial.points.x.T
+    terms, x = trial.map.terms, trial.problem.points.x.T
     table = hermite_table(x, order + 1, RADIUS)
     parents: list[dict] = [
         dict.fromkeys((j,) * degree for degree in range(min(order, 3)) for j in range(k + 1))

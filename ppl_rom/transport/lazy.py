@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_rom.device import Array, namespace, pytree
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import AffineMap, GaussianMap, Map
@@ -13,21 +14,23 @@ _HESSIANS = 6
 _HESSIAN_STEP = 0.05
 
 
+@pytree("target", "map", static=("dim",))
 class PullBack:
     """The density of x, where T(x) has the target's. It is N(0, I) if the map is exact."""
 
     def __init__(self, target: HostDensity, transport: Map) -> None:
-        self.target, self.map, self.dim = target, transport, target.dim
+        self.target, self.map, self.dim, self.offset = target, transport, target.dim, target.offset
 
-    def log_density(self, x: np.ndarray) -> np.ndarray:
+    def log_density(self, x: Array) -> Array:
         return self.map.pull_back(self.target.log_density)(x)
 
-    def value_and_grad(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def value_and_grad(self, x: Array) -> tuple[Array, Array]:
         z, log_det = self.map.forward(x)
         values, gradients = self.target.value_and_grad(z)
         return values + log_det, self.map.pull_gradient(x, gradients)
 
 
+@pytree("_target", "_axes", "_anchors", "_offsets", static=("dim",))
 class Section:
     """A pull-back as a density of y, at x = U y + x⊥, divided by the reference density of x⊥.
 
@@ -36,7 +39,7 @@ class Section:
     """
 
     def __init__(self, pull_back: PullBack, basis: np.ndarray, anchors: np.ndarray) -> None:
-        self.dim = basis.shape[1]
+        self.dim, self.offset = basis.shape[1], pull_back.offset
         self._target: HostDensity = pull_back
         self._axes, self._anchors = basis.T, anchors - anchors @ basis @ basis.T
         self._offsets = -standard_normal_log_density(self._anchors) + standard_normal_log_density(
@@ -48,24 +51,28 @@ class Section:
             self._anchors, log_det = pull_back.map.forward(self._anchors)
             self._offsets += log_det
 
-    def _blocks(self, y: np.ndarray) -> list[np.ndarray]:
+    def _blocks(self, y: Array) -> list[Array]:
+        if namespace(y) is not np:
+            return [y]
         return np.split(y, range(len(self._anchors), len(y), len(self._anchors)))
 
-    def _lift(self, y: np.ndarray) -> np.ndarray:
+    def _lift(self, y: Array) -> Array:
         points = y @ self._axes
-        points += self._anchors[: len(y)]
+        count = len(self._anchors)
+        points += self._anchors[: len(y)] if len(y) <= count else self._anchors[np.arange(len(y)) % count]
         return points
 
-    def log_density(self, y: np.ndarray) -> np.ndarray:
-        values = [self._target.log_density(self._lift(block)) for block in self._blocks(y)]
-        return np.concatenate(values) + np.resize(self._offsets, len(y))
+    def log_density(self, y: Array) -> Array:
+        xp, values = namespace(y), [self._target.log_density(self._lift(block)) for block in self._blocks(y)]
+        return xp.concatenate(values) + xp.resize(self._offsets, len(y))
 
-    def value_and_grad(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def value_and_grad(self, y: Array) -> tuple[Array, Array]:
+        xp = namespace(y)
         results = (self._target.value_and_grad(self._lift(block)) for block in self._blocks(y))
         values, gradients = zip(
             *((value, gradient @ self._axes.T) for value, gradient in results), strict=True
         )
-        return np.concatenate(values) + np.resize(self._offsets, len(y)), np.concatenate(gradients)
+        return xp.concatenate(values) + xp.resize(self._offsets, len(y)), xp.concatenate(gradients)
 
 
 class Spectrum(NamedTuple):

@@ -8,21 +8,12 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
+from ppl_rom.device import Array, namespace, precise
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
-
-Array = Any  # NumPy's or JAX's
-
-
-def namespace(*arrays: Array) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 class Map(Transform):
@@ -45,9 +36,9 @@ class Map(Transform):
         """x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
         raise NotImplementedError
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """∇ₓ[f(T(x)) + log |det ∇T(x)|], given ∇f at T(x). All are NumPy arrays ``(N, dim)``."""
-        raise NotImplementedError(f"{type(self).__name__} has no gradient in NumPy: use jax.grad")
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
+        """∇ₓ[f(T(x)) + log |det ∇T(x)|], given ∇f at T(x). All are ``(N, dim)``."""
+        raise NotImplementedError(f"{type(self).__name__} has no gradient written out: use jax.grad")
 
     def log_prob(self, z: Array) -> Array:
         """The log density of the push-forward T♯N(0, I)."""
@@ -117,18 +108,20 @@ class AffineMap(Map):
     def dim(self) -> int:
         return len(self.matrix)
 
+    @precise
     def forward(self, x: Array) -> tuple[Array, Array]:
         self._check(x)
         z = self.shift + x @ self.matrix.T
         return z, _for_each_point(namespace(self.matrix).linalg.slogdet(self.matrix)[1], z)
 
+    @precise
     def inverse(self, z: Array) -> tuple[Array, Array]:
         self._check(z)
         linalg = namespace(self.matrix).linalg
         x = (z - self.shift) @ linalg.inv(self.matrix).T
         return x, _for_each_point(-linalg.slogdet(self.matrix)[1], x)
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return gradient @ self.matrix
 
 
@@ -154,7 +147,7 @@ class GaussianMap(Map):
         x = self.gaussian.inv(z)
         return x, _for_each_point(-self.gaussian.log_det, x)
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return self.gaussian.stretch(gradient)
 
 
@@ -172,6 +165,7 @@ class LazyMap(Map):
     def dim(self) -> int:
         return len(self.basis)
 
+    @precise
     def _along_basis(
         self, move: Callable[[Array], tuple[Array, Array]], points: Array
     ) -> tuple[Array, Array]:
@@ -186,7 +180,7 @@ class LazyMap(Map):
     def inverse(self, z: Array) -> tuple[Array, Array]:
         return self._along_basis(self.inner.inverse, z)
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         along = gradient @ self.basis
         return gradient + (self.inner.pull_gradient(x @ self.basis, along) - along) @ self.basis.T
 
@@ -213,7 +207,7 @@ class ComposedMap(Map):
     def inverse(self, z: Array) -> tuple[Array, Array]:
         return _chain([part.inverse for part in reversed(self.parts)], z)
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         inputs = [x]
         for part in self.parts[:-1]:
             inputs.append(part(inputs[-1]))

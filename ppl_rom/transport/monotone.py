@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_rom.transport.maps import Array, namespace
+from ppl_rom.device import Array, loop, namespace
 
 # Both are part of the file format.
 MIN_SLOPE = 1e-3  # ε
@@ -84,8 +84,4 @@ def _search(h: Array, value: Array) -> Array:
         return iteration + 1, moved, low, high, abs(moved - x)
 
     state = (0, start, xp.minimum(edge, 0), xp.maximum(edge, 0), 2 * radius * inside)
-    if xp is not np:
-        return jax.lax.while_loop(unfinished, step, state)[1]
-    while unfinished(state):
-        state = step(state)
-    return state[1]
+    return loop(xp, unfinished, step, state)[1]

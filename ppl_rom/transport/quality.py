@@ -2,22 +2,62 @@
 
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
+from ppl_rom.device import Array, namespace, on_rows, pytree
 from ppl_rom.diagnostics.weights import variance_diagnostic
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import Map
 
 
 class HostDensity(Protocol):
-    """What fitting needs of a `Target`: NumPy batches ``(N, dim)`` in, and -inf where there is no density."""
+    """What fitting needs of a `Target`: batches ``(N, dim)`` in, and -inf where there is no density.
+
+    It is a pytree, and takes traced batches too. Their values are lower by `offset`.
+    """
+
+    @property
+    def offset(self) -> float: ...
 
     @property
     def dim(self) -> int: ...
 
-    def log_density(self, z: np.ndarray) -> np.ndarray: ...
+    def log_density(self, z: Array) -> Array: ...
 
-    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def value_and_grad(self, z: Array) -> tuple[Array, Array]: ...
+
+
+@pytree("target", static=("dim",))
+class Counted:
+    """A target that counts its evaluations, and takes a density so low that it would overflow as none."""
+
+    count = 0
+
+    def __init__(self, target: HostDensity) -> None:
+        self.target, self.dim, self.offset = target, target.dim, target.offset
+
+    def log_density(self, z: Array) -> Array:
+        self.count += len(z)
+        return _floored(self.target.log_density(z))
+
+    def value_and_grad(self, z: Array) -> tuple[Array, Array]:
+        self.count += len(z)
+        values, gradients = self.target.value_and_grad(z)
+        values = _floored(values)
+        return values, on_rows(values == -np.inf, namespace(z).zeros_like, gradients)
+
+
+def add_evaluations(target: HostDensity, count: int) -> None:
+    """Tell any `Counted` inside `target` of evaluations that were made on the device."""
+    for node in jax.tree.leaves(target, is_leaf=lambda node: isinstance(node, Counted)):
+        if isinstance(node, Counted):
+            node.count += count
+
+
+def _floored(values: Array) -> Array:
+    lowest = -1e50 if values.dtype == np.float64 else -1e15
+    return namespace(values).where(values < lowest, -np.inf, values)
 
 
 def log_weights(transport: Map, target: HostDensity, x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""A JAX log density as host code sees it: NumPy batches in, float64 out, compiled once."""
+"""A JAX log density over batches, compiled once: NumPy in and float64 out, or inside a loop on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from threading import RLock
@@ -11,17 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import Array, block_size, jit, namespace, on_accelerator, pytree
 from ppl_rom.threads import CORES, thread_map
 
 NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # how JAX says that it lacks one
+_USUAL_WORK = 2**27  # at most, in a block that suits a CPU
 
 
 class Batched:
     """``fn(point, args)`` over any number of points, compiled for one block size. Threads may share it."""
 
     def __init__(self, fn: Callable[[Any, Any], Any], block: int) -> None:
-        self.block = block
-        self._jitted = jax.jit(jax.vmap(fn, in_axes=(0, None)))
+        self._fn, self.block = fn, block
+        self._jitted = jit(jax.vmap(fn, in_axes=(0, None)))
         self._lowered: Any = None  # or the error that tracing raised
         self._compiled: Callable[..., Any] | None = None
         self._lock = RLock()
@@ -45,7 +47,9 @@ class Batched:
                 self._compiled = self._lowered.compile()
         return self._compiled
 
-    def __call__(self, points: np.ndarray, args: Any) -> Any:
+    def __call__(self, points: Array, args: Any) -> Any:
+        if isinstance(points, jax.core.Tracer):
+            return jax.lax.map(lambda point: self._fn(point, args), points, batch_size=self.block)
         compiled = self.compile(points, args)
         count = len(points)
         shape = (-(-count // self.block) * self.block, *points.shape[1:])
@@ -57,7 +61,8 @@ class Batched:
         def run(share: np.ndarray) -> list[Any]:
             return jax.device_get([compiled(block, args) for block in share])
 
-        shares = thread_map(run, np.array_split(blocks, CORES)) if len(blocks) >= 2 * CORES else [run(blocks)]
+        spread = len(blocks) >= 2 * CORES and not on_accelerator()
+        shares = thread_map(run, np.array_split(blocks, CORES)) if spread else [run(blocks)]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chain.from_iterable(shares))
 
 
@@ -67,7 +72,7 @@ class Density:
     Args:
         log_terms: ``(z, args) ->`` a scalar, or an array of terms that the host adds up in float64.
         dim: the length of z.
-        block: points per compiled call.
+        block: points per compiled call; see `device.block_size`.
         residuals: ``(z, args) -> r``, if the log density is -½|z|² - ½|r|² plus a constant.
     """
 
@@ -94,21 +99,38 @@ class Density:
         )(jnp.eye(self.dim, dtype=z.dtype))
 
 
+@pytree("_device_args", "level", static=("density",))
 @dataclass(frozen=True)
 class Target:
-    """An unnormalised density on R^dim with its data. Where it isn't finite, it counts as zero."""
+    """An unnormalised density on R^dim with its data. Where it isn't finite, it counts as zero.
+
+    Under a JAX trace there may be no float64 to add up the terms in. There, `level` is taken from them first,
+    so that what is left is small, and the values are lower by `offset`.
+    """
 
     density: Density
     args: Any = None
+    level: Array = 0.0
 
     @classmethod
     def of(cls, log_density: Callable[[jax.Array], jax.Array], dim: int, block: int = 256) -> "Target":
         """The target of a JAX function from a vector of length `dim` to a scalar."""
-        return cls(Density(lambda z, _: log_density(z), dim, block))
+        return cls(Density(lambda z, _: log_density(z), dim, block_size(block, _USUAL_WORK // block)))
 
     @property
     def dim(self) -> int:
         return self.density.dim
+
+    @property
+    def offset(self) -> float:
+        return float(np.sum(self.level, dtype=np.float64))
+
+    def near(self, z: np.ndarray) -> "Target":
+        """The same target, levelled at z if loops will run on an accelerator."""
+        if not on_accelerator():
+            return self
+        terms = self.density.terms(z[None], self._device_args)[0]
+        return replace(self, level=np.where(np.isfinite(terms), terms, 0))
 
     @cached_property
     def _device_args(self) -> Any:
@@ -133,23 +155,24 @@ class Target:
         elif self.differentiable:
             self.density.terms_and_grad.compile(point, self._device_args)
 
-    def log_density(self, z: np.ndarray) -> np.ndarray:
+    def log_density(self, z: Array) -> Array:
         """``(N, dim) -> (N,)``."""
-        return _total(self.density.terms(z, self._device_args))
+        return self._total(self.density.terms(z, self._device_args))
 
-    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def value_and_grad(self, z: Array) -> tuple[Array, Array]:
         """``(N, dim) -> (N,), (N, dim)``. A point without a finite gradient gets -inf and zeros."""
         terms, grad = self.density.terms_and_grad(z, self._device_args)
-        value = np.where(np.isfinite(grad).all(axis=-1), _total(terms), -np.inf)
-        return value, np.where(np.isfinite(value)[:, None], grad, 0).astype(np.float64)
+        xp = namespace(terms)
+        value = xp.where(xp.isfinite(grad).all(axis=-1), self._total(terms), -np.inf)
+        return value, xp.where(xp.isfinite(value)[:, None], grad, 0).astype(float)
 
     def linearise(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residuals r ``(m,)`` at one point, and their transposed Jacobian ``(dim, m)``."""
         residuals, jacobian = self.density.gauss_newton(z[None], self._device_args)
         return residuals[0].astype(np.float64), jacobian[0].astype(np.float64)
 
-
-def _total(terms: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        total = terms.sum(axis=-1, dtype=np.float64)
-    return np.where(np.isfinite(total), total, -np.inf)
+    def _total(self, terms: Array) -> Array:
+        xp = namespace(terms)
+        with np.errstate(invalid="ignore"):
+            total = (terms if xp is np else terms - self.level).sum(axis=-1, dtype=float)
+        return xp.where(xp.isfinite(total), total, -np.inf)

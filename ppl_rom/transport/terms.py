@@ -13,7 +13,7 @@ from math import comb, factorial, sqrt
 
 import numpy as np
 
-from ppl_rom.transport.maps import Array, namespace
+from ppl_rom.device import Array, namespace
 
 Term = tuple[int, tuple[int, ...]]
 
@@ -60,6 +60,8 @@ class Terms:
     Term i adds its coefficient times the product `feature[i]` to `part[i]` of `component[i]`. Part 0 is the
     shift, and part m > 0 is the coefficient of ψₘ₋₁(t) in h.
     """
+
+    live = None  # all of them are; see `PaddedTerms`
 
     def __init__(self, dim: int, terms: Iterable[Term]) -> None:
         self.dim = dim

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_rom.device import Array, namespace, precise, put
 from ppl_rom.transport import monotone
-from ppl_rom.transport.maps import Array, Map, namespace
+from ppl_rom.transport.maps import Map
 from ppl_rom.transport.monotone import MIN_SLOPE, SLOPE_RADIUS, polynomial
 from ppl_rom.transport.terms import Terms, hermite_table, products
 
@@ -25,8 +26,8 @@ class TriangularMap(Map):
     It is a bijection whatever the coefficients are, and grows at most linearly.
     """
 
-    leaves = ("coefficients",)
-    static = ("terms",)
+    leaves: tuple[str, ...] = ("coefficients",)
+    static: tuple[str, ...] = ("terms",)
 
     def __init__(self, terms: Terms, coefficients: Array = None) -> None:
         if coefficients is None:
@@ -44,6 +45,7 @@ class TriangularMap(Map):
         known = dict(zip(self.terms.terms, self.coefficients.tolist(), strict=True))
         return TriangularMap(terms, np.array([known.get(term, 0.0) for term in terms.terms]))
 
+    @precise
     def forward(self, x: Array) -> tuple[Array, Array]:
         weights = self.weights(self.terms.slots)
 
@@ -54,6 +56,7 @@ class TriangularMap(Map):
 
         return self._on_columns(move, x, _BLOCK // self.dim)
 
+    @precise
     def inverse(self, z: Array) -> tuple[Array, Array]:
         xp = namespace(z, self.coefficients)
         factors, slots = self.terms.by_component
@@ -65,7 +68,7 @@ class TriangularMap(Map):
                 table, slopes = state
                 parts = weights[:, k] @ products(table, factors[k])
                 x, slope = monotone.solve(parts[1:], z[k] - parts[0])
-                return _put(table, own_rows + k, self.table(x[None])[1:]), _put(slopes, k, slope)
+                return put(table, own_rows + k, self.table(x[None])[1:]), put(slopes, k, slope)
 
             state = self.table(xp.zeros_like(z)), xp.ones_like(z)
             if xp is np:
@@ -77,7 +80,7 @@ class TriangularMap(Map):
 
         return self._on_columns(move, z, _BLOCK // 8)
 
-    def pull_gradient(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return Linearisation(self, x).point_gradient(gradient)
 
     def table(self, x: Array) -> Array:
@@ -115,35 +118,28 @@ def combine(weights: Array, features: Array) -> Array:
     return (weights.reshape(-1, len(features)) @ features).reshape(*weights.shape[:-1], features.shape[1])
 
 
-def _put(array: Array, index: Any, value: Array) -> Array:
-    if isinstance(array, np.ndarray):
-        array[index] = value
-        return array
-    return array.at[index].set(value)
-
-
 class Linearisation:
-    """A map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x) in NumPy.
+    """A map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x).
 
     They are written out because automatic differentiation would compile for each new set of terms.
     The methods take `gradient` ``(N, dim)``, which is ∇f at the images `z`.
     """
 
-    def __init__(self, transport: TriangularMap, x: np.ndarray) -> None:
-        self._terms, self._x = transport.terms, np.ascontiguousarray(x.T)
+    def __init__(self, transport: TriangularMap, x: Array) -> None:
+        self._xp = xp = namespace(x, transport.coefficients)
+        self._terms, self._x = transport.terms, np.ascontiguousarray(x.T) if xp is np else x.T
         self._table = transport.table(self._x)
         self._features = products(self._table, self._terms.factors)
         self._weights = transport.weights(self._terms.slots)
         parts = combine(self._weights, self._features)
         self._h, self._edge = parts[1:], self._x.clip(-SLOPE_RADIUS, SLOPE_RADIUS)
         rise, self.slope = monotone.integral(self._h, self._x)
-        self.z, self.log_det = (parts[0] + rise).T, np.log(self.slope).sum(axis=0)
+        self.z, self.log_det = (parts[0] + rise).T, xp.log(self.slope).sum(axis=0)
 
-    def _power_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def _power_gradient(self, gradient: Array) -> Array:
         """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of tⁿ in h."""
         g, h, edge = gradient.T, self._h, self._edge
-        result = np.zeros((1 + len(h), *g.shape))
-        result[0] = g
+        result = [g, *[0.0] * len(h)]
         # L depends on h through its values at the quadrature's nodes, and at the edge.
         nodes = [(node * edge, weight * g * edge) for node, weight in monotone.unit_quadrature(len(h))]
         for t, weight in [*nodes, (edge, g * (self._x - edge) + 1 / self.slope)]:
@@ -151,42 +147,41 @@ class Linearisation:
             for power in range(len(h)):
                 result[1 + power] += term
                 term *= t
-        return result
+        return self._xp.stack(result)
 
-    def part_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def part_gradient(self, gradient: Array) -> Array:
         """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of ψₙ(t) in h."""
-        return np.tensordot(self._terms.to_powers.T, self._power_gradient(gradient), 1)
+        return self._xp.tensordot(self._terms.to_powers.T, self._power_gradient(gradient), 1)
 
-    def coefficient_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def coefficient_gradient(self, gradient: Array) -> Array:
         """``(terms, N)``: the derivative of L at each point by each coefficient."""
         terms = self._terms
         result = self.part_gradient(gradient)[terms.part, terms.component]
         result *= self._features[terms.feature]
-        return result
+        return result if terms.live is None else result * terms.live[:, None]
 
-    def mean_coefficient_gradient(self, gradient: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def mean_coefficient_gradient(self, gradient: Array, weights: Array) -> Array:
         """``coefficient_gradient(gradient) @ weights``, without that matrix."""
         terms = self._terms
         sums = combine(self.part_gradient(gradient), (self._features * weights).T)
         return sums[terms.part, terms.component, terms.feature]
 
-    def point_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def point_gradient(self, gradient: Array) -> Array:
         """``(N, dim)``: ∇ₓL."""
-        terms, x, h = self._terms, self._x, self._h
+        xp, terms, x, h = self._xp, self._terms, self._x, self._h
         result = gradient.T * self.slope
         if len(h) > 1:
-            h_prime = polynomial(h[1:] * np.arange(1, len(h))[:, None, None], self._edge)
+            h_prime = polynomial(h[1:] * xp.arange(1, len(h))[:, None, None], self._edge)
             result += 2 * polynomial(h, self._edge) * h_prime / self.slope * (x == self._edge)
 
         # The table's derivative, by ψₙ' = √n ψₙ₋₁.
-        lower = [np.ones_like(x), *self._table[1:].reshape(-1, *x.shape)[1:]]
-        inside = np.abs(x) < RADIUS
+        lower = [xp.ones_like(x), *self._table[1:].reshape(-1, *x.shape)[1:]]
+        inside = xp.abs(x) < RADIUS
         slopes = [sqrt(n + 1) * lower[n] * inside for n in range(terms.table_degree)]
-        derivatives = np.concatenate([np.zeros_like(x[:1]), lower[0], *slopes])
-        by_feature = np.tensordot(self._weights, self._power_gradient(gradient), ((0, 1), (0, 1)))
+        derivatives = xp.concatenate([xp.zeros_like(x[:1]), lower[0], *slopes])
+        by_feature = xp.tensordot(self._weights, self._power_gradient(gradient), ((0, 1), (0, 1)))
         for column, rows in enumerate(terms.factors.T):
-            others = terms.factors.copy()
-            others[:, column] = 0
-            owner = np.arange(terms.dim)[:, None] == (rows - 1) % terms.dim
+            others = terms.factors * (np.arange(terms.factors.shape[1]) != column)
+            owner = xp.arange(terms.dim)[:, None] == (rows - 1) % terms.dim
             result += owner @ (by_feature * derivatives[rows] * products(self._table, others))
         return result.T

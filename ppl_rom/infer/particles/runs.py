@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import Array, block_size, jit, on_accelerator
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles import backward, forward
 from ppl_rom.program.statespace import StateSpace
@@ -19,6 +20,7 @@ HISTORY_BYTES = 2**28  # for the filters that run side by side
 
 _BLOCK_ELEMENTS = 2**14  # their clouds should stay in the cache
 _MAX_BLOCK = 32
+_ACCELERATOR_ELEMENTS = 2**24
 _AXIS = "filters"
 
 
@@ -34,11 +36,20 @@ class Runs(NamedTuple):
 
 
 class _Chance(NamedTuple):
-    """A filter's randomness, by move. It comes from NumPy: JAX's generators are slow to compile."""
+    """A filter's randomness, by move. It comes from outside, as JAX's generators are slow to compile."""
 
     keys: Any
     offsets: Any
     levels: Any
+
+    @classmethod
+    def draw(cls, rng: Any, filters: int, length: int, paths: int) -> "_Chance":
+        moves = filters, length + 1
+        return cls(
+            rng.integers(2**32, size=(*moves, 2), dtype=np.uint32),
+            rng.random(moves, np.float32),
+            rng.random((*moves, paths, backward.LEVELS), np.float32),
+        )
 
 
 @dataclass(frozen=True)
@@ -47,35 +58,39 @@ class Filters:
 
     space: StateSpace
     args: Any
-    rng: np.random.Generator
+    rng: Any
     check: Callable[[], None] = lambda: None  # called between blocks, and may raise
 
     def run(self, thetas: np.ndarray, particles: int, paths: int = 0, twists: Moves | None = None) -> Runs:
         """A filter for each row of `thetas`, and `paths` smoothed draws from each. No paths, no history."""
         space = self.space
+        elements, most = _BLOCK_ELEMENTS, _MAX_BLOCK
+        if on_accelerator():
+            elements, most = _ACCELERATOR_ELEMENTS, 2 * len(thetas) - 1
         fitting = min(
-            _BLOCK_ELEMENTS // (particles * max(space.state_dim, 1)),
-            HISTORY_BYTES // self.history_bytes(particles) if paths else _MAX_BLOCK,
+            elements // (particles * max(space.state_dim, 1)),
+            HISTORY_BYTES // self.history_bytes(particles) if paths else most,
         )
-        block = 2 ** int(np.log2(np.clip(fitting, 1, _MAX_BLOCK)))
-        one = partial(_filter, space, particles, paths)
+        block = 2 ** int(np.log2(np.clip(fitting, 1, most)))
         kernel = space.kernels.setdefault(
-            ("particles", particles, paths),
-            jax.jit(jax.vmap(one, (0, 0, None, None), axis_name=_AXIS)),
+            ("particles", particles, paths), jit(_together(space, particles, paths))
         )
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        blocks, moves = [], (block, space.length + 1)
+        blocks = []
         for own in padded.reshape(len(padded) // block, block, space.parameter_dim):
             self.check()
-            chance = _Chance(
-                self.rng.integers(2**32, size=(*moves, 2), dtype=np.uint32),
-                self.rng.random(moves, np.float32),
-                self.rng.random((*moves, paths, backward.LEVELS), np.float32),
-            )
+            chance = _Chance.draw(self.rng, block, space.length, paths)
             blocks.append(jax.device_get(kernel(own, chance, self.args, twists)))
         terms, drawn = (np.concatenate(parts)[: len(thetas)] for parts in zip(*blocks, strict=True))
         rounding = 2 * np.finfo(space.dtype).eps * (1 + np.abs(terms)).sum(axis=1, dtype=np.float64)
         return Runs(terms.sum(axis=1, dtype=np.float64), rounding, drawn)
+
+    def log_evidence(self, thetas: Array, particles: int) -> Array:
+        """That of `run`. With a `device.Random` for `rng`, it can be traced."""
+        if isinstance(thetas, np.ndarray):
+            return self.run(thetas, particles).log_evidence
+        chance = _Chance.draw(self.rng, len(thetas), self.space.length, 0)
+        return _together(self.space, particles, 0)(thetas, chance, self.args, None)[0].sum(axis=1)
 
     def history_bytes(self, particles: int) -> int:
         space = self.space
@@ -87,7 +102,7 @@ class Filters:
 
     def sites(self, paths: np.ndarray) -> dict[str, Any]:
         """What `Program.evaluate` gives, for rows of `Runs.paths`."""
-        block = 2 ** int(np.log2(np.clip(2**18 // paths.shape[1], 4, 256)))
+        block = block_size(2 ** int(np.log2(np.clip(2**18 // paths.shape[1], 4, 256))), 32 * paths.shape[1])
         evaluate = self.space.kernels.setdefault("path sites", Batched(partial(_sites, self.space), block))
         return evaluate(paths, self.args)
 
@@ -105,6 +120,10 @@ def unpack(space: StateSpace, paths: Any) -> Path:
     theta, first, states, noise = paths.__array_namespace__().split(paths, ends, axis=-1)
     states = states.reshape(*paths.shape[:-1], space.length + 1, space.state_dim)
     return Path(theta, first, states, noise.reshape(*paths.shape[:-1], space.length, space.noise_dim))
+
+
+def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., Any]:
+    return jax.vmap(partial(_filter, space, particles, paths), (0, 0, None, None), axis_name=_AXIS)
 
 
 def _filter(

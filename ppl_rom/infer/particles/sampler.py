@@ -190,5 +190,5 @@ def _misses_mass(twisted: Pool, plain: Pool) -> bool:
     return bool(
         surplus > 3 * np.hypot(plain.error, twisted.error)
         or far(unpack(space, plain.draws).states).mean() * np.exp(min(surplus, 0)) > _MISSED_MASS
-        or far(twister(space).likely_modes(plain.filters.args, starts)).any()
+        or far(twister(space, plain.filters.args).likely_modes(plain.filters.args, starts)).any()
     )

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
+from ppl_rom.device import jit
 from ppl_rom.infer.particles.forward import Twist
 from ppl_rom.infer.particles.runs import Path
+from ppl_rom.infer.path import path_fitter
 from ppl_rom.program.statespace import StateSpace
-from ppl_rom.transport.sequential.whole_path import Moves, PathFit, PathFitter, Visit, plan_ahead
+from ppl_rom.transport.sequential.path_fit import PathFit
+from ppl_rom.transport.sequential.whole_path import Moves, Visit, plan_ahead
 from ppl_rom.transport.target import NO_DERIVATIVE
 
 _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
@@ -17,10 +19,10 @@ _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 class Twister:
     """What is compiled for a chain without parameters."""
 
-    def __init__(self, space: StateSpace) -> None:
-        self.space, self.fitter = space, PathFitter(space.chain)
+    def __init__(self, space: StateSpace, args: Any) -> None:
+        self.space, self.fitter = space, path_fitter(space, args)
         self.theta: Any = np.zeros(0, space.dtype)
-        self._twists = jax.jit(self._around)
+        self._twists = jit(self._around)
 
     def fit(self, args: Any) -> Moves | None:
         """The twists around the most probable path that the fit finds; None if it finds none."""
@@ -51,8 +53,8 @@ class Twister:
         return Moves(*(Twist(rule, *future) for rule, future in zip(rules, futures, strict=True)))
 
 
-def twister(space: StateSpace) -> Twister:
-    return space.kernels.setdefault("twister", Twister(space))
+def twister(space: StateSpace, args: Any) -> Twister:
+    return space.kernels.setdefault("twister", Twister(space, args))
 
 
 def fit_twists(space: StateSpace, args: Any) -> Moves | None:
@@ -60,6 +62,6 @@ def fit_twists(space: StateSpace, args: Any) -> Moves | None:
     if any(site.discrete for site in space.sites):
         return None
     try:
-        return twister(space).fit(args)
+        return twister(space, args).fit(args)
     except NO_DERIVATIVE:
         return None

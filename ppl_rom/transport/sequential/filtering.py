@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppl_rom.device import choose
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.lag_one import Link, Recursion
 from ppl_rom.transport.sequential.parameters import Frame, Nodes, Surface
-from ppl_rom.transport.sequential.quadratic import choose, zeros_like
+from ppl_rom.transport.sequential.quadratic import zeros_like
 
 MakeChain = Callable[[jax.Array, Any], Chain]  # (theta, args)
 

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import choose, loop
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.points import quasi_monte_carlo
-from ppl_rom.transport.sequential.quadratic import choose
 from ppl_rom.transport.terms import Terms, hermite_table, padded, products, table_rows
 from ppl_rom.transport.triangular import RADIUS, Linearisation, TriangularMap
 
@@ -88,23 +88,24 @@ class Layer:
         """The images of x ``(..., dim)``, and the log-determinants."""
         return TriangularMap(self.terms, coefficients).forward(x)
 
-    def fit(self, log_density: Callable[[jax.Array], jax.Array]) -> LayerFit:
+    def fit(self, log_density: Callable[[jax.Array], jax.Array], xp: Any = jnp) -> LayerFit:
         """Fit to `log_density` ``(N, dim) -> (N,)``. If that isn't finite near N(0, I), the result is the
-        identity, with a NaN integral."""
-        x, known = jnp.asarray(self.points), len(self.polynomials)
+        identity, with a NaN integral. `xp` is the namespace that it runs in."""
+        x, known = xp.asarray(self.points), len(self.polynomials)
+        constant = xp.arange(known) == 0
         log_reference = standard_normal_log_density(x[:, self.given :])
 
         def attempt(coefficients: jax.Array) -> tuple[LayerFit, jax.Array, jax.Array]:
-            (moved, log_det), carry_along = jax.linearize(lambda x: self.apply(coefficients, x), x)
+            (moved, log_det), carry_along = _linearise(lambda x: self.apply(coefficients, x), x)
             log_weights = log_density(moved) + log_det - log_reference
             fitted = self._regression @ (log_weights - log_weights[0])
             # Higher orders wait for the quadratic terms: they would chase the square of a large first step.
             low = fitted[known:] * self._quadratic
-            excess = jnp.where(low @ self._gram @ low / 2 > _SAFE_GAIN, low, fitted[known:])
-            correction = self._shifts.T @ (jnp.pad(-excess, (self.given, 0))[:, None] * self._owner)
+            excess = xp.where(low @ self._gram @ low / 2 > _SAFE_GAIN, low, fitted[known:])
+            correction = self._shifts.T @ (xp.pad(-excess, (self.given, 0))[:, None] * self._owner)
             step = ((self._projection @ carry_along(correction)[0]) * self._owner).sum(axis=1)
             gain = excess @ self._gram @ excess / 2
-            return LayerFit(coefficients, fitted[:known].at[0].add(log_weights[0])), step, gain
+            return LayerFit(coefficients, fitted[:known] + constant * log_weights[0]), step, gain
 
         def unfinished(search: Any) -> jax.Array:
             iteration, length, (_, _, gain) = search
@@ -113,20 +114,28 @@ class Layer:
         def iterate(search: Any) -> Any:
             iteration, length, best = search
             fit, step, gain = best
-            trial = attempt(fit.coefficients + length * step / jnp.sqrt(jnp.maximum(4 * gain, 1)))
+            trial = attempt(fit.coefficients + length * step / xp.sqrt(xp.maximum(4 * gain, 1)))
             better = (iteration == 0) | (trial[0].log_integral[0] > fit.log_integral[0])
-            length = jnp.where(better, jnp.minimum(2 * length, 1), length / 2)
+            length = xp.where(better, xp.minimum(2 * length, 1), length / 2)
             return iteration + 1, length, choose(better, trial, best)
 
         start = (
-            LayerFit(jnp.asarray(self.identity), jnp.zeros(known)),
-            jnp.zeros(len(self.terms)),
-            jnp.zeros(()),
+            LayerFit(xp.asarray(self.identity), xp.zeros(known)),
+            xp.zeros(len(self.terms)),
+            xp.zeros(()),
         )
-        fit, step, gain = jax.lax.while_loop(unfinished, iterate, (0, jnp.ones(()), start))[2]
+        fit, step, gain = loop(xp, unfinished, iterate, (0, xp.ones(()), start))[2]
         return choose(
-            gain <= _SAFE_GAIN, LayerFit(fit.coefficients + step, fit.log_integral.at[0].add(gain)), fit
+            gain <= _SAFE_GAIN, LayerFit(fit.coefficients + step, fit.log_integral + constant * gain), fit
         )
+
+
+def _linearise(fn: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """`jax.linearize`. NumPy, in float64, takes differences."""
+    if not isinstance(x, np.ndarray):
+        return jax.linearize(fn, x)
+    at = fn(x)
+    return at, lambda tangent: [(b - a) / 1e-7 for a, b in zip(at, fn(x + 1e-7 * tangent), strict=True)]
 
 
 @lru_cache(maxsize=16)

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import namespace, put
+from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.points import quasi_monte_carlo
 from ppl_rom.transport.sequential.layer import Polynomials, full_layer
@@ -39,7 +41,7 @@ class Frame(NamedTuple):
 
     def log_prob(self, xi: Any) -> jax.Array:
         """The Gaussian's log density at ``place(xi)``."""
-        return standard_normal_log_density(xi) - jnp.log(jnp.diag(self.factor)).sum()
+        return standard_normal_log_density(xi) - namespace(self.factor).log(self.factor.diagonal()).sum()
 
 
 class Surface(NamedTuple):
@@ -52,55 +54,59 @@ class Surface(NamedTuple):
 
 
 class Nodes:
-    """Fixed points in a frame, for polynomials up to `degree` and a map up to `max_order`."""
+    """Fixed points in a frame, for polynomials up to `degree` and a map up to `max_order`.
+
+    Fits take NumPy arrays, and then compile nothing, or JAX's.
+    """
 
     def __init__(self, dim: int, degree: int, max_order: int) -> None:
         self.polynomials = Polynomials(dim, degree, _RADIUS)
         half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
         half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
         self.points = _SPREAD * np.vstack([half, -half])
+        self._log_shares = np.log(normalise(np.square(self.points).sum(axis=1) * (_SPREAD**-2 - 1) / 2))
         self.layer = full_layer(dim, min(max(degree - 1, 1), max_order))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
         """The nodes' importance weights, which sum to about the density's integral. Failed ones have 0."""
-        sampled = frame.log_prob(self.points / _SPREAD) - self.points.shape[1] * np.log(_SPREAD)
-        own = frame.log_prob(self.points) - sampled
-        log_weights = log_density - sampled - jax.nn.logsumexp(own)
-        return jnp.where(jnp.isfinite(log_weights), log_weights, -jnp.inf)
+        xp, log_weights = namespace(log_density), log_density - frame.log_prob(self.points) + self._log_shares
+        return xp.where(xp.isfinite(log_weights), log_weights, -np.inf)
 
     def reframe(self, frame: Frame, log_density: jax.Array) -> tuple[Frame, jax.Array]:
         """A frame nearer to the density's moments, and whether the old one was near enough.
 
         Where a few nodes have all the weight, the weights are flattened, so that the frame moves by stages.
         """
-        log_weights = self.log_weights(frame, log_density)
-        weights = jax.nn.softmax(0.5 ** np.arange(40)[:, None] * (log_weights - log_weights.max()))
-        enough = 1 / (weights**2).sum(axis=1) >= 0.4 * jnp.isfinite(log_weights).sum()
-        weights = weights[jnp.argmax(enough)]
+        xp, log_weights = namespace(log_density), self.log_weights(frame, log_density)
+        weights = xp.exp(0.5 ** np.arange(40)[:, None] * (log_weights - log_weights.max()))
+        weights = weights / weights.sum(axis=1, keepdims=True)
+        enough = 1 / (weights**2).sum(axis=1) >= 0.4 * xp.isfinite(log_weights).sum()
+        weights = weights[xp.argmax(enough)]
         mean = weights @ self.points
-        deviations = (jnp.sqrt(weights)[:, None] * (self.points - mean)).T
-        factor = lower_root(jnp.hstack([deviations, 0.05 * jnp.eye(len(mean))]))
-        stretch = jnp.abs(jnp.log(jnp.linalg.svd(factor, compute_uv=False))).max()
+        deviations = (xp.sqrt(weights)[:, None] * (self.points - mean)).T
+        factor = lower_root(xp.hstack([deviations, 0.05 * xp.eye(len(mean))]))
+        stretch = xp.abs(xp.log(xp.linalg.svd(factor, compute_uv=False))).max()
         near = enough[0] & (mean @ mean < _MAX_SHIFT**2) & (stretch < np.log(_MAX_STRETCH))
         return Frame(frame.place(mean), frame.factor @ factor), near
 
     def fit(self, frame: Frame, log_density: jax.Array, values: Any) -> Surface:
         """Least squares on the nodes' `values` ``(nodes, ...)``. Nodes where the density is far below the
         frame's count for little, and failed ones for nothing."""
-        tilt = log_density - frame.log_prob(self.points)
-        valid, typical = jnp.isfinite(tilt), jnp.nanmedian(jnp.where(jnp.isfinite(tilt), tilt, jnp.nan))
-        weights = jnp.where(valid, 1 / (1 + (jnp.maximum(typical - tilt, 0) / 2) ** 2), 0)
-        regression = jnp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
+        xp, tilt = namespace(log_density), log_density - frame.log_prob(self.points)
+        valid, typical = xp.isfinite(tilt), xp.nanmedian(xp.where(xp.isfinite(tilt), tilt, xp.nan))
+        weights = xp.where(valid, 1 / (1 + (xp.maximum(typical - tilt, 0) / 2) ** 2), 0)
+        regression = xp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
 
         def coefficients(leaf: jax.Array) -> jax.Array:
-            leaf = jnp.moveaxis(leaf, 0, -1)
-            base = leaf[..., jnp.argmax(weights)]  # so that constants stay exact
-            return (jnp.where(valid, leaf - base[..., None], 0) @ regression.T).at[..., 0].add(base)
+            leaf = xp.moveaxis(leaf, 0, -1)
+            base = leaf[..., xp.argmax(weights)]  # so that constants stay exact
+            fitted = xp.where(valid, leaf - base[..., None], 0) @ regression.T.astype(leaf.dtype)
+            return put(fitted, (..., 0), fitted[..., 0] + base)
 
         return Surface(
             frame,
             coefficients(tilt),
-            jnp.where(valid, tilt, -jnp.inf).max(),
+            xp.where(valid, tilt, -xp.inf).max(),
             jax.tree.map(coefficients, values),
         )
 
@@ -113,10 +119,12 @@ class Nodes:
 
     def fit_map(self, surface: Surface) -> jax.Array:
         """The coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
-        return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi))[0]
+        return self.layer.fit(
+            lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi), namespace(surface.tilt)
+        )[0]
 
     def _tilt(self, surface: Surface, xi: jax.Array) -> jax.Array:
-        return jnp.minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
+        return namespace(xi, surface.tilt).minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
 
 
 @lru_cache(maxsize=16)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from ppl_rom.device import choose, namespace
 from ppl_rom.transport.sequential.chain import Move
 
 _MAX_ITERATIONS = 50
@@ -149,14 +150,15 @@ def informed_directions(change: Quadratic, rank: int) -> jax.Array:
 
 def upper_root(matrix: jax.Array) -> jax.Array:
     """The upper trapezoidal R with RᵀR = MᵀM and no negative entry on its diagonal."""
-    root = jnp.linalg.qr(matrix, mode="r")
-    return root * jnp.where(jnp.diag(root) < 0, -1, 1)[:, None]
+    xp = namespace(matrix)
+    root = xp.linalg.qr(matrix, mode="r")
+    return root * xp.where(xp.diag(root) < 0, -1, 1)[:, None]
 
 
 def lower_root(matrix: jax.Array, columns: int = 0) -> jax.Array:
     """The lower trapezoidal L with L Lᵀ = M Mᵀ, padded with zeros to at least `columns` columns."""
     root = upper_root(matrix.T).T
-    return jnp.pad(root, ((0, 0), (0, max(columns - root.shape[1], 0))))
+    return namespace(root).pad(root, ((0, 0), (0, max(columns - root.shape[1], 0))))
 
 
 def positive_root(matrix: jax.Array) -> jax.Array:
@@ -173,10 +175,6 @@ def positive_root(matrix: jax.Array) -> jax.Array:
 
 def _upper_inverse(root: jax.Array) -> jax.Array:
     return solve_triangular(root, jnp.eye(len(root)))
-
-
-def choose(condition: jax.Array, first: Any, second: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def zeros_like(tree: Any) -> Any:

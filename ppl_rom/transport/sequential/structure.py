@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ppl_rom.device import precise
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.quadratic import expand
 
@@ -32,7 +33,7 @@ def is_linear_gaussian(make_chain: Callable[[Any, Any], Chain], theta: Any, args
         step = chain.step(0, jnp.full(chain.state_dim, number), jnp.full(chain.noise_dim, number))
         return [(move.state, move.residuals) for move in (first, step)]
 
-    slopes, heights = (jax.make_jaxpr(fn)(0.0, theta, args).jaxpr for fn in (derivatives, values))
+    slopes, heights = (jax.make_jaxpr(precise(fn))(0.0, theta, args).jaxpr for fn in (derivatives, values))
     heights = dce_jaxpr(heights, True, instantiate=True)[0]
     return not dce_jaxpr(slopes, True)[1][0] and not _jumps(heights, heights.invars[:1])
 

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ppl_rom.transport.gaussian import LOG_TWO_PI, standard_normal_log_density
+from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move, Transition
 from ppl_rom.transport.sequential.layer import Layer, full_layer
 from ppl_rom.transport.sequential.quadratic import (
-    TRUSTED_STEP,
     Quadratic,
     expand,
     find_mode,
@@ -29,8 +27,6 @@ from ppl_rom.transport.sequential.quadratic import (
 )
 
 _LAYER_LIMIT = 8  # variables in a move's polynomial: its state and its noise
-_MAX_ITERATIONS = 50
-_TOLERANCE = 1e-2  # of a Gauss-Newton step's squared length, in standard deviations
 
 
 class Rule(NamedTuple):
@@ -231,63 +227,3 @@ def _whiten(spread: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _log_density(move: Move, noise: jax.Array) -> jax.Array:
     return move.log_weight + standard_normal_log_density(noise)
-
-
-def total(terms: Moves) -> float:
-    """The sum over the moves, in float64; -inf if it isn't finite."""
-    with np.errstate(invalid="ignore"):
-        result = sum(np.asarray(part).sum(dtype=np.float64) for part in terms)
-    return float(result) if np.isfinite(result) else -np.inf
-
-
-def log_density_of(path: Moves) -> float:
-    return total(Moves(path.first.log_density, path.steps.log_density))
-
-
-class PathFit(NamedTuple):
-    rules: Moves
-    path: Moves  # that the rules were planned around
-    log_evidence: float  # an approximation; -inf if the fit failed
-
-
-class PathFitter:
-    """Fits rules for the chains ``make_chain(theta, args)``. Each pass is compiled once, for all threads."""
-
-    def __init__(self, make_chain: Callable[[Any, Any], Chain]) -> None:
-        def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-            return jax.jit(lambda inputs, *rest: function(make_chain(*inputs), *rest))
-
-        self._filter, self._plan = compiled(filtered_path), compiled(plan)
-        self._follow, self._bend = compiled(follow), compiled(bend)
-
-    def filter_evidence(self, theta: np.ndarray, args: Any) -> float:
-        """The extended Kalman filter's log evidence."""
-        return log_density_of(self._filter((theta, args))[1])
-
-    def affine(self, theta: np.ndarray, args: Any, near: PathFit | None = None) -> PathFit:
-        """Gauss-Newton with step halving, from the filter's path or from the fit for a `near` theta."""
-        inputs, one = (theta, args), theta.dtype.type(1)
-        if near is None:
-            last, path = self._filter(inputs)
-            near = PathFit(self._plan(inputs, last, path)[0], path, -np.inf)
-        last, path = self._follow(inputs, near.rules, near.path, one)
-        for iterations_left in reversed(range(_MAX_ITERATIONS)):
-            (rules, decrements), value = self._plan(inputs, last, path), log_density_of(path)
-            decrement, length = total(decrements), one
-            while length**2 * decrement > _TOLERANCE:
-                trial = self._follow(inputs, rules, path, length)
-                if log_density_of(trial[1]) > value:
-                    break
-                length = length / 2
-            else:
-                break
-            if iterations_left:
-                last, path = trial
-        if decrement > TRUSTED_STEP:
-            rules = Moves(*(rule._replace(noise=at.noise) for rule, at in zip(rules, path, strict=True)))
-        volume = total(Moves(*(np.asarray(rule.log_scale) + LOG_TWO_PI / 2 for rule in rules)))
-        return PathFit(rules, path, value + min(decrement, TRUSTED_STEP) / 2 + volume)
-
-    def bent(self, theta: np.ndarray, args: Any, fit: PathFit) -> PathFit:
-        rules, terms = self._bend((theta, args), fit.rules)
-        return PathFit(rules, fit.path, total(terms))
