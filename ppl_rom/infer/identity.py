@@ -11,11 +11,11 @@ import numpy as np
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.request import Campaign
 from ppl_rom.program.flat import Program
-from ppl_rom.program.graph import _describe as describe
+from ppl_rom.program.graph import describe
 from ppl_rom.results.labels import Labels
 from ppl_rom.results.replay import chirp
 
-_ADDRESS = re.compile(r"0x[0-9a-f]+|^\d{9,}$")
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 _SMALL = 64  # an array of up to this many entries may hold numbers of quite different sizes
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ppl_rom.infer.auto import METHODS, SamplingError
-from ppl_rom.infer.data import Dims, read_data
+from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.engines import Keep, run_here, run_on_cluster
 from ppl_rom.infer.experiments import Experiment, read_experiments
 from ppl_rom.infer.identity import identities
@@ -159,7 +159,7 @@ def sample_prior(
     """The ``prior`` group and the data, as `sample` labels them. `reading` is its `lengths`, `time_dim`, …"""
     check_counts(draws=(draws, 1))
     streams = seed_sequence(seed)
-    given = read_data(model, data, dims or {}, coords or {}, **reading)
+    given = data if isinstance(data, Data) else read_data(model, data, dims or {}, coords or {}, **reading)
     experiments = read_experiments(model, given)
     labels = label_results(given, experiments, dims or {}, attrs or {})
     size = (len(experiments) + 1) * draws * max(map(bytes_per_draw, experiments))

@@ -21,6 +21,7 @@ import xarray as xr
 import zarr
 from zarr.storage import LocalStore
 
+from ppl_rom.files import require_format
 from ppl_rom.results import store, write
 from ppl_rom.results.labels import Labels, variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT
@@ -100,7 +101,7 @@ class Draft:
         finished = store.is_finished(self.path)
         notes = {int(file.stem): json.loads(file.read_text()) for file in self._folder.glob("*.json")}
         for index, note in sorted(notes.items()):
-            store.check_format(self.path, note["format"])
+            require_format(self.path, note["format"], store.STORE_FORMAT)
             wanted = self.identities[min(index, len(self.identities) - 1)]
             if changed := store.first_difference(note["identity"], wanted):
                 raise ValueError(

@@ -14,6 +14,8 @@ from typing import Any
 
 import xarray as xr
 
+from ppl_rom.files import require_format
+
 STORE_FORMAT = 1
 NOTES = "_ppl_rom"
 
@@ -34,13 +36,6 @@ def require_extra(purpose: str, *modules: str) -> None:
 
 def is_finished(path: Path) -> bool:
     return (path / ".zmetadata").exists()
-
-
-def check_format(path: Path, found: int) -> None:
-    if found > STORE_FORMAT:
-        raise ValueError(
-            f"{path} has format {found}, and this ppl_rom reads up to format {STORE_FORMAT}. Upgrade ppl_rom."
-        )
 
 
 def first_difference(stored: Identity, wanted: Identity) -> str | None:
@@ -69,7 +64,7 @@ def open_store(path: str | os.PathLike, *, warn: bool = True) -> xr.DataTree:
     tree = xr.open_datatree(path, engine="zarr", chunks=None, cache=False)
     if FORMAT not in tree.attrs:
         return tree
-    check_format(path, tree.attrs[FORMAT])
+    require_format(path, tree.attrs[FORMAT], STORE_FORMAT)
     if warn and UNRELIABLE in tree.attrs:
         warnings.warn(f"{path}: {tree.attrs[UNRELIABLE]}", stacklevel=2)
     groups = {name: node.to_dataset() for name, node in tree.children.items()}
