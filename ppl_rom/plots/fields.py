@@ -14,6 +14,7 @@ from ppl_rom.rom.model import ROM
 
 _MODE_DIMS = ("rom_mode", "direction", "mode")
 _MOST_PANELS = 8  # for each mode
+_SHORT_TITLE = 20  # characters that fit beside a mode's number
 _WIDE = 3  # a field with so many times more columns than rows gets a whole row of the figure
 
 
@@ -54,8 +55,11 @@ def modes(
     grid = _new_axes(shape, panels[0][1]) if ax is None else np.reshape(ax, shape)
     for column, (title, panel) in zip(grid.T, panels, strict=True):
         (_draw_images if panel.ndim == 3 else _draw_curves)(column, panel)
+        joint = ", " if len(title) <= _SHORT_TITLE else "\n"
         for each, number in zip(column, panel[dim].values, strict=True):
-            each.set_title(", ".join(filter(None, [text(f"{dim} {number}"), title])), fontsize="medium")
+            each.set_title(joint.join(filter(None, [text(f"{dim} {number}"), title])), fontsize="medium")
+        if ax is None:
+            _share_labels(column)
     return grid
 
 
@@ -92,6 +96,17 @@ def _new_axes(shape: tuple[int, int], first: xr.DataArray) -> np.ndarray:
         return plt.subplots(*shape, figsize=size, squeeze=False, layout="constrained")[1]
     size = 1 + 2.7 * shape[0], 2.6 * shape[1]
     return plt.subplots(*shape[::-1], figsize=size, squeeze=False, layout="constrained")[1].T
+
+
+def _share_labels(column: np.ndarray) -> None:
+    """One panel's modes have the same axes, which are labelled at the figure's edge only."""
+    stacked = column[0].get_subplotspec().colspan == column[-1].get_subplotspec().colspan
+    for ax in column[:-1] if stacked else column[1:]:
+        (ax.xaxis if stacked else ax.yaxis).set_label_text("")
+        ax.tick_params(**{"labelbottom" if stacked else "labelleft": False})
+    if stacked and len(column) > 1:  # these axes are low
+        for ax in column:
+            ax.set_ylabel(ax.get_ylabel().replace(" [", "\n["))
 
 
 def _draw_images(column: np.ndarray, panel: xr.DataArray) -> None:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Circle
 
-from ppl_rom.plots.axes import axes_or_new
+from ppl_rom.plots.axes import ABOVE, axes_or_new
 
 if TYPE_CHECKING:  # the other plots don't wait for JAX to load
     from ppl_rom.transport import Map, Target
@@ -41,8 +41,6 @@ def pull_back(
     for radius in _RADII:
         ax.add_patch(Circle((0, 0), radius, fill=False, linestyle="--", linewidth=0.8, zorder=3))
     handles = [Line2D([], [], color="C0"), Line2D([], [], color="black", linestyle="--", linewidth=0.8)]
-    ax.legend(
-        handles, ["pull-back", "N(0, I)"], loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False
-    )
+    ax.legend(handles, ["pull-back", "N(0, I)"], **ABOVE)
     ax.set(xlabel=f"reference coordinate {plane[0]}", ylabel=f"reference coordinate {plane[1]}", aspect=1)
     return ax

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from ppl_rom.plots.axes import axes_or_new, label_axis, text
+from ppl_rom.plots.axes import ABOVE, axes_or_new, label_axis, text
 from ppl_rom.rom.model import ROM
 
 _MARKED = 40  # a curve with more points has no markers
@@ -26,6 +26,7 @@ def spectrum(rom: ROM, *, ax: Axes | None = None) -> Axes:
         parts |= {"variance_in_means": ("of the means", "C0"), "variance_in_spread": ("of the spread", "C1")}
     for name, (label, color) in parts.items():
         shares = summary[name].copy(data=np.diff(summary[name], prepend=0))
+        shares = shares.assign_coords(rank=np.arange(rom.rank))  # modes count from zero, as in rom.basis
         style = {"linewidth": 3, "markersize": 6} if name == "variance_captured" else {}
         _curve(ax, shares.where(shares > 0), label=label, color=color, **style)
     ax.set(xlabel="mode", ylabel="share of the variance", yscale="log")
@@ -49,7 +50,7 @@ def errors(result: ROM | xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 10 * low else (1, 1.5, 2, 3, 5, 7)))
         ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.yaxis.set_minor_formatter(NullFormatter())
-    if high < 3 * low:
+    if high < 5 * low:
         ax.set_yscale("linear")
     ax.legend()
     return ax
@@ -111,7 +112,7 @@ def eigenvalues(rom: ROM, *, ax: Axes | None = None) -> Axes:
         if chosen.any():
             ax.scatter(values[chosen].real, values[chosen].imag, 24, color, marker=marker, label=label)
     ax.set(xlabel="Re λ", ylabel="Im λ", aspect="equal")
-    ax.legend()
+    ax.legend(**ABOVE)
     return ax
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
+from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.errors import relative_error
 from ppl_rom.diagnostics.resampling import jackknife_error
 from ppl_rom.results.layout import EXPERIMENT
@@ -19,6 +20,7 @@ from ppl_rom.results.read import Draws, Groups, group_name, open_groups, read_dr
 from ppl_rom.rom.build import build_rom, span
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.snapshots import Snapshots
 from ppl_rom.workflows.held_out import States, Trial, Trials, experiment_lengths, plan_windows, until
 
@@ -80,7 +82,7 @@ def compare_roms(
     _check(on, model, horizon, folds)
     recipes, held_out = _recipes(methods, model), on if isinstance(on, str) else None
     with ExitStack() as files:
-        groups = files.enter_context(open_groups(idata))
+        groups = with_omitted(files.enter_context(open_groups(idata)), model)
         project = partial(_project, model, time_dim=time_dim)
         needs_carry = held_out == "observations" or any(r["method"] == "galerkin" for r in recipes.values())
         projection = project(groups, var_names) if needs_carry else None
@@ -137,9 +139,7 @@ def _check(on: Any, model: Callable | None, horizon: int | None, folds: int) -> 
         raise ValueError(f"on must be 'observations', 'trajectories' or labelled trajectories, not {on!r}.")
     if isinstance(on, str) and on == "observations" and model is None:
         raise ValueError("on='observations' needs the program's observation model: pass it as model=.")
-    for name, value, least in (("horizon", 1 if horizon is None else horizon, 1), ("folds", folds, 2)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+    check_counts(horizon=(1 if horizon is None else horizon, 1), folds=(folds, 2))
 
 
 def _listed(values: Any, name: str) -> list:

@@ -8,17 +8,18 @@ With few draws, sample eigenvalues scatter far on both sides of the true ones. S
 readers, and the other half measure their ratios.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.build import span
+from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.snapshots import Snapshots
 from ppl_rom.rom.states import NO_BATCH, State
 from ppl_rom.rom.subspace import Subspace
@@ -33,6 +34,7 @@ def uninformed_directions(
     idata: Any,
     rank: int | None = None,
     *,
+    model: Callable | None = None,
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     scales: Mapping[str, float] | None = None,
@@ -44,7 +46,7 @@ def uninformed_directions(
         idata: Results with a ``prior`` group, as `sample` gives with ``prior_draws=``.
         rank: How many of the prior's leading directions to look among. By default, those that hold 99% of its
             variance, up to 100.
-        var_names, time_dim, scales, inner_product: As in `build_rom`.
+        model, var_names, time_dim, scales, inner_product: As in `build_rom`.
 
     Returns:
         States along ``direction``, each at the size of one prior standard deviation, with three coordinates.
@@ -52,9 +54,9 @@ def uninformed_directions(
         data said nothing. ``variance_ratio_se`` is its Monte Carlo error, and ``prior_share`` the field's
         share of the prior's variance.
     """
-    if rank is not None and (not isinstance(rank, Integral) or rank < 1):
-        raise ValueError(f"rank must be a positive integer, not {rank!r}.")
-    with open_groups(idata) as groups:
+    check_counts(rank=(1 if rank is None else rank, 1))
+    with open_groups(idata) as stored:
+        groups = with_omitted(stored, model)
         posterior = _Halves(read_draws(groups, "posterior", var_names, time_dim), "posterior")
         prior = _Halves(read_draws(groups, "prior", posterior.draws.names, time_dim), "prior")
         subspace = span(

@@ -22,6 +22,7 @@ from ppl_rom.results.labels import variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
 from ppl_rom.results.read import Draws, Groups, open_groups
 from ppl_rom.rom.projection import Projection
+from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.workflows.held_out import STARTS, States, Trial, experiment_lengths
 
 _CHAINS = 4
@@ -96,7 +97,7 @@ class Readings:
                 name: self._groups[name] for name in self._groups if name not in ("particles", "sample_stats")
             }
             return kept | {
-                "posterior": _labelled_like(again["posterior"], posterior),
+                "posterior": _labelled_like(with_omitted(again, self._model)["posterior"], posterior),
                 "observed_data": observed,
             }
 
@@ -219,7 +220,8 @@ def _labelled_like(draws: xr.Dataset, posterior: xr.Dataset) -> xr.Dataset:
     """New draws of the same program, with the dimensions, labels and attributes of `posterior`."""
     variables = {}
     for name in (name for name in posterior if name in draws):
-        old, new = posterior[name].transpose(CHAIN, DRAW, ...), draws[name].drop_vars(draws[name].coords)
+        front = [dim for dim in (CHAIN, DRAW, EXPERIMENT) if dim in draws[name].dims]
+        old, new = (group[name].transpose(*front, ...) for group in (posterior, draws))
         names = {was: now for was, now in zip(new.dims, old.dims, strict=True) if was != now}
-        variables[name] = new.rename(names).assign_attrs(old.attrs)
+        variables[name] = new.drop_vars(new.coords).rename(names).assign_attrs(old.attrs)
     return xr.Dataset(variables, posterior.drop_dims([CHAIN, DRAW]).coords, posterior.attrs)

@@ -1,17 +1,18 @@
 """How far a POD basis would move with other draws, or other experiments."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
 from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.build import span
 from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.subspace import Subspace
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
@@ -25,6 +26,7 @@ def basis_stability(
     replicates: int = 200,
     seed: int = 0,
     source: str = "posterior",
+    model: Callable | None = None,
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     center: bool = False,
@@ -42,11 +44,9 @@ def basis_stability(
         mean rise in the projection error, as a share of that error. ``angle_se`` and ``lost_se`` are their
         standard errors from the finite number of replicates.
     """
-    for name, value, least in (("rank", 1 if rank is None else rank, 1), ("replicates", replicates, 2)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+    check_counts(rank=(1 if rank is None else rank, 1), replicates=(replicates, 2))
     with open_groups(idata) as groups:
-        draws = read_draws(groups, source, var_names, time_dim)
+        draws = read_draws(with_omitted(groups, model), source, var_names, time_dim)
         schemes = dict(_schemes(draws))
         if not schemes:
             raise ValueError("There is nothing to resample: one draw of one experiment, at one time.")

@@ -1,5 +1,6 @@
 """Scores against dense linear algebra, and against Gaussian conditioning on the readings that were kept."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -176,16 +177,19 @@ class Driven:
 @pytest.mark.parametrize("advance_first", [False, True])
 def test_readings_are_forecast_from_earlier_readings_alone_and_rank_roms_as_the_truth_does(advance_first):
     system, ranks = Driven(advance_first), [1, 2, 3]
-    records = system.simulate(4, seed=0)
-    idata = ppl_rom.sample(system.model, records, draws=16, prior_draws=16, progress=False)
+    records, lean = system.simulate(4, seed=0), {"omit": "x"} if advance_first else {}
+    idata = ppl_rom.sample(system.model, records, draws=16, prior_draws=16, progress=False, **lean)
     options = {"model": system.model, "ranks": ranks, "methods": "galerkin"}
     sources = ["posterior"] if advance_first else ["posterior", "prior"]
-    result = compare(idata, sources=sources, folds=2, **options)
+    result = compare(idata, sources=sources, folds=2, sampling=lean, **options)
 
     y, push = records["y"].values, records["push"].values
     early = np.where(np.arange(6)[:, None] < 3, y, np.nan)
     means = np.array([system.mean_given(*each) for each in zip(early, push, strict=True)])
-    draws = idata.posterior["x"].transpose("experiment", ...).values
+    starts = idata.posterior["start"].transpose("experiment", ...).values.reshape(4, -1, 6)
+    draws = np.array(
+        [system.states(start, np.tile(own, (64, 1))) for start, own in zip(starts, push, strict=True)]
+    )
     pushes = push[:, 3:] if advance_first else push[:, 2:5]
 
     def error(states):
@@ -254,3 +258,36 @@ def test_readings_that_cannot_score_a_forecast_are_refused(observe, message):
     )
     with pytest.raises(ValueError, match=message):
         compare(idata, model=model)
+
+
+def test_a_full_rank_rom_of_an_awkward_program_scores_as_the_program_does():
+    """Two variables, a mask, a counter, a shared bias, whole-number counts, and records of unequal length."""
+
+    def model(level, count):
+        bias = numpyro.sample("bias", dist.Normal(0, 0.5))
+        start = numpyro.sample("start", dist.Normal().expand([2]).to_event(1))
+
+        def step(carry, readings):
+            u, v, t = carry
+            u, v = u.at[:2].multiply(0.9) + 0.2 * v, 0.8 * v - 0.1 * u[0]
+            numpyro.deterministic("u", jnp.where(np.arange(3) < 2, u, jnp.nan))
+            numpyro.deterministic("v", v)
+            with numpyro.handlers.mask(mask=readings[0] > -99):
+                numpyro.sample("level", dist.Normal(u[0] + bias + 0.1 * t, 0.1), obs=readings[0])
+            numpyro.sample("count", dist.Poisson(jnp.exp(3 + 0.3 * v)), obs=readings[1])
+            return (u.at[2].set(0), v, t + 1), None
+
+        scan(step, (jnp.array([start[0], 1, 0]), start[1], 0), (level, count))
+
+    records = []
+    for seed, length in enumerate([8, 8, 6]):
+        program = numpyro.handlers.seed(numpyro.handlers.condition(model, {"bias": 0.4}), seed)
+        made = numpyro.handlers.trace(program).get_trace(np.zeros(length), np.zeros(length, int))
+        level, count = (
+            np.array(made[name]["fn"].sample(jax.random.key(seed))) for name in ("level", "count")
+        )
+        records.append({"level": np.where(np.arange(length) == length - 2, -999, level), "count": count})
+    idata = ppl_rom.sample(model, records, shared="bias", draws=16, progress=False)
+    result = compare(idata, model=model, methods={"map": {"method": "dmd", "cutoff": 0}}, ranks=3, folds=2)
+    assert result["error"].item() == pytest.approx(result["floor"].item(), rel=1e-3)
+    assert result["floor"] < 0.4
