@@ -1,13 +1,30 @@
-"""Learn a volatility model's parameters online and exactly, then fit a linear model to its hidden path."""
+"""Learn a volatility model's parameters online and exactly, then fit a linear model to its hidden path.
+
+With no argument it runs on simulated returns. Or give it a CSV file with a row for each trading day, and the
+columns `date` (year-month-day) and `return_pct` (in per cent, about a mean of zero).
+"""
+
+import sys
+
+import pandas as pd
 
 import ppl_rom
 from ppl_rom.models import stochastic_volatility
 
-records = stochastic_volatility.simulate(seed=0, phi=0.975, sigma=0.16, beta=0.65)
+if len(sys.argv) > 1:
+    records = pd.read_csv(sys.argv[1], parse_dates=[0], date_format="ISO8601")
+else:
+    records = stochastic_volatility.simulate(seed=0, phi=0.975, sigma=0.16, beta=0.65).rename(y="return_pct")
 
-online = ppl_rom.Assimilator(stochastic_volatility.model)
+
+def model(return_pct):
+    stochastic_volatility.model(return_pct)
+
+
+# Each row is a step: no time passes at weekends and on holidays.
+online = ppl_rom.Assimilator(model, time_step="row")
 online.extend(records)
-idata = ppl_rom.sample(stochastic_volatility.model, records, method="transport")
+idata = ppl_rom.sample(model, records, time_step="row", method="transport")
 
 for label, draws in (("online", online.parameters().posterior), ("exact", idata.posterior)):
     figures = (

@@ -8,7 +8,7 @@ import datetime
 import json
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Protocol
 
@@ -139,6 +139,7 @@ class _Span:
     """A number, or a timedelta64."""
 
     size: Any
+    in_hours: bool = False  # or finer: 24 of them aren't always a day
 
     def counts(self, times: np.ndarray) -> np.ndarray:
         size = self.size / _DAY if isinstance(self.size, np.timedelta64) else self.size
@@ -152,7 +153,7 @@ class _Span:
         if not isinstance(self.size, np.timedelta64):
             return f"{self.size:.6g}"
         units = {"D": "D", "h": "h", "m": "min", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
-        unit = next(unit for unit in units if not self.size % np.timedelta64(1, unit))
+        unit = next(unit for unit in list(units)[self.in_hours :] if not self.size % np.timedelta64(1, unit))
         return repr(f"{self.size // np.timedelta64(1, unit)}{units[unit]}")
 
 
@@ -236,8 +237,9 @@ def step_of(clocks: Sequence[np.ndarray], attrs: Mapping[Any, Any], stated: Any 
     steps = _candidates(clocks, stated)
     if zone and labels == "dates":
         local = [_Local(step, zone) for step in _candidates([_local(each, zone) for each in clocks], stated)]
-        steps = [*local, *steps] if _spans_days(clocks, stated) else [*steps, *local]
-    return min(steps, key=lambda step: _misfit(step, clocks, stated is None), default=None)
+        fixed = [replace(step, in_hours=True) for step in steps if isinstance(step, _Span)]
+        steps = [*local, *fixed] if _spans_days(clocks, stated) else [*fixed, *local]
+    return steps[0] if len(steps) == 1 else min(steps, key=lambda step: _misfit(step, clocks), default=None)
 
 
 def whole_counts(step: Step, times: np.ndarray, stated: bool = False) -> np.ndarray:
@@ -278,24 +280,25 @@ def _usual_span(clocks: Sequence[np.ndarray]) -> Any:
     wide = np.result_type(*clocks, np.int64) if numbers else None
     spans = np.concatenate([np.diff(times.astype(wide) if numbers else times) for times in clocks])
     spans = spans.astype("m8[us]") if spans.dtype == object else spans
-    if not len(spans := np.sort(spans[spans > spans.dtype.type(0)])):
+    if not len(spans := np.sort(spans[spans > np.zeros((), spans.dtype)])):
         return None
     usual = spans[(len(spans) - 1) // 2]
     near = spans[np.abs(spans / usual - 1) <= 2 * _JITTER]
     return usual if near[0] == near[-1] else near.mean()
 
 
-def _misfit(step: Step, clocks: Sequence[np.ndarray], single: bool) -> tuple[int, float]:
-    """How many neighbours aren't whole steps apart (or a `single` one), and how far off the others are."""
+def _misfit(step: Step, clocks: Sequence[np.ndarray]) -> tuple[int, float]:
+    """How many neighbours aren't whole steps apart, and how far off the others are."""
     counts = np.concatenate([step.counts(times) for times in clocks])
-    off = np.abs(counts - (1 if single else np.rint(counts)))
-    return int((~(off <= _JITTER)).sum()), round(float(off[off <= _JITTER].sum()), 6)
+    errors = np.abs(counts - np.rint(counts))
+    whole = (errors <= _JITTER) & (counts > 0.5)
+    return int((~whole).sum()), round(float(errors[whole].sum()), 6)
 
 
 def _spans_days(clocks: Sequence[np.ndarray], stated: Any) -> bool:
     if stated is not None:
         step = _parse(stated, clocks)
-        return not isinstance(step, _Span) or bool(step.size >= _DAY)
+        return not (isinstance(step, _Span) and step.in_hours)
     return all((elapsed(times[1:], times[:-1]) > 0.9).all() for times in clocks)
 
 
@@ -303,7 +306,7 @@ def _parse(stated: Any, clocks: Sequence[np.ndarray]) -> Step:
     labels = kind(clocks[0])
     number = isinstance(stated, Real) and not isinstance(stated, np.timedelta64)
     if labels == "numbers" and number and 0 < stated < np.inf:
-        return _Span(stated)
+        return _Span(int(stated) if stated == int(stated) else stated)
     if labels not in ("numbers", "text") and not number:
         try:
             offset = to_offset(pd.Timedelta(stated) if isinstance(stated, np.timedelta64) else stated)
@@ -316,7 +319,7 @@ def _parse(stated: Any, clocks: Sequence[np.ndarray]) -> Step:
             if isinstance(offset, pd.offsets.Tick):
                 size = pd.Timedelta(offset)  # in its coarsest unit, so that labels keep theirs
                 unit = next(unit for unit in ("s", "ms", "us", "ns") if size == size.floor(unit))
-                return _Span(size.as_unit(unit).to_timedelta64())
+                return _Span(size.as_unit(unit).to_timedelta64(), in_hours=True)
             if labels != "durations" and name[1:] in ("S", "E") and name[0] in _MONTHS_IN:
                 return _Months.fitting(offset.n * _MONTHS_IN[name[0]], clocks)
             if labels == "dates":

@@ -206,7 +206,7 @@ def _own_order(
         if other is None or dim == EXPERIMENT:
             return None if other is None and group is labelled else (group[0][1][dim].variable, group[0][0])
     raise ValueError(
-        f"{other[0]} has other {dim!r} labels than {group[0][0]}, or another order: "
+        f"{other[0]} has other {dim!r} labels than {group[0][0]}, or order: "
         f"{_listed(other[1].indexes[dim])} against {_listed(first)}. Say which the model means, in its order, "
         f"with coords={{{dim!r}: [...]}}."
     )

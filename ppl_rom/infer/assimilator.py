@@ -11,12 +11,12 @@ import jax
 import numpy as np
 import xarray as xr
 
-from ppl_rom.infer import checkpoint
+from ppl_rom.infer import checkpoint, rows
+from ppl_rom.infer.batches import Batch, on_the_clock, read_batch, read_constants
 from ppl_rom.infer.filters import METHODS, Runner
 from ppl_rom.infer.monitor import step_diagnostics
 from ppl_rom.infer.reports import Reporter
-from ppl_rom.infer.series import Batch, Rows, Stepper, arguments_of, read_batch
-from ppl_rom.results.layout import TIME
+from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.threads import one_blas_thread
 
 _LEAST_ESS = 5
@@ -44,6 +44,7 @@ class Assimilator:
         method: "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option `particles`.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
+        time_dim, time_step: the data's name for time, and the length of one step, as in `sample`.
         **options: for "transport": `order` of the maps (by default 2 for small nonlinear programs, else 1);
             `rank`, the number of directions that polynomial terms act on; `data_rank`, the number that data
             updates; `sparsity`, a boolean matrix of the state components that a term may join.
@@ -59,6 +60,8 @@ class Assimilator:
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Mapping[str, Any]] | None = None,
+        time_dim: str | None = None,
+        time_step: Any = None,
         **options: Any,
     ) -> None:
         if method not in METHODS:
@@ -66,21 +69,19 @@ class Assimilator:
         _check_count("seed", seed, 0)
         self.model = model
         self._setup: _Setup | None = None
-        given = arguments_of(model, {} if constants is None else constants)
-        timed = [name for name, value in given.items() if TIME in getattr(value, "dims", ())]
         settings = {
             "method": method,
             "seed": seed,
             "options": options,
             "dims": dims or {},
             "attrs": attrs or {},
+            "time_dim": time_dim,
+            "time_step": rows.step_name(time_step),
         }
+        given = {} if constants is None else constants
         self._memory = checkpoint.Memory(
-            settings=json.loads(json.dumps(settings, default=lambda value: np.asarray(value).tolist())),
-            constants={name: checkpoint.frozen(value) for name, value in given.items() if name not in timed},
-            labels=xr.Dataset(
-                coords={name: values for name, values in (coords or {}).items() if name != TIME}
-            ),
+            json.loads(json.dumps(settings, default=lambda value: np.asarray(value).tolist())),
+            *read_constants(model, given, dims or {}, coords or {}),
         )
 
     @property
@@ -129,14 +130,13 @@ class Assimilator:
     ) -> Any:
         """InferenceData of the next `steps` steps. `inputs` holds the scan's known inputs for them."""
         _check_count("steps", steps, 1)
-        reporter, given, times = self._reporter(draws, seed), {}, None
-        if inputs is not None:
-            batch = read_batch(self.model, inputs, self._memory.settings["dims"], single=False)
-            if batch.length != steps:
-                raise ValueError(f"inputs= has {batch.length} steps, but the forecast has {steps}.")
-            given, times = self._values(batch), batch.times
-        rows = reporter.stepper.checked(given, steps)
-        return reporter.forecast(self._memory, rows, times, draws, np.random.default_rng(seed))
+        reporter, memory = self._reporter(draws, seed), self._memory
+        batch = read_batch(self.model, {} if inputs is None else inputs, memory, single=inputs is None)
+        length = steps if inputs is None else batch.length
+        ahead, times = on_the_clock(batch, self._values(batch), length, memory, reporter.stepper)
+        if len(times) != steps:
+            raise ValueError(f"inputs= has {len(times)} steps, but the forecast has {steps}.")
+        return reporter.forecast(memory, ahead, times, draws, np.random.default_rng(seed))
 
     def diagnostics(self, *, seed: int = 0) -> xr.Dataset:
         """The filter's health at each step, along ``time``.
@@ -167,7 +167,7 @@ class Assimilator:
     def _batch(self, data: Mapping[Any, Any] | None, arrays: dict[str, Any], single: bool) -> Batch:
         if data is not None and arrays:
             raise TypeError("Give the data as one dict or Dataset, or as keywords, not both.")
-        return read_batch(self.model, arrays if data is None else data, self._memory.settings["dims"], single)
+        return read_batch(self.model, arrays if data is None else data, self._memory, single)
 
     def _values(self, batch: Batch) -> Rows:
         """The batch's series, with their axes in the order that they first had."""
@@ -178,9 +178,6 @@ class Assimilator:
                 values[name] = (
                     variable.transpose(*dims) if set(dims) == set(variable.dims) else variable
                 ).values
-        for name, index in batch.labels.indexes.items():
-            if name in memory.labels.indexes and not index.equals(memory.labels.indexes[name]):
-                raise ValueError(f"The data has other {name!r} labels than before; align it first.")
         return values
 
     def _assimilate(self, batch: Batch, single: bool) -> float:
@@ -196,11 +193,11 @@ class Assimilator:
         if setup is None:
             memory, setup = self._begin(memory, batch, given)
         length = 1 if single else batch.length
-        rows, times = setup.stepper.checked(given, length), self._times(batch, length)
+        series, times = on_the_clock(batch, given, length, memory, setup.stepper)
         state, added = memory.state, []
         with one_blas_thread():
-            for t in range(length):
-                row = {name: values[t : t + 1] for name, values in rows.items()}
+            for t in range(len(times)):
+                row = {name: values[t : t + 1] for name, values in series.items()}
                 update = setup.runner.update(
                     state, setup.stepper.space.args(row), 0, self._key(self.steps + t + 1)
                 )
@@ -210,7 +207,10 @@ class Assimilator:
         lists: tuple[list[Any], ...] = memory.rows, memory.times, memory.records, memory.log_evidence
         for kept, new in zip(lists, zip(*added, strict=True), strict=True):
             kept.extend(new)
-        self._memory, self._setup = replace(memory, state=state), setup
+        # Labels that come late still fix the order of what follows them.
+        late = {dim: batch.labels[dim] for dim in batch.labels.indexes if dim not in memory.labels.indexes}
+        labels = memory.labels.assign_coords(late) if late else memory.labels
+        self._memory, self._setup = replace(memory, state=state, labels=labels), setup
         return sum(step[3] for step in added)
 
     def _begin(
@@ -237,24 +237,14 @@ class Assimilator:
             row_attrs={name: batch.rows[name].attrs for name in given},
             rows=[],
             times=[],
+            time_attrs={}
+            if batch.times is None
+            else batch.times.attrs | rows.described(settings.get("time_step")),
             state=update.state,
             records=[record],
             log_evidence=[log_evidence],
         )
         return memory, _Setup(stepper, runner, Reporter(stepper, runner, memory))
-
-    def _times(self, batch: Batch, length: int) -> np.ndarray:
-        """The batch's own labels; or else the clock goes on at its last pace."""
-        earlier = self._memory.times
-        if batch.times is None:
-            return checkpoint.continued(earlier, length)
-        kinds = {
-            np.asarray(times).dtype.kind in "iuf" for times in (earlier[-1:] or batch.times, batch.times)
-        }
-        joined = np.concatenate([earlier[-1:], batch.times]) if earlier and len(kinds) == 1 else batch.times
-        if len(kinds) > 1 or (joined.dtype.kind in "iufmM" and not (joined[1:] > joined[:-1]).all()):
-            raise ValueError(f"Times must increase, but {batch.times[:3]} follow {earlier[-1:]}.")
-        return batch.times
 
     def _key(self, step: int) -> np.ndarray:
         return np.random.SeedSequence([self._memory.settings["seed"], step]).generate_state(2)

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ppl_rom.files import load_tree, save_tree
+from ppl_rom import tables
+from ppl_rom import times as clock
+from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.infer.series import Rows
 from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
 
-_KIND, _VERSION = "Assimilator", 1
+_KIND, _VERSION = "Assimilator", 2
+_RECENT = 16  # so many steps show the pace of the times
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Memory:
     row_dims: dict[str, Any] = field(default_factory=dict)
     row_attrs: dict[str, Any] = field(default_factory=dict)
     rows: list[Rows] = field(default_factory=list)  # for each step
-    times: list[Any] = field(default_factory=list)
+    times: list[Any] = field(default_factory=list)  # plain labels
+    time_attrs: dict[str, Any] = field(default_factory=dict)
     state: Any = None  # the filter's
     records: list[Any] = field(default_factory=list)  # the first move's, then each step's
     log_evidence: list[float] = field(default_factory=list)  # likewise
@@ -36,12 +40,26 @@ class Memory:
         rows = self.rows[steps]
         return {name: np.concatenate([row[name] for row in rows]) for name in self.row_dims}
 
+    def recent_times(self) -> np.ndarray:
+        return np.array(self.times[-_RECENT:])
+
+    def continued(self, count: int) -> np.ndarray:
+        """The next `count` labels, at the usual pace; or else the steps' numbers."""
+        recent, ahead, stated = self.recent_times(), np.arange(1, count + 1), self.settings.get("time_step")
+        if not len(recent) or clock.kind(recent) == "text":
+            return len(self.times) - 1 + ahead
+        if step := clock.step_of([recent], self.time_attrs, None if stated == clock.ROW else stated):
+            return step.after(recent[-1:], ahead)
+        if clock.kind(recent) == "numbers":
+            return recent[-1] + ahead * (recent[-1] - recent[-2] if len(recent) > 1 else 1)
+        raise ValueError("One date doesn't tell when the next step is. Give the Assimilator time_step=.")
+
 
 def frozen(value: Any) -> Any:
     """A constant as it is kept: a copy of an array, which later changes by the user don't reach."""
     if isinstance(value, xr.DataArray | xr.Variable):
         return xr.Variable(value.dims, np.array(value.values), value.attrs)
-    return np.array(value) if hasattr(value, "__array__") else value
+    return np.array(tables.numbers(value, "A constant")) if hasattr(value, "__array__") else value
 
 
 def plain(value: Any) -> Any:
@@ -52,14 +70,6 @@ def plain(value: Any) -> Any:
 
 def same(kept: Any, value: xr.Variable) -> bool:
     return np.array_equal(plain(kept), value.values, equal_nan=value.dtype.kind == "f")
-
-
-def continued(times: list[Any], count: int) -> np.ndarray:
-    """The next `count` labels after `times`, at their last spacing."""
-    ahead = np.arange(1, count + 1)
-    if not times or np.asarray(times[-1]).dtype.kind not in "iufmM":
-        return len(times) - 1 + ahead
-    return times[-1] + ahead * (times[-1] - times[-2] if len(times) > 1 else 1)
 
 
 def save(memory: Memory, path: str | os.PathLike) -> None:
@@ -87,7 +97,10 @@ def save(memory: Memory, path: str | os.PathLike) -> None:
         groups |= {
             "series": _dataset(series),
             "clock": _dataset(
-                {"times": np.array(memory.times), "log_evidence": np.array(memory.log_evidence)}
+                {
+                    "times": clock.packed("step", np.array(memory.times), memory.time_attrs),
+                    "log_evidence": np.array(memory.log_evidence),
+                }
             ),
             "state": _leaves(memory.state),
             "first_record": _leaves(memory.records[0]),
@@ -98,7 +111,12 @@ def save(memory: Memory, path: str | os.PathLike) -> None:
 
 def load(path: str | os.PathLike) -> Memory:
     """The saved memory, with its state and records as lists of leaves until they are `restore`d."""
-    tree: Any = load_tree(path, _KIND, _VERSION)
+    tree = load_tree(path, _KIND, _VERSION)
+    with whole(path):
+        return _from_tree(tree, path)
+
+
+def _from_tree(tree: Any, path: str | os.PathLike) -> Memory:
     if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
         raise ValueError(
             f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) first."
@@ -108,7 +126,7 @@ def load(path: str | os.PathLike) -> Memory:
     memory = Memory(
         settings, {name: frozen(value) for name, value in constants.items()}, tree["labels"].to_dataset()
     )
-    if "series" not in tree.children:
+    if not {"series", "clock", "state"} & set(tree.children):
         return memory
     series = {str(name): value for name, value in tree["series"].to_dataset().variables.items()}
     state, first, records = (
@@ -116,12 +134,14 @@ def load(path: str | os.PathLike) -> Memory:
         for group in ("state", "first_record", "records")
     )
     steps = range(tree["series"].sizes[TIME])
+    times, time_attrs = clock.unpacked(tree["clock"]["times"].variable)
     return replace(
         memory,
         row_dims={name: value.dims for name, value in series.items()},
         row_attrs={name: value.attrs for name, value in series.items()},
         rows=[{name: value.values[t : t + 1] for name, value in series.items()} for t in steps],
-        times=list(tree["clock"]["times"].values),
+        times=list(times),
+        time_attrs=time_attrs,
         state=state,
         records=[first, *([leaf[t] for leaf in records] for t in steps)],
         log_evidence=tree["clock"]["log_evidence"].values.tolist(),

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import xarray as xr
 
-from ppl_rom.infer.checkpoint import Memory, as_variable, continued
+from ppl_rom.infer.checkpoint import Memory, as_variable
 from ppl_rom.infer.filters import Runner, Stretch
 from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.memory import require_memory
@@ -70,7 +70,6 @@ class Reporter:
         self._check_memory(draws, _length(rows))
         values, sites = self._sites(self.runner.future, memory.records[-1], rows, draws, rng)
         values = {name: value for name, value in values.items() if name not in self._need_past}
-        times = continued(memory.times, _length(rows)) if times is None else times
         return self._write(memory, values, sites, rows, times)
 
     def _last_step(self, memory: Memory, t: int, draws: int, rng: np.random.Generator) -> Arrays:
@@ -141,7 +140,9 @@ class Reporter:
             arguments,
             {},
             dims={name: value for name, value in dims.items() if name not in self._readings(sites)},
-            coords=memory.labels.coords.assign({} if times is None else {TIME: times}),
+            coords=memory.labels.coords.assign(
+                {} if times is None else {TIME: (TIME, times, memory.time_attrs)}
+            ),
             attrs={name: value for name, value in attrs.items() if name not in self._readings(sites)},
             templates=templates,
             lengths=None,

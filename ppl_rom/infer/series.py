@@ -1,93 +1,23 @@
-"""A program's data as it arrives, one step at a time."""
+"""A program, traced for one step of its data at a time."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import xarray as xr
 
+from ppl_rom.device import jit
 from ppl_rom.program.flat import Program
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
 from ppl_rom.program.statespace import StateSpace
-from ppl_rom.results.layout import EXPERIMENT, TIME
 
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
 _PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to be a parameter's size
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Some steps' data, as the user gave it."""
-
-    rows: dict[str, xr.Variable]
-    constants: dict[str, xr.Variable]  # a Dataset's arguments that have no time dimension
-    times: np.ndarray | None
-    labels: (
-        xr.Dataset
-    )  # the coordinates, and one step of the other variables, which label sites of their name
-
-    @property
-    def length(self) -> int:
-        return len(next(iter(self.rows.values())))
-
-
-def arguments_of(model: Callable[..., Any], data: Mapping[Any, Any]) -> dict[str, Any]:
-    """All of a dict, or the variables and coordinates of a Dataset that the model has arguments for."""
-    if not isinstance(data, Mapping):
-        raise TypeError(f"Give the model's arguments by name, as in {{'y': y}}, not a {type(data).__name__}.")
-    if not isinstance(data, xr.Dataset):
-        return dict(data)
-    return {name: data[name] for name in inspect.signature(model).parameters if name in data.variables}
-
-
-def read_batch(
-    model: Callable[..., Any], data: Mapping[Any, Any], dims: Mapping[str, Any], single: bool
-) -> Batch:
-    """`data` holds one step if `single`, or else several, along `TIME` or a plain array's first axis."""
-    arguments, rows, constants = arguments_of(model, data), {}, {}
-    labelled = [item for item in (data, *arguments.values()) if isinstance(item, xr.Dataset | xr.DataArray)]
-    for name, value in arguments.items():
-        if isinstance(value, xr.DataArray):
-            variable = value.variable.to_base_variable()
-            if EXPERIMENT in variable.dims or (single and TIME in variable.dims):
-                raise ValueError(
-                    f"{name!r} has dims {variable.dims}. An Assimilator follows one experiment: `update` "
-                    "takes one of its steps, and `extend` several."
-                )
-            if not single and TIME not in variable.dims:
-                constants[name] = variable
-                continue
-            rows[name] = (variable.set_dims((TIME, *variable.dims)) if single else variable).transpose(
-                TIME, ...
-            )
-        else:
-            values = (
-                np.ma.filled(value.astype(float), np.nan) if np.ma.isMaskedArray(value) else np.asarray(value)
-            )
-            values = values[None] if single else np.atleast_1d(values)
-            named = [dim for dim in np.atleast_1d(dims.get(name, ())).tolist() if dim != TIME]
-            unnamed = [f"{name}_dim_{axis}" for axis in range(values.ndim - 1 - len(named))]
-            rows[name] = xr.Variable([TIME, *unnamed, *named], values)
-        if rows[name].dtype.kind not in "fiub":
-            raise ValueError(f"{name!r} must hold real numbers, with NaN for a gap, not {rows[name].dtype}.")
-    if len(lengths := {len(variable) for variable in rows.values()}) > 1 or (not single and not any(lengths)):
-        raise ValueError(
-            f"The data must have one length of at least 1 along {TIME!r}, not {sorted(lengths)}."
-        )
-    times = next((np.atleast_1d(item[TIME].values) for item in labelled if TIME in item.coords), None)
-    labels = (
-        data.drop_vars(arguments.keys() & data.data_vars) if isinstance(data, xr.Dataset) else xr.Dataset()
-    )
-    for item in labelled:
-        labels = labels.assign_coords(item.coords)
-    labels = labels.isel({TIME: 0}, missing_dims="ignore").drop_vars(TIME, errors="ignore")
-    return Batch(rows, constants, times, labels)
 
 
 class Stepper:
@@ -195,7 +125,7 @@ class Stepper:
 
         if longer.step_fingerprint != self.space.step_fingerprint:
             return False
-        compare = longer.kernels.setdefault("step by step", jax.jit(both))
+        compare = longer.kernels.setdefault("step by step", jit(both))
         results = jax.device_get(compare(probe, self.space.args(probe)[1:], longer.args(probe)[1:]))
         pairs = zip(*map(jax.tree.leaves, results), strict=True)
         return all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)

@@ -152,7 +152,7 @@ def _column(table: tables.Table, name: str) -> Any:
 
 def _at_its_time(array: xr.DataArray, row: tables.Table) -> xr.DataArray:
     """pandas names a frame's row by its label."""
-    if isinstance(row, pd.DataFrame) or not pd.api.types.is_scalar(row.name) or row.name is None:
+    if isinstance(row, pd.DataFrame) or row.name is None or isinstance(row.name, tuple):
         return array
     time = times.plain(xr.Variable(TIME, pd.Index([row.name])))[0]
     return array if times.kind(time.values) == "text" else array.assign_coords({TIME: time})
@@ -218,6 +218,8 @@ class StateLayout:
 
     @classmethod
     def from_datasets(cls, datasets: Sequence[xr.Dataset]) -> "StateLayout":
+        if not datasets:
+            raise LookupError("the state's variables")
         indexed = [dataset.set_index(json.loads(dataset.attrs.get(_LEVELS, "{}"))) for dataset in datasets]
         return cls([template for dataset in indexed for template in dataset.drop_encoding().values()])
 

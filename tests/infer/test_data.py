@@ -183,7 +183,7 @@ def test_the_order_of_a_grid_is_found_or_asked_for():
     grid = xr.Dataset({"y": (("time", "lat", "lon"), Y.reshape(6, 2, 3))})
     assert_same(read(grid.transpose(), lambda y: level(y, shape=(2, 3))), read(grid, level))
     square, model = grid.isel(lon=[0, 1]), lambda y: level(y, shape=(2, 2))
-    with pytest.raises(ValueError, match="several orders.*dims="):
+    with pytest.raises(ValueError, match=r"several orders.*dims="):
         read(square.transpose(), model)
     assert_same(read(square.transpose(), model, {"y": ["time", "lat", "lon"]}), read(square, model))
 
