@@ -48,9 +48,7 @@ def report(name: str, z: np.ndarray, seconds: float, note: str) -> float:
     """Prints a run of draws (chain, draw, 61), and gives its seconds per effective draw."""
     ess, nu = min(effective_sample_size(z).min(), z[..., 0].size), LOW + (HIGH - LOW) * ndtr(z[..., -1])
     print(f"{name}: {seconds:.1f} s, ESS {ess:.0f}, {seconds / ess:.3f} s per effective draw ({note})")
-    print(
-        f"  nu {nu.mean():.0f} ± {nu.std():.0f}; first coordinate {z[..., 0].mean():.4f} ± {z[..., 0].std():.4f}"
-    )
+    print(f"  nu {nu.mean():.0f} ± {nu.std():.0f}; z₁ {z[..., 0].mean():.4f} ± {z[..., 0].std():.4f}")
     return seconds / ess
 
 
@@ -128,8 +126,8 @@ def main() -> None:
     numpyro.enable_x64()
     problem, draws = rayleigh_benard.setup("v", (64, 32) if arguments.quick else (256, 128)), 250
     record = problem.simulate(seed=0, experiments=1).isel(experiment=0, drop=True)
-    model = numpyro.handlers.block(problem.model, hide=["x"])  # no method stores trajectories
     options = {"chains": CHAINS, "draws": draws // 2 if arguments.quick else draws, "progress": False}
+    model, options["omit"] = problem.model, "x"  # no method stores trajectories
 
     runs, costs = {}, {}
     if "delayed" in arguments.methods:

@@ -12,7 +12,6 @@ import numpy as np
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess, worst_r_hat
 from ppl_rom.infer.auto import Sampler
-from ppl_rom.infer.data import Record
 from ppl_rom.infer.experiments import Experiment, zero_density_error
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.modes import find_modes, find_starts
@@ -25,7 +24,7 @@ from ppl_rom.threads import thread_map
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.target import Target
 from ppl_rom.workflows.first_stage import Stage, from_program, from_rom
-from ppl_rom.workflows.subchains import ErrorModel, Moves, Subchain
+from ppl_rom.workflows.subchains import ErrorModel, Moves, Subchain, compiled_walk
 
 _DIRECT_SHARES = (0.05, 0.5)  # of moves that skip the first stage, and so reach what it rules out
 _MARGIN = 3  # on a subchain's length, since tails are slower than the bulk that it is tuned on
@@ -37,12 +36,13 @@ _LEAST_ESS_SHARE = 0.05
 
 def delayed_acceptance(
     model: Callable[..., Any],
-    data: Record | Sequence[Record] | None = None,
+    data: Any = None,
     *,
     rom: ROM | None = None,
     surrogate: Callable[..., Any] | None = None,
     subchain: int | None = None,
     warmup: int = 100,
+    omit: str | Sequence[str] = (),
     **options: Any,
 ) -> Any:
     """Draw from the full program's posterior, with about one run of its simulator for each draw.
@@ -58,6 +58,7 @@ def delayed_acceptance(
         surrogate: instead of `rom`, a cheap program with the same arguments and latent sites.
         subchain: first-stage steps for each proposal. By default, enough to forget their start.
         warmup: the most full runs per chain for fitting the first stage's error, and for burn-in.
+        omit: deterministic sites to leave out of the results.
         options: passed on to `sample`, such as ``draws=``, ``chains=``, ``seed=`` or ``dims=``.
 
     Returns:
@@ -75,16 +76,20 @@ def delayed_acceptance(
     if refused := [name for name in ("method", "shared") if options.get(name)]:
         raise ValueError(f"delayed_acceptance can't take {refused[0]}=, which belongs to sample.")
     stage = partial(from_program, surrogate) if rom is None else partial(from_rom, rom)  # type: ignore[arg-type]
-    return sample(model, data, method=partial(_choose, stage, subchain), warmup=warmup, **options)
+    choose = partial(_choose, stage, subchain, [omit] if isinstance(omit, str) else list(omit))
+    return sample(model, data, method=choose, warmup=warmup, omit=omit, **options)
 
 
 def _choose(
-    make_stage: Callable[[Experiment], Stage], length: int | None, experiments: list[Experiment]
+    make_stage: Callable[[Experiment], Stage],
+    length: int | None,
+    omit: list[str],
+    experiments: list[Experiment],
 ) -> tuple[str, list[Sampler]]:
     refuse_discrete(experiments[0].program.latents)
     examples = {id(experiment.program): experiment for experiment in experiments}
     stages = {key: make_stage(experiment) for key, experiment in examples.items()}
-    samplers: list[Sampler] = [partial(_sample, stages[id(own.program)], length) for own in experiments]
+    samplers: list[Sampler] = [partial(_sample, stages[id(own.program)], length, omit) for own in experiments]
     return "delayed acceptance", samplers
 
 
@@ -94,19 +99,21 @@ class _Point(NamedTuple):
     sites: dict[str, Any]  # kept, so that recording a draw needs no second run
 
 
-def _solve(experiment: Experiment, args: Any, z: np.ndarray) -> _Point:
-    outputs = jax.device_get(experiment.program.compiled.inspect(z, args))
-    total = outputs["terms"].sum(dtype=np.float64)
-    return _Point(z, total if np.isfinite(total) else -np.inf, _kept(outputs))
+def _solve(experiment: Experiment, args: Any, omit: Sequence[str], z: np.ndarray) -> _Point:
+    outputs = experiment.program.compiled.inspect(z.astype(experiment.program.dtype), args)
+    total = np.asarray(outputs["terms"]).sum(dtype=np.float64)
+    return _Point(z, total if np.isfinite(total) else -np.inf, jax.device_get(_kept(outputs, omit)))
 
 
-def _kept(outputs: dict[str, Any]) -> dict[str, Any]:
-    return {part: outputs[part] for part in ("values", "log_likelihood")}
+def _kept(outputs: dict[str, Any], omit: Sequence[str]) -> dict[str, Any]:
+    values = {name: value for name, value in outputs["values"].items() if name not in omit}
+    return {"values": values, "log_likelihood": outputs["log_likelihood"]}
 
 
-def _sample(stage: Stage, length: int | None, job: Job) -> Draws:
+def _sample(stage: Stage, length: int | None, omit: list[str], job: Job) -> Draws:
     experiment, settings = job.experiment, job.settings
-    solve = partial(_solve, experiment, jax.device_put((experiment.data, experiment.program.constants)))
+    args = jax.device_put((experiment.data, experiment.program.constants))
+    solve = partial(_solve, experiment, args, omit)
     window = settings.warmup // (_WINDOWS + 1)
     subchain, starts = _tune(job, stage(experiment.data))
     job.advance(0.1)
@@ -119,7 +126,7 @@ def _sample(stage: Stage, length: int | None, job: Job) -> Draws:
 
     count, shapes = settings.chains * settings.draws, experiment.program.graph.shapes
     z, log_densities = np.empty((count, experiment.program.dim)), np.empty(count)
-    sites = jax.tree.map(lambda like: np.empty((count, *like.shape), like.dtype), _kept(shapes))
+    sites = jax.tree.map(lambda like: np.empty((count, *like.shape), like.dtype), _kept(shapes, omit))
     columns, generators = jax.tree.leaves((z, log_densities, sites)), job.rng.spawn(settings.chains)
 
     def run(chain: int) -> int:
@@ -142,7 +149,15 @@ def _sample(stage: Stage, length: int | None, job: Job) -> Draws:
         "subchain": subchain.length,
         "first_stage_error": error if window else np.nan,
     }
-    return Draws(z, stats, doubts=_doubts(z, stats, settings.chains), sites=lambda _: sites)
+    rows = {row.tobytes(): number for number, row in enumerate(z)}
+
+    def recall(points: np.ndarray) -> dict[str, Any]:
+        if len(points) == 1:  # an example, which has the omitted sites too
+            return jax.tree.map(lambda value: value[None], _solve(experiment, args, (), points[0]).sites)
+        numbers = [rows[point.tobytes()] for point in points]
+        return jax.tree.map(lambda column: column[numbers], sites)
+
+    return Draws(z, stats, doubts=_doubts(z, stats, settings.chains), sites=recall)
 
 
 def _transition(
@@ -168,8 +183,8 @@ def _tune(job: Job, target: Target) -> tuple[Subchain, np.ndarray]:
     heights = target.log_density(job.rng.standard_normal((256, target.dim)))
     if not (job.settings.init or np.isfinite(heights).any()):
         raise ValueError(
-            f"The first stage is zero or NaN at 256 draws from the prior{job.experiment.where}. Check that the "
-            "ROM stays finite over the record's length, and that the data lies in its distribution's support."
+            f"The first stage is zero or NaN at 256 draws from the prior{job.experiment.where}. Check that "
+            "the ROM stays finite over the record, and that the data lies in its distribution's support."
         )
     if fits := find_modes(job, target).fits:
         mixture = Proposal.mix(fits, Prior(job.experiment.program.normal_coordinates))
@@ -180,7 +195,8 @@ def _tune(job: Job, target: Target) -> tuple[Subchain, np.ndarray]:
         gaussians, shares = [Gaussian.standard(np.zeros(target.dim))], np.ones(1)
     moves = Moves(gaussians, np.log(shares), np.float64(1))
     errors = ErrorModel(starts[0], job.experiment.program.uniform_coordinates, np.zeros(target.dim))
-    subchain = Subchain(target, jax.device_put(target.args), moves, errors)
+    walk = compiled_walk(target, job.experiment.program.compiled.kernels)
+    subchain = Subchain(walk, jax.device_put(target.args), moves, errors)
     for pilot in range(_PILOTS):
         subchain, points, _ = subchain.explore(job.rng, starts.astype(dtype), _pilot_walks(job))
         before, starts = subchain.length, points[-1]
@@ -201,7 +217,7 @@ def _correct(
     for _ in range(_WINDOWS):
         subchain, points, cheap = subchain.explore(job.rng, starts.astype(dtype), count)
         z, starts = points.reshape(-1, points.shape[-1]), points[-1]
-        errors = thread_map(lambda point: solve(point).log_density, z.astype(dtype)) - cheap.ravel()
+        errors = thread_map(lambda point: solve(point).log_density, z) - cheap.ravel()
         job.advance(0)
         if (finite := np.isfinite(errors)).sum() < 4:
             continue

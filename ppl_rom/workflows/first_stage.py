@@ -54,7 +54,7 @@ def from_rom(rom: ROM, experiment: Experiment) -> Stage:
     if key not in program.compiled.kernels:
         readings = [prod(site.shape[site.in_scan :]) for site in program.sites_of("observed")]
         parts = [Folded(graph, max(program.dim, rom.rank, *readings)) for graph in graphs]
-        density = Density(partial(_log_terms, *parts, swap.reverse), program.dim, _BLOCK)
+        density = Density(partial(_log_terms, parts[0], parts[1], swap.reverse), program.dim, _BLOCK)
         program.compiled.kernels[key] = density, jax.jit(partial(_fold, parts))
     density, fold = program.compiled.kernels[key]
     constants = jax.device_put([graph.constants for graph in graphs])

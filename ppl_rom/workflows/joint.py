@@ -114,7 +114,7 @@ class LogJoint:
         """Of the sum of ℓ(u) times `weights` (experiment, draw)."""
         u, weights = u.astype(self._dtype), weights.astype(self._dtype)
         parts = zip(self._groups, prepared, self._rows, strict=True)
-        return np.sum([group.gradient(u, own, weights[rows]) for group, own, rows in parts], 0, np.float64)
+        return np.array([group.gradient(u, own, weights[rows]) for group, own, rows in parts], float).sum(0)
 
 
 class _Group:
@@ -131,9 +131,11 @@ class _Group:
             site.key: jax.ShapeDtypeStruct(first.shapes[site.name], site.dtype)
             for site in first.program.latents
         }
+        self.trees: dict[str, Any] = {}  # how each site's arrays make up its distribution and value
         self.graph = Graph.trace(self._read_sites, params.values(params.start), self.specs, _own_data(first))
         self.sites = self._sites_with_params()
-        self.kept, self.moving = [], []
+        self.kept: list[tuple[str, int]] = []
+        self.moving: list[tuple[str, int]] = []
         for name in self.sites:
             for index in range(len(self.graph.shapes["arrays"][name])):
                 on_params, on_draw, _ = self._needs("arrays", name, index)
@@ -148,7 +150,7 @@ class _Group:
         for site in self.experiments[0].program.latents:
             spec = self.specs[site.key]
             values = posterior[variable_name(site.name)].transpose(EXPERIMENT, CHAIN, DRAW, ...).values
-            values = values[(..., *map(slice, spec.shape))].astype(spec.dtype)
+            values = values[tuple(map(slice, values.shape[:3] + spec.shape))].astype(spec.dtype)
             latents[site.key] = values.reshape(len(values), -1, *spec.shape)
         data = jax.tree.map(lambda *each: np.stack(each), *map(_own_data, self.experiments))
         start = self.params.start.astype(self.params.dtype)
@@ -161,7 +163,7 @@ class _Group:
         setter = coordinates.set_latents(lambda key, site, block: block, latents)
         with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
             with_params(program.model, values)(**program.fixed, **data)
-        arrays, supports, self.trees = {}, {}, {}
+        arrays, supports = {}, {}
         for name, site in trace.items():
             if site["type"] == "sample":
                 arrays[name], self.trees[name] = jax.tree.flatten(

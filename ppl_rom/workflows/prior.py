@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,13 +11,12 @@ import pandas as pd
 import xarray as xr
 from tqdm.auto import tqdm
 
-from ppl_rom.infer.data import Data, Dims, Record, read_data
+from ppl_rom import times
+from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.experiments import read_experiments
 from ppl_rom.infer.sampling import sample, sample_prior
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, TIME
-from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.folds import FOLDS
-from ppl_rom.rom.states import Batch
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.workflows.joint import LogJoint, Params, with_params
 from ppl_rom.workflows.reweighting import Ascent, Pool, typical_ess
@@ -56,49 +55,48 @@ class LearntPrior:
         for name, value in {"count": count, "steps": 1 if steps is None else steps}.items():
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name}= must be a positive whole number; got {value!r}.")
-        records = _as_dataset(self._data)
-        if steps is not None:
-            records = self._with_length(records, steps)
-        lengths = self._data.lengths if steps is None else None
-        each = -(-count // records.sizes[EXPERIMENT])
-        dims = {name: value for name, value in self._dims.items() if name not in self._data.arrays}
-        return sample_prior(self.model, records, draws=each, seed=seed, dims=dims, lengths=lengths)  # type: ignore[arg-type]
+        data = self._data if steps is None else self._with_length(steps)
+        each = -(-count // (data.size(EXPERIMENT) or 1))
+        return sample_prior(self.model, data, draws=each, seed=seed, dims=self._dims)
 
-    def _with_length(self, records: xr.Dataset, steps: int) -> xr.Dataset:
-        timed = {name for name, array in self._data.arrays.items() if TIME in array.dims}
+    def _with_length(self, steps: int) -> Data:
+        """The data cut short, or continued with missing readings."""
+        data = self._data
+        timed = {name for name, array in data.arrays.items() if TIME in array.dims}
         if not timed:
             raise ValueError(f"steps= needs data with a dimension named {TIME!r}; name it with dims=.")
-        shortest = records.sizes[TIME] if self._data.lengths is None else self._data.lengths.min()
+        shortest = data.arrays[min(timed)].sizes[TIME] if data.lengths is None else data.lengths.min()
         if steps > shortest and (inputs := sorted(timed - self._observed)):
             raise ValueError(
                 f"{inputs} are known for only {shortest} steps. Extend them, with NaN for the observations, "
                 "and call ppl_rom.sample(learnt.model, longer, prior_draws=...)."
             )
-        start = Batch((), (), {TIME: records[TIME][0]})
-        later = Clock.of(records[TIME]).ahead(start, steps).coords.get(TIME)
-        positions = np.minimum(np.arange(steps), shortest - 1)
-        resized = records.isel({TIME: positions}).drop_vars(TIME, errors="ignore")
+        known = np.arange(steps) < shortest
+        positions = {TIME: np.minimum(np.arange(steps), shortest - 1)}
+        arrays, templates = (
+            {name: array.isel(positions, missing_dims="ignore") for name, array in part.items()}
+            for part in (data.arrays, data.templates)
+        )
         for name in timed & self._observed:
-            if resized[name].dtype.kind == "f":
-                resized[name] = resized[name].where(xr.DataArray(np.arange(steps) < shortest, dims=TIME))
-        if later is None:
-            return resized
-        labels = np.concatenate([records[TIME].values[:1], later.values[:-1]])
-        return resized.assign_coords({TIME: (TIME, labels, records[TIME].attrs)})
+            if arrays[name].dtype.kind == "f":
+                arrays[name] = arrays[name].where(xr.Variable(TIME, known))
+        coords = data.coords.to_dataset().drop_dims(TIME, errors="ignore")
+        if TIME in data.coords and (labels := _continued(data.coords[TIME], steps)) is not None:
+            coords[TIME] = xr.Variable(TIME, labels, data.coords[TIME].attrs)
+        return replace(data, arrays=arrays, templates=templates, coords=coords.coords, lengths=None)
 
 
-def _as_dataset(data: Data) -> xr.Dataset:
-    records = xr.Dataset(data.templates | data.arrays, data.coords)
-    for name, value in data.others.items():
-        boxed = np.empty((), object)
-        boxed[()] = value
-        records[name] = ((), boxed)
-    return records
+def _continued(labels: xr.DataArray, steps: int) -> np.ndarray | None:
+    """The first `steps` time labels, going on at their own pace. None if they have none."""
+    if steps <= len(labels):
+        return labels.values[:steps]
+    later = times.following(labels.values, labels.attrs, labels.values[-1], steps - len(labels))
+    return None if later is None else np.concatenate([labels.values, later])
 
 
 def learn_prior(
     model: Callable[..., Any],
-    data: Record | Sequence[Record],
+    data: Any,
     *,
     params: str | Sequence[str] | None = None,
     rounds: int = 20,
@@ -107,19 +105,18 @@ def learn_prior(
     seed: int = 0,
     dims: Dims | None = None,
     coords: Mapping[str, Any] | None = None,
-    lengths: Sequence[int] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> LearntPrior:
     """Fit a program's `numpyro.param` sites to all experiments, by maximising their evidence.
 
     A round moves the parameters as far as the draws at hand can vouch for, and samples again if reweighting
-    leaves too few. Each of five folds of experiments is scored by a fit that takes the same rounds without it.
+    leaves too few. Five folds of experiments are each scored by a fit that takes its rounds without them.
 
     Args:
         model: the program for one experiment. Params work best as arguments of distributions, as in
             ``Normal(0, scales)``; in ``scales * noise`` they move slowly.
-        data: two or more experiments, in any form that `sample` takes; so are `dims`, `coords` and `lengths`.
+        data: two or more experiments, in any form that `sample` takes; so are `dims` and `coords`.
         params: the sites to learn. By default, all.
         rounds: the most rounds to take.
         anchor: the strength of a heavy-tailed pull to the initial values. It holds the directions that the
@@ -127,19 +124,20 @@ def learn_prior(
         draws: per chain and experiment, in each run of `sample`.
         seed: a whole number.
         progress: whether to show a progress bar.
-        options: passed on to `sample`, such as ``method=`` or ``chains=``.
+        options: passed on to `sample`, such as ``method=``, ``lengths=``, ``omit=`` or ``client=``.
     """
     _check_settings(rounds, anchor, seed, options)
-    given = read_data(model, data, dims or {}, coords or {}, lengths)
+    reading = {name: options.get(name) for name in ("lengths", "experiment_dim", "time_dim", "time_step")}
+    given = read_data(model, data, dims or {}, coords or {}, **reading)
     if (count := given.size(EXPERIMENT) or 1) < 2:
         raise ValueError(
-            "learn_prior needs two or more experiments, to hold some out. With one, make the unknowns sampled "
-            "sites of the program."
+            "learn_prior needs two or more experiments, to hold some out. With one, make the unknowns "
+            "sampled sites of the program."
         )
     experiments = read_experiments(model, given)
     free = Params(experiments[0], [params] if isinstance(params, str) else params)
     pool, rng = Pool(LogJoint(experiments, free)), np.random.default_rng(seed)
-    options |= {"draws": draws, "dims": dims, "coords": coords, "lengths": lengths, "progress": False}
+    options |= {"draws": draws, "dims": dims, "coords": coords, "progress": False}
 
     def sample_at(u: np.ndarray) -> None:
         idata = sample(with_params(model, free.values(u)), data, seed=int(rng.integers(2**31)), **options)

@@ -81,7 +81,7 @@ def typical_ess(log_weights: np.ndarray) -> float:
 
 @dataclass
 class Ascent:
-    """Climbs the evidence of some experiments, less the penalty anchor Σ log(1 + v²), v = (u - start) / widths.
+    """Climbs some experiments' log evidence, less anchor Σ log(1 + v²), v = (u - start) / widths.
 
     From u₀, with normalised weights W there, a step maximises Σₑ log(Σᵢ Wᵢ exp t(ℓᵢ(u) - ℓᵢ(u₀))) / t. As
     t → 0 this is EM's bound, and t = 1 is the evidence itself, where endless EM steps on reweighted draws

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -87,8 +87,8 @@ class Walk(NamedTuple):
 class Subchain:
     """`length` Metropolis steps on π̃, corrected by `errors`."""
 
-    target: Target
-    args: Any  # the target's, on the device
+    compiled: Callable[..., Any]  # from `compiled_walk`
+    args: Any  # its target's, on the device
     moves: Moves
     errors: ErrorModel
     length: int = 8
@@ -96,9 +96,8 @@ class Subchain:
     def walk(self, rng: np.random.Generator, z: np.ndarray, direct: bool = False) -> Walk:
         """With `direct`, one move that ignores π̃, and so is reversible for q."""
         seed, length = rng.integers(2**32, dtype=np.uint32), 1 if direct else self.length
-        walk = _compiled(self.target.density.log_terms)
         z, log_densities, accepted = jax.device_get(
-            walk(self.args, self.moves, self.errors, seed, z, length, direct)
+            self.compiled(self.args, self.moves, self.errors, seed, z, length, direct)
         )
         return Walk(z, log_densities.sum(axis=-1, dtype=np.float64), accepted)
 
@@ -145,9 +144,9 @@ class Subchain:
         return replace(self, errors=errors, moves=self.moves._replace(gaussians=moved))
 
 
-@lru_cache(maxsize=8)
-def _compiled(log_terms: Callable[..., jax.Array]) -> Callable[..., Any]:
-    return jit(partial(_walk, log_terms))
+def compiled_walk(target: Target, kernels: dict[Any, Any]) -> Callable[..., Any]:
+    """What `Subchain` runs, kept among a program's `kernels` for other data."""
+    return kernels.setdefault(("walk", target.density), jit(partial(_walk, target.density.log_terms)))
 
 
 def _walk(

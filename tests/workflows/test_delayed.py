@@ -83,7 +83,7 @@ def test_a_wrong_rom_gives_the_full_models_posterior(x64, monkeypatch):
     )
     assert az.summary(idata, var_names="a").shape[0] == 2
 
-    corrected = run(wrong)
+    corrected = run(wrong, omit="x")
     assert worst_z_score(corrected.posterior.a, *exact_posterior(Y)) < 3.5
     assert corrected.sample_stats.acceptance_rate > idata.sample_stats.acceptance_rate + 0.1
 
@@ -184,7 +184,7 @@ def test_chains_that_have_not_mixed_are_reported():
     z = np.random.default_rng(0).standard_normal((2, 200, 1))
     figures = {"ess": 400, "acceptance_rate": 0.5}
     assert not delayed._doubts(z.reshape(-1, 1), figures, 2)
-    assert "R-hat" in delayed._doubts((z + [[[0]], [[3]]]).reshape(-1, 1), figures, 2)[0]
+    assert "R-hat" in delayed._doubts((z + np.array([[[0]], [[3]]])).reshape(-1, 1), figures, 2)[0]
 
 
 def noisy(y):
