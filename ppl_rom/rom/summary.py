@@ -24,6 +24,7 @@ _MEANINGS = {
     "continuous": "1: a rate, stepped by Runge-Kutta; 0: a map",
     "energy_preserving": "1: the quadratic term conserves energy",
     "bounded": "1: long roll-outs stayed near the draws",
+    "long_run_mismatch": "of their means and spreads, over the draws' spread",
     "input_lead": "1: an input drives the step to its time; 0: from it",
     "refined": "1: refinement was kept",
     "refinement_gain": "held-out error after it, over that before",
