@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from ppl_rom.device import jit
 from ppl_rom.program.dynamics import Input, Spec, Transition, advance, first_slots
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.scan import is_latent
@@ -155,7 +156,7 @@ class _Program:
 
         A leaf whose start needs an absent site is seeded with a variable's first snapshot, each way in turn.
         """
-        series, run = self.example.series, jax.jit(self._rerun)
+        series, run = self.example.series, jit(self._rerun)
         unknown = [
             slot
             for slot in range(self.n_leaves)
@@ -248,7 +249,7 @@ class _Program:
         if not shocks:
             return set(), set()
         mean = _at_mean(self.base, shocks)
-        xs = jax.jit(lambda values: jax.tree.leaves(mean.reach_scan(values)[0].xs))(self.values)
+        xs = jit(lambda values: jax.tree.leaves(mean.reach_scan(values)[0].xs))(self.values)
         steady = [(leaf == leaf[0]).all() for leaf in jax.device_get(xs)]
         return shocks, {slot for slot in reached if reached[slot] and steady[slot - self.n_leaves]}
 
@@ -258,7 +259,7 @@ class _Program:
             return []
         noise = {name: value[0] for name, value in self.noise.items()}
 
-        @jax.jit
+        @jit
         def steps(values: dict) -> list:
             results = []
             for transition, latents in ((mean, {}), (self.base, noise)):
@@ -287,7 +288,7 @@ class _Program:
                 inputs = {name: slots[each.slot] for name, each in candidate.inputs.items()}
                 return ravel_pytree(candidate.step(state, values, inputs))[0]
 
-            return jax.jit(step)(self.values)
+            return jit(step)(self.values)
 
         if not transition.concrete:
             return transition

@@ -4,11 +4,11 @@ Any value that isn't a polynomial in its arguments becomes a *factor* of its own
 parameter are. So r u / (1 + u) + ν Δu has the monomials (q,) and (u, ν), where q is the quotient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
-from ppl_rom.program.unrolled import Level, Node, ancestors
+from ppl_rom.program.unrolled import Level, Loop, Node, ancestors
 
 Monomial = tuple[Node, ...]  # its factors, with repeats
 Monomials = frozenset[Monomial]
@@ -39,19 +39,24 @@ _LINEAR = {
 _BILINEAR = ("mul", "dot_general", "conv_general_dilated")
 
 
-def expand(targets: Sequence[Node], state: Node, degree: int) -> dict[Node, Monomials]:
+def expand(
+    targets: Sequence[Node], state: Node, degree: int, given: Mapping[Node, Monomials] | None = None
+) -> dict[Node, Monomials]:
     """The monomials that the targets and their ancestors may hold, of at most `degree` in the state.
 
-    Every leaf that depends on the state counts as `state`.
+    Every leaf that depends on the state counts as `state`, unless its monomials are `given`.
     """
-    found: dict[Node, Monomials] = {}
+    found = dict(given or {})
     for node in ancestors(targets):
+        if node in found:
+            continue
         if node.level == Level.CONSTANT:
             found[node] = _CONSTANT
         elif node.primitive is None:
             found[node] = frozenset([(state if node.level == Level.STATE else node,)])
         else:
-            monomials = _combine(node, [found[arg] for arg in node.args])
+            args = [found[arg] for arg in node.args]
+            monomials = _repeat(node, node.loop, args, state, degree) if node.loop else _combine(node, args)
             fits = 0 < len(monomials) <= _MOST_MONOMIALS and all(_fits(m, state, degree) for m in monomials)
             found[node] = monomials if fits else frozenset([(node,)])
     return found
@@ -84,6 +89,22 @@ def _combine(node: Node, args: list[Monomials]) -> Monomials:
             result = _multiply(result, args[0]) if len(result) <= _MOST_MONOMIALS else result
         return result
     return frozenset().union(*(args[at] for at in moved_arguments(node, _LINEAR)))
+
+
+def _repeat(node: Node, loop: Loop, args: list[Monomials], state: Node, degree: int) -> Monomials:
+    """Of a scan, by going round until nothing is added. Empty if its body makes factors of its own."""
+    factors = {factor for monomials in args for each in monomials for factor in each}
+    given, result = dict(zip(loop.inputs, args, strict=True)), frozenset[Monomial]()
+    for _ in range(node.params["length"]):
+        found, before = expand(loop.outputs, state, degree, given), dict(given)
+        if any(factor not in factors for output in loop.outputs for each in found[output] for factor in each):
+            return frozenset()
+        result |= found[loop.outputs[node.result]]
+        for at, output in zip(loop.carry, loop.outputs, strict=False):
+            given[loop.inputs[at]] |= found[output]
+        if given == before:
+            break
+    return result
 
 
 def _multiply(left: Monomials, right: Monomials) -> Monomials:

@@ -6,6 +6,7 @@ its scan again: values where the step needs them, and only shapes for the rest, 
 
 import json
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -69,7 +70,8 @@ class Transition:
         known = {}
         for name, spec in self.specs.items():
             library = np if name in self.concrete else jnp
-            value = values.get(name, self.stored.get(name))
+            # A copy, since JAX remembers the precision at which it last traced a NumPy array.
+            value = values[name] if name in values else copy(self.stored.get(name))
             known[name] = library.zeros(spec.shape, spec.dtype) if value is None else library.asarray(value)
         arguments = {name: known.pop(name) for name in (*self.concrete, *self.traced)}
         call, trace = run_to_scan(self.model, {**self.static, **arguments}, known)

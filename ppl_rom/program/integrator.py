@@ -36,6 +36,25 @@ class RungeKutta:
             state = self._sub_step(rate, state)
         return state
 
+    @property
+    def duration(self) -> float:
+        return self.repeats * sum(self.rows[-1])
+
+    def merged(self, repeats: int) -> "RungeKutta":
+        """`repeats` 3-stage steps that agree with this method up to third order, its own error included."""
+        a = np.array([(*row, *[0] * (len(self.rows) - len(row))) for row in ((), *self.rows)])
+        b, c, n = a[-1], a[:-1].sum(axis=1), self.repeats / repeats
+        h, pairs = b.sum(), n * (n - 1) / 2
+        # Σ b c, Σ b c² and Σ b A c of n steps in a row
+        second = n * b @ c + pairs * h**2
+        bushy = n * b @ c**2 + pairs * (2 * h * b @ c + (2 * n - 1) * h**3 / 3)
+        tall = n * b @ a[:-1] @ c + pairs * (2 * h * b @ c + (n - 2) * h**3 / 3)
+        third = n * h / 3  # the stages are at 0, 1/3 and 2/3 of the step
+        b3 = (bushy - third * second) / (2 * third**2)
+        b2, a32 = second / third - 2 * b3, tall / (b3 * third)
+        rows = (third,), (2 * third - a32, a32), (3 * third - b2 - b3, b2, b3)
+        return RungeKutta(tuple(tuple(map(float, row)) for row in rows), repeats)
+
     def _sub_step(self, rate: Callable[[Any], Any], state: Any) -> Any:
         slopes, stage = [], state
         for row in self.rows:
@@ -45,8 +64,10 @@ class RungeKutta:
         return stage
 
     def __str__(self) -> str:
-        method = "Euler" if len(self.rows) == 1 else f"{len(self.rows)}-stage Runge-Kutta"
-        return f"{self.repeats} {method} step{'s' * (self.repeats > 1)}"
+        steps = f"step{'s' * (self.repeats > 1)}"
+        if len(self.rows) == 1:
+            return f"{self.repeats} Euler {steps}"
+        return f"{self.repeats} Runge-Kutta {steps} of {len(self.rows)} stages"
 
 
 class Embedding(NamedTuple):
@@ -68,6 +89,8 @@ def recover_integrator(step: Unrolled) -> tuple[RungeKutta, Embedding]:
     The operations prove that each stage is linear in the state and the slopes. Unit slopes then give the
     tableau, and random ones test it at every cell of every stage.
     """
+    if not step.rates:
+        raise Unsupported("it is called inside a while loop or a branch")
     rate, outer = step.rates[0], [*step.stages, step.output]
     if len(step.stages) != len(step.rates) or any(other is not rate for other in step.rates):
         raise Unsupported("the marked function differs from call to call, as it does if it takes the time")

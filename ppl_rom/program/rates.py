@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import jaxprs_in_params
 from jax.flatten_util import ravel_pytree
 
 STATE, RATE = "ppl_rom_state", "ppl_rom_rate"  # the names that the marks have in a jaxpr
@@ -42,6 +43,14 @@ def right_hand_side(f: Function) -> Function:
         return _named(f(state, *args[1:], **kwargs), RATE)
 
     return cast(Function, marked)
+
+
+def has_marks(jaxpr: Any) -> bool:
+    """Of a jaxpr that was traced under ``marking(True)``."""
+    return any(
+        eqn.params.get("name") == RATE or any(map(has_marks, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _named(tree: Any, name: str) -> Any:

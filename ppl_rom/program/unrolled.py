@@ -1,11 +1,11 @@
-"""A traced step as one flat graph: calls inlined, loops unrolled, and equal computations merged."""
+"""A traced step as one flat graph: calls inlined, loops around marks unrolled, and equal values merged."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.rates import RATE, STATE
+from ppl_rom.program.rates import RATE, STATE, has_marks
 
 MOST_OPERATIONS = 300_000  # met while unrolling, which takes a few seconds
 
@@ -41,6 +41,14 @@ class Level(IntEnum):
     STATE = 2
 
 
+class Loop(NamedTuple):
+    """The body of a scan that stays whole. `inputs` stand for its arguments, some of which are the carry."""
+
+    inputs: list["Node"]
+    outputs: list["Node"]  # the carry first
+    carry: range
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """An array. Its `number` is higher than its arguments'. A leaf has no `primitive`."""
@@ -53,6 +61,7 @@ class Node:
     params: dict[str, Any] = field(default_factory=dict)
     result: int = 0  # which of the primitive's results this is
     value: Any = None  # of a constant leaf
+    loop: Loop | None = None
 
     @property
     def name(self) -> str:
@@ -126,7 +135,8 @@ class Unrolled:
         if name in _CALLS:
             return self._call(eqn.params[_CALLS[name]], args)
         if name == "scan" and any(arg.level for arg in args):
-            return self._scan(eqn.params, args, avals)
+            marked = self._cut and has_marks(eqn.params["jaxpr"])
+            return self._unroll(eqn, args) if marked else self._keep_whole(eqn, args, avals)
         if name == "name" and self._cut and eqn.params["name"] in (STATE, RATE):
             return [self._mark(eqn.params["name"], args[0])]
         if name in _IDENTITIES:
@@ -157,13 +167,28 @@ class Unrolled:
         shapes = [jax.ShapeDtypeStruct(arg.aval.shape, arg.aval.dtype) for arg in args]
         return self._call(jax.make_jaxpr(fn)(*shapes), args)
 
-    def _scan(self, params: Mapping[str, Any], args: list[Node], avals: list[Any]) -> list[Node]:
-        body, length = params["jaxpr"], params["length"]
-        # A scanned array has one more axis outside the body than inside it.
-        n_xs = sum(arg.aval.ndim > inner.ndim for arg, inner in zip(args, body.in_avals, strict=True))
-        n_carry = sum(outer.ndim == inner.ndim for outer, inner in zip(avals, body.out_avals, strict=True))
-        end = len(args) - n_xs
-        fixed, carry, stacked = args[: end - n_carry], args[end - n_carry : end], []
+    def _keep_whole(self, eqn: Any, args: list[Node], avals: list[Any]) -> list[Node]:
+        """Unrolled, a long loop of stencils would take XLA for ever."""
+        body, carry = eqn.params["jaxpr"], _carry(eqn)
+        levels, before = [arg.level for arg in args], None
+        while levels != before:  # a carry that starts constant may not stay so
+            before = list(levels)
+            places = enumerate(zip(body.in_avals, levels, strict=True))
+            inputs = [self._known.setdefault(("input", at, *kind), self._node(*kind)) for at, kind in places]
+            outputs = self._call(body, inputs)
+            for at, output in zip(carry, outputs, strict=False):
+                levels[at] = max(levels[at], output.level)
+        # Bodies share their inputs, so that a loop that was traced twice is known by its outputs.
+        key = ("loop", *args, *outputs, carry, eqn.params["length"], eqn.params["reverse"])
+        results = self._known.setdefault(key, self._apply(eqn.primitive, args, eqn.params, avals))
+        for result in results:
+            result.loop = Loop(inputs, outputs, carry)
+        return results
+
+    def _unroll(self, eqn: Any, args: list[Node]) -> list[Node]:
+        params, carried = eqn.params, _carry(eqn)
+        body, length, n_carry, end = params["jaxpr"], params["length"], len(carried), carried.stop
+        fixed, carry, stacked = args[: carried.start], args[carried.start : end], []
         if not 0 < length <= MOST_OPERATIONS:
             raise Unsupported(f"it has a loop of {length:,} steps")
         rows = [self._rows(each) for each in args[end:]]
@@ -193,6 +218,14 @@ class Unrolled:
         self.rates.append(given)
         self.slopes.append(self._node(given.aval, Level.STATE))
         return self.slopes[-1]
+
+
+def _carry(scan: Any) -> range:
+    """The positions of the carry among the arguments. What is scanned has one more axis outside the body."""
+    body = scan.params["jaxpr"]
+    n_xs = sum(var.aval.ndim > inner.ndim for var, inner in zip(scan.invars, body.in_avals, strict=True))
+    size = sum(var.aval.ndim == inner.ndim for var, inner in zip(scan.outvars, body.out_avals, strict=True))
+    return range(len(scan.invars) - n_xs - size, len(scan.invars) - n_xs)
 
 
 def ancestors(targets: Iterable[Node], given: Iterable[Node] = ()) -> list[Node]:

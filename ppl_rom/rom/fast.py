@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from ppl_rom.device import namespace
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.integrator import RungeKutta
 from ppl_rom.program.pointwise import Steps, checked_steps, run_steps
@@ -54,7 +55,7 @@ class FastStep:
         return self.integrator.advance(lambda stage: self.evaluate(stage, known), reduced)
 
     def evaluate(self, reduced: Any, known: Any) -> Any:
-        xp, batch = np if isinstance(reduced, np.ndarray) else jnp, reduced.shape[1:]
+        xp, batch = namespace(reduced), reduced.shape[1:]
         variables = xp.concatenate([xp.ones((1, *batch)), reduced, known])
         if self.outputs:
             constants = self.constants.reshape(len(self.constants), *(1 for _ in batch))
@@ -70,6 +71,12 @@ class FastStep:
         table = np.where(self.table > rank, self.table - len(dropped), self.table)[:, kept]
         reads = np.delete(self.reads, dropped, axis=1)
         return replace(self, weights=self.weights[:rank, kept], table=table, reads=reads)
+
+    def on_device(self) -> "FastStep":
+        """With monomials of weight zero added, so that each row of weights fills whole vector registers."""
+        padding = (0, 0), (0, -self.table.shape[1] % 8)
+        padded = replace(self, weights=np.pad(self.weights, padding), table=np.pad(self.table, padding))
+        return jax.device_put(jax.tree.map(np.array, padded))  # copies: JAX remembers an array's precision
 
     def to_dataset(self) -> xr.Dataset:
         integrator = self.integrator and [self.integrator.rows, self.integrator.repeats]
@@ -152,8 +159,8 @@ class FastDynamics:
         return {}
 
     def _on_device(self) -> FastStep:
-        if (x64 := jax.config.jax_enable_x64) not in self._by_precision:
-            self._by_precision[x64] = jax.device_put(jax.tree.map(np.array, self._step))
+        if (x64 := jax.config.read("jax_enable_x64")) not in self._by_precision:
+            self._by_precision[x64] = self._step.on_device()
         return self._by_precision[x64]
 
     def _needs_program(self, params: Any) -> bool:

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.device import jit
 from ppl_rom.program.degrees import Monomials, expand, is_interpolated
+from ppl_rom.program.graph import Graph
 from ppl_rom.program.integrator import Embedding, RungeKutta, recover_integrator
 from ppl_rom.program.pointwise import Sampler
 from ppl_rom.program.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
@@ -29,7 +31,7 @@ from ppl_rom.rom.polynomial import (
 DEGREES = (4, 3, 2)  # tried in turn; higher powers of the state are interpolated
 CELLS_PER_MODE = (2, 4)  # of an interpolated term, tried in turn
 MOST_WEIGHTS = 2**22
-MOST_NODES = 3000  # in the function that is differentiated, which is compiled unrolled
+MOST_NODES = 3000  # in the function that is differentiated, which bounds the time to compile it
 _CHEAP_WEIGHTS = 2**16  # up to so many are kept even if the full model is quicker
 _MOST_WORK = 2**30  # monomials times cells, which bounds the time to build
 _MOST_SAMPLED = 2**28  # numbers in an interpolated term's samples
@@ -57,8 +59,9 @@ class Function:
     integrator: RungeKutta | None
 
     @classmethod
-    def of(cls, step: Unrolled) -> "Function":
-        if step.rates:
+    def of(cls, graph: Graph, marked: bool) -> "Function":
+        step = Unrolled(graph, cut=marked)
+        if marked:
             integrator, embedding = recover_integrator(step)
             return cls(step.rates[0], step.marked, step.forcing, embedding, integrator)
         size = step.state.aval.size
@@ -100,7 +103,7 @@ class Function:
         def values(node: Node, state: Any, known: Any) -> Any:
             return jnp.ravel(next(evaluate([node], self.leaves(state, known))))
 
-        return jax.jit(lambda node, *rows: jax.vmap(partial(values, node))(*rows), static_argnums=0)
+        return jit(lambda node, *rows: jax.vmap(partial(values, node))(*rows), static_argnums=0)
 
     def _on_rows(self, node: Node) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         def compute(states: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -138,7 +141,9 @@ def candidates(function: Function, basis: Basis, training: Callable[[int], Point
 
 def _affordable_form(function: Function, rank: int) -> "_Form":
     size = function.state.aval.size
-    full_cost = sum(node.aval.size for node in function.nodes if node.level == Level.STATE)
+    full_cost = sum(
+        node.aval.size * node.params.get("length", 1) for node in function.nodes if node.level == Level.STATE
+    )
     full_cost += 2 * size * rank // (function.integrator.calls if function.integrator else 1)
     # A product in a matrix multiplication costs a fraction of one in an array operation.
     most = min(max(_CHEAP_WEIGHTS, 4 * full_cost), MOST_WEIGHTS, rank * _MOST_WORK // size)

@@ -6,7 +6,7 @@ constant 1. A table (D, F) names D variables for each of F monomials, so a lower
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import combinations_with_replacement, product
 from math import comb, prod
 from operator import mul
@@ -15,6 +15,8 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from ppl_rom.device import jit
 
 Block = list[range]  # the monomials that take one variable from each range
 
@@ -76,10 +78,9 @@ def taylor_weights(fn: Callable[[Any, Any], Any], arrays: Any, table: np.ndarray
             nested = partial(along, nested, variable)
         return nested(jnp.asarray(origin))
 
-    count, compiled = table.shape[1], jax.jit(jax.vmap(derivative, (1, None), 1))
+    count, compiled = table.shape[1], jit(jax.vmap(derivative, (1, None), 1))
     size, arrays = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256))), jax.device_put(arrays)
-    with jax.default_matmul_precision("highest"):
-        parts = [np.asarray(compiled(table[:, rows], arrays)) for rows in padded_blocks(count, size)]
+    parts = [np.asarray(compiled(table[:, rows], arrays)) for rows in padded_blocks(count, size)]
     # The derivative along (i, i, j) is 2! 1! times its weight.
     repeats = [((table[: at + 1] == row) & (row > 0)).sum(axis=0).clip(1) for at, row in enumerate(table)]
     return np.hstack(parts, dtype=np.float64)[:, :count] / np.prod(repeats, axis=0)
@@ -105,11 +106,11 @@ def roll_out(
     count, rank = starts.shape
     compiled = steps * step.calls > _UNCOMPILED_CALLS[count > 1]
     if compiled and count == 1:
-        return np.array(_compiled(on_device(), starts[0], known[0], steps), np.float64)[None]
+        return np.array(_compiled()(on_device(), starts[0], known[0], steps), np.float64)[None]
     path, size = np.empty((count, steps, rank)), block_size(count, BLOCK_VALUES // step.width)
     for rows in padded_blocks(count, size):
         block = starts[rows].T, known[rows].transpose(1, 2, 0)
-        found = _compiled(on_device(), *block, steps) if compiled else _in_numpy(step, *block, steps)
+        found = _compiled()(on_device(), *block, steps) if compiled else _in_numpy(step, *block, steps)
         path[rows] = np.asarray(found).transpose(2, 0, 1)
     return path
 
@@ -119,10 +120,17 @@ def _in_numpy(step: ReducedStep, reduced: np.ndarray, known: np.ndarray, steps: 
         return np.array([reduced := step(reduced, known[at % len(known)]) for at in range(steps)])
 
 
-@partial(jax.jit, static_argnums=3)
-def _compiled(step: ReducedStep, start: jax.Array, known: jax.Array, steps: int) -> jax.Array:
+def _scanned(step: ReducedStep, start: jax.Array, known: jax.Array, steps: int) -> jax.Array:
     def advance(reduced: jax.Array, now: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         reduced = step(reduced, known[0] if now is None else now)
         return reduced, reduced
 
     return jax.lax.scan(advance, start.astype(float), known if len(known) > 1 else None, steps)[1]
+
+
+@cache
+def _compiled() -> Callable[..., jax.Array]:
+    # Wide vectors, where the CPU has them, make the step a tenth faster. XLA's options come and go.
+    known_to_work = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
+    options = {"xla_cpu_prefer_vector_width": 512} if known_to_work else None
+    return jax.jit(_scanned, static_argnums=3, compiler_options=options)

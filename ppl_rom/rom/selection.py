@@ -1,25 +1,29 @@
 """Choosing a Galerkin model's step: a fast one that passes every check, or else the exact projection."""
 
-from collections.abc import Iterator
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cached_property
+from math import ceil
 from typing import Any
 
 import jax
 import numpy as np
 
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.rates import marking
-from ppl_rom.program.unrolled import Unrolled, Unsupported
+from ppl_rom.program.rates import has_marks, marking
+from ppl_rom.program.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
-from ppl_rom.rom.fast import FastDynamics
+from ppl_rom.rom.dynamics import Dynamics
+from ppl_rom.rom.fast import FastDynamics, FastStep
 from ppl_rom.rom.forcing import Forcing, known_specs, known_values
-from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics
+from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
 from ppl_rom.rom.operators import Candidate, Function, Points, candidates
 
 MOST_ERROR = 1.2  # a fast model's roll-out error, over the exact projection's
 INTERPOLATION_ERROR = 0.02  # the most that is allowed on fresh points, relative
 _FRESH_POINTS = 16
 _JITTER = 0.1  # of each coordinate of a made-up point, relative
+_MARGIN = 2  # merged sub-steps must be stable at states and parameters that are so many times the draws'
+_STABLE_REACH = 1.5  # of |λ| dt. A 3-stage method is stable up to 1.73 in the left half plane.
 _NOTHING = Forcing({}, {})
 
 
@@ -32,36 +36,26 @@ class Selection:
 
     def choose(
         self, exact: GalerkinDynamics, assessment: Assessment, chosen: np.ndarray, forcing: Forcing
-    ) -> tuple[Any, str, str]:
+    ) -> tuple[Dynamics, str, str]:
         """The dynamics, their kind and a note. `forcing` goes with the trajectories that are `chosen`."""
         trial, reasons = _Trial(exact, assessment, chosen, forcing), []
-        try:
-            for marked in self._ways():
-                try:
+        for marked, what in ((True, "the right-hand side"), (False, "the step")):
+            try:
+                if not marked or has_marks(self._graph.jaxpr):
                     return trial.first_to_pass(self._function(marked))
-                except Unsupported as reason:
-                    whole = "the right-hand side" if marked else "the step"
-                    reasons.append(f"for {whole}, {reason}")
-        except Unsupported as reason:
-            reasons.append(f"for the step, {reason}")
+            except Unsupported as reason:
+                reasons.append(f"for {what}, {reason}")
+            except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+                # As when it indexes with a parameter, which is a float here. The exact step still runs.
+                reasons.append(f"for {what}, reading it raised {error!r:.200}")
         advice = " If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl_rom.right_hand_side."
         note = f"Each step calls the program. There is no fast form: {'; '.join(reasons)}."
         return exact, "exact", note + advice * (len(reasons) == 1)
 
-    def _ways(self) -> Iterator[bool]:
-        if self._cut.rates:
-            yield True
-        yield False
-
     def _function(self, marked: bool) -> Function:
         if marked not in self._functions:
-            uncut = bool(self._cut.rates) and not marked
-            self._functions[marked] = Function.of(Unrolled(self._graph, cut=False) if uncut else self._cut)
+            self._functions[marked] = Function.of(self._graph, marked)
         return self._functions[marked]
-
-    @cached_property
-    def _cut(self) -> Unrolled:
-        return Unrolled(self._graph, cut=True)
 
     @cached_property
     def _graph(self) -> Graph:
@@ -78,13 +72,8 @@ class Selection:
 
         shapes = [(self.full_step.layout.size,), *(spec.shape for _, _, spec in specs)]
         dtype = jax.dtypes.canonicalize_dtype(float)
-        try:
-            with marking(True):
-                graph = Graph.trace(step, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
-        except (TypeError, IndexError) as error:
-            if all(spec.kind in "fb" for part, _, spec in specs if part == 0):
-                raise
-            raise Unsupported("it counts or indexes with an integer parameter") from error
+        with marking(True):
+            graph = Graph.trace(step, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
         return graph.select(lambda state: state)  # without the observations
 
 
@@ -97,87 +86,120 @@ class _Trial:
         self.exact, self.basis, self.assessment = exact, exact.basis, assessment
         self.chosen, self.forcing = chosen, forcing
         self.rng = np.random.default_rng(0)
-        self._exact_error = cache(lambda: self._error(exact))
 
     def first_to_pass(self, function: Function) -> tuple[FastDynamics, str, str]:
         if not self.assessment.counted[self.chosen, 1:].any():
             raise Unsupported("the draws hold no step to check it on")
-        failure = ""
+        fresh, failure = self._made_up(_FRESH_POINTS), ""
         for candidate in candidates(function, self.basis, self._training):
-            fast = FastDynamics.of(candidate.step, self.exact)
-            failure = self._on_fresh_points(function, candidate) or self._on_roll_outs(
-                function, candidate, fast
-            )
-            if not failure:
-                return fast, "deim" if candidate.cells else "polynomial", _describe(candidate)
+            with np.errstate(all="ignore"):
+                failure = self._on_fresh_points(function, candidate, fresh)
+                if not failure and (function.integrator or candidate.cells):  # or it is the exact projection
+                    failure = self._on_roll_outs(function, candidate.step)
+                if not failure:
+                    step = self._with_fewer_stages(function, candidate.step, fresh)
+                    kind = "deim" if candidate.cells else "polynomial"
+                    return FastDynamics.of(step, self.exact), kind, _describe(candidate, step)
         raise Unsupported(failure)
 
-    def _draws(self, count: int) -> tuple[np.ndarray, Forcing]:
+    def _draws(self, count: int) -> Points:
         """Snapshots by their weights, each with the forcing of a step that it starts or ends."""
-        counted, weights = (
-            self.assessment.counted[self.chosen, 1:],
-            self.assessment.draws.weights[self.chosen],
-        )
+        assessment, chosen = self.assessment, self.chosen
         # A heavy draw is chosen once, and a light one stands for the many that weren't.
-        chances = (counted * np.maximum(weights, 1 / len(weights))[:, None]).ravel()
-        row, time = np.divmod(
-            self.rng.choice(counted.size, count, p=chances / chances.sum()), counted.shape[1]
-        )
-        reduced = self.assessment.reduced[self.chosen[row], time + self.rng.integers(2, size=count)]
+        weights = np.maximum(assessment.draws.weights[chosen], 1 / len(chosen))
+        chances = assessment.counted[chosen, 1:] * weights[:, None]
+        picks = self.rng.choice(chances.size, count, p=chances.ravel() / chances.sum())
+        row, time = np.divmod(picks, chances.shape[1])
         params = {name: values[row] for name, values in self.forcing.params.items()}
-        return reduced, Forcing(params, self.forcing.at_step((row, time)).inputs)
+        forcing = Forcing(params, self.forcing.at_step((row, time)).inputs)
+        known = known_values(self.exact.transition, forcing, _NOTHING, count, None, np)
+        return Points(assessment.reduced[chosen[row], time + self.rng.integers(2, size=count)], known)
 
-    def _made_up(self, count: int) -> tuple[np.ndarray, Forcing]:
+    def _made_up(self, count: int) -> Points:
         """Jostled points between two snapshots, with the forcing of a third."""
-        (one, _), (other, _), (_, forcing) = (self._draws(count) for _ in range(3))
+        (one, _), (other, _), (_, known) = (self._draws(count) for _ in range(3))
         between = one + self.rng.uniform(size=(count, 1)) * (other - one)
-        return between * (1 + _JITTER * self.rng.standard_normal(between.shape)), forcing
-
-    def _points(self, reduced: np.ndarray, forcing: Forcing) -> Points:
-        return Points(reduced, known_values(self.exact.transition, forcing, _NOTHING, len(reduced), None, np))
+        return Points(between * (1 + _JITTER * self.rng.standard_normal(between.shape)), known)
 
     def _training(self, count: int) -> Points:
-        halves = self._points(*self._draws(count // 2)), self._points(*self._made_up(count // 2))
-        return Points(*map(np.concatenate, zip(*halves, strict=True)))
+        return Points(
+            *map(np.concatenate, zip(self._draws(count // 2), self._made_up(count // 2), strict=True))
+        )
 
-    def _on_fresh_points(self, function: Function, candidate: Candidate) -> str:
-        """What fails, if anything, where no operator was fitted."""
-        reduced, forcing = self._made_up(_FRESH_POINTS)
-        known, states = self._points(reduced, forcing).known, self.basis.decode(reduced)
-        rounding = 3 * np.sqrt(function.rounding)
-        with np.errstate(all="ignore"):
-            values, found = function(states, known), candidate.step.evaluate(reduced.T, known.T).T
-            if function.integrator:
-                gap = _gap(found, values @ self.basis.encoder.T)
-            else:
-                gap = _gap(found, self.basis.encode(values), reduced if candidate.cells else 0)
-            if not gap <= max(rounding, INTERPOLATION_ERROR * bool(candidate.cells)):
-                return f"its reduced operators are off by {gap:.2g} on fresh points"
-            if function.integrator and len(function.embedding.background) > states.shape[1]:
-                stepped = function.integrator.advance(lambda stage: function(stage, known), states)
-                if not _gap(stepped, np.asarray(self.exact.full_step(states, forcing, _NOTHING))) <= rounding:
-                    return "its masked cells change between the integrator's stages"
-        return ""
-
-    def _on_roll_outs(self, function: Function, candidate: Candidate, fast: FastDynamics) -> str:
-        if not function.integrator and not candidate.cells:  # then it is the exact projection
+    def _on_fresh_points(self, function: Function, candidate: Candidate, fresh: Points) -> str:
+        """What fails, if anything: the step as it was read against the program, or the operators."""
+        (reduced, known), basis, integrator = fresh, self.basis, function.integrator
+        states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
+        values = function(states, known)
+        stepped = integrator.advance(lambda stage: function(stage, known), states) if integrator else values
+        actual = np.array(
+            [successor(self.exact.full_step, *each) for each in zip(states, known, strict=True)]
+        )
+        if not (
+            _gap(stepped, actual, states) <= rounding or _gap(stepped, actual) <= 100 * function.rounding
+        ):
+            return "what was read of it doesn't repeat the program's step on fresh points"
+        found = candidate.step.evaluate(reduced.T, known.T).T
+        if integrator:
+            gap = _gap(found, values @ basis.encoder.T)
+        else:
+            gap = _gap(found, basis.encode(values), reduced if candidate.cells else 0)
+        if gap <= max(rounding, INTERPOLATION_ERROR * bool(candidate.cells)):
             return ""
-        error = self._error(fast)
+        return f"its reduced operators are off by {gap:.2g} on fresh points"
+
+    def _on_roll_outs(self, function: Function, step: FastStep) -> str:
+        error = self._error(FastDynamics.of(step, self.exact))
         floor = 100 * max(function.rounding, self.assessment.subspace.snapshots.precision)
-        least = self._value(self.assessment.error("", self.assessment.missed.sum(axis=1)), "")
-        if error <= MOST_ERROR * least + floor or error <= MOST_ERROR * self._exact_error() + floor:
+        if error <= MOST_ERROR * self._least_error + floor or error <= MOST_ERROR * self._exact_error + floor:
             return ""
         return (
             f"its roll-out error, {error:.3g}, is over {MOST_ERROR} times the exact projection's, "
-            f"{self._exact_error():.3g}"
+            f"{self._exact_error:.3g}"
         )
 
-    def _error(self, dynamics: Any) -> float:
-        return self._value(self.assessment.rollout_figures(dynamics, lambda _: self.forcing), "rollout_error")
+    def _with_fewer_stages(self, function: Function, step: FastStep, fresh: Points) -> FastStep:
+        """A fine grid needs many sub-steps to stay stable. Its reduced model is less stiff, and may not."""
+        if step.integrator is None or step.calls < 6 or not step.integrator.duration:
+            return step
+        stiffness = _spectral_radius(step, Points(_MARGIN * fresh.reduced, _MARGIN * fresh.known))
+        repeats = max(stiffness * abs(step.integrator.duration) / _STABLE_REACH, 1)
+        allowed = min(0.05 * self._least_error, 1e-3) / (self.assessment.draws.n_times - 1)
+        expected = step(fresh.reduced.T, fresh.known.T).T
+        while 6 * np.ceil(repeats) <= step.calls:  # at least twice as quick
+            merged = replace(step, integrator=step.integrator.merged(ceil(repeats)))
+            close = _gap(merged(fresh.reduced.T, fresh.known.T).T, expected) <= allowed
+            if close and not self._on_roll_outs(function, merged):
+                return merged
+            repeats = 1.4 * ceil(repeats)
+        return step
 
-    @staticmethod
-    def _value(figures: dict, name: str) -> float:
-        return float(np.nan_to_num(figures[name][1], nan=np.inf, posinf=np.inf))
+    @cached_property
+    def _least_error(self) -> float:
+        """The projection error, which no roll-out is below."""
+        return _figure(self.assessment.error("least", self.assessment.missed.sum(axis=1)), "least")
+
+    @cached_property
+    def _exact_error(self) -> float:
+        return self._error(self.exact)
+
+    def _error(self, dynamics: Dynamics) -> float:
+        return _figure(self.assessment.rollout_figures(dynamics, lambda _: self.forcing), "rollout_error")
+
+
+def _figure(figures: dict, name: str) -> float:
+    return float(np.nan_to_num(figures[name][1], nan=np.inf, posinf=np.inf))
+
+
+def _spectral_radius(step: FastStep, points: Points) -> float:
+    """The largest over the points, of the right-hand side's Jacobian by finite differences."""
+    rank, nudge = points.reduced.shape[1], 1e-6 * np.abs(points.reduced).max()
+    shifts, radii = nudge * np.eye(rank, rank + 1), []
+    for reduced, known in zip(*points, strict=True):
+        rates = step.evaluate(reduced[:, None] + shifts, np.repeat(known[:, None], rank + 1, axis=1))
+        jacobian = (rates[:, :-1] - rates[:, -1:]) / nudge
+        radii.append(np.abs(np.linalg.eigvals(jacobian)).max() if np.isfinite(jacobian).all() else np.inf)
+    return max(radii)
 
 
 def _gap(found: np.ndarray, expected: np.ndarray, origin: Any = 0) -> float:
@@ -189,8 +211,9 @@ def _gap(found: np.ndarray, expected: np.ndarray, origin: Any = 0) -> float:
     return float(error and error / np.linalg.norm((expected - origin)[finite]))
 
 
-def _describe(candidate: Candidate) -> str:
+def _describe(candidate: Candidate, final: FastStep) -> str:
     integrator = candidate.step.integrator
     what = f"The right-hand side, in {integrator}," if integrator else "The step"
     rest = f", plus nonlinear terms that are read at {candidate.cells} cells" * bool(candidate.cells)
-    return f"{what} is a polynomial of degree {candidate.degree} in the state{rest}."
+    fewer = f" The ROM matches those steps by {final.integrator}." * (final.integrator != integrator)
+    return f"{what} is a polynomial of degree {candidate.degree} in the state{rest}.{fewer}"
