@@ -20,7 +20,7 @@ import ppl_rom
 from ppl_rom.models import rayleigh_benard
 
 RANK, NEW, LONG = 15, 40, 50
-FRESH, FRESH_LENGTH = 400, 15  # draws from the learnt prior, and the snapshots of each
+FRESH, FRESH_LENGTH = 1000, 10  # draws from the learnt prior, and the snapshots of each
 
 
 def errors(truth, estimate, short):
@@ -47,7 +47,7 @@ def measure(seed, quick, peers):
     records, new = problem.simulate(seed), replace(problem, length=LONG).simulate(seed + 1000, NEW)
     theirs = paper_method.sample(problem, records, seed + 2000)
     if quick:
-        fresh = replace(problem, length=FRESH_LENGTH).simulate(seed + 3000, FRESH // 4)[["x", "nu"]]
+        fresh = replace(problem, length=FRESH_LENGTH).simulate(seed + 3000, FRESH // 10)[["x", "nu"]]
         source = {"idata": fresh}
     else:
         learnt = ppl_rom.learn_prior(problem.learnable_model, records, seed=seed, progress=False)

@@ -23,7 +23,7 @@ from ppl_rom.rom.windows import counted_steps
 
 MOST_FEATURES = 1500
 HORIZON, QUICK_HORIZON = 50, 8  # steps of a held-out roll-out
-WORTH_SHIFTING = 0.9  # inputs drive the step *to* their time if that lowers the squared error to this share
+ALIGNING_RANK = 12  # of the models that tell which step an input drives
 STABLE_POINTS = 16  # draws of the parameters at which DMD is kept stable, besides the extreme ones
 
 
@@ -48,10 +48,8 @@ class Learning:
         if stable not in (True, False, None):
             raise ValueError(f"stable must be True, False or None, not {stable!r}.")
         self._quadratic, self._stable, self._cutoff = quadratic, stable, cutoff
-        self._values, self._alignments = (
-            read_params(groups, draws, params),
-            read_inputs(groups, draws, inputs),
-        )
+        self._values = read_params(groups, draws, params)
+        self._alignments = read_inputs(groups, draws, inputs)
         weights = draws.snapshot_weights
         if of_means:
             self._values = experiment_means(self._values, draws)
@@ -71,10 +69,11 @@ class Learning:
 
     def forcing(self, chosen: np.ndarray) -> tuple[dict, dict]:
         """The chosen trajectories' params (B, ...) and inputs (B, T - 1, ...)."""
-        params, inputs = self._values, self._alignments[self._alignment]
-        return {name: params[name][chosen] for name in params}, {
-            name: inputs[name][chosen] for name in inputs
-        }
+        params, inputs = (
+            {name: values[chosen] for name, values in part.items()}
+            for part in (self._values, self._alignments[self._alignment])
+        )
+        return params, inputs
 
     def finish(self, basis: Basis, assessment: Assessment) -> tuple[LearntDynamics, dict]:
         """The dynamics on the leading POD modes, fitted to all the draws, and figures that describe them."""
@@ -115,23 +114,22 @@ class Learning:
     def operators_without(self, rank: int, fold: int) -> dict:
         """The operators of `finish` at this rank, on the same basis, but fitted without one fold."""
         setting, search = self._chosen[rank]
-        training = search.trainings[fold]
-        return self._model(
-            replace(training, axes=np.eye(*training.axes.shape), thorough=True), setting
-        ).operators
+        training = replace(search.trainings[fold], thorough=True)
+        return self._model(replace(training, axes=np.eye(*training.axes.shape)), setting).operators
 
-    def _align_inputs(self, subspace: Subspace, rank: int) -> None:
-        """Settle whether an input drives the step from its time or the step to it. The first call decides."""
-        if len(self._alignments) == 1 or self._prepared:
-            return
-        axes = held_out_axes(subspace)
-        searches = (self._scan(self._scaled(subspace, each), axes, rank, 1) for each in self._alignments)
-        from_it, to_it = (min(search.errors.values()) for search in searches)
-        self._alignment = int(to_it < WORTH_SHIFTING * from_it)
+    def _alignment_in(self, subspace: Subspace) -> int:
+        """1 if an input clearly drives the step to its time, and otherwise 0, for the step from it."""
+        rank, axes = min(ALIGNING_RANK, subspace.numerical_rank, self.most_rank), held_out_axes(subspace)
+        options = [self._scaled(subspace, each) for each in self._alignments]
+        options.append(replace(options[0], u=0 * options[0].u))
+        from_it, to_it, without = (min(self._scan(each, axes, rank, 1).errors.values()) for each in options)
+        # Either most of the error goes, or most of the input's effect shows only this way.
+        return int(to_it < 0.25 * from_it or (to_it < 0.95 * from_it and 2 * from_it > to_it + without))
 
     def _search(self, subspace: Subspace, rank: int, horizon: int) -> Search:
         self._require_size(rank)
-        self._align_inputs(subspace, rank)
+        if self._prepared is None and len(self._alignments) > 1:
+            self._alignment = self._alignment_in(subspace)
         if self._prepared is None or self._prepared[0] is not subspace.coordinates:  # it may have grown
             scaled = self._scaled(subspace, self._alignments[self._alignment])
             self._prepared = subspace.coordinates, scaled, held_out_axes(subspace)
