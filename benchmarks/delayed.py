@@ -28,7 +28,7 @@ from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.laplace import laplace_fits
 
 CHAINS, RANK, ROM_DRAWS = 4, 20, 40
-PLAIN_ANGLES, LAPLACE_ANGLES, TRIALS = (0.002, 0.004, 0.008, 0.016), (0.6, 1.0, np.pi / 2), 48
+PLAIN_ANGLES, LAPLACE_ANGLES, TRIALS = (0.002, 0.004, 0.008, 0.016), (0.6, 1.0, np.pi / 2), 32
 BOUND, LOW, HIGH = rayleigh_benard.MAX_AMPLITUDE, *rayleigh_benard.setup("v").rayleigh_range
 
 

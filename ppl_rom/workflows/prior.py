@@ -174,8 +174,9 @@ def _take_rounds(
     rows = [{"held_out_gain": 0.0, "gain_se": 0.0, "ess": np.nan, "sampled": True}]
     for _ in range(rounds):
         before = [fit.u for fit in others]
-        for fit in (main, *others):
-            fit.step(pool)
+        main.step(pool)
+        for fit in others:
+            fit.follow(main, pool)
         ess = typical_ess(pool.log_weights(main.u))
         if sampled := ess < _REUSED_SHARE * pool.count:
             sample_at(main.u)

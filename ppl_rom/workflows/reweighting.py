@@ -92,24 +92,33 @@ class Ascent:
     widths: np.ndarray
     anchor: float
     training: np.ndarray  # (experiment,) bool
-    arrived: bool = False  # whether ESS let the last step go about as far as the evidence rises
     u: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
-        self.u, self._last, self._stride = self.start, np.zeros_like(self.start), np.ones_like(self.start)
+        self.u, self._boldness = self.start, 0.0
+        self._last, self._stride = np.zeros_like(self.start), np.ones_like(self.start)
+
+    @property
+    def arrived(self) -> bool:
+        """Whether ESS let the last step go about as far as the evidence rises, and no further."""
+        return self._boldness >= _BOLDNESS[1] and self._stride.max() == 1
 
     def step(self, pool: Pool) -> None:
         for boldness in _BOLDNESS:
-            if (top := self._maximise(pool, boldness)) is not None:
+            step, trusted = self._maximise(pool, boldness)
+            if trusted:
                 break
-        step, self.arrived = top - self.u, boldness >= _BOLDNESS[1]  # type: ignore[operator]
         # A long series leaves no ESS for long steps. Steps that keep repeating themselves are doubled.
-        crawling = (step * self._last > self._last**2 / 2) & (not self.arrived)
-        self._last, self._stride = step, np.where(crawling, 2 * self._stride, 1)
+        crawling = (step * self._last > self._last**2 / 2) & (boldness < 1)
+        self._boldness, self._last, self._stride = boldness, step, np.where(crawling, 2 * self._stride, 1)
         self.u = self.u + self._stride * step
 
-    def _maximise(self, pool: Pool, boldness: float) -> np.ndarray | None:
-        """None if the draws don't reach as far as the maximum."""
+    def follow(self, leader: "Ascent", pool: Pool) -> None:
+        """A step as long in kind as the leader's last, so as to stay within reach of its draws."""
+        self.u = self.u + leader._stride * self._maximise(pool, leader._boldness)[0]
+
+    def _maximise(self, pool: Pool, boldness: float) -> tuple[np.ndarray, bool]:
+        """The step, and whether the draws reached as far as the maximum."""
         before, log_weights = pool.values(self.u), pool.log_weights(self.u)
         log_weights -= logsumexp(log_weights, axis=-1, keepdims=True)
         before[np.isinf(before)] = 0  # these draws have no weight
@@ -136,4 +145,4 @@ class Ascent:
 
         here, limits = (self.u - self.start) / self.widths, {"maxiter": 100, "ftol": 1e-6, "gtol": 1e-2}
         top = minimize(loss, here, jac=True, method="L-BFGS-B", callback=watch, options=limits).x
-        return self.start + self.widths * top if trusted() else None
+        return self.widths * (top - here), trusted()

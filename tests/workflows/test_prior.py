@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpyro.contrib.control_flow import scan
 from scipy import optimize, stats
+from tqdm import tqdm
 
 import ppl_rom
 from ppl_rom.program.flat import Program
 from ppl_rom.workflows.joint import with_params
+from ppl_rom.workflows.prior import _take_rounds
 from ppl_rom.workflows.reweighting import Pool
 
 POSITIVE = dist.constraints.positive
@@ -152,6 +154,35 @@ def test_bridging_corrects_a_samplers_evidence(u, error):
     pool.add(0.0, rng.normal(0, 1, (2, 2000)), np.zeros(2))
     pool.add(u, rng.normal(0, np.exp(u), (2, 2000)), np.array([error, np.nan]))
     np.testing.assert_allclose(pool.log_evidence(u), pool.log_evidence(0.0), atol=0.08)
+
+
+class LongSeries:
+    """The log joint density of 1,000 values x ~ N(0, exp u), from each draw's Σx²."""
+
+    def prepare(self, squares):
+        return squares
+
+    def __call__(self, u, squares):
+        return -1000 * u - squares * np.exp(-2 * u) / 2
+
+    def gradient(self, u, squares, weights):
+        return np.atleast_1d(np.sum(weights * (squares * np.exp(-2 * u) - 1000)))
+
+
+def test_steps_are_stretched_where_ess_keeps_them_short():
+    """With noise of sd 1 on a signal of sd 0.5, plain EM needs about 40 rounds to come this close."""
+    rng, pool = np.random.default_rng(0), Pool(LongSeries())
+    y = rng.normal(0, np.hypot(1, 0.5), (6, 1000))
+
+    def sample_at(u):
+        share = 1 / (1 + np.exp(-2 * u))
+        squares = share * rng.noncentral_chisquare(1000, share * (y**2).sum(1, keepdims=True), (6, 400))
+        pool.add(u, squares, stats.norm.logpdf(y, 0, np.hypot(1, np.exp(u))).sum(axis=1))
+
+    sample_at(np.log([3.0]))
+    best, history = _take_rounds(pool, sample_at, np.log([3.0]), 1.0, 20, tqdm(disable=True))
+    assert np.exp(best) == pytest.approx(np.sqrt(np.mean(y**2) - 1), abs=0.03)  # its standard error is 0.023
+    assert len(history) < 14
 
 
 def bounded(y):
