@@ -37,12 +37,25 @@ def measure(forward, inverse, terms, inverted=BATCH):
     return {"terms": int(terms), "evaluate": evaluate, "invert": invert, "error": error}
 
 
-def peer():
+def peer_map():
     from TransportMaps.Maps import assemble_IsotropicIntegratedSquaredTriangularTransportMap as assemble
 
     transport = assemble(DIM, ORDER, span="total")
     noise = NOISE * np.random.default_rng(0).standard_normal(transport.n_coeffs)
     transport.coeffs = transport.get_identity_coeffs() + noise
+    return transport
+
+
+def our_map():
+    from ppl_rom.transport import Terms, TriangularMap
+
+    terms = Terms.total_order(DIM, ORDER)
+    noise = NOISE * np.random.default_rng(0).standard_normal(len(terms))
+    return TriangularMap(terms, TriangularMap(terms).coefficients + noise)
+
+
+def peer():
+    transport = peer_map()
     # It inverts one point at a time, in seconds, so one tells its rate.
     return {"TransportMaps": measure(transport.evaluate, transport.inverse, transport.n_coeffs, 1)}
 
@@ -51,12 +64,11 @@ def ours():
     import jax
     import numpyro
 
-    from ppl_rom.transport import Terms, TriangularMap
+    from ppl_rom.transport import TriangularMap
 
     numpyro.enable_x64()
-    terms = Terms.total_order(DIM, ORDER)
-    noise = NOISE * np.random.default_rng(0).standard_normal(len(terms))
-    transport = TriangularMap(terms, TriangularMap(terms).coefficients + noise)
+    transport = our_map()
+    terms = transport.terms
 
     def jitted(method):
         compiled = jax.jit(method)

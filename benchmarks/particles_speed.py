@@ -33,6 +33,13 @@ def report(name: str, result: dict) -> None:
     )
 
 
+def lorenz_filters(data: dict) -> tuple[Filters, np.ndarray]:
+    """The filters, and the empty θ of one run."""
+    data = {name: values.astype(np.float32) for name, values in data.items()}
+    space = StateSpace(Program(lorenz.lorenz63().model, {}, data), data)
+    return Filters(space, jax.device_put(space.args(data)), np.random.default_rng(0)), np.zeros((1, 0))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["peers", "twisted"])
@@ -42,18 +49,13 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     runs, count = options.runs or {"peers": 5, "twisted": 40}[options.what], options.particles
 
-    system = lorenz.lorenz63()
-    data = {name: system.simulate()[name].values.astype(np.float32) for name in ("guess", "y0", "y")}
-    space = StateSpace(Program(system.model, {}, data), data)
-    filters, theta = (
-        Filters(space, jax.device_put(space.args(data)), np.random.default_rng(0)),
-        np.zeros((1, 0)),
-    )
+    data = {name: lorenz.lorenz63().simulate()[name].values for name in ("guess", "y0", "y")}
+    filters, theta = lorenz_filters(data)
     report("bootstrap", measure(lambda _: filters.run(theta, count).log_evidence[0], runs))
 
     def twisted(_: int) -> float:
         """Fitting counts in every run."""
-        return filters.run(theta, count, twists=fit_twists(space, filters.args)).log_evidence[0]
+        return filters.run(theta, count, twists=fit_twists(filters.space, filters.args)).log_evidence[0]
 
     if options.what == "twisted":
         report("twisted", measure(twisted, runs))

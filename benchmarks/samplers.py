@@ -78,15 +78,18 @@ def load(problem):
     return getattr(posteriors, problem), experiments
 
 
-def contender(name, model, draws):
-    """A function from a seed and experiments to each one's latent draws, {site: (chain, draw, ...)}."""
+def contender(name, model, draws, derived=("x",)):
+    """A function from a seed and experiments to each one's latent draws, {site: (chain, draw, ...)}.
+
+    `derived` names the deterministic sites. "nuts" is ours, and "nuts diagonal" or "nuts dense" NumPyro's.
+    """
     import jax
     from numpyro.infer import MCMC, NUTS, init_to_median, init_to_value
 
     import ppl_rom
 
     kind, *options = name.split()
-    if kind in ("smc", "transport"):
+    if kind != "kernel" and not options:
 
         def ours(seed, experiments):
             options = {"method": kind, "draws": draws, "chains": CORES, "seed": seed, "progress": False}
@@ -127,7 +130,9 @@ def contender(name, model, draws):
                 draws = mcmc.get_samples(group_by_chain=True)
             else:
                 draws = compiled(jax.random.split(jax.random.key(seed), CORES), arguments)
-            results.append(jax.device_get({name: site for name, site in draws.items() if name != "x"}))
+            results.append(
+                jax.device_get({name: site for name, site in draws.items() if name not in derived})
+            )
         return results
 
     return numpyro_mcmc

@@ -17,6 +17,7 @@ from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import transition
 from ppl_rom.results import layout
 from ppl_rom.threads import thread_map
+from ppl_rom.transport.padding import pad_maps
 
 logger = logging.getLogger("ppl_rom")
 
@@ -81,7 +82,8 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
     else:
         thin = _PCN_THINNING if move == "pcn" else 1
         local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False, whitened=True)
-        draws = run_chains(job, local, weighed.starts(job.rng, chains), pulled.args, pulled.proposal, thin)
+        args = pad_maps(pulled.args)  # or each experiment's terms would compile the chains again
+        draws = run_chains(job, local, weighed.starts(job.rng, chains), args, pulled.proposal, thin)
         draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal)
     draws.stats |= weighed.summary()
     draws.sites = pulled.sites

@@ -62,7 +62,7 @@ def pad_maps(tree: Any) -> Any:
     """`tree`, with each triangular map in it as a `PaddedMap` that computes the same."""
 
     def pad(node: Any) -> Any:
-        if not isinstance(node, TriangularMap):
+        if type(node) is not TriangularMap:
             return node
         terms: Any = PaddedTerms(node.terms)
         return PaddedMap(terms, fill(node.coefficients, (len(terms),)))
