@@ -16,6 +16,7 @@ from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.subspace import Subspace
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
+MOST_RANKS = 30  # that are reported, since each costs an eigenproblem in every replicate
 _SPARE = 20  # directions beyond twice the rank, into which a basis may turn
 
 
@@ -33,7 +34,9 @@ def basis_stability(
     scales: Mapping[str, float] | None = None,
     inner_product: Any = None,
 ) -> xr.Dataset:
-    """Bootstrap the POD basis at ranks 1 to `rank`. The arguments from `source` on are `build_rom`'s.
+    """Bootstrap the POD basis at ranks 1 to `rank`, or at 30 of them.
+
+    The arguments from `source` on are `build_rom`'s.
 
     The dimension ``resampled`` says what is drawn again: "draws", in batches within each experiment, which
     more sampling would mend; and "experiments" (with one, "times", in blocks), which takes more data.
@@ -53,7 +56,8 @@ def basis_stability(
         subspace = span(draws, center, scales, inner_product)
         kept = choose_rank(subspace, rank, None)
         subspace.resolve(lambda _: 2 * kept + _SPARE, kept)
-        discarded = subspace.discarded()[1 : kept + 1] + subspace.noise_floor**2
+        ranks = np.linspace(1, kept, min(kept, MOST_RANKS)).round().astype(int)
+        discarded = subspace.discarded()[ranks] + subspace.noise_floor**2
 
     size = min(subspace.numerical_rank, 2 * kept + _SPARE)
     require_memory(
@@ -62,11 +66,11 @@ def basis_stability(
     rng, tables = np.random.default_rng(seed), []
     for strata, units in schemes.values():
         moments = _resampled_moments(rng, subspace, size, strata, units, replicates)
-        moves = [_move(each, subspace.singular_values[:size] ** 2, kept, center) for each in moments]
+        moves = [_move(each, subspace.singular_values[:size] ** 2, ranks, center) for each in moments]
         angles, losses = np.swapaxes(moves, 0, 1)
         tables.append(_figures(np.degrees(angles), np.sqrt(1 + losses / discarded) - 1))
     result = xr.concat(tables, xr.DataArray(list(schemes), dims="resampled"))
-    return result.assign_coords(rank=np.arange(1, kept + 1))
+    return result.assign_coords(rank=ranks)
 
 
 def _schemes(draws: Draws) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
@@ -110,18 +114,18 @@ def _grouped(items: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     return np.split(items[order], np.flatnonzero(np.diff(labels[order])) + 1)
 
 
-def _move(moments: np.ndarray, energies: np.ndarray, rank: int, center: bool) -> np.ndarray:
-    """(2, rank): one replicate's largest angles, and the energy of the whole data that it loses.
+def _move(moments: np.ndarray, energies: np.ndarray, ranks: np.ndarray, center: bool) -> np.ndarray:
+    """(2, ranks): one replicate's largest angles, and the energy of the whole data that it loses.
 
     The coordinates are the whole data's POD, so that basis is the leading unit vectors.
     """
     gram, sums, weight = moments[:-1, :-1], moments[-1, :-1], moments[-1, -1]
     modes = np.linalg.eigh(gram - np.outer(sums, sums) / weight if center else gram)[1][:, ::-1]
-    move = np.zeros((2, rank))
-    for k in range(1, min(rank + 1, len(energies))):
+    move = np.zeros((2, len(ranks)))
+    for at, k in enumerate(ranks[ranks < len(energies)]):
         strayed, abandoned = modes[k:, :k], modes[:k, k:]
-        move[0, k - 1] = np.arcsin(min(np.sqrt(np.linalg.eigvalsh(strayed.T @ strayed)[-1]), 1))
-        move[1, k - 1] = max(energies[:k] @ (abandoned**2).sum(1) - energies[k:] @ (strayed**2).sum(1), 0)
+        move[0, at] = np.arcsin(min(np.sqrt(np.linalg.eigvalsh(strayed.T @ strayed)[-1]), 1))
+        move[1, at] = max(energies[:k] @ (abandoned**2).sum(1) - energies[k:] @ (strayed**2).sum(1), 0)
     return move
 
 
