@@ -4,7 +4,7 @@
     python benchmarks/cylinder.py [--peers peers/bin/python] [--quick]
 
 Models learn from t < 200, start from the data at t = 50, and are compared with the data's limit cycle over
-t = 250 to 300. Times are warm, and include the search for the penalties. It takes about 40 s with the peer.
+t = 250 to 300. Times are warm, and include the search for the penalties. It takes about 35 s with the peer.
 """
 
 import argparse

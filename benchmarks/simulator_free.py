@@ -3,7 +3,7 @@
     python benchmarks/simulator_free.py [--seeds 5] [--peers peers/bin/python] [--quick]
 
 Errors are on 40 new true trajectories, of 5 snapshots and of 50. The ROMs call no simulator, but their draws
-come from the program. A seed takes about 30 s, nearly all of it for learning the prior. `--quick` has one
+come from the program. A seed takes about 40 s, most of it for learning the prior. `--quick` has one
 seed, and takes draws of the true system in place of the learnt prior's.
 """
 
