@@ -39,11 +39,12 @@ CASES = {  # the problem and its parameter, and the speed-up that is wanted
 }
 
 
-def median_times(calls, rounds=5, seconds=0.03):
+def median_times(calls, rounds=7, seconds=0.05):
     """Each call runs for a while in each round, so a change in the machine's load hits all alike."""
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            time.sleep(0.1)  # for the threads of the call before to stop spinning
             call()
             end = time.perf_counter() + seconds
             while (start := time.perf_counter()) < end:

@@ -39,7 +39,7 @@ def arrange(
         value = library.asarray(_batch_first(value, batch) if isinstance(value, xr.DataArray) else value)
         value = value.astype(spec.dtype) if spec.kind == "f" else value
         outer = value.shape[: max(value.ndim - len(spec.shape), 0)]
-        if value.shape[len(outer) :] != spec.shape or not _broadcasts(outer, batch.shape):
+        if value.shape[len(outer) :] != spec.shape or (outer and not _broadcasts(outer, batch.shape)):
             each = " (one for each step)" if part == 1 and time else ""
             raise ValueError(
                 f"{name!r} has shape {value.shape}, but needs {spec.shape}{each}, with the batch shape "
@@ -64,12 +64,12 @@ def known_values(
 ) -> Any:
     """What `arrange` gives, end to end as floats: (B, steps, K), or (B, K) if `steps` is None."""
     outer = (count,) if steps is None else (count, steps)
-    columns = [library.zeros((*outer, 0))]
+    zeros, columns = library.zeros((*outer, 1)), []
     for part, name, spec in known_specs(transition):
         values, rows = (own[part][name], count) if name in own[part] else (shared[part][name], 1)
         time = () if steps is None else (steps if part else 1,)
-        columns.append(values.reshape(rows, *time, prod(spec.shape)) + library.zeros((*outer, 1)))
-    return library.concatenate(columns, axis=-1)
+        columns.append(values.reshape(rows, *time, prod(spec.shape)) + zeros)
+    return columns[0] if len(columns) == 1 else library.concatenate([zeros[..., :0], *columns], axis=-1)
 
 
 def overridden(transition: Transition, params: Any) -> list[str]:
@@ -109,6 +109,8 @@ def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
     params = {} if params is None else params
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict or a Dataset, by site name: {transition.required}.")
+    if type(params) is dict and list(params) == transition.required:  # the usual case, without the search
+        return params
     scoped = {variable_name(name): name for name in transition.specs}
     checked, params = (
         not isinstance(params, xr.Dataset),
@@ -127,7 +129,9 @@ def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
 
 def _inputs(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
     """Inputs come by name, or in the structure of the scan's xs; a lone one may come bare."""
-    if not wanted and given is not None and not (isinstance(given, Mapping) and not given):
+    if not wanted:
+        if given is None or (isinstance(given, Mapping) and not given):
+            return {}
         raise ValueError("The program's step takes no inputs: it doesn't depend on the scan's xs.")
     found = {name: _find(name, each, given, alone=len(wanted) == 1) for name, each in wanted.items()}
     if missing := {name: wanted[name].spec.shape for name, value in found.items() if value is None}:

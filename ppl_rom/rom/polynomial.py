@@ -10,6 +10,7 @@ from functools import cache, partial, reduce
 from itertools import combinations_with_replacement, product
 from math import comb, prod
 from operator import mul
+from time import perf_counter
 from typing import Any, Protocol
 
 import jax
@@ -23,6 +24,7 @@ Block = list[range]  # the monomials that take one variable from each range
 BLOCK_VALUES = 2**18  # batches are cut so that their largest arrays hold about this many numbers
 # For one state and for a batch: NumPy is done with so many evaluations long before a compiler would be.
 _UNCOMPILED_CALLS = (20, 100)
+_POLL_SECONDS = 3e-4
 
 
 class ReducedStep(Protocol):
@@ -103,29 +105,47 @@ def roll_out(
 
     `step` holds NumPy arrays, and `on_device()` gives it with JAX's.
     """
-    count, rank = starts.shape
+    (count, rank), times = starts.shape, known.shape[1]
     compiled = steps * step.calls > _UNCOMPILED_CALLS[count > 1]
+    given = np.concatenate(
+        [starts, known.reshape(count, times * known.shape[2])], axis=1
+    )  # one transfer is quicker
     if compiled and count == 1:
-        return np.array(_compiled()(on_device(), starts[0], known[0], steps), np.float64)[None]
+        return _fetch(_compiled()(on_device(), given[0], rank, times, steps))[None]
     path, size = np.empty((count, steps, rank)), block_size(count, BLOCK_VALUES // step.width)
     for rows in padded_blocks(count, size):
-        block = starts[rows].T, known[rows].transpose(1, 2, 0)
-        found = _compiled()(on_device(), *block, steps) if compiled else _in_numpy(step, *block, steps)
+        job = given[rows].T, rank, times, steps
+        found = _compiled()(on_device(), *job) if compiled else _in_numpy(step, *job)
         path[rows] = np.asarray(found).transpose(2, 0, 1)
     return path
 
 
-def _in_numpy(step: ReducedStep, reduced: np.ndarray, known: np.ndarray, steps: int) -> np.ndarray:
+def _fetch(result: jax.Array) -> np.ndarray:
+    """Poll for a moment before sleeping, since waking up takes a third as long as a small roll-out."""
+    deadline = perf_counter() + _POLL_SECONDS
+    while not result.is_ready() and perf_counter() < deadline:
+        pass
+    return np.array(result, np.float64)
+
+
+def _unpack(given: Any, rank: int, times: int) -> tuple[Any, Any]:
+    return given[:rank], given[rank:].reshape(times, (len(given) - rank) // times, *given.shape[1:])
+
+
+def _in_numpy(step: ReducedStep, given: np.ndarray, rank: int, times: int, steps: int) -> np.ndarray:
+    reduced, known = _unpack(given, rank, times)
     with np.errstate(all="ignore"):
-        return np.array([reduced := step(reduced, known[at % len(known)]) for at in range(steps)])
+        return np.array([reduced := step(reduced, known[at % times]) for at in range(steps)])
 
 
-def _scanned(step: ReducedStep, start: jax.Array, known: jax.Array, steps: int) -> jax.Array:
+def _scanned(step: ReducedStep, given: jax.Array, rank: int, times: int, steps: int) -> jax.Array:
+    start, known = _unpack(given, rank, times)
+
     def advance(reduced: jax.Array, now: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         reduced = step(reduced, known[0] if now is None else now)
         return reduced, reduced
 
-    return jax.lax.scan(advance, start.astype(float), known if len(known) > 1 else None, steps)[1]
+    return jax.lax.scan(advance, start, known if times > 1 else None, steps)[1]
 
 
 @cache
@@ -133,4 +153,4 @@ def _compiled() -> Callable[..., jax.Array]:
     # Wide vectors, where the CPU has them, make the step a tenth faster. XLA's options come and go.
     known_to_work = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
     options = {"xla_cpu_prefer_vector_width": 512} if known_to_work else None
-    return jax.jit(_scanned, static_argnums=3, compiler_options=options)
+    return jax.jit(_scanned, static_argnums=(2, 3, 4), compiler_options=options)
