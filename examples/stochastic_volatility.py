@@ -12,7 +12,8 @@ import ppl_rom
 from ppl_rom.models import stochastic_volatility
 
 if len(sys.argv) > 1:
-    records = pd.read_csv(sys.argv[1], parse_dates=[0], date_format="ISO8601")
+    layout = {"sep": None, "engine": "python", "skipinitialspace": True, "encoding": "utf-8-sig"}
+    records = pd.read_csv(sys.argv[1], parse_dates=["date"], date_format="ISO8601", **layout)
 else:
     records = stochastic_volatility.simulate(seed=0, phi=0.975, sigma=0.16, beta=0.65).rename(y="return_pct")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import xarray as xr
 
 from ppl_rom import times
 
-Table = pd.Series | pd.DataFrame
+Table: TypeAlias = pd.Series | pd.DataFrame
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 PACKING = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
@@ -25,7 +25,7 @@ def numbers(value: Any, name: str) -> np.ndarray:
     Text among numbers is refused. An array of other objects comes back as it is.
     """
     if isinstance(value, pd.DataFrame):
-        columns = [numbers(column, f"{name}[{label!r}]") for label, column in value.items()]
+        columns = [numbers(column, f"{name}.{label}") for label, column in value.items()]
         return np.stack(columns, axis=1) if columns else np.empty(value.shape)
     if isinstance(value, xr.DataArray) and PACKING & value.attrs.keys():
         value = xr.decode_cf(xr.Dataset({"packed": value.variable}), decode_times=False)["packed"]
@@ -58,7 +58,8 @@ def _from_objects(values: np.ndarray, source: Any, name: str) -> np.ndarray:
         raise ValueError(
             f"{name!r} holds text where real numbers belong, such as {entries[at]!r} at "
             f"{place if isinstance(source, pd.Series) else tuple(map(int, place))}. Tell the file's reader "
-            "how it is written (na_values=, decimal= or thousands= in pd.read_csv), or use pd.to_numeric."
+            "how it is written (na_values=, decimal= or thousands= in pd.read_csv), or use pd.to_numeric. "
+            "A column of labels belongs in the index."
         )
     return values
 
@@ -70,7 +71,8 @@ def from_pandas(
 
     `orders` holds the dims whose labels will be put in order later, so that the table needn't show one.
     """
-    values, coords, axis = numbers(table, name), {}, 0
+    values, axis = numbers(table, name), 0
+    coords: dict[Hashable, pd.Index] = {}
     for index in table.axes:
         own = dims[axis : axis + index.nlevels]
         if isinstance(index, pd.MultiIndex):

@@ -18,7 +18,7 @@ import xarray as xr
 from pandas.tseries.frequencies import to_offset
 
 ZONE, PERIOD = "time_zone", "time_period"
-STEP = "time_step"  # a frequency that the user stated, such as "B"; or ROW
+STEP = "time_step"  # the user's time_step=, as text: a number, a frequency such as "B", or ROW
 ROW = "row"  # each row is one step, whatever its time
 
 DATA_DIM = "data_dim"  # what the user's data calls the dimension
@@ -78,7 +78,9 @@ def is_dated(labels: pd.Index | np.ndarray) -> bool:
 def refuse_text(name: Hashable, labels: np.ndarray) -> None:
     """Times that were left as text have no order and no spacing."""
     texts = (
-        [label for label in labels.tolist() if isinstance(label, str)] if labels.dtype.kind in "OUT" else []
+        [str(label) for label in labels.tolist() if isinstance(label, str | datetime.time)]
+        if labels.dtype.kind in "OUT"
+        else []
     )
     if any(map(_TIME_AS_TEXT.search, texts)):
         raise ValueError(
@@ -152,7 +154,7 @@ class _Span:
     def __str__(self) -> str:
         if not isinstance(self.size, np.timedelta64):
             return f"{self.size:.6g}"
-        units = {"D": "D", "h": "h", "m": "min", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
+        units: dict[Any, str] = {"D": "D", "h": "h", "m": "min", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
         unit = next(unit for unit in list(units)[self.in_hours :] if not self.size % np.timedelta64(1, unit))
         return repr(f"{self.size // np.timedelta64(1, unit)}{units[unit]}")
 
@@ -228,8 +230,8 @@ class _Local:
 def step_of(clocks: Sequence[np.ndarray], attrs: Mapping[Any, Any], stated: Any = None) -> Step | None:
     """The `stated` step; or else the one that most neighbours in these series are apart, if there are any."""
     zone, labels = attrs.get(ZONE), kind(clocks[0])
-    if stated is None and labels.startswith("dates") and attrs.get(STEP, ROW) != ROW:
-        stated = attrs[STEP]
+    if stated is None and (earlier := _stated_earlier(clocks, attrs)):
+        return earlier
     if stated is None:
         clocks = [times for times in clocks if len(times) > 1 and labels != "text"]
     if not clocks:
@@ -240,6 +242,22 @@ def step_of(clocks: Sequence[np.ndarray], attrs: Mapping[Any, Any], stated: Any 
         fixed = [replace(step, in_hours=True) for step in steps if isinstance(step, _Span)]
         steps = [*local, *fixed] if _spans_days(clocks, stated) else [*fixed, *local]
     return steps[0] if len(steps) == 1 else min(steps, key=lambda step: _misfit(step, clocks), default=None)
+
+
+def _stated_earlier(clocks: Sequence[np.ndarray], attrs: Mapping[Any, Any]) -> Step | None:
+    """The step in the attribute `STEP`, unless the labels have been thinned or replaced since."""
+    if not is_stated(attrs):
+        return None
+    try:
+        step = step_of(clocks, attrs, float(attrs[STEP]) if kind(clocks[0]) == "numbers" else attrs[STEP])
+    except ValueError:
+        return None
+    return step if step and all((whole_counts(step, times, True) == 1).all() for times in clocks) else None
+
+
+def is_stated(attrs: Mapping[Any, Any]) -> bool:
+    """Whether labels with these attributes were matched to a step that the user gave."""
+    return attrs.get(STEP, ROW) != ROW
 
 
 def whole_counts(step: Step, times: np.ndarray, stated: bool = False) -> np.ndarray:
@@ -255,7 +273,7 @@ def whole_counts(step: Step, times: np.ndarray, stated: bool = False) -> np.ndar
 def following(times: np.ndarray, attrs: Mapping[Any, Any], last: Any, count: int) -> np.ndarray | None:
     """The `count` labels after `last`, at the pace of `times`. None unless that is even."""
     step = step_of([times], attrs)
-    if step is None or (whole_counts(step, times) != 1).any():
+    if step is None or (whole_counts(step, times, is_stated(attrs)) != 1).any():
         return None
     return step.after(np.array([last]), np.arange(1, count + 1))
 

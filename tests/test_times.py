@@ -91,6 +91,13 @@ def test_working_days_go_on_as_working_days():
     assert texts(rom.predict(x[6], 5).indexes["time"]) == texts(days[7:])
 
 
+def test_a_stated_step_excuses_jitter_and_yields_to_thinning():
+    x = halving(pd.Index(np.arange(COUNT) + np.tile([0, 0.1, 0, -0.1], 3))).rename(when="time")
+    x = x.assign_coords(read_data(observes, x, {}, {}, time_step=1).coords)
+    for draws, expected in [(x[:9], [9, 10]), (x[:9:2], [10, 12])]:
+        np.testing.assert_allclose(build_rom(draws, rank=1, cutoff=0).predict(x[8], 2).time, expected)
+
+
 @given(st.floats(1e-9, 1e9), st.integers(0, 10**4), st.lists(st.integers(1, 4), min_size=1, max_size=5))
 def test_steps_are_counted_in_any_unit_despite_jitter(unit, origin, skips):
     counts = np.array([1] * 6 + skips)

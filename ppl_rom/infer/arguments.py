@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom import tables, times
-from ppl_rom.infer import frames
-from ppl_rom.results.layout import EXPERIMENT, STATIC
+from ppl_rom.infer import frames, names
+from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
 
 Dims = Mapping[str, Sequence[str]]
 
@@ -45,13 +46,23 @@ class Arguments:
         )
         return replace(self, arrays=dict(zip(self.arrays, arrays, strict=True)), labels=labels)
 
-    def renamed(self, names: Mapping[Hashable, Hashable]) -> "Arguments":
+    def renamed(self, new_names: Mapping[Hashable, Hashable]) -> "Arguments":
         def rename(item: Any) -> Any:
-            own = {old: new for old, new in names.items() if old != new and old in (*item.dims, *item.coords)}
+            own = {
+                old: new for old, new in new_names.items() if old != new and old in (*item.dims, *item.coords)
+            }
             clashes = [new for new in own.values() if new in item.coords and new not in item.dims]
             return item.drop_vars(clashes).rename(own) if own else item
 
         return self.map(rename)
+
+    def transposed(self, orders: Mapping[str, Sequence[Hashable]]) -> "Arguments":
+        """With each array's last dims in the given order, if it has them."""
+        arrays = {
+            name: array.transpose(..., *orders.get(name, ()), missing_dims="ignore")
+            for name, array in self.arrays.items()
+        }
+        return replace(self, arrays=arrays)
 
     def reindexed(self, dim: Hashable, labels: xr.Variable) -> "Arguments":
         """Each item that is labelled along `dim` on these `labels`, with NaN for those that it lacks."""
@@ -60,7 +71,9 @@ class Arguments:
         def reindex(item: Any) -> Any:
             if dim in item.indexes and not tables.same_labels(item.indexes[dim], wanted):
                 item = item.reindex({dim: wanted})
-            return item.assign_coords({dim: labels}) if item.sizes[dim] == len(wanted) else item
+            size = item.sizes[dim]  # of a plain array, which along time may end early
+            fits = size == len(wanted) or (dim == TIME and size < len(wanted))
+            return item.assign_coords({dim: labels[:size]}) if fits else item
 
         result = self.map(reindex, dim)
         longer = {name for name, array in result.arrays.items() if array.size > self.arrays[name].size}
@@ -70,7 +83,7 @@ class Arguments:
         """With more attributes on a coordinate, if it is there."""
         if not attrs or (labels := self.coord(name)) is None:
             return self
-        labels = xr.Variable(labels.dims, labels.values, labels.attrs | attrs)
+        labels = xr.Variable(labels.dims, labels.values, {**labels.attrs, **attrs})
         return self.map(lambda item: item.assign_coords({name: labels}) if name in item.coords else item)
 
     def coords(self) -> xr.Coordinates:
@@ -80,7 +93,7 @@ class Arguments:
         return xr.Dataset(coords=variables).coords
 
 
-def arguments_of(model: Callable[..., Any], data: Any, index_names: Mapping[Any, str]) -> dict[str, Any]:
+def arguments_of(model: Callable[..., Any], data: Any, stated_names: Mapping[Any, str]) -> dict[str, Any]:
     """All of a dict; of a Dataset, a frame or a named array, what the model has arguments for."""
     if isinstance(data, xr.DataArray | pd.Series) and data.name is not None:
         data = data.to_dataset() if isinstance(data, xr.DataArray) else data.to_frame()
@@ -91,26 +104,53 @@ def arguments_of(model: Callable[..., Any], data: Any, index_names: Mapping[Any,
         )
     if not isinstance(data, xr.Dataset | pd.DataFrame):
         return dict(data)
-    parameters = inspect.signature(model).parameters
+    parameters: Mapping[Any, Any] = inspect.signature(model).parameters
     bound = model.keywords if isinstance(model, functools.partial) else ()
     every = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if isinstance(data, pd.DataFrame):
-        variables, labels = frames.variables(data, index_names, parameters)
+        variables, labels = frames.variables(data, stated_names, parameters)
     else:
         variables, labels = ({name: data[name] for name in part} for part in (data.data_vars, data.coords))
-    names = {
-        *parameters,
-        *(variables if every else ()),
-        *(labels if every and isinstance(data, Mapping) else ()),
-    }
-    arguments = {str(name): value for name, value in (variables | labels).items() if name in names - {*bound}}
-    if variables and not arguments.keys() & variables.keys():
-        hint = f" If the columns are sensors, pass {{{next(iter(parameters), 'y')!r}: frame}}."
+    if every:  # a frame's index is no argument unless it is asked for
+        parameters = {**variables, **(labels if isinstance(data, xr.Dataset) else {}), **parameters}
+    wanted = [name for name in parameters if name not in bound]
+    arguments = {str(name): value for name, value in (variables | labels).items() if name in wanted}
+    if (variables or not arguments) and wanted and not arguments.keys() & variables.keys():
         raise ValueError(
-            f"None of the data's variables {list(variables)[:8]} is an argument of the model "
-            f"{list(parameters)}. Rename them to match.{hint * isinstance(data, pd.DataFrame)}"
+            f"None of the data's variables {list(variables)[:8]} is an argument of the model {wanted}. "
+            + _advice(list(map(str, variables)), wanted, isinstance(data, pd.DataFrame))
         )
     return arguments
+
+
+def _advice(variables: list[str], wanted: list[str], table: bool) -> str:
+    for variable in variables:
+        if close := get_close_matches(variable.strip().lower(), wanted, 1, 0.8):
+            return f"Rename them to match: {variable!r} may be {close[0]!r}."
+    if table and any(variable.startswith("Unnamed: ") for variable in variables):
+        return "If the file has lines above its header, skip them with skiprows=."
+    return "Rename them to match." + f" If the columns are sensors, pass {{{wanted[0]!r}: frame}}." * table
+
+
+def with_time_labels(data: Any, stated_names: Mapping[Any, str], replaced: dict[Hashable, str]) -> Any:
+    """Where a Dataset has its times as a variable along another dimension, they become that dimension.
+
+    That one's name is noted in `replaced`.
+    """
+    if not isinstance(data, xr.Dataset):
+        return data
+    stated = [name for name, role in stated_names.items() if role == TIME]
+    found = [name for name in data.variables if (name in stated if stated else names.means_time(name))]
+    if len(found) != 1 or data[found[0]].ndim != 1 or (dim := data[found[0]].dims[0]) == found[0]:
+        return data
+    if not stated and (
+        dim == EXPERIMENT or names.means_experiment(dim) or any(map(times.is_dated, data.indexes.values()))
+    ):
+        return data  # such as the day of each run
+    if isinstance(data.indexes.get(dim), pd.MultiIndex):
+        raise ValueError(f"The times are stacked with other labels along {dim!r}. Use data.unstack({dim!r}).")
+    replaced[dim] = TIME
+    return data.swap_dims({dim: found[0]})
 
 
 def read_arguments(
@@ -118,7 +158,7 @@ def read_arguments(
     source: Any,
     dims: Dims,
     orders: Mapping[Any, Any],
-    index_names: Mapping[Any, str],
+    stated_names: Mapping[Any, str],
 ) -> Arguments:
     """`given`, taken from the user's `source`, as labelled arrays. `orders` as in `tables.from_pandas`."""
     arrays, others = {}, {}
@@ -126,11 +166,13 @@ def read_arguments(
         stated = [dims[name]] if isinstance(dims.get(name), str) else list(dims.get(name, ()))
         if isinstance(value, tables.Table):
             shared = isinstance(source, tables.Table)
-            value = frames.labelled(value, name, stated, orders, index_names, shared)
+            value = frames.labelled(value, name, stated, orders, stated_names, shared)
         if (array := _as_array(name, value, stated)) is not None:
             arrays[name] = array
         else:
             others[name] = value.item() if getattr(value, "shape", None) == () else value
+    for name in [name for name in arrays if isinstance(given[name], tables.Table)]:
+        arrays[name] = _on_known_dims(name, arrays, orders)
     labels = xr.Dataset()
     if isinstance(source, xr.Dataset):
         blanks = {name: blank(source[name].variable) for name in source.data_vars if name not in given}
@@ -141,6 +183,29 @@ def read_arguments(
 def jax_dtype(dtype: np.dtype) -> np.dtype:
     """The type in which a model gets such an array."""
     return jax.dtypes.canonicalize_dtype(float if dtype.kind == "f" else dtype)
+
+
+def _on_known_dims(name: str, arrays: Mapping[str, xr.DataArray], orders: Mapping[Any, Any]) -> xr.DataArray:
+    """pandas pairs rows by label, not by name. So a table's dates, or an axis with no name, join others'."""
+    array = arrays[name]
+    known = {dim: pd.Index(labels) for dim, labels in orders.items() if np.ndim(labels) == 1}
+    for other in arrays.values():
+        known |= {dim: labels for dim, labels in other.indexes.items() if dim not in known}
+
+    def match(dim: Hashable, own: pd.Index) -> Hashable | None:
+        dated = times.is_dated(own) and dim != TIME
+        if dim in orders or not (dated or str(dim).startswith(f"{name}_dim_")):
+            return None
+        for other, labels in known.items():
+            if other not in array.dims and labels.dtype.kind == own.dtype.kind:
+                shared = own.isin(labels)
+                whole = shared.all() and (own.dtype.kind not in "fiu" or len(own) == len(labels))
+                if whole or (dated and shared.any()):
+                    return other
+        return None
+
+    found = {dim: new for dim, own in array.indexes.items() if (new := match(dim, own)) is not None}
+    return array.rename(found) if len({*found.values()}) == len(found) else array  # as in a covariance
 
 
 def blank(variable: xr.Variable) -> xr.Variable:
@@ -199,17 +264,21 @@ def _own_order(
         for name, array in record.arrays.items()
         if dim in array.dims and dim in array.indexes
     ]
-    constants = [(name, array) for name, array in labelled if time not in array.dims and time is not None]
-    for group in (labelled, constants or labelled):
-        first = group[0][1].indexes[dim] if group else None
-        other = next((each for each in group if not tables.same_labels(each[1].indexes[dim], first)), None)
-        if other is None or dim == EXPERIMENT:
-            return None if other is None and group is labelled else (group[0][1][dim].variable, group[0][0])
-    raise ValueError(
-        f"{other[0]} has other {dim!r} labels than {group[0][0]}, or order: "
-        f"{_listed(other[1].indexes[dim])} against {_listed(first)}. Say which the model means, in its order, "
-        f"with coords={{{dim!r}: [...]}}."
-    )
+    constants = [(name, array) for name, array in labelled if time is not None and time not in array.dims]
+    if not _differing(labelled, dim):
+        return None
+    (name, first), *_ = deciding = constants or labelled
+    if dim != EXPERIMENT and (others := _differing(deciding, dim)):
+        raise ValueError(
+            f"{others[0][0]} has other {dim!r} labels than {name}, or another order: "
+            f"{_listed(others[0][1].indexes[dim])} against {_listed(first.indexes[dim])}. Give the model's "
+            f"order, with coords={{{dim!r}: [...]}}."
+        )
+    return first[dim].variable, name
+
+
+def _differing(named: list[tuple[str, xr.DataArray]], dim: Hashable) -> list[tuple[str, xr.DataArray]]:
+    return [each for each in named if not tables.same_labels(each[1].indexes[dim], named[0][1].indexes[dim])]
 
 
 def _on_labels(

@@ -15,17 +15,11 @@ import jax.numpy as jnp
 from numpyro import handlers
 
 from ppl_rom import times
+from ppl_rom.infer import names
 from ppl_rom.infer.arguments import Arguments, jax_dtype
 from ppl_rom.program.sites import find_sites
 from ppl_rom.results.layout import EXPERIMENT, TIME
 
-EXPERIMENT_NAMES = {
-    name + ending
-    for name in (EXPERIMENT, "exp", "run", "trial", "member", "realization", "realisation", "case", "shot")
-    for ending in ("", "s", "_id")
-}
-_TIME_NAMES = {TIME, "times", "date", "datetime", "timestamp"}
-_LIKELY_TIME_NAMES = {"t", "step", "second", "minute", "hour", "day", "week", "month", "year"}
 _MOST_PERMUTED = 4
 
 Order = dict[str, tuple[Hashable, ...]]  # each array's dims, within one experiment
@@ -103,11 +97,8 @@ def named_time(record: Arguments, likely: bool = False) -> Hashable | None:
         by_convention = coord.attrs.get("axis") == "T" or coord.attrs.get("standard_name") == TIME
         return by_convention or times.kind(coord.values) not in ("numbers", "text")
 
-    names = _TIME_NAMES | (
-        _LIKELY_TIME_NAMES | {f"{name}s" for name in _LIKELY_TIME_NAMES} if likely else set()
-    )
-    for test in (TIME.__eq__, marked, lambda dim: str(dim).lower() in names):
-        if found := [dim for dim in dims if test(dim) is True]:
+    for test in (lambda dim: dim == TIME, marked, names.may_mean_time if likely else names.means_time):
+        if found := [dim for dim in dims if test(dim)]:
             return found[0] if len(found) == 1 else None
     return None
 
@@ -123,7 +114,7 @@ class Axes:
 def find_axes(probe: Probe, time: Hashable | None, ordered: set[str], needs_time: bool, split: bool) -> Axes:
     """`time` is None unless it is certain. The user has stated the order of the arrays in `ordered`.
 
-    `split` if the record is one experiment of several. Raises ValueError if the data can be read in several ways.
+    `split` if the record is one experiment of several. Raises ValueError if several readings fit.
     """
     record, given = probe.record, probe.given()
     guess = time or named_time(record, likely=True)
@@ -133,7 +124,7 @@ def find_axes(probe: Probe, time: Hashable | None, ordered: set[str], needs_time
         *(dim for name in ordered for dim in record.arrays[name].dims if given[name][:1] == (guess,)),
     }
     free = [] if split or EXPERIMENT in record.sizes else [dim for dim in record.sizes if dim not in kept]
-    usual = [dim for dim in free if str(dim).lower() in EXPERIMENT_NAMES]
+    usual = [dim for dim in free if names.means_experiment(dim)]
     experiment, order = None, given
     if usual or any(guess in dims[1:] for dims in given.values()):
         experiment, order = _Search(probe, guess, free, usual, ordered).settle()

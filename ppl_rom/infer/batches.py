@@ -1,7 +1,7 @@
 """An `Assimilator`'s data as it arrives, lined up with what came before."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom import tables, times
-from ppl_rom.infer import checkpoint, frames, rows
-from ppl_rom.infer.arguments import Arguments, aligned, arguments_of, read_arguments
-from ppl_rom.infer.axes import EXPERIMENT_NAMES, named_time
+from ppl_rom.infer import checkpoint, frames, names, rows
+from ppl_rom.infer.arguments import Arguments, aligned, arguments_of, read_arguments, with_time_labels
+from ppl_rom.infer.axes import named_time
 from ppl_rom.infer.checkpoint import Memory
+from ppl_rom.infer.data import check_precision
 from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.results.layout import EXPERIMENT, TIME
 
@@ -60,6 +61,7 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
     stated = {} if settings.get("time_dim") is None else {settings["time_dim"]: TIME}
     if single and isinstance(data, pd.Series):
         data = _as_frame(data)
+    data = with_time_labels(data, stated, {})
     given, arrays = arguments_of(model, data, stated), {}
     for name, value in given.items():
         dims = [
@@ -72,9 +74,13 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
         elif not isinstance(value, xr.DataArray):
             arrays[name] = _from_plain(name, value, dims, single)
     record = read_arguments(given | arrays, data, {}, {}, stated)
-    record = _with_time(record, arrays.keys(), memory, stated, single)
-    if record.others:
-        raise ValueError(f"{next(iter(record.others))!r} must hold real numbers, with NaN for a gap.")
+    scalars = {name: given[name] for name in record.others if name not in arrays}  # such as whole numbers
+    record = _with_time(
+        replace(record, arrays=record.arrays | scalars), arrays.keys(), memory, stated, single
+    )
+    for name in record.others:
+        if name in arrays or (TIME in record.arrays[name].dims and given[name].dtype.kind not in "iub"):
+            raise ValueError(f"{name!r} must hold real numbers, with NaN for a gap.")
     record = record.renamed(_earlier_names(record, memory))
     known = {dim: memory.labels[dim] for dim in memory.labels.indexes if dim in record.sizes}
     (record,) = aligned([record], known, TIME, "the earlier labels")
@@ -84,6 +90,8 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
         raise ValueError(
             f"The data must have one length of at least 1 along {TIME!r}, not {sorted(lengths)}."
         )
+    for name, each in series.items() if not single else ():
+        check_precision(name, each.values)
     constants = {name: array.variable for name, array in record.arrays.items() if name not in series}
     labels = record.labels.assign_coords(record.coords()).isel({TIME: 0}, missing_dims="ignore")
     labels, selected = labels.drop_vars(TIME, errors="ignore"), single and len(arrays) < len(given)
@@ -107,7 +115,10 @@ def _from_table(
         table = _as_frame(table)
     array = frames.labelled(table, name, dims, memory.labels.indexes, stated, shared=True)
     timed = named_time(Arguments({name: array}, {}, xr.Dataset()), likely=True)
-    return array.rename({next((dim for dim in stated if dim in array.dims), timed or array.dims[0]): TIME})
+    timed = next((dim for dim in stated if dim in array.dims), timed or array.dims[0])
+    if timed != TIME and timed in array.coords:
+        array[timed].attrs[times.DATA_DIM] = timed
+    return array.rename({timed: TIME})
 
 
 def _from_plain(name: str, value: Any, named: list, single: bool) -> xr.DataArray:
@@ -135,11 +146,11 @@ def _with_time(
         record = record.renamed({name: TIME}).described(TIME, {times.DATA_DIM: name})
     for key, array in record.arrays.items():
         before = array.dims[: array.dims.index(TIME)] if TIME in array.dims else ()
-        several = EXPERIMENT in array.dims or {str(dim).lower() for dim in before} & EXPERIMENT_NAMES
+        several = EXPERIMENT in array.dims or any(map(names.means_experiment, before))
         if several or (single and TIME in array.dims and (key not in done or array.sizes[TIME] != 1)):
             raise ValueError(
-                f"{key!r} has dims {array.dims}. An Assimilator follows one experiment: `update` takes one of "
-                "its steps, and `extend` several."
+                f"{key!r} has dims {array.dims}. An Assimilator follows one experiment: `update` takes "
+                "one of its steps, and `extend` several."
             )
     if single:
         return record.map(lambda item: item if TIME in item.dims else item.expand_dims(TIME))
@@ -150,7 +161,7 @@ def _with_time(
 
 def _earlier_names(record: Arguments, memory: Memory) -> dict[Hashable, Hashable]:
     """Where a series' dimensions have new names, they go by position, so that their labels are compared."""
-    names: dict[Hashable, Hashable] = {}
+    pairs: dict[Hashable, Hashable] = {}
     for name, array in record.arrays.items():
         earlier = memory.row_dims.get(name, array.dims)
         new, old = (
@@ -158,8 +169,8 @@ def _earlier_names(record: Arguments, memory: Memory) -> dict[Hashable, Hashable
             [d for d in earlier if d not in array.dims],
         )
         if len(new) == len(old):
-            names |= dict(zip(new, old, strict=True))
-    return names
+            pairs |= dict(zip(new, old, strict=True))
+    return pairs
 
 
 def on_the_clock(

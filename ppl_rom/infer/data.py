@@ -64,27 +64,24 @@ def read_data(
     time_step: Any = None,
 ) -> Data:
     """See `sample` for the forms that are accepted."""
-    listed = isinstance(data, list | tuple)
-    if listed and (not data or lengths is not None):
-        raise ValueError("A list of experiments can't be empty, and takes no lengths=.")
-    sources = list(data) if listed else [{} if data is None else data]
     stated = {dim: name for dim, name in ((experiment_dim, EXPERIMENT), (time_dim, TIME)) if dim is not None}
-    reader = Reader(model, dims, coords, stated, time_step)
-    records = reader.read(sources, listed)
-    parts = [_as_data(record) for record in records]
-    result = _join(parts) if reader.listed else parts[0]
+    reader = Reader(model, data, dims, coords, stated, time_step)
+    parts = [_as_data(record) for record in reader.records]
+    result = _join(parts) if reader.split else parts[0]
     if lengths is not None:
-        if reader.listed or reader.moved_rows:
-            raise ValueError("lengths= counts rows, so the times must be in order, with none skipped.")
+        if reader.split or reader.moved_rows:
+            raise ValueError(
+                "lengths= counts rows of padded arrays. Their times must be in order, with none skipped, and "
+                "a list or a long table needs no lengths=."
+            )
         result = replace(result, lengths=_checked_lengths(lengths, result))
-    unused = {name: value for name, value in reader.coords.items() if name not in result.coords}
-    result = replace(
-        result, coords=plain_labels(result.coords.assign(unused).to_dataset()).coords, names=reader.names
-    )
+    unused = {name: value for name, value in reader.coords.items() if name not in result.coords.indexes}
+    labels = plain_labels(result.coords.assign(unused).to_dataset())
+    result = replace(result, coords=labels.coords, names=reader.names)
     if EXPERIMENT in result.coords.indexes and (labels := result.coords.indexes[EXPERIMENT]).has_duplicates:
         raise ValueError(f"Two experiments have the label {labels[labels.duplicated()].tolist()[0]!r}.")
     for name, array in result.arrays.items():
-        _check_precision(name, array.values)
+        check_precision(name, array.values)
         for dim, size in array.sizes.items():
             if size != (expected := result.coords.sizes.get(dim, result.size(str(dim)))):
                 raise ValueError(
@@ -102,7 +99,7 @@ def _as_data(record: Arguments) -> Data:
     return Data(arrays, record.others, record.coords(), templates)
 
 
-def _check_precision(name: str, values: np.ndarray) -> None:
+def check_precision(name: str, values: np.ndarray) -> None:
     """Refuse data whose variation would be lost when JAX narrows it to 32 bits."""
     dtype, rows = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)
     if dtype == values.dtype or not (values := values[np.isfinite(values)]).size:

@@ -3,60 +3,61 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import xarray as xr
 
 from ppl_rom import times
-from ppl_rom.infer import frames, rows
-from ppl_rom.infer.arguments import Arguments, Dims, aligned, arguments_of, read_arguments
-from ppl_rom.infer.axes import EXPERIMENT_NAMES, Probe, Use, find_axes, named_time
+from ppl_rom.infer import frames, names, rows
+from ppl_rom.infer.arguments import Arguments, Dims, aligned, arguments_of, read_arguments, with_time_labels
+from ppl_rom.infer.axes import Probe, Use, find_axes, named_time
 from ppl_rom.results.layout import EXPERIMENT, TIME
 
 
 class Reader:
-    """The steps from a user's data to arguments whose rows are the model's steps."""
+    """Reads `data` into `records`: one for each experiment if `split`, and otherwise one in all.
+
+    `stated` maps the names that the user gave as experiment_dim= and time_dim= to `EXPERIMENT` and `TIME`.
+    """
 
     def __init__(
-        self, model: Callable[..., Any], dims: Dims, coords: Mapping[str, Any], stated: Any, time_step: Any
+        self, model: Callable[..., Any], data: Any, dims: Dims, coords: Any, stated: Mapping, time_step: Any
     ) -> None:
-        self.model, self.dims, self.coords, self.time_step = model, dims, dict(coords), time_step
-        self.stated = stated
-        self.names: dict[Hashable, str] = {}
-        self.listed = self.moved_rows = False
-
-    def read(self, sources: list[Any], listed: bool) -> list[Arguments]:
-        records, long = self._records(sources, listed)
-        self.listed = listed or long
-        known = {dim for record in records for item in record.items for dim in (*item.dims, *item.coords)}
-        for dim, name in self.stated.items():
-            if dim not in known and not (long and name == EXPERIMENT):
-                raise ValueError(
-                    f"{name}_dim={dim!r} is not among the data's dims, {list(records[0].sizes)}."
-                )
-        records = self._renamed([_along_labels(record, self.stated) for record in records], self.stated)
-        if any(
-            0 in (record.sizes.get(EXPERIMENT), record.sizes.get(named_time(record))) for record in records
-        ):
-            raise ValueError("The data is empty: its 'experiment' or 'time' dimension has length 0.")
-        guess = named_time(records[0], likely=True)
-        firsts = {array.dims[0] for array in records[0].arrays.values() if array.dims}
-        records = aligned(records, self.coords, guess or (firsts.pop() if len(firsts) == 1 else None))
-        records, time = self._arranged(records)
-        wheres = [self._where(record, number) for number, record in enumerate(records)]
+        self.model, self.dims, self.stated, self.time_step = model, dims, stated, time_step
+        self.coords: dict[Any, Any] = dict(coords)  # by the dimensions' present names
+        self.names: dict[Hashable, str] = {}  # of the dimensions that were renamed
+        self.split, self.long, self.moved_rows = isinstance(data, list | tuple), False, False
+        self.records = self._read(list(data) if self.split else self._by_clock({} if data is None else data))
+        self._name_stated_dims()
+        time = self._arrange()
         if time is not None:
-            records = self._on_steps(records, time, wheres)
-            if long:
-                _refuse_late_starts(records, time, wheres)
-        elif self.time_step is not None:
+            self._put_on_steps(time)
+        elif time_step is not None:
             raise ValueError("time_step= needs data with time labels. Say which they are, with time_dim=.")
-        if any(record.filled for record in records):
-            for record, where in zip(records, wheres, strict=True):
-                rows.refuse_filled_inputs(record.filled, self._use(records).readings, where)
-        return records
+        for record, where in zip(self.records, self._wheres(), strict=True):
+            if record.filled:
+                rows.refuse_filled_inputs(record.filled, self._use.readings, where)
 
-    def _records(self, sources: list[Any], listed: bool) -> tuple[list[Arguments], bool]:
-        """One for each source; or for each experiment of a long table, and then True."""
+    def _by_clock(self, data: Any) -> list[Any]:
+        """A Dataset whose times vary along its experiments is cut into them, without their blank times."""
+        for name in data.variables if isinstance(data, xr.Dataset) else ():
+            if (self.stated.get(name) == TIME or names.means_time(name)) and data[name].ndim == 2:
+                dims = data[name].dims
+                runs = [
+                    dim for dim in dims if self.stated.get(dim) == EXPERIMENT or names.means_experiment(dim)
+                ]
+                if len(runs) == 1 and TIME not in dims:
+                    self.split, self.names[runs[0]] = True, EXPERIMENT
+                    data = data.rename({runs[0]: EXPERIMENT}) if runs[0] != EXPERIMENT else data
+                    parts = (data.isel({EXPERIMENT: number}) for number in range(data.sizes[EXPERIMENT]))
+                    return [part.dropna(part[name].dims[0], subset=[name]) for part in parts]
+        return [data]
+
+    def _read(self, sources: list[Any]) -> list[Arguments]:
+        if not sources:
+            raise ValueError("The list of experiments is empty.")
+        sources = [with_time_labels(source, self.stated, self.names) for source in sources]
         givens = [arguments_of(self.model, source, self.stated) for source in sources]
         signature = inspect.signature(self.model)
         for given in givens:
@@ -72,130 +73,124 @@ class Reader:
             return read_arguments(given, source, self.dims, self.coords, self.stated)
 
         tabled = {name: frames.indexed(value, self.stated) for name, value in givens[0].items()}
-        wanted = [dim for dim, name in self.stated.items() if name == EXPERIMENT] or EXPERIMENT_NAMES
-        if listed or (level := frames.experiment_level(tabled, wanted)) is None:
-            return list(map(read, givens, sources)), False
-        self.names[level] = EXPERIMENT
-        records = {
-            label: read(given, sources[0]) for label, given in frames.by_experiment(tabled, level).items()
-        }
-        order = self.coords.pop(level, self.coords.pop(EXPERIMENT, list(records)))
-        if set(order) != set(records):
-            raise ValueError(f"coords= has other {level!r} labels than the data: {list(records)}.")
-        labelled = [(records[label], xr.Dataset(coords={EXPERIMENT: label})) for label in order]
-        return [replace(record, labels=labels) for record, labels in labelled], True
+        levels = (frames.experiment_level(value, self.stated) for value in tabled.values())
+        if self.split or (level := next(filter(None, levels), None)) is None:
+            return list(map(read, givens, sources))
+        self.split, self.long, self.names[level] = True, True, EXPERIMENT
+        parts = frames.by_experiment(tabled, level)
+        order = self.coords.pop(level, self.coords.pop(EXPERIMENT, list(parts)))
+        if set(order) != set(parts):
+            raise ValueError(f"coords= has other {level!r} labels than the data: {list(parts)}.")
+        labels = [xr.Dataset(coords={EXPERIMENT: label}) for label in order]
+        return [
+            replace(read(parts[key], sources[0]), labels=own) for key, own in zip(order, labels, strict=True)
+        ]
 
-    def _renamed(self, records: list[Arguments], names: Mapping[Any, str]) -> list[Arguments]:
-        for dim, name in names.items():
-            if dim != name and name in records[0].sizes:
+    def _name_stated_dims(self) -> None:
+        first = self.records[0]
+        for dim, name in self.stated.items():
+            if dim not in (*first.sizes, *self.names) and first.coord(dim) is None:
+                raise ValueError(f"{name}_dim={dim!r} is not among the data's dims, {list(first.sizes)}.")
+        self._rename(self.stated)
+        for record in self.records:
+            if 0 in (record.sizes.get(EXPERIMENT), record.sizes.get(named_time(record))):
+                raise ValueError("The data is empty: its 'experiment' or 'time' dimension has length 0.")
+
+    def _rename(self, new: Mapping[Any, str]) -> None:
+        sizes = self.records[0].sizes
+        for dim, name in new.items():
+            if dim != name and dim in sizes and name in sizes:
                 raise ValueError(f"The data has both {dim!r} and {name!r} as dimensions. Rename the second.")
-        self.names |= names
-        self.coords = {names.get(name, name): value for name, value in self.coords.items()}
-        records = [record.renamed(names) for record in records]
-        source = next((str(dim) for dim, name in names.items() if name == TIME != dim), None)
-        return (
-            records
-            if source is None
-            else [each.described(TIME, {times.DATA_DIM: source}) for each in records]
-        )
+        self.names |= new
+        self.coords = {new.get(name, name): value for name, value in self.coords.items()}
+        old = {name: dim for dim, name in new.items()}.get(TIME, TIME)
+        origin = {} if old == TIME else {times.DATA_DIM: str(old)}
+        self.records = [record.renamed(new).described(TIME, origin) for record in self.records]
 
-    def _arranged(self, records: list[Arguments]) -> tuple[list[Arguments], Hashable | None]:
-        """With the experiments first, and the other dims in the model's order; and the time dimension."""
-        longest = max(records, key=lambda record: sum(record.sizes.values()))
+    def _arrange(self) -> Hashable | None:
+        """Put labels and dimensions in the model's order, and return the time dimension."""
+        firsts = {array.dims[0] for array in self.records[0].arrays.values() if array.dims}
+        guess = named_time(self.records[0], likely=True) or (firsts.pop() if len(firsts) == 1 else None)
+        self.records = aligned(self.records, self.coords, guess)
+
+        probe = self._probe()
+        longest = probe.record
         needs_time = self.time_step is not None or (TIME in self.coords and TIME not in longest.sizes)
         ordered = {name for name in longest.arrays if name in self.dims}
-        probe = Probe(self.model, longest)
-        axes = find_axes(probe, named_time(longest), ordered, needs_time, split=self.listed)
+        axes = find_axes(probe, named_time(longest), ordered, needs_time, self.split)
+        if axes.order != probe.given(axes.experiment):  # the variables that label sites have turned too
+            self.records = [
+                replace(record, labels=record.labels.transpose(axes.time, ..., missing_dims="ignore"))
+                for record in self.records
+            ]
+        self.records = [record.transposed(axes.order) for record in self.records]
 
-        def arrange(record: Arguments) -> Arguments:
-            arrays = {
-                name: array.transpose(..., *axes.order[name])
-                if {*axes.order.get(name, [None])} <= {*array.dims}
-                else array
-                for name, array in record.arrays.items()
-            }
-            labels = record.labels
-            if axes.order != probe.given(axes.experiment):  # so are the variables that label sites
-                labels = labels.transpose(axes.time, ..., missing_dims="ignore")
-            return replace(record, arrays=arrays, labels=labels)
+        new: dict[Hashable, str] = {} if axes.experiment is None else {axes.experiment: EXPERIMENT}
+        if axes.time not in (None, TIME) and (axes.scanned or self.split):
+            new[axes.time] = TIME
+        time = new.get(axes.time, axes.time)
+        if new:  # coords= may go by the new names
+            self._rename(new)
+            self.records = aligned(self.records, self.coords, time)
+        return time
 
-        names: dict[Hashable, str] = {} if axes.experiment is None else {axes.experiment: EXPERIMENT}
-        if axes.time not in (None, TIME) and (axes.scanned or self.listed):
-            names[axes.time] = TIME
-        records = self._renamed(list(map(arrange, records)), names)
-        if names:
-            records = aligned(records, self.coords, TIME if TIME in records[0].sizes else axes.time)
-        return records, names.get(axes.time, axes.time)
-
-    def _on_steps(self, records: list[Arguments], time: Hashable, wheres: list[str]) -> list[Arguments]:
-        given = [record.coord(time) for record in records]
-        if all(labels is None for labels in given) and self.time_step is None:
-            return records
+    def _put_on_steps(self, time: Hashable) -> None:
+        given: list[Any] = [record.coord(time) for record in self.records]
         if any(labels is None for labels in given):
             if self.time_step is None or rows.by_row(self.time_step):
-                return records
+                return
             raise ValueError(f"time_step= needs labels along {time!r}, in every experiment.")
-        records = [
-            rows.in_order(each, time, self.time_step, where)
-            for each, where in zip(records, wheres, strict=True)
-        ]
-        clocks: list[Any] = [record.coord(time) for record in records]
-        if len({times.ZONE in labels.attrs for labels in clocks}) > 1:
+        if len({times.ZONE in labels.attrs for labels in given}) > 1:
             raise ValueError(
                 "Some experiments' times have a time zone, and others none. Give all of them one."
             )
-        pace = rows.Pace(
-            time,
-            clocks[0].attrs,
-            self.time_step,
-            lambda: self._use(records).readings,
-            lambda: self._use(records).steps is not None,
-        )
-        arguments = [
-            {
-                name: array.isel({EXPERIMENT: 0}, missing_dims="ignore").values
-                for name, array in record.arrays.items()
-            }
-            for record in records
-        ]
-        step, counts = pace.counts([labels.values for labels in clocks], arguments, wheres)
+        wheres = self._wheres()
         records = [
-            rows.with_all_steps(record, time, step, own, where) if step and (own > 1).any() else record
-            for record, own, where in zip(records, counts, wheres, strict=True)
+            rows.in_order(r, time, self.time_step, w) for r, w in zip(self.records, wheres, strict=True)
         ]
-        self.moved_rows = not all(
-            each.coord(time).equals(old) for each, old in zip(records, given, strict=True)
-        )  # type: ignore[union-attr]
-        return [record.described(time, rows.described(self.time_step)) for record in records]
+        self.records = records
+        clocks: list[Any] = [record.coord(time) for record in records]
+        pace = rows.Pace(
+            time, clocks[0].attrs, self.time_step, lambda: self._use.readings, lambda: bool(self._use.steps)
+        )
+        values = [{name: _of_first_experiment(a) for name, a in record.arrays.items()} for record in records]
+        step, counts = pace.counts([labels.values for labels in clocks], values, wheres)
+        if self.long:
+            _refuse_late_starts(clocks, wheres)
+        for number, own in enumerate(counts):
+            skips = bool((own > 1).any())
+            if step and skips:
+                records[number] = rows.with_all_steps(records[number], time, step, own, wheres[number])
+            records[number] = records[number].described(time, rows.described(self.time_step))
+            self.moved_rows |= skips or not clocks[number].equals(given[number])
 
-    def _use(self, records: list[Arguments]) -> Use:
-        """Where the program needs its data's values, any array may be what it observes."""
-        probe = Probe(self.model, max(records, key=lambda record: sum(record.sizes.values())))
-        return probe.use(probe.given(), {}) or Use(None, frozenset(records[0].filled), (), True)
+    def _probe(self) -> Probe:
+        return Probe(self.model, max(self.records, key=lambda record: sum(record.sizes.values())))
 
-    def _where(self, record: Arguments, number: int) -> str:
-        label = record.coord(EXPERIMENT)
-        return f" in experiment {number if label is None or label.ndim else label.item()!r}" * self.listed
+    @cached_property
+    def _use(self) -> Use:
+        """Where the program needs its data's values, it can't be traced, and may observe what has gaps."""
+        probe = self._probe()
+        filled = frozenset().union(*(record.filled for record in self.records))
+        return probe.use(probe.given(), {}) or Use(None, filled, (), True)
 
-
-def _along_labels(record: Arguments, stated: Mapping[Any, str]) -> Arguments:
-    """Where the times or the experiments' names run along a dimension of another name, they replace it."""
-    for name in {*stated, TIME} - {*record.sizes}:
-        if (coord := record.coord(name)) is not None and coord.ndim == 1 and coord.dims[0] in record.sizes:
-            swap = {coord.dims[0]: name}
-            record = record.map(
-                lambda item, name=name, coord=coord, swap=swap: item.assign_coords({name: coord}).swap_dims(
-                    swap
-                ),  # type: ignore[misc]
-                coord.dims[0],
-            )
-    return record
+    def _wheres(self) -> list[str]:
+        if not self.split:
+            return [""]
+        labels = [record.coord(EXPERIMENT) for record in self.records]
+        return [
+            f" in experiment {number if label is None else label.values.tolist()!r}"
+            for number, label in enumerate(labels)
+        ]
 
 
-def _refuse_late_starts(records: list[Arguments], time: Hashable, wheres: list[str]) -> None:
+def _of_first_experiment(array: xr.DataArray) -> Any:
+    return array.variable.isel({EXPERIMENT: 0}, missing_dims="ignore").values
+
+
+def _refuse_late_starts(clocks: list[xr.Variable], wheres: list[str]) -> None:
     """In a long table, an experiment that starts while another runs may have lost its first rows."""
-    clocks: list[Any] = [record.coord(time) for record in records]
-    if any(labels is None or times.kind(labels.values) == "text" for labels in clocks):
+    if times.kind(clocks[0].values) == "text":
         return
     first = min(clocks, key=lambda labels: labels.values[0])
     for labels, where in zip(clocks, wheres, strict=True):

@@ -11,6 +11,7 @@ import xarray as xr
 
 from ppl_rom import tables, times
 from ppl_rom.infer.arguments import Arguments
+from ppl_rom.infer.frames import UNNAMED
 from ppl_rom.memory import require_memory
 
 Rows = Mapping[str, np.ndarray]  # a model's arguments in one experiment
@@ -20,7 +21,7 @@ def in_order(record: Arguments, dim: Hashable, stated: Any, where: str = "") -> 
     """With all arrays on the same times, and those rising. `stated` is the user's time_step=."""
     owners = {name: array for name, array in record.arrays.items() if dim in array.indexes}
     for array in owners.values():
-        _check_labels(dim, array[dim].values, stated, where)
+        _check_labels(_called(dim, array[dim].attrs), array[dim].values, stated, where)
     if not owners:
         return record
     first = next(iter(owners.values()))[dim].variable
@@ -39,16 +40,27 @@ def in_order(record: Arguments, dim: Hashable, stated: Any, where: str = "") -> 
         return record.reindexed(dim, xr.Variable(dim, labels, first.attrs))
     if labels.is_monotonic_increasing or times.kind(first.values) == "text":
         return record.reindexed(dim, first) if len(owners) > 1 else record
-    if times.kind(first.values) == "numbers" and labels.is_monotonic_decreasing:
-        if by_row(stated):
-            return record
+    backwards = times.kind(first.values) == "numbers" and labels.is_monotonic_decreasing
+    if by_row(stated) and (backwards or UNNAMED in first.attrs):
+        return record
+    if UNNAMED in first.attrs:
         raise ValueError(
-            f"{dim!r} runs backwards{where}, from {labels[0]} to {labels[-1]}. If the newest row is first, "
-            f"sort the data. If it counts down, as an age does, pass time_step={times.ROW!r}."
+            f"The index has no name, and is out of order{where}. If it holds times, use sort_index(). "
+            "If it is left from sorting the rows, use reset_index(drop=True)."
+        )
+    if backwards:
+        raise ValueError(
+            f"{_called(dim, first.attrs)!r} runs backwards{where}, from {labels[0]} to {labels[-1]}. If the "
+            f"newest row is first, sort the data. If it counts down, pass time_step={times.ROW!r}."
         )
     _require_labels(record, dim, len(first), where)
     order = labels.argsort(kind="stable")
     return record.map(lambda item: item.isel({dim: order}), dim)
+
+
+def _called(dim: Hashable, attrs: Mapping[Any, Any]) -> Hashable:
+    """The user's name for the time dimension."""
+    return attrs.get(times.DATA_DIM, dim)
 
 
 def _check_labels(dim: Hashable, labels: np.ndarray, stated: Any, where: str) -> None:
@@ -64,9 +76,10 @@ def _check_labels(dim: Hashable, labels: np.ndarray, stated: Any, where: str) ->
 
 def _refuse_repeats(dim: Hashable, labels: np.ndarray, attrs: Mapping[Any, Any], where: str) -> None:
     if (repeated := pd.Index(labels).duplicated()).any():
+        time = times.shown(labels[repeated][0], attrs)
         raise ValueError(
-            f"{dim!r} is repeated{where}: several rows have {times.shown(labels[repeated][0], attrs)}. Drop "
-            "or average them; or, if they are of different sensors or experiments, add that label to the index."
+            f"{_called(dim, attrs)!r} is repeated{where}: several rows have {time}. Drop or average them. If "
+            "they are of different sensors or experiments, add that label to the index."
         )
 
 
@@ -94,8 +107,7 @@ def step_name(stated: Any) -> Any:
 
 def described(stated: Any) -> dict[str, str]:
     """The attribute by which time labels keep a stated step, which can't always be told from them."""
-    name = step_name(stated)
-    return {times.STEP: name} if isinstance(name, str) else {}
+    return {} if stated is None else {times.STEP: str(step_name(stated))}
 
 
 @dataclass(frozen=True)
@@ -159,10 +171,10 @@ class Pace:
 
     def _uneven(self, step: times.Step | None, pair: np.ndarray, where: str, skips: bool) -> ValueError:
         before, after = (times.shown(time, self.attrs) for time in pair)
-        jump = f"{self.dim!r} goes from {before} to {after}{where}"
+        jump = f"{_called(self.dim, self.attrs)!r} goes from {before} to {after}{where}"
         if self.stated is not None:
             return ValueError(
-                f"{jump}, which is not a whole number of steps of time_step={step}. Round or resample the times."
+                f"{jump}, which is not a whole number of steps of time_step={step}. Round or resample it."
             )
         fix = (
             f"If rows are missing, pass time_step={step}" if skips else "Pass the model's step as time_step="
@@ -177,7 +189,7 @@ def _proportional(values: Sequence[np.ndarray], gaps: Sequence[np.ndarray]) -> b
     if [each.shape for each in values] != [each.shape for each in gaps]:
         return False
     a, b = np.concatenate(values), np.concatenate(gaps)
-    return bool(a.any() and b.any() and np.allclose(a / a.sum() if a.sum() else a, b / b.sum(), 0.01, 0))
+    return bool(0 < abs(a.sum()) < np.inf and b.any() and np.allclose(a / a.sum(), b / b.sum(), 0.01, 0))
 
 
 def on_steps(step: times.Step, labels: np.ndarray, counts: np.ndarray, row_bytes: int) -> np.ndarray:

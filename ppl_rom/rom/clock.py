@@ -42,7 +42,9 @@ class Clock:
             return
         step = axis.step_of(clocks, self.attrs)
         for times in clocks:
-            even = np.zeros(len(times) - 1, bool) if step is None else axis.whole_counts(step, times) == 1
+            even = np.zeros(len(times) - 1, bool)
+            if step is not None:
+                even = axis.whole_counts(step, times, axis.is_stated(self.attrs)) == 1
             if not even.all():
                 before, after = (axis.shown(time, self.attrs) for time in times[np.argmin(even) :][:2])
                 raise ValueError(

@@ -134,6 +134,7 @@ SINGLE = {
     "wide, nullable": ({"y": WIDE.convert_dtypes()}, {}),
     "wide, None": ({"y": WIDE.astype(object).where(WIDE.notna(), None)}, {}),
     "wide, other order": ({"y": WIDE.sort_index(axis=1)}, ORDER),
+    "wide, unnamed, other order": ({"y": WIDE.sort_index(axis=1).rename_axis(columns=None)}, ORDER),
     "variables over sensors": (pd.concat({"y": WIDE, "other": WIDE}, axis=1), {}),
     "datetime objects": ({"y": WIDE.set_axis(pd.Index(HOURS.to_pydatetime(), object))}, {}),
     "a time zone": ({"y": WIDE.tz_localize("UTC").tz_convert("Europe/Paris")}, {}),
@@ -202,6 +203,19 @@ def test_an_argument_without_time_gives_the_sensors_order():
     np.testing.assert_array_equal(found.experiment(0)["y"], Y[0] * [1, np.nan, 1])
 
 
+@pytest.mark.parametrize(("labels", "name"), [(HOURS, "date"), (pd.Index(np.arange(6) / 2), None)])
+def test_tables_are_paired_by_label_whatever_their_index_is_called(labels, name):
+    push = pd.Series(np.arange(6.0), labels.rename(name)).iloc[SHUFFLE]
+    assert read({"y": WIDE.set_axis(labels), "push": push}).experiment(0)["push"].tolist() == [
+        0,
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+
+
 def test_series_on_different_times_are_joined():
     def model(a, b):
         level(a)
@@ -224,9 +238,28 @@ def test_a_long_table_may_hold_unequal_lengths_and_a_value_for_each_experiment()
     assert_same(found, read(records, model))
 
 
-def test_rows_that_the_user_sorted_stay_sorted():
-    frame = pd.DataFrame({"y": [3.0, 1.0, 2.0]}).sort_values("y")
-    assert read(frame, level).experiment(0)["y"].tolist() == [1, 2, 3]
+def test_a_column_of_numbers_is_the_time_if_its_name_says_so():
+    frame = pd.DataFrame(
+        {"run": list("aabab"), "year": [1990, 1991, 1990, 1992, 1991], "y": [1.0, 2, 4, 3, 5]}
+    )
+    found = read(frame, lambda y, year: level(y))
+    assert [found.experiment(number)["y"].tolist() for number in (0, 1)] == [[1, 2, 3], [4, 5]]
+    assert found.experiment(1)["year"].tolist() == [1990, 1991]
+    assert read(frame.iloc[[3, 0, 1]], level).experiment(0)["y"].tolist() == [1, 2, 3]
+    heated = pd.DataFrame({"t": [21.0, 19, 20], "y": [1.0, 2, 3]})
+    assert read(heated, lambda y, t: level(y, t)).experiment(0)["y"].tolist() == [1, 2, 3]
+
+
+def test_each_experiment_of_a_dataset_may_have_its_own_times():
+    late = CLEAN.isel(experiment=1, time=slice(4)).assign_coords(time=HOURS[:4] + pd.Timedelta(days=9))
+    clocks = np.stack([HOURS, late.indexes["time"].append(pd.DatetimeIndex([None, None]))])
+    data = CLEAN.drop_vars("time").rename(time="k").assign(date=(("experiment", "k"), clocks))
+    assert_same(read(data.isel(k=SHUFFLE)), read([CLEAN.isel(experiment=0), late]))
+
+
+def test_a_spreadsheets_empty_rows_are_dropped():
+    frame = csv("date,y\n2020-01-02,2\n,\n2020-01-01,1\n,\n", parse_dates=["date"])
+    assert read(frame, level).experiment(0)["y"].tolist() == [1, 2]
 
 
 UNEVEN = xr.Dataset({"y": ("time", [0.0, 1, 2, 4, 5])}, {"time": [0.0, 1, 2, 4, 5]})
@@ -276,11 +309,16 @@ REFUSED = {
     "Two experiments have the label 'a'": (CLEAN.assign_coords(experiment=["a", "a"]), {}),
     "time_dim='date' is not among": (ONE, {"time_dim": "date"}),
     r"pass \{'y': frame\}": (WIDE, {}),
+    "no name, and is out of order": (pd.DataFrame({"y": [3.0, 1, 2]}).sort_values("y"), {"model": level}),
+    "'Y ' may be 'y'": (csv("Y \n1"), {}),
+    "stacked with other labels": (xr.Dataset(LONG.to_frame()), {}),
+    "skiprows=": (csv("A title,\nday,y\n1,1"), {}),
+    "goes from 1 to 3": ([{"y": Y[0, :4]}, {"y": Y[0, :3]}], {"coords": {"time": [0, 1, 3, 4]}}),
     "sep=": (csv("date;y\n2020-01-01;1"), {}),
     "'day' holds times as text": (csv("day,y\n02/01/2020,1\n01/01/2020,2"), {}),
     "'time' holds times as text": (ONE.assign_coords(time=HOURS.astype(str)), {}),
     r"'y' holds text.*'-' at 1.*na_values=": (csv("y\n1.5\n-\n2"), {}),
-    r"y\['b'\].* holds text.*'1,5'.*decimal=": ({"y": csv("a;b\n1;1,5", sep=";")}, {}),
+    r"'y\.b' holds text.*'1,5'.*decimal=": ({"y": csv("a;b\n1;1,5", sep=";")}, {}),
     "all hold times": (pd.DataFrame({"y": 1.0, "sent": HOURS, "received": HOURS}), {}),
     "from 1 to 3, but": (pd.DataFrame({"y": [1, 2, None, 4, 5]}).dropna(), {"model": level}),
     "holds dates": ({"y": Y[0], "push": [datetime.date(2020, 1, 1)] * 6}, {}),

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpyro.contrib.control_flow import scan
+from scipy import stats
 
 from ppl_rom import Assimilator
 
@@ -105,6 +106,23 @@ def test_what_could_be_misread_is_refused_and_changes_nothing(clean):
             online.extend(y=y)
     online.extend(y=WIDE[3:])
     assert_same(online, clean)
+
+
+def test_whole_numbers_of_a_dataset_are_readings_or_constants():
+    def counts(n, trials):
+        def step(x, n_t):
+            x = numpyro.sample("x", dist.Normal(x))
+            numpyro.sample("n", dist.Normal(trials * x), obs=n_t)
+            return x, None
+
+        scan(step, 0.0, n)
+
+    data, online = xr.Dataset({"n": ("time", [2, 1]), "trials": 3}), Assimilator(counts)
+    online.extend(data.isel(time=[0]))
+    online.update(data.isel(time=1))
+    assert online.log_evidence == pytest.approx(
+        stats.multivariate_normal(cov=[[10, 9], [9, 19]]).logpdf([2, 1])
+    )
 
 
 def test_a_model_that_takes_the_steps_lengths_may_skip():
