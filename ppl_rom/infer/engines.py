@@ -10,9 +10,8 @@ from typing import Any
 import jax
 
 from ppl_rom.infer.experiments import read_experiments
-from ppl_rom.infer.identity import model_identities
+from ppl_rom.infer.identity import MODEL, model_digests
 from ppl_rom.infer.request import Campaign
-from ppl_rom.results.store import first_difference
 from ppl_rom.results.write import Record
 from ppl_rom.threads import one_blas_thread, thread_map
 
@@ -57,7 +56,7 @@ def run_on_cluster(
 
     request = replace(campaign.request, data=replace(campaign.request.data, templates={}))
     try:
-        packed = cloudpickle.dumps((request, model_identities(campaign.experiments)))
+        packed = cloudpickle.dumps((request, model_digests(campaign.experiments)))
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"client= sends the model to the workers, but it can't be pickled: {error}"
@@ -96,10 +95,9 @@ def _run_on_worker(packed: bytes, x64: bool, task: int) -> dict[int, Record]:
 def _unpack(packed: bytes, x64: bool) -> Campaign:
     request, expected = pickle.loads(packed)
     experiments = read_experiments(request.model, request.data)
-    for found, wanted in zip(model_identities(experiments), expected, strict=True):
-        if changed := first_difference(found, wanted):
-            raise ValueError(
-                f"A worker differs from the caller in its {changed}. Workers import the model afresh: "
-                "give them the same code and packages, and pass what you change at run time as data."
-            )
+    if model_digests(experiments) != expected:
+        raise ValueError(
+            f"A worker differs from the caller in its {MODEL}. Workers import the model afresh: give them "
+            "the same code and packages, and pass what you change at run time as data."
+        )
     return Campaign(request, experiments)

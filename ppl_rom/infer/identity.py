@@ -2,20 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.request import Campaign
 from ppl_rom.program.flat import Program
-from ppl_rom.program.graph import describe
 from ppl_rom.results.labels import Labels
 from ppl_rom.results.replay import chirp
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
+# Primitives whose operands and results are those of their bodies.
+_CALLS = ("scan", "cond", "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+MODEL = "model (its code, its constants or the version of JAX)"
 _SMALL = 64  # an array of up to this many entries may hold numbers of quite different sizes
 
 
@@ -37,74 +40,112 @@ def identities(campaign: Campaign, labels: Labels) -> list[dict[str, Any]]:
     described = {"dims, coords or attrs": _digest([labels.dims, labels.attrs, coords])}
     plain = {name: value for name, value in request.data.others.items() if isinstance(value, int | str)}
     return [
-        common | {"data": _digest([plain, request.data.experiment(index)])} | model | described
-        for index, model in enumerate(model_identities(campaign.experiments))
+        common | {"data": _digest([plain, request.data.experiment(index)])} | {MODEL: model} | described
+        for index, model in enumerate(model_digests(campaign.experiments))
     ]
 
 
-def model_identities(experiments: list[Experiment]) -> list[dict[str, Any]]:
+def model_digests(experiments: list[Experiment]) -> list[str]:
     """What each experiment's program computes, with every constant that it closes over."""
-    known: dict[Program, dict[str, Any]] = {}
-    for experiment in experiments:
-        if experiment.program not in known:
-            known[experiment.program] = _model_identity(experiment)
+    examples = {experiment.program: experiment.data for experiment in experiments}
+    known = {program: _model_digest(program, data) for program, data in examples.items()}
     return [known[experiment.program] for experiment in experiments]
 
 
-def _model_identity(experiment: Experiment) -> dict[str, Any]:
-    program, graph = experiment.program, experiment.program.graph
-    parts = [str(graph.in_tree), str(graph.out_tree), *describe(graph.jaxpr), *graph.constants]
-    if any(isinstance(part, str) and part == "callback" for part in parts):  # only its answers can be seen
-        parts += jax.tree.leaves(program.inspect(chirp(program.dim) / 2, _filled(experiment.data)))
-    exact, floats = [], []
-    for part in parts:
-        if isinstance(part, str):
-            exact.append(_ADDRESS.sub("", part))
-            continue
-        is_key = isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(part) if is_key else part)
-        if array.dtype.kind in "fc":
-            floats += [array.real, array.imag] if array.dtype.kind == "c" else [array]
-        else:
-            exact.append(_digest(array))
-    return {"model (or version of JAX)": _digest("\n".join(exact)), "model's constants": _condensed(floats)}
+def _model_digest(program: Program, data: Mapping[str, Any]) -> str:
+    graph, primitives = program.graph, set[str]()
+    parts = [
+        str(graph.in_tree),
+        str(graph.out_tree),
+        *_outputs(graph.jaxpr, graph.constants, None, primitives),
+    ]
+    if any("callback" in name for name in primitives):  # of Python code, only the answers can be seen
+        # With stand-ins for the data, mending one experiment's doesn't pass for a change of model.
+        ones = {
+            name: np.ones_like(value) if value.dtype.kind == "f" else value for name, value in data.items()
+        }
+        parts += map(_constant, jax.tree.leaves(program.inspect(chirp(program.dim) / 2, ones)))
+    return _digest(" ".join(parts))
 
 
-def _filled(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Stand-ins for the observations, so that mending one experiment's doesn't pass for another model."""
-    return {name: np.ones_like(value) if value.dtype.kind == "f" else value for name, value in data.items()}
+def _outputs(
+    jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: list[str] | None, seen: set[str]
+) -> list[str]:
+    """A hash of each output, made from the hashes of what it is computed from. Adds the primitives to `seen`.
 
-
-def _condensed(arrays: Iterable[np.ndarray]) -> float:
-    """One number that moves with any relative change of the arrays, and only as far as they do.
-
-    A hash would tell the same constants apart once a BLAS on more or fewer threads had rounded them.
+    `Graph.fingerprint` follows the order of the equations, and of what goes in and out of a scan. That
+    differs between processes, because NumPyro keeps the fields of a distribution in a set.
     """
-    signs, sizes = [np.zeros(0)], [np.zeros(0)]
-    for array in arrays:
-        flat = array.astype(np.float64).ravel()
-        if flat.size > _SMALL:
-            finite = np.isfinite(flat)
-            odd = np.nan_to_num(flat[~finite], nan=1, posinf=2, neginf=3) @ chirp(flat.size)[~finite]
-            flat = np.where(finite, flat, 0)
-            largest = np.abs(flat).max() or 1
-            unit = flat / largest
-            signs.append(np.array([odd, unit @ chirp(flat.size) / (np.linalg.norm(unit) or 1)]))
-            flat = np.array([largest])
-        signs.append(np.nan_to_num(np.sign(flat), nan=0.5))
-        sizes.append(np.log(np.nan_to_num(np.abs(flat), nan=1).clip(1e-300)))
-    figures = np.concatenate(signs + sizes)
-    return float(figures @ (2 + chirp(len(figures))))
+    inputs = [f"input {at} {var.aval}" for at, var in enumerate(jaxpr.invars)] if inputs is None else inputs
+    hashes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, constants), *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[str]:
+        return [_constant(atom.val) if isinstance(atom, core.Literal) else hashes[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        seen.add(eqn.primitive.name)
+        results = _results(eqn, read(eqn.invars), seen)
+        hashes.update(zip(eqn.outvars, map(_digest, results), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _results(eqn: Any, operands: list[str], seen: set[str]) -> list[str]:
+    """Text that fixes each result of one equation."""
+    name, bodies, options = eqn.primitive.name, [], []
+    for key, param in sorted(eqn.params.items()):
+        items = param if isinstance(param, tuple) else [param]
+        inner = [item for item in items if isinstance(item, core.ClosedJaxpr | core.Jaxpr)]
+        bodies += [(getattr(item, "jaxpr", item), getattr(item, "consts", ())) for item in inner]
+        if not inner and key != "name" and (name not in _CALLS or isinstance(param, int)):
+            options.append(f"{key}={_ADDRESS.sub('', repr(param))}")
+    if name not in _CALLS:
+        common = _digest(f"{name} {options} {operands} {[_outputs(*body, None, seen) for body in bodies]}")
+        return [f"{common} {at} {var.aval}" for at, var in enumerate(eqn.outvars)]
+    common = f"{name} {options} {operands.pop(0) if name == 'cond' else ''}"
+    first, carried = _carry(eqn) if name == "scan" else (0, 0)
+    operands[first : first + carried] = [f"carry {at} {operands[first + at]}" for at in range(carried)]
+    branches = [_outputs(*body, operands, seen) for body in bodies]
+    common = _digest(f"{common} {branches[0][:carried]}")
+    return [f"{common} {each} {var.aval}" for var, *each in zip(eqn.outvars, *branches, strict=True)]
+
+
+def _carry(scan: Any) -> tuple[int, int]:
+    """Where a scan's carry starts among its operands, and its length. Only its values keep their shapes."""
+    body = scan.params["jaxpr"].jaxpr
+    whole_in = sum(a.aval.shape == b.aval.shape for a, b in zip(scan.invars, body.invars, strict=True))
+    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(scan.outvars, body.outvars, strict=True))
+    return whole_in - carried, carried
+
+
+def _constant(value: Any) -> str:
+    """Floats count to nine digits: a BLAS on more or fewer threads may have rounded them differently."""
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    array = np.asarray(jax.random.key_data(value) if is_key else value)
+    if array.dtype.kind not in "fc":
+        return _digest(array)
+    flat = (
+        (np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array).astype(np.float64).ravel()
+    )
+    if flat.size <= _SMALL:
+        return " ".join([str(array.shape), *(f"{entry:.9g}" for entry in flat)])
+    finite = np.isfinite(flat)
+    odd = _digest([np.flatnonzero(~finite), flat[~finite]])
+    largest = np.abs(flat[finite]).max(initial=0) or 1
+    unit = np.where(finite, flat, 0) / largest
+    projection = unit @ chirp(unit.size) / (np.linalg.norm(unit) or 1)
+    return f"{array.shape} {odd} {largest:.9g} {round(projection, 9) + 0.0}"
 
 
 def _digest(value: Any) -> str:
     """A hash of nested lists and dicts of arrays and plain values."""
+    if isinstance(value, str):
+        return hashlib.sha256(value.encode()).hexdigest()
     if isinstance(value, Mapping):
         value = [[str(key), value[key]] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):
-        value = " ".join(map(_digest, value))
+        return _digest(" ".join(map(_digest, value)))
     if not isinstance(value, np.ndarray):
-        return hashlib.sha256(str(value).encode()).hexdigest()
+        return _digest(str(value))
     if value.dtype.kind not in "fiub":
         return _digest(str(value.astype(str).tolist()))
     if value.dtype.kind == "f":

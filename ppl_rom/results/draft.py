@@ -43,7 +43,7 @@ class Draft:
     """The store at `path`, for one call. As a context, it claims the store, or refuses it untouched.
 
     Args:
-        identities: each experiment's.
+        identities: for each experiment, all that decides its results, as JSON.
         shapes: of each experiment's sites.
         shared: the sites that have no experiment dimension.
     """
@@ -51,7 +51,7 @@ class Draft:
     def __init__(
         self,
         path: str | os.PathLike,
-        identities: Sequence[store.Identity],
+        identities: Sequence[Mapping[str, Any]],
         labels: Labels,
         shapes: Sequence[Mapping[str, tuple[int, ...]]],
         shared: Sequence[str],
@@ -103,7 +103,7 @@ class Draft:
         for index, note in sorted(notes.items()):
             require_format(self.path, note["format"], store.STORE_FORMAT)
             wanted = self.identities[min(index, len(self.identities) - 1)]
-            if changed := store.first_difference(note["identity"], wanted):
+            if changed := _first_difference(note["identity"], wanted):
                 raise ValueError(
                     f"{self.path} was made by another call: experiment number {index} differs in its "
                     f"{changed}. It was left as it is. Choose another store=, or delete this one."
@@ -238,6 +238,14 @@ class Draft:
         rest.to_zarr(_Durable(folder), mode="a", zarr_format=2, consolidated=False, compute=False).compute(
             **here
         )
+
+
+def _first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
+    """In words. An entry that ends in "=" is one of the call's keywords."""
+    for key, value in wanted.items():
+        if (found := stored.get(key)) != value:
+            return f"{key}{found!r}, which is now {value!r}" if key.endswith("=") else key
+    return None
 
 
 def _load(file: Path, key: str) -> np.ndarray:

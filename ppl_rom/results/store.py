@@ -6,11 +6,8 @@ and for which call. Its root group is written last, so no reader takes an unfini
 
 import os
 import warnings
-from collections.abc import Mapping
 from importlib.util import find_spec
-from math import isclose
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
@@ -24,10 +21,6 @@ FORMAT = "ppl_rom_store_format"
 ORDER = "variables"  # of each group's, which Zarr doesn't keep
 UNRELIABLE = "unreliable"  # what `sample` said, if some draws failed their checks
 
-Identity = Mapping[str, Any]  # all that decides one experiment's results, as JSON. Floats may be rounded.
-
-_ROUNDING = 1e-9
-
 
 def require_extra(purpose: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
@@ -36,18 +29,6 @@ def require_extra(purpose: str, *modules: str) -> None:
 
 def is_finished(path: Path) -> bool:
     return (path / ".zmetadata").exists()
-
-
-def first_difference(stored: Identity, wanted: Identity) -> str | None:
-    """The first entry in which two identities differ, in words."""
-    for key, value in wanted.items():
-        found = stored.get(key)
-        if isinstance(value, float) and isinstance(found, float):
-            if not isclose(found, value, rel_tol=0, abs_tol=_ROUNDING):
-                return key
-        elif found != value:
-            return f"{key}{found!r}, which is now {value!r}" if key.endswith("=") else key
-    return None
 
 
 def open_store(path: str | os.PathLike, *, warn: bool = True) -> xr.DataTree:
