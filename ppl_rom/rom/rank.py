@@ -1,7 +1,7 @@
 """The default rank: the least whose held-out error is small enough, or about as small as it gets."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -23,10 +23,20 @@ def highest_candidate(subspace: Subspace) -> int:
 def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], highest: int) -> int:
     """The least rank up to `highest` that misses `DEFAULT_LOSS` of the variance, or is near the best.
 
-    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm.
+    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm. Where the
+    dynamics' own error hides what more modes add, the basis still gets those that it needs, if they do no harm.
     """
-    error = cache(lambda rank: float(np.nan_to_num(held_out_share(rank), nan=np.inf, posinf=np.inf)))
+    error = cache(held_out_share)
     enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy
+    for_basis, _ = _least_good(
+        partial(np.take, held_out_loss(subspace) / subspace.total_energy), enough, highest
+    )
+    for_dynamics, allowed = _least_good(error, enough, highest)
+    return for_basis if for_basis > for_dynamics and error(for_basis) <= allowed else for_dynamics
+
+
+def _least_good(error: Callable[[int], float], enough: float, highest: int) -> tuple[int, float]:
+    """That rank, and the error that it had to meet."""
     ranks = [highest]
     while ranks[0] > 1:
         ranks.insert(0, min(ranks[0] - 1, round(ranks[0] / SPACING)))
@@ -39,7 +49,7 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], hig
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if error(middle) <= allowed else (middle, high)
-    return high
+    return high, allowed
 
 
 def held_out_loss(subspace: Subspace) -> np.ndarray:

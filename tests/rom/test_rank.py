@@ -53,3 +53,11 @@ def test_draws_of_one_experiment_share_a_fold():
     assert sorted(np.bincount(folds.ravel())) == [2 * 3 * 12] * 5
     one = step_folds(read_draws({"posterior": x[:, :1].to_dataset()}, "posterior", None, None))
     assert (one == one[0]).all() and (np.diff(one[0]) >= 0).all() and one.max() == 4
+
+
+def test_poor_dynamics_do_not_starve_the_basis():
+    """A level that no linear map predicts, beside three weak patterns that the basis should still hold."""
+    rng = np.random.default_rng(0)
+    weak = 0.1 * rng.standard_normal((40, 1, 3)) * 0.9 ** np.arange(6)[:, None]
+    x = np.concatenate([rng.standard_normal((40, 6, 1)), weak], axis=-1)
+    assert build_rom(xr.DataArray(x, dims=("experiment", "time", "cell"))).rank == 4
