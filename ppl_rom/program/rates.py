@@ -31,18 +31,22 @@ def right_hand_side(f: Function) -> Function:
 
     @wraps(f)
     def marked(*args: Any, **kwargs: Any) -> Any:
-        if not marking.value:
-            return f(*args, **kwargs)
-        try:
-            state = _named(args[0], STATE)
-        except (IndexError, TypeError) as error:
-            raise TypeError(
-                "A function marked by right_hand_side must take the state as its first argument, by "
-                "position. For a method, mark the bound one: right_hand_side(self.rate)."
-            ) from error
-        return _named(f(state, *args[1:], **kwargs), RATE)
+        return _call(f, args, kwargs)  # apart, so that cloudpickle needn't take `marking` to a worker
 
     return cast(Function, marked)
+
+
+def _call(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not marking.value:
+        return f(*args, **kwargs)
+    try:
+        state = _named(args[0], STATE)
+    except (IndexError, TypeError) as error:
+        raise TypeError(
+            "A function marked by right_hand_side must take the state as its first argument, by position. "
+            "For a method, mark the bound one: right_hand_side(self.rate)."
+        ) from error
+    return _named(f(state, *args[1:], **kwargs), RATE)
 
 
 def has_marks(jaxpr: Any) -> bool:

@@ -47,7 +47,7 @@ class Selection:
                 reasons.append(f"for {what}, {reason}")
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:
                 # As when it indexes with a parameter, which is a float here. The exact step still runs.
-                reasons.append(f"for {what}, reading it raised {error!r:.200}")
+                reasons.append(f"for {what}, reading it raised {error!r:.300}")
         advice = " If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl_rom.right_hand_side."
         note = f"Each step calls the program. There is no fast form: {'; '.join(reasons)}."
         return exact, "exact", note + advice * (len(reasons) == 1)

@@ -95,6 +95,11 @@ def test_near_misses_are_refused(step, reason):
         recovered(twice(step))
 
 
+def test_a_marked_function_can_be_sent_to_a_worker():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    assert cloudpickle.loads(cloudpickle.dumps(right_hand_side(lambda x: 2 * x)))(3) == 6
+
+
 def test_marking_an_unbound_method_is_explained():
     with marking(True), pytest.raises(TypeError, match="mark the bound one"):
         rate(object(), np.ones(5))
