@@ -5,7 +5,7 @@
     python benchmarks/streaming.py scaling [--quick]
 
 "disk" writes 20 GB of Zarr for each shape in turn, builds a rank-30 POD and DMD from its path, each in a new
-process, and prints that process's peak resident memory. It takes about 20 minutes; the others, under one.
+process, and prints that process's peak resident memory. It takes about 15 CPU-minutes; the others, one.
 """
 
 import argparse
@@ -102,7 +102,7 @@ def disk(options):
 
 def agree(options):
     """On the same draws from disk, with the directions in a scratch file, and from memory."""
-    shape = (1, 8, 50, 10_000) if options.quick else (2, 10, 50, 100_000)
+    shape = (1, 8, 50, 10_000) if options.quick else (2, 10, 50, 50_000)
     subspace.RESIDENT = 0
     x = xr.DataArray(fill(np.empty(shape)), dims=DIMS, name="x")
     starts = x.isel(draw=0, time=0)
@@ -114,7 +114,7 @@ def agree(options):
                 rom.project(starts) if method == "pod" else rom.predict(starts, 10) for rom in roms
             )
             gap = np.linalg.norm(stored - held) / np.linalg.norm(held)
-            print(f"{x.nbytes / 1e9:.1f} GB, {method}: disk and memory differ by {gap:.1e}", flush=True)
+            print(f"{x.nbytes / 1e6:.0f} MB, {method}: disk and memory differ by {gap:.1e}", flush=True)
 
 
 def scaling(options):

@@ -10,7 +10,7 @@ import xarray as xr
 
 from ppl_rom.results import layout
 from ppl_rom.tables import from_pandas, level_names
-from ppl_rom.times import is_dated
+from ppl_rom.times import is_dated, plain
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +72,9 @@ def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashabl
 
 def time_labels(group: xr.Dataset, time_dim: Hashable) -> np.ndarray:
     """The dimension's own labels, or else those of the one coordinate along it that tells the time."""
-    if time_dim in group.coords:
-        return group[time_dim].values
-    along = {name: label.values for name, label in group.coords.items() if label.dims == (time_dim,)}
+    along = {name: plain(label).values for name, label in group.coords.items() if label.dims == (time_dim,)}
+    if time_dim in along:
+        return along[time_dim]
     clocks = [labels for name, labels in along.items() if name == layout.TIME or is_dated(labels)]
     return clocks[0] if len(clocks) == 1 else group[time_dim].values
 

@@ -39,6 +39,7 @@ class Snapshots:
         self.in_memory = all(map(in_memory, self._variables.values()))
         self.layout = StateLayout([self._template(name) for name in draws.names])
         self.geometry = Geometry()
+        self._cuts: dict[bool, list[Strip]] = {}  # by whether tiles may be views
         dtypes = [field.template.dtype for field in self.layout.fields.values()]
         self.precision = max(float(np.finfo(dtype).eps) for dtype in dtypes)
 
@@ -135,13 +136,23 @@ class Snapshots:
         fields = self.layout.fields
         if coupled:
             return [whole_rows(list(fields.values()), self._variables[self.draws.names[0]], self._dims)]
-        strips = []
-        for name, variable in self._variables.items():
-            values = variable.transpose(*self._dims, ...).values if may_view and in_memory(variable) else None
-            plain = values is not None and values.dtype == np.float64 and values.flags.c_contiguous
-            views = plain and self.geometry.is_identity and not fields[name].masked and self.weights.all()
-            strips += strips_of(fields[name], variable, self._dims, bool(views))
-        return strips
+        views = may_view and self.geometry.is_identity
+        if views not in self._cuts:
+            self._cuts[views] = [
+                strip
+                for name, variable in self._variables.items()
+                for strip in strips_of(
+                    fields[name], variable, self._dims, views and self._needs_no_copy(name)
+                )
+            ]
+        return self._cuts[views]
+
+    def _needs_no_copy(self, name: str) -> bool:
+        variable = self._variables[name]
+        if not in_memory(variable) or self.layout.fields[name].masked or not self.weights.all():
+            return False
+        values = variable.transpose(*self._dims, ...).values
+        return values.dtype == np.float64 and values.flags.c_contiguous
 
     def _read(self, strip: Strip, box: Box) -> list[np.ndarray]:
         parts = (self._variables[piece.name].isel(box | piece.box) for piece in strip.pieces)

@@ -119,6 +119,7 @@ def test_a_pass_fetches_each_chunk_once(dense, small_tiles, chunks):
         ({"method": "pod", "rank": 10}, 8),
         ({"method": "pod", "energy": 0.99}, 16),
         ({"method": "opinf", "rank": 3}, 8),
+        pytest.param({}, 22, marks=pytest.mark.filterwarnings("ignore:The spectrum falls slowly")),
         ({"rank": 10, "center": True}, 15),
         ({"rank": 10, "cutoff": 0.1}, 24),
         ({"source": "mean", "rank": 5}, 1),
