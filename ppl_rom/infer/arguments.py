@@ -81,10 +81,11 @@ class Arguments:
 
     def described(self, name: Hashable, attrs: Mapping[str, Any]) -> "Arguments":
         """With more attributes on a coordinate, if it is there."""
-        if not attrs or (labels := self.coord(name)) is None:
-            return self
-        labels = xr.Variable(labels.dims, labels.values, {**labels.attrs, **attrs})
-        return self.map(lambda item: item.assign_coords({name: labels}) if name in item.coords else item)
+
+        def describe(item: Any) -> Any:
+            return item.assign_coords({name: item[name].assign_attrs(attrs)}) if name in item.coords else item
+
+        return self.map(describe) if attrs else self
 
     def coords(self) -> xr.Coordinates:
         variables = {

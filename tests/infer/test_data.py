@@ -216,6 +216,12 @@ def test_tables_are_paired_by_label_whatever_their_index_is_called(labels, name)
     ]
 
 
+def test_arrays_keep_their_own_times_when_the_dimension_is_renamed():
+    push = xr.DataArray(np.arange(6.0), {"when": HOURS})[SHUFFLE]
+    found = read({"y": ONE.y.rename(time="when"), "push": push}, time_dim="when")
+    assert found.experiment(0)["push"].tolist() == [0, 1, 2, 3, 4, 5]
+
+
 def test_series_on_different_times_are_joined():
     def model(a, b):
         level(a)
