@@ -120,7 +120,7 @@ def roll_out(
     return path
 
 
-def _fetch(result: jax.Array) -> np.ndarray:
+def _fetch(result: Any) -> np.ndarray:
     """Poll for a moment before sleeping, since waking up takes a third as long as a small roll-out."""
     deadline = perf_counter() + _POLL_SECONDS
     while not result.is_ready() and perf_counter() < deadline:
