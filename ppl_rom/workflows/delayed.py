@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess, worst_r_hat
 from ppl_rom.infer.auto import Sampler
@@ -71,8 +71,7 @@ def delayed_acceptance(
         raise TypeError(
             f"rom= takes what build_rom returns, not a {type(rom).__name__}. Programs are surrogate=."
         )
-    if subchain is not None and (not isinstance(subchain, Integral) or subchain < 1):
-        raise ValueError(f"subchain= must be a positive whole number; got {subchain!r}.")
+    check_counts(subchain=(1 if subchain is None else subchain, 1))
     if refused := [name for name in ("method", "shared") if options.get(name)]:
         raise ValueError(f"delayed_acceptance can't take {refused[0]}=, which belongs to sample.")
     stage = partial(from_program, surrogate) if rom is None else partial(from_rom, rom)  # type: ignore[arg-type]

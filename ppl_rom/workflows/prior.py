@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from ppl_rom import times
+from ppl_rom.checks import check_counts
 from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.experiments import read_experiments
 from ppl_rom.infer.sampling import sample, sample_prior
@@ -52,9 +53,7 @@ class LearntPrior:
         They are shared out over the experiments, whose arguments they use. `steps` is their length along
         ``time``, if that is to differ from the records'.
         """
-        for name, value in {"count": count, "steps": 1 if steps is None else steps}.items():
-            if not isinstance(value, Integral) or value < 1:
-                raise ValueError(f"{name}= must be a positive whole number; got {value!r}.")
+        check_counts(count=(count, 1), steps=(1 if steps is None else steps, 1))
         data = self._data if steps is None else self._with_length(steps)
         each = -(-count // (data.size(EXPERIMENT) or 1))
         return sample_prior(self.model, data, draws=each, seed=seed, dims=self._dims)
@@ -200,9 +199,7 @@ def _take_rounds(
 
 
 def _check_settings(rounds: int, anchor: float, seed: int, options: Mapping[str, Any]) -> None:
-    for name, value, least in (("rounds", rounds, 1), ("seed", seed, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")
+    check_counts(rounds=(rounds, 1), seed=(seed, 0))
     if not isinstance(anchor, Real) or not 0 <= anchor < np.inf:
         raise ValueError(f"anchor= must be zero or a positive number; got {anchor!r}.")
     if refused := [name for name in ("shared", "store") if options.get(name)]:
