@@ -12,12 +12,15 @@ import dask
 import dask.array as da
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from numpyro.contrib.control_flow import scan
 from scipy import sparse
 
 from ppl_rom import build_rom
@@ -129,6 +132,24 @@ def test_passes_are_bounded_on_a_slow_spectrum(dense, options, most):
     lazy, reads = counted(field(dense), (5, 4, 5, 20, 20))
     build_rom(lazy, **options)
     assert 1 <= max(count for key, count in reads.items() if not key.startswith("x/0.")) <= most
+
+
+def test_galerkin_takes_two_passes():
+    rates = np.linspace(0.5, 0.9, 6)
+
+    def model():
+        def step(x, _):
+            return rates * numpyro.deterministic("x", x), None
+
+        scan(step, numpyro.sample("start", dist.Normal().expand([6])), None, length=4)
+
+    start = np.random.default_rng(0).standard_normal((12, 6))
+    x = start[:, None] * rates ** np.arange(4)[:, None]
+    data = xr.Dataset({"x": (("draw", "time", "cell"), x), "start": (("draw", "cell"), start)})
+    lazy, reads = counted(data, (2, 4, 6))
+    rom = build_rom(lazy, model=model, rank=6)
+    assert 2 * 6 <= reads.total() <= 2 * 6 + 3  # and the first snapshot, and a trajectory for the checks
+    assert_allclose(rom.predict(start, 3), x[:, 1:], atol=1e-5)
 
 
 def test_refinement_stops_even_if_it_never_converges(dense, monkeypatch):
