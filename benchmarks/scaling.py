@@ -1,7 +1,7 @@
 """How `sample` scales on Rayleigh-Bénard: over workers, and with the size of the job.
 
-    python benchmarks/scaling.py workers [--quick]    # Linux, for pinning
-    python benchmarks/scaling.py growth [--quick]
+    python benchmarks/scaling.py workers [--quick]    # about 2 minutes; Linux, for pinning
+    python benchmarks/scaling.py growth [--quick]     # about 3 minutes
 
 "workers" times 32 experiments on one and on two Dask workers, each pinned to a core of its own. "Cold" is a
 cluster's first call, which imports and compiles; "warm" is a call on other data.
@@ -58,11 +58,13 @@ def workers(quick):
     problem = setup("iv")
     records = [problem.simulate(seed, 4 if quick else 32) for seed in (0, 1)]
     expected = timed_sample(problem, records[1])[1].posterior.x.values
-    runs = [on_workers(count, problem, records) for count in (1, 2)]
-    for count, (cold, warm, draws) in enumerate(runs, 1):
+    times = []
+    for count in (1, 2):
+        cold, warm, draws = on_workers(count, problem, records)
+        times.append([cold, warm])
         same = np.array_equal(draws, expected)
-        print(f"{count} worker(s): cold {cold:.1f} s, warm {warm:.1f} s; the draws of no client: {same}")
-    print(f"speed-up: cold {runs[0][0] / runs[1][0]:.2f}, warm {runs[0][1] / runs[1][1]:.2f}")
+        print(f"{count} worker(s): cold {cold:.1f} s, warm {warm:.1f} s; same draws: {same}", flush=True)
+    print("speed-up: cold {:.2f}, warm {:.2f}".format(*np.divide(*times)))
 
 
 def measure(grid, length, draws, experiments):

@@ -71,7 +71,12 @@ def test_the_site_comes_back_with_its_labels(whole, slim, tmp_path):
                 assert groups[name].x.attrs == expected.attrs
 
 
-@given(index=st.tuples(*(st.integers(-size, size - 1) | st.slices(size) for size in (3, 2, 10, 5, 3))))
+def positions(size):
+    """xarray itself fails on an empty slice that runs backwards."""
+    return st.integers(-size, size - 1) | st.slices(size).filter(lambda s: (s.step or 1) > 0 or range(size)[s])
+
+
+@given(index=st.tuples(*map(positions, (3, 2, 10, 5, 3))))
 def test_any_part_can_be_read(whole, slim, index):
     x = restored(slim)["posterior"].x
     np.testing.assert_allclose(x[index], whole.posterior.x.transpose(*x.dims)[index], atol=1e-6)
