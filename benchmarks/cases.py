@@ -272,6 +272,7 @@ CASES = {
     ),
     "pendulum, 50 steps": beside_nuts("pendulum", {"auto": 500, "smc": 500}, {"nuts diagonal": 500}, 50),
     "pendulum, 2,000 steps": beside_nuts("pendulum", {"auto": 500}, {"nuts diagonal": 500}, 2000),
+    "eight schools": beside_nuts("eight_schools", {"transport": 3500}, {"nuts diagonal": 3500}),
     "lynx-hare": beside_nuts("lynx_hare", {"transport": 3700}, {"nuts dense": 2500}),
     "Cox process, 4,096 cells": beside_nuts("cox", {"transport": 3300}, {"nuts diagonal": 1600}),
     "convection, setup iv": beside_nuts("convection", {"smc": 175}, {"nuts diagonal 100 6": 130}),

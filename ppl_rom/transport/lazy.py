@@ -10,6 +10,7 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import AffineMap, GaussianMap, Map
 from ppl_rom.transport.quality import HostDensity
 
+_BLOCK = 2**17  # NumPy lifts about this many numbers at a time
 _HESSIANS = 6
 _HESSIAN_STEP = 0.05
 
@@ -54,7 +55,8 @@ class Section:
     def _blocks(self, y: Array) -> list[Array]:
         if namespace(y) is not np:
             return [y]
-        return np.split(y, range(len(self._anchors), len(y), len(self._anchors)))
+        size = len(self._anchors) * max(_BLOCK // self._anchors.size, 1)
+        return np.split(y, range(size, len(y), size))
 
     def _lift(self, y: Array) -> Array:
         points = y @ self._axes

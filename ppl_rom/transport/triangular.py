@@ -67,7 +67,8 @@ class TriangularMap(Map):
             def solve_component(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 table, slopes = state
                 parts = weights[:, k] @ products(table, factors[k])
-                x, slope = monotone.solve(parts[1:], z[k] - parts[0])
+                straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
+                x, slope = monotone.solve(parts[1:2] if straight else parts[1:], z[k] - parts[0])
                 return put(table, own_rows + k, self.table(x[None])[1:]), put(slopes, k, slope)
 
             state = self.table(xp.zeros_like(z)), xp.ones_like(z)
