@@ -21,7 +21,7 @@ FORCE = "PPL_ROM_FORCE_ACCELERATOR"  # set to 1, it takes the accelerator's path
 
 _BLOCK_WORK = 2**29  # elements computed by one block on an accelerator: a bound on what its gradient stores
 _LARGEST_BLOCK = 1024
-# JAX 0.10's older CPU code generator compiles in half the time. Later versions have only the newer one.
+# JAX 0.10's older CPU code generator compiles in half the time, for slower code. Later versions lack it.
 _QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 _backend = cache(jax.default_backend)
@@ -44,9 +44,13 @@ def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
     return at_full_precision
 
 
-def jit(fn: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace."""
-    return jax.jit(precise(fn), compiler_options=_QUICK_ON_CPU if _backend() == "cpu" else None, **options)
+def jit(fn: Callable[..., Any], heavy: bool = False, **options: Any) -> Any:
+    """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace.
+
+    A `heavy` function runs for long enough to repay the slower compilation.
+    """
+    quick = _backend() == "cpu" and not heavy
+    return jax.jit(precise(fn), compiler_options=_QUICK_ON_CPU if quick else None, **options)
 
 
 jit_once = cache(jit)  # for a module's functions: calling `jit` on import would start JAX's back end

@@ -28,6 +28,7 @@ N_STEPS = "ppl_rom_n_steps"  # the entry of `data` that ends the scan early, in 
 _PARTIAL_SUM = 1024  # terms added on the device; the host adds the rest in float64
 _BLOCK_ELEMENTS = 2**17  # a block of points should stay in the cache
 _BLOCK_WORK = 2**19  # and a part-filled one should waste little
+_HEAVY_WORK = 2**18
 _KEPT_PROGRAMS = 8
 
 
@@ -267,7 +268,9 @@ class Compiled:
         residuals = None
         if graph.shapes["least_squares"] and not graph.needs(lambda outputs: outputs["least_squares"][1])[0]:
             residuals = _with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
-        self.density = Density(_with_constants(terms), dim, block, residuals)
+        self.density = Density(
+            _with_constants(terms), dim, block, residuals, heavy=terms.work() > _HEAVY_WORK
+        )
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)
         self.outputs = self.part("values", "log_likelihood", "log_prior", "prior_terms", "terms")
         self.inspect = jit(self.outputs)

@@ -21,9 +21,9 @@ _USUAL_WORK = 2**27  # at most, in a block that suits a CPU
 class Batched:
     """``fn(point, args)`` over any number of points, compiled for one block size. Threads may share it."""
 
-    def __init__(self, fn: Callable[[Any, Any], Any], block: int) -> None:
+    def __init__(self, fn: Callable[[Any, Any], Any], block: int, heavy: bool = False) -> None:
         self._fn, self.block = fn, block
-        self._jitted = jit(jax.vmap(fn, in_axes=(0, None)))
+        self._jitted = jit(jax.vmap(fn, in_axes=(0, None)), heavy)
         self._lowered: Any = None  # or the error that tracing raised
         self._compiled: Callable[..., Any] | None = None
         self._lock = RLock()
@@ -74,6 +74,7 @@ class Density:
         dim: the length of z.
         block: points per compiled call; see `device.block_size`.
         residuals: ``(z, args) -> r``, if the log density is -½|z|² - ½|r|² plus a constant.
+        heavy: see `device.jit`.
     """
 
     def __init__(
@@ -82,11 +83,12 @@ class Density:
         dim: int,
         block: int = 256,
         residuals: Callable[[jax.Array, Any], jax.Array] | None = None,
+        heavy: bool = False,
     ) -> None:
         self.log_terms, self.dim, self.block, self.residuals = log_terms, dim, block, residuals
-        self.terms = Batched(lambda z, args: jnp.ravel(log_terms(z, args)), block)
-        self.terms_and_grad = Batched(self._terms_and_grad, block)
-        self.gauss_newton = Batched(self._gauss_newton, 1)
+        self.terms = Batched(lambda z, args: jnp.ravel(log_terms(z, args)), block, heavy)
+        self.terms_and_grad = Batched(self._terms_and_grad, block, heavy)
+        self.gauss_newton = Batched(self._gauss_newton, 1, heavy)
 
     def _terms_and_grad(self, z: jax.Array, args: Any) -> tuple[jax.Array, jax.Array]:
         terms, pull_back = jax.vjp(lambda z: jnp.ravel(self.log_terms(z, args)), z)

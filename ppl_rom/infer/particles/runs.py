@@ -13,6 +13,7 @@ from ppl_rom.device import Array, block_size, jit, on_accelerator
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles import backward, forward
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.threads import CORES, thread_map
 from ppl_rom.transport.sequential.whole_path import Moves
 from ppl_rom.transport.target import Batched
 
@@ -20,6 +21,7 @@ HISTORY_BYTES = 2**28  # for the filters that run side by side
 
 _BLOCK_ELEMENTS = 2**14  # their clouds should stay in the cache
 _MAX_BLOCK = 32
+_HEAVY_WORK = 10**6
 _ACCELERATOR_ELEMENTS = 2**24
 _AXIS = "filters"
 
@@ -72,15 +74,19 @@ class Filters:
             HISTORY_BYTES // self.history_bytes(particles) if paths else most,
         )
         block = 2 ** int(np.log2(np.clip(fitting, 1, most)))
-        kernel = space.kernels.setdefault(
-            ("particles", particles, paths), jit(_together(space, particles, paths))
-        )
+        kind = "particles", particles, paths, block, twists is None
+        side_by_side = np.clip(HISTORY_BYTES // (block * self.history_bytes(particles)), 1, CORES)
+        compiled = kind in space.kernels
+        heavy = self.work(particles) > _HEAVY_WORK
+        kernel = space.kernels.setdefault(kind, jit(_together(space, particles, paths), heavy))
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        blocks = []
-        for own in padded.reshape(len(padded) // block, block, space.parameter_dim):
+        waiting, blocks = list(padded.reshape(len(padded) // block, block, space.parameter_dim)), []
+        while waiting:
             self.check()
-            chance = _Chance.draw(self.rng, block, space.length, paths)
-            blocks.append(jax.device_get(kernel(own, chance, self.args, twists)))
+            count = side_by_side if (compiled or blocks) and not on_accelerator() else 1
+            tasks = [(own, _Chance.draw(self.rng, block, space.length, paths)) for own in waiting[:count]]
+            blocks += thread_map(lambda task: jax.device_get(kernel(*task, self.args, twists)), tasks)
+            del waiting[:count]
         terms, drawn = (np.concatenate(parts)[: len(thetas)] for parts in zip(*blocks, strict=True))
         rounding = 2 * np.finfo(space.dtype).eps * (1 + np.abs(terms)).sum(axis=1, dtype=np.float64)
         return Runs(terms.sum(axis=1, dtype=np.float64), rounding, drawn)
