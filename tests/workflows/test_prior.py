@@ -13,7 +13,7 @@ import ppl_rom
 from ppl_rom.program.flat import Program
 from ppl_rom.workflows.joint import with_params
 from ppl_rom.workflows.prior import _take_rounds
-from ppl_rom.workflows.reweighting import Pool
+from ppl_rom.workflows.reweighting import Ascent, Pool
 
 POSITIVE = dist.constraints.positive
 COUNT, NOISE, GUESS = 15, 0.5, 10.0
@@ -44,20 +44,24 @@ def exact_evidence(y, centre, scales):
     return stats.norm.logpdf(y[:, :2], centre, np.hypot(scales, NOISE)).sum()
 
 
-def test_gaussian_hierarchy_reaches_type_ii_maximum_likelihood(x64):
-    y = readings().y.values
+def test_gaussian_hierarchy_reaches_type_ii_maximum_likelihood(x64, monkeypatch):
+    y, scores, follow = readings().y.values, [], Ascent.follow
+
+    def follow_and_score(fit, *args):
+        follow(fit, *args)
+        scores.append(exact_evidence(y[~fit.training], [fit.u[0], 0], np.exp(fit.u[1:3])))
+
+    monkeypatch.setattr(Ascent, "follow", follow_and_score)
     learnt = ppl_rom.learn_prior(hierarchy, readings(), anchor=0, progress=False)
     centre, scales = exact_fit(y)
     assert learnt.params["centre"] == pytest.approx(centre[0], abs=0.04)  # its standard error is 0.3
     assert learnt.params["scales"][0] == pytest.approx(scales[0], rel=0.04)
-    assert learnt.params["scales"][1] < 0.35 * NOISE  # plain EM is at 0.5 NOISE after as many rounds
+    assert learnt.params["scales"][1] < 0.35 * NOISE
 
-    folds = np.split(np.arange(COUNT), 5)
-    held_out = sum(exact_evidence(y[fold], *exact_fit(np.delete(y, fold, 0))) for fold in folds)
-    gain = held_out - exact_evidence(y, 0, GUESS)
-    assert learnt.history.total_gain[learnt.history.kept].item() == pytest.approx(gain, abs=1)
+    held_out = np.reshape(scores, (-1, 5)).sum(axis=1) - exact_evidence(y, 0, GUESS)
+    np.testing.assert_allclose(learnt.history.total_gain[1:], held_out, atol=0.7)
     in_sample = exact_evidence(y, centre, scales) - exact_evidence(y, 0, GUESS)
-    assert in_sample > gain + 2  # so scoring on the training experiments would fail the check above
+    assert in_sample > held_out.max() + 1.5  # so scoring on the training experiments would fail above
     assert not learnt.history.sampled.all()
 
 
