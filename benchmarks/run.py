@@ -72,6 +72,7 @@ def rows(name, wanted, pythons):
         theirs = timings(name, "peer", wanted, python)
     for label, (seconds, note) in ours.items():
         other, remark = theirs.get(label, ([None, None], ""))
+        other = [other[0], other[1] and min(other)]  # noise in a second run mustn't flatter us
         ratios = [a and b and b / a for a, b in zip(seconds, other, strict=True)]
         peer = case.peer_name if label in theirs else ""
         cells = name, label, *map(figure, seconds), note, peer, *map(figure, other), remark
