@@ -80,7 +80,8 @@ class Filters:
         heavy = self.work(particles) > _HEAVY_WORK
         kernel = space.kernels.setdefault(kind, jit(_together(space, particles, paths), heavy))
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        waiting, blocks = list(padded.reshape(len(padded) // block, block, space.parameter_dim)), []
+        waiting = list(padded.reshape(len(padded) // block, block, space.parameter_dim))
+        blocks: list[Any] = []
         while waiting:
             self.check()
             count = side_by_side if (compiled or blocks) and not on_accelerator() else 1
