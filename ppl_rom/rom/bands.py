@@ -3,6 +3,10 @@
 The error of cell c, t steps after a start, is modelled as  profile[c] · sₜ · ε.  sₜ² is a non-negative
 combination, fitted for each lead time, of a constant, the squared size of what the basis misses of the start,
 and that of the prediction. |ε| has the quantiles that were seen at that lead.
+
+A forecast *runs away* when it leaves the draws far behind, which shows without the truth. Its error says
+nothing about forecasts that don't, so a held-out one counts as a forecast of the mean snapshot. If any did, a
+new forecast that runs away has no bounds.
 """
 
 from dataclasses import dataclass, fields
@@ -13,6 +17,8 @@ from scipy.optimize import nnls
 
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.linalg import panels, squared_lengths
+from ppl_rom.rom.longrun import REACH
+from ppl_rom.rom.training import extent
 from ppl_rom.rom.trials import Outcome, Trials
 
 CELLS = 512  # on which errors are measured
@@ -26,6 +32,8 @@ _DIMS = {
     "leads": ("lead",),
     "coefficients": ("lead", "feature"),
     "quantiles": ("lead", "level"),
+    "mean": ("cell",),
+    "reach": (),
 }
 
 
@@ -36,16 +44,16 @@ class ErrorModel:
     leads: np.ndarray  # (G,), rising
     coefficients: np.ndarray  # (G, 3)
     quantiles: np.ndarray  # (G, len(LEVELS)), of |ε|
+    mean: np.ndarray  # (n,), the mean snapshot less the basis's centre
+    reach: np.ndarray  # (): how far from it a forecast runs away; infinite if no held-out one did
 
     @classmethod
     def calibrate(cls, trials: Trials, outcome: Outcome) -> "ErrorModel":
         subspace, rng = trials.subspace, np.random.default_rng(0)
         size = subspace.snapshots.shape[1]
         cells = np.sort(rng.choice(size, min(CELLS, size), replace=False))
-        with np.errstate(over="ignore", invalid="ignore"):
-            finite = np.square(outcome.errors).sum(axis=-1) < 1e20 * subspace.energies.max()
-        errors, reduced = (np.where(finite[..., None], each, 0) for each in (outcome.errors, outcome.reduced))
-        profile = _profile(trials, Outcome(outcome.left_out, reduced, errors), trials.weights * finite)
+        outcome, mean, reach = _without_runaways(trials, outcome)
+        errors, reduced, profile = outcome.errors, outcome.reduced, _profile(trials, outcome)
         at_cells = subspace.lift(np.eye(subspace.size), cells)
 
         def standardised(coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -58,19 +66,20 @@ class ErrorModel:
         features = _features(np.square(standardised(outcome.left_out, trials.rows)).mean(axis=1), reduced)
         coefficients, quantiles = [], []
         for lead, weights in enumerate(trials.weights.T):
-            gaps, usable = np.abs(standardised(errors[:, lead], trials.later[:, lead])), finite[:, lead]
-            fitted = _fit_variance(features[:, lead], np.square(gaps).mean(axis=1), weights * usable)
-            scores = np.where(usable[:, None], gaps / _root(features[:, lead] @ fitted)[:, None], np.inf)
+            gaps = np.abs(standardised(errors[:, lead], trials.later[:, lead]))
+            fitted = _fit_variance(features[:, lead], np.square(gaps).mean(axis=1), weights)
+            scores = gaps / _root(features[:, lead] @ fitted)[:, None]
             coefficients.append(fitted)
             quantiles.append(_weighted_quantiles(scores[weights > 0], weights[weights > 0]))
-        profile = subspace.snapshots.geometry.directions(profile)
-        return cls(profile, cells, trials.leads, np.array(coefficients), np.array(quantiles))
+        profile, mean = map(subspace.snapshots.geometry.directions, (profile, subspace.lift(mean[None])[0]))
+        return cls(profile, cells, trials.leads, np.array(coefficients), np.array(quantiles), mean, reach)
 
     def band(self, basis: Basis, starts: np.ndarray, paths: np.ndarray, prob: float) -> np.ndarray:
         """(3, steps, n): lower, median and upper, for M equally likely starts (M, n) and their paths."""
         left_out = (starts - basis.center)[:, self.cells] - basis.encode(starts) @ basis.modes[:, self.cells]
         features = _features(np.square(left_out / self.profile[self.cells]).mean(axis=1), paths)
         count, steps, _ = paths.shape
+        within = np.linalg.norm(paths - basis.encoder @ self.mean, axis=-1) < self.reach
         members = np.tile(np.arange(count), -(-MEMBERS // count))
         # Evenly spread draws of ε, the same in every cell, so that the bands are as smooth as the states.
         spread = np.random.default_rng(0).permutation((2 * np.arange(len(members)) + 1) / len(members) - 1)
@@ -79,9 +88,13 @@ class ErrorModel:
             scale, quantiles = self._at(step + 1, features[:, step])
             if count == 1:
                 half = scale * np.interp(prob, LEVELS, quantiles) * self.profile
-                bands[:, step] = basis.decode(paths[0, step]) + np.outer([-1, 0, 1], half)
+                bands[1, step] = center = basis.decode(paths[0, step])
+                bands[::2, step] = (
+                    [center - half, center + half] if within[0, step] else [[-np.inf], [np.inf]]
+                )
                 continue
             noise = scale[members] * np.sign(spread) * np.interp(np.abs(spread), LEVELS, quantiles)
+            noise[~within[members, step]] = np.inf
             for columns in panels(len(members), len(self.profile)):
                 states = basis.modes[:, columns].T @ paths[:, step].T + basis.center[columns, None]
                 sample = states[:, members] + np.outer(self.profile[columns], noise)
@@ -110,6 +123,19 @@ class ErrorModel:
         return cls(**{name: saved[name].values for name in _DIMS})
 
 
+def _without_runaways(trials: Trials, outcome: Outcome) -> tuple[Outcome, np.ndarray, np.ndarray]:
+    """With the mean snapshot for each forecast that ran away; that mean (l,); and `ErrorModel.reach`."""
+    subspace = trials.subspace
+    mean, scale, farthest = extent(subspace, centred=True)
+    truth, reach = subspace.coordinates[trials.later], REACH * scale * farthest
+    with np.errstate(over="ignore", invalid="ignore"):
+        within = np.linalg.norm(truth - outcome.errors - mean, axis=-1, keepdims=True) < reach
+    size = np.linalg.norm(mean) * np.eye(1, outcome.reduced.shape[-1])  # only its length is used
+    reduced, errors = np.where(within, outcome.reduced, size), np.where(within, outcome.errors, truth - mean)
+    ran_away = trials.weights[~within[..., 0]].any()
+    return Outcome(outcome.left_out, reduced, errors), mean, np.array(reach if ran_away else np.inf)
+
+
 def _features(left_out: np.ndarray, reduced: np.ndarray) -> np.ndarray:
     """(B, G, 3), from the starts' squared residuals (B,) and the predictions (B, G, k)."""
     return np.stack(np.broadcast_arrays(1.0, left_out[:, None], np.square(reduced).sum(axis=-1)), axis=-1)
@@ -134,10 +160,10 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
     return fitted * units
 
 
-def _profile(trials: Trials, outcome: Outcome, weights: np.ndarray) -> np.ndarray:
+def _profile(trials: Trials, outcome: Outcome) -> np.ndarray:
     """(n,): each working cell's root-mean-square error, with all errors brought to one expected size."""
     subspace, size = trials.subspace, trials.subspace.snapshots.shape[1]
-    outside = subspace.outside[trials.later]
+    outside, weights = subspace.outside[trials.later], trials.weights
     features = _features(squared_lengths(outcome.left_out) + subspace.outside[trials.rows], outcome.reduced)
     by_lead = (
         each.swapaxes(0, 1) for each in (features, np.square(outcome.errors).sum(-1) + outside, weights)
@@ -155,15 +181,15 @@ def _profile(trials: Trials, outcome: Outcome, weights: np.ndarray) -> np.ndarra
 
 
 def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of scores (W, C) with a weight for each row. A blow-up gives the largest finite number."""
+    """Of scores (W, C) with a weight for each row."""
     order = np.argsort(scores, axis=None)
     cumulative = np.cumsum(weights[order // scores.shape[1]])
     at = np.searchsorted(cumulative, LEVELS * cumulative[-1]).clip(max=len(order) - 1)
-    return np.minimum(scores.ravel()[order[at]], 1e30)
+    return scores.ravel()[order[at]]
 
 
 def _central(sample: np.ndarray, prob: float) -> np.ndarray:
-    """(2, cells): the ends of each row's central interval. A member that blew up counts against both."""
+    """(2, cells): the ends of each row's central interval. A member that ran away counts against both."""
     tail = (1 - prob) / 2
     if np.isfinite(sample).all():
         return np.quantile(sample, [tail, 1 - tail], axis=1, method="hazen")

@@ -168,8 +168,8 @@ class Galerkin(Pod):
     def fit(self, rank: int, refine: bool) -> Fit:
         basis, assessment = self._leading(rank)
         dynamics, own = self.projection.finish(basis, assessment)
-        dynamics, figures = self._finished(dynamics, assessment, refine)
-        return Fit(basis, dynamics, own | figures, self._held_out(rank, dynamics))
+        final, figures = self._finished(dynamics, assessment, refine)  # refinement sees every fold
+        return Fit(basis, final, own | figures, self._held_out(rank, dynamics))
 
     def _held_out(self, rank: int, dynamics: Dynamics) -> list[Model]:
         return [(axes[:rank], _Borrowed(dynamics, axes[:rank, :rank])) for axes in self._fold_axes]

@@ -199,13 +199,12 @@ def _with_operators(dynamics: Any, operators: Operators, xp: Any) -> Any:
 def _blocks(windows: Windows, size: int, reduced: np.ndarray, forcing: ForcingOf) -> Iterator[Block]:
     """Of one shape, so that one compilation serves all."""
     windows = windows.padded(-(-len(windows.trajectory) // size) * size)
-    distinct, which = np.unique(windows.trajectory, return_inverse=True)
-    (params, inputs), steps = forcing(distinct), windows.steps()
-    for start in range(0, len(which), size):
+    params, inputs = windows.forcing(forcing)
+    for start in range(0, len(windows.trajectory), size):
         rows = slice(start, start + size)
         yield Block(
             reduced[windows.trajectory[rows], windows.times[rows].T],
             windows.weights[rows].T / windows.weights.sum(),
-            {name: values[which[rows]] for name, values in params.items()},
-            {name: values[which[rows], steps[rows].T] for name, values in inputs.items()},
+            {name: values[rows] for name, values in params.items()},
+            {name: values[rows].swapaxes(0, 1) for name, values in inputs.items()},
         )

@@ -29,6 +29,17 @@ class Setting(NamedTuple):
     anchored: bool = False  # whether the penalty pulls a map to the identity, and not to zero
 
 
+def extent(subspace: Subspace, centred: bool) -> tuple[np.ndarray, float, float]:
+    """The `origin`, `scale` and `farthest` of `Scaled`."""
+    weights = subspace.weights / subspace.weights.sum()
+    origin = centred * (weights @ subspace.coordinates)
+    squares = np.zeros_like(weights)  # mode by mode, since a large mean would cancel in ‖x‖² - ‖mean‖²
+    for coordinate, middle in zip(subspace.coordinates.T, origin, strict=True):
+        squares += np.square(coordinate - middle)
+    scale = max(float(np.sqrt(weights @ squares)), float(subspace.noise_floor))
+    return origin, scale, max(float(np.sqrt(squares[weights > 0].max())) / scale, 1)
+
+
 @dataclass(frozen=True)
 class Scaled:
     """Snapshots as y = (coordinates - origin) / scale, beside their standardised parameters and inputs."""
@@ -42,13 +53,7 @@ class Scaled:
 
     @classmethod
     def of(cls, subspace: Subspace, centred: bool, p: np.ndarray, u: np.ndarray) -> "Scaled":
-        weights = subspace.weights / subspace.weights.sum()
-        origin = centred * (weights @ subspace.coordinates)
-        squares = np.zeros_like(weights)  # mode by mode, since a large mean would cancel in ‖x‖² - ‖mean‖²
-        for coordinate, middle in zip(subspace.coordinates.T, origin, strict=True):
-            squares += np.square(coordinate - middle)
-        scale = max(float(np.sqrt(weights @ squares)), float(subspace.noise_floor))
-        return cls(subspace, origin, scale, max(float(np.sqrt(squares[weights > 0].max())) / scale, 1), p, u)
+        return cls(subspace, *extent(subspace, centred), p, u)
 
     def states(self, axes: np.ndarray, windows: Windows) -> np.ndarray:
         """(H + 1, k, W), on the basis `axes` (k, l)."""

@@ -12,6 +12,7 @@ from ppl_rom.rom.linear import follow
 from ppl_rom.rom.states import Batch
 from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.windows import Windows, counted_steps, steps_ahead
 
 WINDOWS = 128
 LEADS = 12  # at most so many lead times are kept, in geometric steps
@@ -35,22 +36,15 @@ class Trials:
     def __init__(self, subspace: Subspace, forcing: ForcingOf, horizon: int) -> None:
         draws = subspace.snapshots.draws
         folds, self.subspace = step_folds(draws), subspace
-        room = _steps_within_fold(folds)
-        self.steps = min(horizon, int(room.max()))
-        self.leads = np.unique(np.geomspace(1, self.steps, LEADS).round().astype(int))
+        room = steps_ahead(np.where(counted_steps(draws), folds[:, :-1], -1))
         self.rows, weights = _choose_starts(room, draws.snapshot_weights, draws.experiment)
-        self.weights = weights[:, None] * (self.leads <= room.ravel()[self.rows, None])  # (W, G)
-        self.later = self.rows[:, None] + np.minimum(self.leads, room.ravel()[self.rows, None])
-        self._folds = folds.ravel()[self.rows]
-
-        trajectory, time = np.divmod(self.rows, draws.n_times)
-        distinct, which = np.unique(trajectory, return_inverse=True)
-        params, inputs = forcing(distinct)
-        times = time[:, None] + np.minimum(np.arange(self.steps), room.ravel()[self.rows, None] - 1)
-        self._forcing = (
-            {name: values[which] for name, values in params.items()},
-            {name: values[which[:, None], times] for name, values in inputs.items()},
-        )
+        self.steps = min(horizon, int(room.ravel()[self.rows].max()))  # a rare long stretch may get no start
+        self.leads = np.unique(np.geomspace(1, self.steps, LEADS).round().astype(int))
+        trajectory, first = np.divmod(self.rows, draws.n_times)
+        windows = Windows.starting(trajectory, first, weights, room, self.steps)
+        self.weights = windows.weights[:, self.leads - 1]  # (W, G)
+        self.later = windows.snapshots(draws)[:, self.leads]
+        self._folds, self._forcing = folds[trajectory, first], windows.forcing(forcing)
 
     def run(self, models: Sequence[Model]) -> Outcome:
         """With one model for each fold."""
@@ -74,15 +68,6 @@ class Trials:
         basis, batch = Basis.within(axes), Batch(("window",), (len(own),), {})
         reduced = follow(predictor, basis, starts, batch, self.steps, params, inputs)[:, self.leads - 1]
         return Outcome(starts - starts @ axes.T @ axes, reduced, truth - reduced @ axes)
-
-
-def _steps_within_fold(folds: np.ndarray) -> np.ndarray:
-    """(P, T): how many steps can follow each snapshot before its trajectory or its fold ends."""
-    time = np.arange(folds.shape[1])
-    steps = np.full(folds.shape, -1)
-    steps[:, :-1] = np.where(folds[:, 1:] >= 0, folds[:, :-1], -1)  # each step's fold
-    last = np.where(steps != np.roll(steps, -1, axis=1), time, time[-1])
-    return np.where(steps >= 0, np.minimum.accumulate(last[:, ::-1], axis=1)[:, ::-1] - time + 1, 0)
 
 
 def _choose_starts(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_rom.results.read import Draws
+from ppl_rom.rom.dynamics import ForcingOf
 from ppl_rom.rom.subsample import subsample
 
 
@@ -15,6 +16,15 @@ class Windows(NamedTuple):
     times: np.ndarray  # (W, H + 1), of the snapshots
     weights: np.ndarray  # (W, H), of the steps; in all, those of the steps that the windows stand for
 
+    @classmethod
+    def starting(
+        cls, trajectory: np.ndarray, first: np.ndarray, weights: np.ndarray, room: np.ndarray, horizon: int
+    ) -> "Windows":
+        """From W snapshots, for `horizon` steps or as many as their `steps_ahead`, `room` (P, T), allow."""
+        steps, lengths = np.arange(horizon + 1), room[trajectory, first, None]
+        times = first[:, None] + np.minimum(steps, lengths)
+        return cls(trajectory, times, weights[:, None] * (steps[1:] <= lengths))
+
     def snapshots(self, draws: Draws) -> np.ndarray:
         """(W, H + 1): their rows among all snapshots."""
         return self.trajectory[:, None] * draws.n_times + self.times
@@ -22,6 +32,15 @@ class Windows(NamedTuple):
     def steps(self) -> np.ndarray:
         """(W, H): the time that each step starts from. Past a window's end, that of its last step."""
         return self.times[:, 1:] - 1
+
+    def forcing(self, forcing: ForcingOf) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Their params (W, ...) and inputs (W, H, ...)."""
+        distinct, which = np.unique(self.trajectory, return_inverse=True)
+        params, inputs = forcing(distinct)
+        return (
+            {name: values[which] for name, values in params.items()},
+            {name: values[which[:, None], self.steps()] for name, values in inputs.items()},
+        )
 
     def padded(self, count: int) -> "Windows":
         """With repeats of weight zero, up to `count` windows."""
@@ -35,6 +54,13 @@ def counted_steps(draws: Draws) -> np.ndarray:
     return draws.snapshot_weights[:, 1:] > 0
 
 
+def steps_ahead(parts: np.ndarray) -> np.ndarray:
+    """(P, T): how many steps in a row from each snapshot lie in one of the `parts` (P, T - 1); -1 is none."""
+    parts, time = np.pad(parts, ((0, 0), (0, 1)), constant_values=-1), np.arange(parts.shape[1] + 1)
+    last = np.where(parts != np.roll(parts, -1, axis=1), time, time[-1])
+    return np.where(parts >= 0, np.minimum.accumulate(last[:, ::-1], axis=1)[:, ::-1] - time + 1, 0)
+
+
 def cut_windows(draws: Draws, wanted: np.ndarray, horizon: int, most: int | None = None) -> Windows:
     """The steps `wanted` (P, T - 1) in windows of `horizon` steps, of which `most` are picked by weight."""
     time = np.arange(wanted.shape[1])
@@ -45,8 +71,4 @@ def cut_windows(draws: Draws, wanted: np.ndarray, horizon: int, most: int | None
         shuffled = np.random.default_rng(0).permutation(len(first))  # a stride could hit one time only
         picks, weights = subsample(shuffled, weights[shuffled], most)
         trajectory, first = trajectory[picks], first[picks]
-    steps = first[:, None] + np.arange(horizon)
-    inside = wanted[trajectory[:, None], np.minimum(steps, time[-1])] & (steps <= time[-1])
-    inside = np.logical_and.accumulate(inside, axis=1)
-    times = first[:, None] + np.minimum(np.arange(horizon + 1), inside.sum(axis=1, keepdims=True))
-    return Windows(trajectory, times, weights[:, None] * inside)
+    return Windows.starting(trajectory, first, weights, steps_ahead(np.where(wanted, 0, -1)), horizon)

@@ -151,3 +151,24 @@ def test_galerkin_refuses_shuffled_times():
     problem = burgers.Burgers(grid=64, length=8)
     with pytest.raises(ValueError, match="unsorted or repeated"):
         build_rom(problem.simulate(0, 2).isel(time=[0, 1, 2, 3, 4, 5, 7, 6]), model=problem.model, rank=2)
+
+
+def test_one_long_experiment_among_many_short_ones():
+    lengths = xr.DataArray(np.where(np.arange(600) == 7, 30, 5), dims="experiment")
+    rom = build_rom(xr.Dataset({"x": autoregression(600, 30), "n_steps": lengths}), rank=3)
+    assert abs(np.log(half_width(rom.bands(np.zeros(3), 4)) / (1.645 * exact_sd(4))).mean()) < 0.15
+
+
+def test_a_fold_that_blows_up_leaves_useful_bands(shared_data, tmp_path):
+    wake = np.loadtxt(shared_data / "cylinder_galerkin" / "vonKarman_a.dat")[:, 1:]
+    build_rom(xr.DataArray(wake[:2000], dims=("time", "cell")), method="opinf", rank=9).save(
+        tmp_path / "r.nc"
+    )
+    rom = load_rom(tmp_path / "r.nc")
+    assert rom.summary()["held_out_error"] > 1e3
+    bands = rom.bands(wake[2200], 200)
+    assert coverage(bands, wake[2201:2401]) > 0.9
+    assert (half_width(bands) < np.ptp(wake, axis=0)).all()
+    for far in (30 * wake[2200], xr.DataArray(30 * wake[2200:2210], dims=("draw", "cell"))):
+        lower, _, upper = rom.bands(far, 1).values
+        assert np.isneginf(lower).all() and np.isposinf(upper).all()
