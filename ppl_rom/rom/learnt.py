@@ -33,6 +33,7 @@ class LearntDynamics:
     conserving: bool = False  # whether its quadratic part preserves energy
     trap: float | None = None  # the radius of a ball, in y, that no roll-out leaves
     stable_at: np.ndarray | None = None  # (1 + q, B): the p at which a linear map is kept stable
+    points_withheld: bool = False  # whether it had such p, which a file omits since they are draws
 
     @cached_property
     def terms(self) -> Terms:
@@ -75,6 +76,11 @@ class LearntDynamics:
 
     def with_basis(self, basis: Basis) -> "LearntDynamics":
         """With the other modes held at their mean."""
+        if self.points_withheld:
+            raise ValueError(
+                "Truncation would lose stable=True, which holds at draws of the params, and a file has no "
+                "draws. Truncate before saving, or build again at that rank."
+            )
         rank = len(basis.modes)
         weights = self.operators["weights"][:rank, (self.terms.modes < rank).all(axis=0)]
         smaller = replace(self, origin=self.origin[:rank])
@@ -91,7 +97,9 @@ class LearntDynamics:
         for name, each in (("params", self.params), ("inputs", self.inputs)):
             arrays[f"{name}_mean"], arrays[f"{name}_gain"] = (name, each.mean), (name, each.gain)
             plain[name] = each.shapes
-        if self.stable_at is not None:
+        if self.points_withheld or (self.stable_at is not None and self.params.size):
+            plain["points_withheld"] = True
+        elif self.stable_at is not None:  # without params, it is p = (1)
             arrays["stable_at"] = (("one_and_params", "point"), self.stable_at)
         return xr.Dataset(arrays, attrs={"learnt": json.dumps(plain)})
 

@@ -244,3 +244,16 @@ def test_rank_limit_and_missing_values_are_named(exact):
         exact.predict(np.ones(7), 1, inputs=np.ones((1, 2)))
     with pytest.raises(ValueError, match="inputs"):
         exact.predict(np.ones(7), 1, params={"nu": 0.5})
+
+
+def test_a_file_holds_no_draws_of_the_params(tmp_path):
+    data = forced_map()
+    rom = build_rom(data, **OPTIONS | {"method": "dmd", "stable": True})
+    rom.save(tmp_path / "first.nc")
+    load_rom(tmp_path / "first.nc").save(tmp_path / "rom.nc")
+    secrets = np.append(data.nu, (data.nu - data.nu.mean()) / data.nu.std())
+    for name in ("first.nc", "rom.nc"):
+        for array in xr.load_dataset(tmp_path / name, group="dynamics").values():
+            assert not np.isclose(array.values[..., None], secrets, rtol=1e-9, atol=0).any()
+        with pytest.raises(ValueError, match="Truncate before saving"):
+            load_rom(tmp_path / name).truncate(2)
