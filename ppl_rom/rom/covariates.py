@@ -67,11 +67,13 @@ def read_params(groups: Groups, draws: Draws, names: Sequence[str]) -> dict[str,
     return values
 
 
-def read_inputs(groups: Groups, draws: Draws, names: Sequence[str]) -> list[dict[str, np.ndarray]]:
-    """The ways in which these timed variables may line up with the steps, each as values (P, T - 1, ...).
+def read_inputs(
+    groups: Groups, draws: Draws, names: Sequence[str], leads: Sequence[int] = (0, 1)
+) -> dict[int, dict[str, np.ndarray]]:
+    """Those of the `leads` at which these timed variables can line up with the steps: values (P, T - 1, ...).
 
-    In the first, the value at time t drives the step from t. In the second, for a program that records its
-    state after advancing, it drives the step to t.
+    At lead 0, the value at time t drives the step from t. At lead 1, for a program that records its state
+    after advancing, it drives the step to t.
     """
     series = {}
     for name in names:
@@ -89,14 +91,14 @@ def read_inputs(groups: Groups, draws: Draws, names: Sequence[str]) -> list[dict
         raise ValueError(
             f"{short[0]!r} has {series[short[0]].shape[1]} times, and the draws take {steps} steps."
         )
-    alignments = [{name: values[:, :steps] for name, values in series.items()}]
-    if any(values.shape[1] > steps for values in series.values()):
-        alignments.append({name: values[:, -steps:] for name, values in series.items()})
-    whole = [each for each in alignments if all(np.isfinite(v[counted]).all() for v in each.values())]
-    return [
-        {name: _where_counted(name, values, counted) for name, values in each.items()}
-        for each in whole or alignments[:1]
-    ]
+    parts = slice(steps), slice(-steps, None)
+    leads = leads if any(values.shape[1] > steps for values in series.values()) else leads[:1]
+    aligned = {lead: {name: values[:, parts[lead]] for name, values in series.items()} for lead in leads}
+    whole = [lead for lead in leads if all(np.isfinite(v[counted]).all() for v in aligned[lead].values())]
+    return {
+        lead: {name: _where_counted(name, values, counted) for name, values in aligned[lead].items()}
+        for lead in whole or leads[:1]
+    }
 
 
 def experiment_means(values: Mapping[str, np.ndarray], draws: Draws) -> dict[str, np.ndarray]:

@@ -53,13 +53,13 @@ class Learning:
         weights = draws.snapshot_weights
         if of_means:
             self._values = experiment_means(self._values, draws)
-            self._alignments = [experiment_means(each, draws) for each in self._alignments]
+            self._alignments = {lead: experiment_means(u, draws) for lead, u in self._alignments.items()}
             weights = np.zeros((draws.n_experiments, draws.n_times))
             np.add.at(weights, draws.experiment, draws.snapshot_weights)
         self._weights = weights[:, 0]
         self._params = Covariates.of(self._values, self._weights)
-        self._inputs = Covariates.of(self._alignments[0], weights[:, 1:])
-        self._alignment = 0
+        self._alignment = min(self._alignments)
+        self._inputs = Covariates.of(self._alignments[self._alignment], weights[:, 1:])
         self._chosen: dict[int, tuple[Setting, Search]] = {}  # by rank
         self._prepared: tuple[np.ndarray, Scaled, list[np.ndarray]] | None = None
         self.most_rank = bisect_right(
@@ -120,7 +120,7 @@ class Learning:
     def _alignment_in(self, subspace: Subspace) -> int:
         """1 if an input clearly drives the step to its time, and otherwise 0, for the step from it."""
         rank, axes = min(ALIGNING_RANK, subspace.numerical_rank, self.most_rank), held_out_axes(subspace)
-        options = [self._scaled(subspace, each) for each in self._alignments]
+        options = [self._scaled(subspace, each) for each in self._alignments.values()]
         options.append(replace(options[0], u=0 * options[0].u))
         from_it, to_it, without = (min(self._scan(each, axes, rank, 1).errors.values()) for each in options)
         # Either most of the error goes, or most of the input's effect shows only this way.

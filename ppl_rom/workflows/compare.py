@@ -22,7 +22,15 @@ from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
 from ppl_rom.rom.recompute import with_omitted
 from ppl_rom.rom.snapshots import Snapshots
-from ppl_rom.workflows.held_out import States, Trial, Trials, experiment_lengths, plan_windows, until
+from ppl_rom.workflows.held_out import (
+    States,
+    Trial,
+    Trials,
+    experiment_lengths,
+    plan_windows,
+    require_same_step,
+    until,
+)
 
 if TYPE_CHECKING:
     from ppl_rom.rom.projection import Projection
@@ -77,6 +85,7 @@ def compare_roms(
         norm of what was forecast, and infinite if the ROM blew up. ``excess`` is what it adds to the least
         error. ``error_se`` and ``excess_se`` come from the scatter between experiments, or with one
         experiment between windows. On observations, ``floor`` is the error of the program's own draws.
+        It bounds the others only if the program is right.
     """
     on = ("trajectories" if model is None else "observations") if on is None else on
     _check(on, model, horizon, folds)
@@ -95,6 +104,8 @@ def compare_roms(
         named = on.rename(draws.names[0]) if isinstance(on, xr.DataArray) else on
         tested = groups if held_out else files.enter_context(open_groups(named))
         starts = read_draws(tested, "posterior", draws.names, time_dim)
+        if not held_out and any(recipe["method"] in ("dmd", "opinf") for recipe in recipes.values()):
+            require_same_step(draws, starts)
         first = starts.lengths[0] // 2 if held_out and starts.n_experiments == 1 else 0
         windows = plan_windows(experiment_lengths(starts), first, horizon, gaps=held_out == "observations")
         scorer: Callable = partial(_state_scorer, subspace.snapshots)

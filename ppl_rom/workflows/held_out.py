@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from ppl_rom import times
 from ppl_rom.memory import require_memory
 from ppl_rom.results import layout
 from ppl_rom.results.read import Draws, Groups
+from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.covariates import read_inputs, read_params
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.states import StateLayout
@@ -29,6 +31,21 @@ States = dict[str, np.ndarray]
 
 def experiment_lengths(draws: Draws) -> np.ndarray:
     return draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
+
+
+def require_same_step(draws: Draws, truth: Draws) -> None:
+    """Dynamics fitted to `draws` stand for their time step. Only labels of one kind can be compared."""
+    own, other = (Clock.of(each.group[each.time_dim][: each.lengths.max()]) for each in (draws, truth))
+    comparable = len(other.times) > 1 and times.kind(own.times) == times.kind(other.times)
+    if not comparable or times.ROW in (own.attrs.get(times.STEP), other.attrs.get(times.STEP)):
+        return
+    step = times.step_of([own.times], own.attrs)
+    if step is not None and (wrong := times.whole_counts(step, other.times) != 1).any():
+        before, after = (times.shown(time, other.attrs) for time in other.times[np.argmax(wrong) :][:2])
+        raise ValueError(
+            f"The trajectories in on= go from {before} to {after}, which is not the draws' time step. "
+            f"Resample them, or if a row is one step, use .drop_vars({other.dim!r})."
+        )
 
 
 def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: bool) -> list[np.ndarray]:
@@ -120,8 +137,8 @@ class Trials:
         """params (B, ...) and inputs (B, T - 1, ...)."""
         if rom.method == "galerkin" and rom.inputs:  # the program may compute them
             return self._projection.forcing(chosen)
-        alignments = read_inputs(self.groups, self.draws, rom.inputs)
-        inputs = alignments[-int(rom.summary().data.get("input_lead", 0))]
+        lead = int(rom.summary().data.get("input_lead", 0))
+        inputs = read_inputs(self.groups, self.draws, rom.inputs, [lead])[lead]
         params = read_params(self.groups, self.draws, rom.parameters)
         return ({name: values[chosen] for name, values in part.items()} for part in (params, inputs))
 

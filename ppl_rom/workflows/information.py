@@ -59,6 +59,11 @@ def uninformed_directions(
         groups = with_omitted(stored, model)
         posterior = _Halves(read_draws(groups, "posterior", var_names, time_dim), "posterior")
         prior = _Halves(read_draws(groups, "prior", posterior.draws.names, time_dim), "prior")
+        if prior.draws.n_times != posterior.draws.n_times:
+            raise ValueError(
+                f"The prior has {prior.draws.n_times} times and the posterior {posterior.draws.n_times}, so "
+                "their variances can't be compared. Select the same times of both."
+            )
         subspace = span(
             replace(prior.draws, weights=prior.weights(prior.finding)), True, scales, inner_product
         )
@@ -121,7 +126,8 @@ class _Halves:
         """(1 + m, k): those of the measuring half, and then without each of its m batches."""
         without = [-1, *np.unique(self.batches[~self.finding])]
         halves = (~self.finding & (self.batches != batch) for batch in without)
-        return np.array([np.square(self.departures(values, half)).sum(axis=0) for half in halves])
+        sums = [np.square(self.departures(values, half)).sum(axis=0) for half in halves]
+        return np.array(sums) / self.draws.lengths.mean()
 
     def _ess(self, chosen: np.ndarray) -> np.ndarray:
         """(D,): Kish's, of each experiment's chosen draws; NaN if they have no weight."""
@@ -160,8 +166,20 @@ def _leading_spread(
 
 def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.ndarray:
     """(N, k): every snapshot's inner products with working vectors, in one pass."""
-    snapshots = Snapshots(halves.draws)
-    if snapshots.layout.size != finders.layout.size:
+    group: Any = halves.draws.group
+    fields = finders.layout.fields
+    for field in fields.values():  # the cells in the finders' order
+        group = field.aligned(group)
+    for name, field in fields.items():
+        if set(field.template.dims) <= set(group[name].dims):
+            order = iter(field.template.dims)
+            dims = [next(order) if dim in field.template.dims else dim for dim in group[name].dims]
+            group = group.assign({name: group[name].transpose(*dims)})
+    snapshots = Snapshots(replace(halves.draws, group=group))
+    if not all(
+        np.array_equal(field.template, snapshots.layout.fields[name].template, equal_nan=True)
+        for name, field in fields.items()
+    ):
         raise ValueError("The prior's and the posterior's states differ in their shapes or masks.")
     snapshots.geometry = finders.geometry
     return snapshots.products(vectors)

@@ -291,3 +291,18 @@ def test_a_full_rank_rom_of_an_awkward_program_scores_as_the_program_does():
     result = compare(idata, model=model, methods={"map": {"method": "dmd", "cutoff": 0}}, ranks=3, folds=2)
     assert result["error"].item() == pytest.approx(result["floor"].item(), rel=1e-3)
     assert result["floor"] < 0.4
+
+
+def test_true_trajectories_must_have_the_draws_time_step():
+    paths = noisy_paths(6, 9).assign_coords(time=0.1 * np.arange(9))
+    with pytest.raises(ValueError, match="not the draws' time step"):
+        compare(paths, ranks=2, on=paths[:, ::2])
+    later, bare = paths.assign_coords(time=paths.time + 5), paths.drop_vars("time")
+    xr.testing.assert_allclose(compare(paths, ranks=2, on=later), compare(paths, ranks=2, on=bare))
+
+
+def test_an_input_with_no_first_value_drives_the_step_to_its_time():
+    push = xr.DataArray(np.random.default_rng(0).normal(size=(6, 9)), dims=DIMS[:2])
+    truth = xr.Dataset({"x": push.cumsum("time").expand_dims(cell=1, axis=-1), "push": push})
+    draws, driven = truth.assign(push=push.where(push.time > 0)), {"driven": {"inputs": "push"}}
+    assert compare(draws, on=truth, var_names="x", ranks=1, methods=driven)["error"].item() < 1e-5

@@ -114,3 +114,21 @@ def test_too_little_to_go_on_is_refused():
         uninformed_directions(results(prior, posterior, log_weights=("draw", -9.0 * np.arange(40))))
     with pytest.raises(ValueError, match="all the same"):
         uninformed_directions(results(prior[[0] * 40], posterior))
+
+
+def test_the_groups_are_matched_by_label():
+    rng, dims = np.random.default_rng(0), ("draw", "time", "row", "column")
+    prior, posterior = (
+        xr.Dataset({"x": (dims, rng.normal(size=(200, 2, 2, 2)) * sd)}, {"row": [10, 20]})
+        for sd in ([[3, 2], [1, 0.5]], [[0.3, 2], [0.5, 0.4]])
+    )
+
+    def directions(prior, posterior):
+        return uninformed_directions(xr.DataTree.from_dict({"prior": prior, "posterior": posterior}), 4)
+
+    turned = posterior.isel(row=[1, 0]).transpose(..., "column", "row")
+    xr.testing.assert_allclose(directions(prior, turned), directions(prior, posterior))
+    with pytest.raises(ValueError, match="same times"):
+        directions(prior, posterior.isel(time=[0]))
+    with pytest.raises(ValueError, match="masks"):
+        directions(prior.where(prior.row == 10), posterior.where(prior.row == 20))
