@@ -91,7 +91,7 @@ def _outputs(
 
 def _results(eqn: Any, operands: list[str], seen: set[str]) -> list[str]:
     """Text that fixes each result of one equation."""
-    name, bodies, options = eqn.primitive.name, [], []
+    name, bodies, options = eqn.primitive.name, list[tuple[Any, Any]](), []
     for key, param in sorted(eqn.params.items()):
         items = param if isinstance(param, tuple) else [param]
         inner = [item for item in items if isinstance(item, core.ClosedJaxpr | core.Jaxpr)]

@@ -155,7 +155,8 @@ class Draft:
             shapes = [own.get(name) for own in self.shapes] if name in self.labels.sites else [()]
             shape, dtype = write.common_form(shapes, values.dtype)
             experiments = {EXPERIMENT: len(self.shapes)} if self._is_split(name) else {}
-            sizes = {CHAIN: values.shape[0], DRAW: values.shape[1], **experiments, **dict(enumerate(shape))}
+            own = {f"axis {at}": size for at, size in enumerate(shape)}
+            sizes = {CHAIN: values.shape[0], DRAW: values.shape[1], **experiments, **own}
             zarr.create_array(
                 _Durable(folder),
                 shape=tuple(sizes.values()),
@@ -198,7 +199,9 @@ class Draft:
             )
             for name, (shape, dtype) in note["points"].items()
         }
-        return Record(posterior={}, particles={}, prior={}, log_likelihood=points, **parts)
+        return Record(
+            posterior={}, particles={}, prior={}, log_likelihood=points, doubts=note["doubts"], **parts
+        )
 
     def finish(self, attrs: Mapping[str, Any], unreliable: str) -> dict[str, xr.Dataset]:
         """Make the store InferenceData, once every experiment is in it, and give its lazy groups."""
@@ -208,7 +211,8 @@ class Draft:
                 self._write_group(name, group)
             for litter in list(self.path.rglob("*.partial")):  # of writes that were killed
                 litter.unlink()
-            root = {store.FORMAT: store.STORE_FORMAT, store.ORDER: {n: list(g) for n, g in groups.items()}}
+            order = {name: list(group) for name, group in groups.items()}
+            root: dict[str, Any] = {store.FORMAT: store.STORE_FORMAT, store.ORDER: order}
             root |= {store.UNRELIABLE: unreliable} if unreliable else {}
             zarr.open_group(_Durable(self.path), mode="a", zarr_format=2).attrs.put(root)
             with warnings.catch_warnings():
@@ -225,9 +229,9 @@ class Draft:
             labels = {key: np.asarray(value).tolist() for key, value in group[key].attrs.items()}
             self._open(name, key).attrs.put(labels | {"_ARRAY_DIMENSIONS": list(map(str, group[key].dims))})
         rest = group.drop_vars(in_place)
-        for key, variable in rest.variables.items():
-            shutil.rmtree(folder / str(key), ignore_errors=True)  # a killed call may have begun it
-            if key in rest.data_vars and variable.size:
+        for other, variable in rest.variables.items():
+            shutil.rmtree(folder / str(other), ignore_errors=True)  # a killed call may have begun it
+            if other in rest.data_vars and variable.size:
                 chunks = write.chunk_shape(variable.sizes, variable.dtype)
                 if variable.chunks:  # the points of all experiments, which come in one at a time
                     points = max(variable.chunks[-1])

@@ -23,7 +23,7 @@ def restore(groups: Groups, name: str, model: Callable[..., Any] | None) -> xr.D
     sketches = {str(key): examples[key] for key in examples if layout.SITE_DIMS in examples[key].attrs}
     source = _Source(model, groups, group, sketches)
     batch = {dim: group.sizes[dim] for dim in [EXPERIMENT] if dim in group.dims} | draw_sizes(group)
-    variables, coords = {}, {}
+    variables, coords = {}, dict[str, xr.Variable]()
     for key, stored in sketches.items():
         attrs = dict(stored.attrs)
         dims, dtype = json.loads(attrs.pop(layout.SITE_DIMS)), np.dtype(attrs.pop(layout.SITE_DTYPE))

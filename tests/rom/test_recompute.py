@@ -73,7 +73,9 @@ def test_the_site_comes_back_with_its_labels(whole, slim, tmp_path):
 
 def positions(size):
     """xarray itself fails on an empty slice that runs backwards."""
-    return st.integers(-size, size - 1) | st.slices(size).filter(lambda s: (s.step or 1) > 0 or range(size)[s])
+    return st.integers(-size, size - 1) | st.slices(size).filter(
+        lambda s: (s.step or 1) > 0 or range(size)[s]
+    )
 
 
 @given(index=st.tuples(*map(positions, (3, 2, 10, 5, 3))))
