@@ -1,6 +1,5 @@
 """A program run again at stored values of its latents, and sketches by which to check the result."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from math import prod
@@ -12,6 +11,7 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
+from ppl_rom.program import flat
 from ppl_rom.program.coordinates import set_latents
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.missing import is_observation
@@ -21,11 +21,8 @@ from ppl_rom.results.labels import variable_name
 from ppl_rom.transport.target import Batched
 
 _BLOCK_ELEMENTS = 2**18
-_KEPT_PROGRAMS = 8
 _SEED_BITS = 24  # two such numbers ride along with each draw's latents, exactly in float32
 _PROJECTIONS = 7
-
-_recent: OrderedDict[str, Batched] = OrderedDict()
 
 
 class Replay:
@@ -92,6 +89,7 @@ class _Traced:
         def run(data: Mapping[str, Any]) -> None:
             replay.model(**fixed, **data)
 
+        flat._forget_other_precision(jnp.result_type(float))
         sites = find_sites(run, data)[0]
         self.latents, self.takes = [site for site in sites if site.kind == "latent"], list(data)
         known = {variable_name(site.name): site.name for site in sites}
@@ -136,14 +134,15 @@ def _replicate(site: dict[str, Any]) -> jax.Array | None:
 
 
 def _batched(graph: Graph) -> Batched:
-    """Graphs that compute the same thing share one compilation."""
-    key, bare = graph.fingerprint(), Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)
+    """Equal graphs share one compilation. It is kept with the programs', and goes when precision changes."""
+    key, bare = ("replay", graph.fingerprint()), Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)
     block = 2 ** int(np.log2(np.clip(_BLOCK_ELEMENTS / graph.largest_array(), 1, 64)))
-    _recent[key] = batched = _recent.pop(key, None) or Batched(
+    recent: Any = flat._recent
+    recent[key] = batched = recent.pop(key, None) or Batched(
         lambda point, args: bare(point, args[0], constants=args[1]), block
     )
-    while len(_recent) > _KEPT_PROGRAMS:
-        _recent.popitem(last=False)
+    while len(recent) > flat._KEPT_PROGRAMS:
+        recent.popitem(last=False)
     return batched
 
 
@@ -154,10 +153,12 @@ def chirp(size: int) -> np.ndarray:
 
 def sketch(values: np.ndarray) -> np.ndarray:
     """The norm of `values`, their norm about the mean, and a few projections. NaN and inf count as 0."""
-    flat = np.where(np.isfinite(values), values, 0).astype(np.float64).ravel()
-    weighted = flat * chirp(flat.size)
+    entries = np.where(np.isfinite(values), values, 0).astype(np.float64).ravel()
+    weighted = entries * chirp(entries.size)
     projections = [weighted[start::_PROJECTIONS].sum() for start in range(_PROJECTIONS)]
-    return np.array([np.linalg.norm(flat), flat.std() * flat.size**0.5 if flat.size else 0, *projections])
+    return np.array(
+        [np.linalg.norm(entries), entries.std() * entries.size**0.5 if entries.size else 0, *projections]
+    )
 
 
 def reproduces(values: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:

@@ -127,3 +127,17 @@ def test_other_results_pass_through_without_jax():
         assert with_omitted(groups, None) is groups and "jax" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_replay_leaves_no_trace_in_the_other_precision(x64):
+    sensors = np.array([0, 2])
+
+    def model(y):
+        x = numpyro.deterministic("x", numpyro.sample("a", dist.Normal()) * jnp.arange(3.0))
+        numpyro.deterministic("seen", x[sensors])
+        numpyro.sample("y", dist.Normal(x[sensors]), obs=y)
+
+    for wide in (True, False):
+        numpyro.enable_x64(wide)
+        idata = ppl_rom.sample(model, {"y": np.ones(2)}, omit=["x", "seen"], draws=10, progress=False)
+        assert idata.posterior.a.dtype == (np.float64 if wide else np.float32)
