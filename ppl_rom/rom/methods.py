@@ -1,6 +1,6 @@
 """Each method behind one interface: its model at a rank, and models that haven't seen each fold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,7 +30,7 @@ class Fit(NamedTuple):
     basis: Basis
     dynamics: Dynamics | None
     figures: dict
-    held_out: list[Model]  # one for each fold
+    held_out: Sequence[Model]  # one for each fold
 
 
 def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
@@ -99,7 +99,8 @@ class Dmd(Pod):
 
     def fit(self, rank: int, refine: bool) -> Fit:
         subspace = self.subspace
-        found, figures = fit_dmd(subspace, rank, settle_cutoff(subspace, rank, self.cutoff)), {}
+        found = fit_dmd(subspace, rank, settle_cutoff(subspace, rank, self.cutoff))
+        figures: dict = {}
         if refine:
             found, figures = self._refined(found)
         basis, assessment = Basis.spanning(subspace, found.basis), Assessment(subspace, found.basis)
@@ -144,8 +145,8 @@ class Learnt(Pod):
         basis, assessment = self._leading(rank)
         dynamics, own = self.learning.finish(basis, assessment)
         without = partial(self.learning.operators_without, rank)
-        dynamics, figures = self._finished(dynamics, assessment, refine, without)
-        return Fit(basis, dynamics, own | figures, self.learning.held_out_models(self.subspace, rank))
+        final, figures = self._finished(dynamics, assessment, refine, without)
+        return Fit(basis, final, own | figures, self.learning.held_out_models(self.subspace, rank))
 
 
 @dataclass

@@ -24,7 +24,8 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], hig
     """The least rank up to `highest` that misses `DEFAULT_LOSS` of the variance, or is near the best.
 
     `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm. Where the
-    dynamics' own error hides what more modes add, the basis still gets those that it needs, if they do no harm.
+    dynamics' own error hides what more modes add, the basis still gets those that it needs, if they do no
+    harm.
     """
     error = cache(held_out_share)
     enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy

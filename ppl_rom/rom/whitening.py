@@ -5,6 +5,7 @@ multiply features, the factors are the roll-outs' sensitivity to each mode, and 
 """
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -16,7 +17,7 @@ FEWEST_PROBES, MOST_PROBES = 16, 128
 def probes_needed(shape: tuple[int, ...]) -> int:
     """Enough for about three samples of each dimension of a factor."""
     longest = max((size for size in shape if size <= LONGEST_AXIS), default=1)
-    return int(np.clip(3 * longest**2 // max(np.prod(shape), 1), FEWEST_PROBES, MOST_PROBES))
+    return int(np.clip(3 * longest**2 // max(prod(shape), 1), FEWEST_PROBES, MOST_PROBES))
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,7 @@ def test_galerkin_makes_up_for_the_modes_that_it_drops():
     best = least_squares(lambda rate: (z[:, :1] * rate ** np.arange(15) - z).ravel(), 0.8).x[0]
     before, after = (float(rom.step(np.ones(1))[0]) for rom in (plain, refined))
     assert abs(after - best) < 0.1 * abs(before - best)
+    assert refined.summary()["held_out_error"] == plain.summary()["held_out_error"]
 
 
 def test_one_step_leaves_nothing_to_hold_out():
