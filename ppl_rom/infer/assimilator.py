@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
+from ppl_rom.checks import check_counts
 from ppl_rom.infer import checkpoint, rows
 from ppl_rom.infer.batches import Batch, on_the_clock, read_batch, read_constants
 from ppl_rom.infer.filters import METHODS, Runner
@@ -66,7 +66,7 @@ class Assimilator:
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
-        _check_count("seed", seed, 0)
+        check_counts(seed=(seed, 0))
         self.model = model
         self._setup: _Setup | None = None
         settings = {
@@ -129,7 +129,7 @@ class Assimilator:
         self, steps: int, inputs: Mapping[Any, Any] | None = None, *, draws: int = 1000, seed: int = 0
     ) -> Any:
         """InferenceData of the next `steps` steps. `inputs` holds the scan's known inputs for them."""
-        _check_count("steps", steps, 1)
+        check_counts(steps=(steps, 1))
         reporter, memory = self._reporter(draws, seed), self._memory
         batch = read_batch(self.model, {} if inputs is None else inputs, memory, single=inputs is None)
         length = steps if inputs is None else batch.length
@@ -250,8 +250,7 @@ class Assimilator:
         return np.random.SeedSequence([self._memory.settings["seed"], step]).generate_state(2)
 
     def _reporter(self, draws: int, seed: int) -> Reporter:
-        _check_count("draws", draws, 1)
-        _check_count("seed", seed, 0)
+        check_counts(draws=(draws, 1), seed=(seed, 0))
         if self._setup is None:
             raise ValueError("Nothing has been assimilated yet: call `update` or `extend` first.")
         return self._setup.reporter
@@ -270,8 +269,3 @@ def _accepted(update: Any, where: str) -> tuple[Any, float]:
             "Raise particles=, use method='transport', or pass NaN for a reading that is wrong."
         )
     return record, log_evidence
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.checks import check_counts
 from ppl_rom.device import jit
 from ppl_rom.infer.particles.online import particle_filter
 from ppl_rom.program.sites import refuse_discrete
@@ -36,9 +37,8 @@ def transport_filter(
     if names := space.uniform_readings:
         raise ValueError(f"The readings {names} are uniform, which maps can't follow. Use method='smc'.")
     size = space.state_dim
-    for name, value in (("order", order), ("rank", rank), ("data_rank", data_rank)):
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise ValueError(f"{name}= must be a whole number of at least 1; got {value!r}.")
+    sizes = {"order": order, "rank": rank, "data_rank": data_rank}
+    check_counts(**{name: (value, 1) for name, value in sizes.items() if value is not None})
     if space.parameter_dim > MAX_PARAMETERS or size + space.noise_dim > 2 * MAX_STATE:
         raise ValueError(
             f"The program has {space.parameter_dim} static parameters, {size} states and {space.noise_dim} "

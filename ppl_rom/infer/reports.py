@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from ppl_rom.device import jit
 from ppl_rom.infer.checkpoint import Memory, as_variable
 from ppl_rom.infer.filters import Runner, Stretch
 from ppl_rom.infer.series import Rows, Stepper
@@ -94,7 +95,7 @@ class Reporter:
             space, sites, rows = self.space, self.stepper.sites_for(length), steps[-1]
             inner = jax.tree.map(lambda leaf: leaf[:, -1:], inner)
             stretch = stretch._replace(noise=stretch.noise[:, -1:])
-        along = space.kernels.setdefault("sites", jax.jit(jax.vmap(space.sites_along, (0, 0, 0, 0, 0, None))))
+        along = space.kernels.setdefault("sites", jit(jax.vmap(space.sites_along, (0, 0, 0, 0, 0, None))))
         outside = along(stretch.theta, stretch.first, stretch.noise, stretch.last, inner, space.args(rows))
         return jax.tree.map(np.array, outside["values"]) | stretch.steps["values"], sites
 

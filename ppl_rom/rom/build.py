@@ -7,10 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from ppl_rom import times
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.bands import ErrorModel
@@ -188,10 +186,6 @@ def _check_times(draws: Draws, clock: Clock, method: str) -> None:
                 f"method={method!r} needs two or more times, and {clock.dim!r} has one. Use method='pod'."
             )
         clock.require_even_steps(draws.clocks)
-    elif method == "galerkin" and len(clock.times) and clock.attrs.get(times.STEP) != times.ROW:
-        for labels in map(pd.Index, draws.clocks):
-            if not labels.is_unique or not (labels.is_monotonic_increasing or labels.is_monotonic_decreasing):
-                raise ValueError(
-                    f"The labels of {clock.dim!r} are unsorted or repeated, so neighbouring snapshots aren't "
-                    f"steps of the program. Use .sortby({clock.dim!r}) and .drop_duplicates({clock.dim!r})."
-                )
+    elif method == "galerkin":
+        for labels in draws.clocks:
+            clock.require_order(labels, "the draws")

@@ -1,10 +1,11 @@
 """The time axis: whether its steps are even, and the labels of a prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ppl_rom import times as axis
@@ -51,6 +52,28 @@ class Clock:
                     f"Dynamics fitted to draws need even, increasing time steps, but {self.dim!r} goes from "
                     f"{before} to {after}. Resample or sort it, or use method='pod' or 'galerkin'."
                 )
+
+    def require_order(self, labels: Any, owner: str) -> None:
+        """Times that only fall are in order too: they may count down."""
+        index = pd.Index(labels)
+        ordered = index.is_unique and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
+        if not ordered and len(self.times) and self.attrs.get(axis.STEP) != axis.ROW:
+            raise ValueError(
+                f"The {self.dim!r} labels of {owner} are unsorted or repeated, so neighbours aren't one step "
+                f"apart. Use .sortby({self.dim!r}) and .drop_duplicates({self.dim!r})."
+            )
+
+    def time_first(self, inputs: Any) -> Any:
+        """A prediction's `inputs`, with those that are labelled checked, and their time axis in front."""
+        if isinstance(inputs, Mapping):
+            return {name: self.time_first(value) for name, value in inputs.items()}
+        if isinstance(inputs, pd.Series | pd.DataFrame) and not isinstance(inputs.index, pd.MultiIndex):
+            self.require_order(inputs.index, "the inputs")
+        names = self.dim, self.attrs.get(axis.DATA_DIM)
+        for dim in set(names) & set(inputs.dims) if isinstance(inputs, xr.DataArray) else ():
+            self.require_order(inputs.get_index(dim), "the inputs")
+            return inputs.transpose(dim, ...)
+        return inputs
 
     def ahead(self, batch: Batch, steps: int) -> Batch:
         """`batch` followed by the time axis, which is labelled if the start is one known time."""

@@ -120,7 +120,7 @@ class ROM:
         dynamics = self._require_dynamics()
         states, batch = self._layout.flatten(x0)
         self._require_memory(len(states) * steps)
-        reduced = follow(dynamics, self._basis, states, batch, steps, params, inputs)
+        reduced = follow(dynamics, self._basis, states, batch, steps, params, self._clock.time_first(inputs))
         return self._expand(reduced, self._clock.ahead(batch, steps))
 
     def bands(
@@ -143,6 +143,7 @@ class ROM:
                 "built from too few snapshots. Build it again at this rank, from two or more trajectories."
             )
         refuse_weighted(x0, params)
+        inputs = self._clock.time_first(inputs)
         given = [each.values() if isinstance(each, Mapping) else [each] for each in (params, inputs)]
         starts, batch, groups = pool(*self._layout.flatten(x0), [*given[0], *given[1]])
         self._require_memory(6 * len(starts) * steps)

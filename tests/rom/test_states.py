@@ -84,3 +84,16 @@ def test_labels_of_pandas_own_types_are_saved(draws, tmp_path):
     assert loaded.basis.indexes[dim].tolist() == draws.indexes[dim].tolist()
     for shuffled in (draws[:, ::-1], draws[:, ::-1].to_pandas()):
         assert_allclose(loaded.project(shuffled), rom.project(draws))
+
+
+def test_labelled_inputs_go_by_their_time_axis():
+    rng, dims = np.random.default_rng(0), ("experiment", "time", "cell")
+    push = xr.DataArray(rng.standard_normal((9, 6, 2)), {"time": np.arange(6)}, dims)
+    rom = build_rom(
+        xr.Dataset({"x": push.cumsum("time"), "push": push}), var_names="x", inputs="push", rank=2
+    )
+    square = push[0, :2].drop_vars("experiment", errors="ignore")
+    expected = rom.predict(np.zeros(2), 2, inputs=square.values)
+    xr.testing.assert_allclose(rom.predict(np.zeros(2), 2, inputs={"push": square.T}), expected)
+    with pytest.raises(ValueError, match="unsorted or repeated"):
+        rom.predict(np.zeros(2), 3, inputs=push[0, [0, 2, 1]])

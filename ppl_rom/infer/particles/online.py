@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles import backward, forward
 from ppl_rom.program.statespace import StateSpace
@@ -23,8 +24,7 @@ class Record(NamedTuple):
 
 
 def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> Filter:
-    if not isinstance(particles, int) or particles < 16:
-        raise ValueError(f"particles= must be a whole number of at least 16; got {particles!r}.")
+    check_counts(particles=(particles, 16))
     if space.parameter_dim:
         raise ValueError(
             f"The steps use the static parameters {list(space.parameters)}, which a particle filter can't "
