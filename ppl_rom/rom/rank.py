@@ -1,7 +1,7 @@
 """The default rank: the least whose held-out error is small enough, or about as small as it gets."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -29,9 +29,7 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], hig
     """
     error = cache(held_out_share)
     enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy
-    for_basis, _ = _least_good(
-        partial(np.take, held_out_loss(subspace) / subspace.total_energy), enough, highest
-    )
+    for_basis, _ = _least_good((held_out_loss(subspace) / subspace.total_energy).item, enough, highest)
     for_dynamics, allowed = _least_good(error, enough, highest)
     return for_basis if for_basis > for_dynamics and error(for_basis) <= allowed else for_dynamics
 
