@@ -31,9 +31,9 @@ class RungeKutta:
 
     def advance(self, rate: Callable[[Any], Any], state: Any) -> Any:
         if isinstance(state, jax.Array):
-            return jax.lax.fori_loop(0, self.repeats, lambda _, now: self._sub_step(rate, now), state)
+            return jax.lax.fori_loop(0, self.repeats, lambda _, now: self.sub_step(rate, now)[0], state)
         for _ in range(self.repeats):
-            state = self._sub_step(rate, state)
+            state = self.sub_step(rate, state)[0]
         return state
 
     @property
@@ -55,13 +55,14 @@ class RungeKutta:
         rows = (third,), (2 * third - a32, a32), (3 * third - b2 - b3, b2, b3)
         return RungeKutta(tuple(tuple(map(float, row)) for row in rows), repeats)
 
-    def _sub_step(self, rate: Callable[[Any], Any], state: Any) -> Any:
+    def sub_step(self, rate: Callable[[Any], Any], state: Any) -> tuple[Any, list[Any]]:
+        """One of the repeats: its result, and its slopes."""
         slopes, stage = [], state
         for row in self.rows:
             slopes.append(rate(stage))
             changes = [weight * slope for weight, slope in zip(row, slopes, strict=True) if weight]
             stage = state + sum(changes[1:], changes[0]) if changes else state
-        return stage
+        return stage, slopes
 
     def __str__(self) -> str:
         steps = f"step{'s' * (self.repeats > 1)}"

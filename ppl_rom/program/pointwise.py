@@ -53,11 +53,15 @@ def run_steps(steps: Steps, reads: Any, constants: Any, xp: Any) -> list[Any]:
     return values
 
 
-def checked_steps(saved: Sequence[Any]) -> Steps:
+def checked_steps(saved: Sequence[Any], n_reads: int, n_constants: int) -> Steps:
     """Steps from a file."""
     steps = tuple((str(name), tuple(map(int, args))) for name, args in saved)
-    if unknown := {name for name, _ in steps} - {"read", "constant", *OPERATIONS}:
-        raise ValueError(f"The file asks for the unknown operations {sorted(unknown)}: it is damaged.")
+    rows = {"read": n_reads, "constant": n_constants}
+    if unknown := {name for name, _ in steps} - {*rows, *OPERATIONS}:
+        raise ValueError(f"it asks for the unknown operations {sorted(unknown)}")
+    for number, (name, args) in enumerate(steps):
+        if not all(0 <= at <= rows.get(name, number - 1) for at in args) or (name in rows and len(args) != 2):
+            raise ValueError(f"its operation {name!r} takes values that it lacks")
     return steps
 
 

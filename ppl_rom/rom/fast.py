@@ -1,8 +1,9 @@
 """A Galerkin model whose step needs neither the program nor any array of the state's size."""
 
 import json
+import warnings
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -15,9 +16,11 @@ from ppl_rom.device import namespace
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.integrator import RungeKutta
 from ppl_rom.program.pointwise import Steps, checked_steps, run_steps
+from ppl_rom.program.unrolled import MOST_OPERATIONS
 from ppl_rom.rom import polynomial
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.forcing import arrange, known_values, overridden
+from ppl_rom.rom.forcing import arrange, known_specs, known_values, overridden
+from ppl_rom.rom.shortcut import Shortcut
 from ppl_rom.rom.states import Batch
 
 _STATIC = {"static": True}
@@ -40,9 +43,12 @@ class FastStep:
     steps: Steps = field(metadata=_STATIC)
     outputs: tuple[tuple[int, int], ...] = field(metadata=_STATIC)  # the parts of e: a step, and its size
     integrator: RungeKutta | None = field(metadata=_STATIC)
+    shortcut: Shortcut | None = field(default=None, metadata=_STATIC)
 
     @property
     def calls(self) -> int:
+        if self.shortcut:
+            return 3 * self.shortcut.repeats
         return self.integrator.calls if self.integrator else 1
 
     @property
@@ -52,7 +58,10 @@ class FastStep:
     def __call__(self, reduced: Any, known: Any) -> Any:
         if self.integrator is None:
             return self.evaluate(reduced, known)
-        return self.integrator.advance(lambda stage: self.evaluate(stage, known), reduced)
+        rate = partial(self.evaluate, known=known)
+        if self.shortcut:
+            return self.shortcut.advance(self.integrator, rate, reduced)
+        return self.integrator.advance(rate, reduced)
 
     def evaluate(self, reduced: Any, known: Any) -> Any:
         xp, batch = namespace(reduced), reduced.shape[1:]
@@ -86,22 +95,56 @@ class FastStep:
             "reads": (("read", "variable"), self.reads),
             "constants": ("constant", self.constants),
         }
-        plain = {"steps": self.steps, "outputs": self.outputs, "integrator": integrator}
+        plain = {
+            "steps": self.steps,
+            "outputs": self.outputs,
+            "integrator": integrator,
+            "shortcut": self.shortcut,
+        }
         return xr.Dataset(arrays, attrs={"fast_step": json.dumps(plain)})
 
     @classmethod
-    def from_dataset(cls, saved: xr.Dataset) -> "FastStep":
+    def from_dataset(cls, saved: xr.Dataset, rank: int, transition: Transition) -> "FastStep":
         plain = json.loads(saved.attrs["fast_step"])
         weights, table, reads, constants = (
             saved[name].values for name in ("weights", "monomials", "reads", "constants")
         )
-        outputs, integrator = tuple((int(at), int(size)) for at, size in plain["outputs"]), None
-        if table.min() < 0 or table.max() >= reads.shape[1] + sum(size for _, size in outputs):
-            raise ValueError("The file's monomials name variables that it lacks: it is damaged.")
-        if plain["integrator"]:
-            rows, repeats = plain["integrator"]
-            integrator = RungeKutta(tuple(tuple(map(float, row)) for row in rows), int(repeats))
-        return cls(weights, table, reads, constants, checked_steps(plain["steps"]), outputs, integrator)
+        try:
+            outputs = tuple((int(at), int(size)) for at, size in plain["outputs"])
+            integrator = shortcut = None
+            if plain["integrator"]:
+                rows, repeats = plain["integrator"]
+                integrator = RungeKutta(tuple(tuple(map(float, row)) for row in rows), int(repeats))
+            if plain.get("shortcut"):
+                repeats, limit, horizon = plain["shortcut"]
+                shortcut = Shortcut(int(repeats), float(limit), float(horizon))
+            steps = checked_steps(plain["steps"], len(reads), len(constants))
+            step = cls(weights, table, reads, constants, steps, outputs, integrator, shortcut)
+            step._check(rank, sum(prod(spec.shape) for _, _, spec in known_specs(transition)))
+        except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+            raise ValueError(
+                f"The file's fast step is damaged: {error}. Restore it from a copy, or save it again."
+            ) from error
+        return step
+
+    def _check(self, rank: int, n_known: int) -> None:
+        """That the parts fit together: compiled code would read past an array's end without a word."""
+        table, integrator = self.table, self.integrator
+        n_variables = 1 + rank + n_known + sum(size for _, size in self.outputs)
+        if len(self.weights) != rank or self.reads.shape[1] != 1 + rank + n_known:
+            raise ValueError("its operators don't fit its modes, parameters and inputs")
+        if table.dtype.kind != "i" or table.min() < 0 or table.max() >= n_variables:
+            raise ValueError("its monomials name variables that it lacks")
+        if not all(0 <= at < len(self.steps) for at, _ in self.outputs):
+            raise ValueError("its nonlinear terms name operations that it lacks")
+        if not all(np.isfinite(each).all() for each in (self.weights, self.reads)):
+            raise ValueError("its operators are not finite")
+        if integrator and not (
+            0 < self.calls <= integrator.calls <= MOST_OPERATIONS
+            and np.isfinite(np.concatenate(integrator.rows)).all()
+        ):
+            raise ValueError("its integrator is no Runge-Kutta method")
+        jax.eval_shape(FastStep.__call__, self, np.zeros(rank), np.zeros(n_known))
 
 
 @dataclass(frozen=True)
@@ -109,12 +152,14 @@ class FastDynamics:
     """`operators["weights"]` stands in for the weights of `form`.
 
     The program's stored arguments are part of those weights, so where `params` changes one, `exact` is used.
+    So it is for roll-outs that leave the box in which interpolated terms are `trusted`.
     """
 
     basis: Basis
     operators: dict[str, Any]
     form: FastStep
     exact: Any  # the GalerkinDynamics on the same basis
+    trusted: np.ndarray | None = None  # (2, k + K): the least and the most of each of (z, known)
 
     @property
     def transition(self) -> Transition:
@@ -135,24 +180,51 @@ class FastDynamics:
     def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
         if self._needs_program(params):
             return self.exact.roll_out(reduced, batch, steps, params, inputs)
+        if self.form.shortcut and steps > self.form.shortcut.horizon:
+            return self._unmerged.roll_out(reduced, batch, steps, params, inputs)
         transition = self.transition
         given = arrange(transition, batch, steps, params, inputs, np)
         known = known_values(transition, *given, len(reduced), steps if transition.inputs else 1, np)
-        return polynomial.roll_out(self._step, self._on_device, np.asarray(reduced, np.float64), known, steps)
+        path = polynomial.roll_out(self._step, self._on_device, np.asarray(reduced, np.float64), known, steps)
+        if self.trusted is None or (inside := _within(self.trusted, reduced, path, known)).all():
+            return path
+        if transition.model is None:
+            warnings.warn(
+                f"{np.sum(~inside)} of {len(inside)} roll-outs reach states or parameters far from the "
+                "draws', where the ROM's interpolated terms may be wrong. After load_rom(path, model=...), "
+                "such roll-outs take the program's own step.",
+                stacklevel=3,
+            )
+            return path
+        return np.where(
+            inside[:, None, None], path, self.exact.roll_out(reduced, batch, steps, params, inputs)
+        )
 
     def with_basis(self, basis: Basis) -> "FastDynamics":
-        return self.of(self._step.truncate(len(basis.modes)), self.exact.with_basis(basis))
+        dropped = np.s_[len(basis.modes) : len(self.basis.modes)]
+        trusted = None if self.trusted is None else np.delete(self.trusted, dropped, axis=1)
+        return self.of(self._step.truncate(len(basis.modes)), self.exact.with_basis(basis), trusted)
 
     def to_dataset(self) -> xr.Dataset:
-        return self.exact.to_dataset().merge(self._step.to_dataset(), combine_attrs="no_conflicts")
+        saved = self.exact.to_dataset().merge(self._step.to_dataset(), combine_attrs="no_conflicts")
+        return saved if self.trusted is None else saved.assign(trusted=(("bound", "bounded"), self.trusted))
 
     @classmethod
-    def of(cls, form: FastStep, exact: Any) -> "FastDynamics":
-        return cls(exact.basis, {"weights": form.weights}, form, exact)
+    def from_dataset(cls, saved: xr.Dataset, exact: Any) -> "FastDynamics":
+        form = FastStep.from_dataset(saved, len(exact.basis.modes), exact.transition)
+        return cls.of(form, exact, saved["trusted"].values if "trusted" in saved else None)
+
+    @classmethod
+    def of(cls, form: FastStep, exact: Any, trusted: np.ndarray | None = None) -> "FastDynamics":
+        return cls(exact.basis, {"weights": form.weights}, form, exact, trusted)
 
     @cached_property
     def _step(self) -> FastStep:
         return replace(self.form, weights=self.operators["weights"])
+
+    @cached_property
+    def _unmerged(self) -> "FastDynamics":
+        return replace(self, form=replace(self.form, shortcut=None))
 
     @cached_property
     def _by_precision(self) -> dict[bool, FastStep]:
@@ -171,6 +243,14 @@ class FastDynamics:
                 "step: use load_rom(path, model=...)."
             )
         return bool(names)
+
+
+def _within(box: np.ndarray, starts: np.ndarray, path: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """(B,): whether each roll-out stays in the box."""
+    states = np.concatenate([starts[:, None], path], axis=1)
+    least = np.hstack([states.min(axis=1), known.min(axis=1)])
+    most = np.hstack([states.max(axis=1), known.max(axis=1)])
+    return ((box[0] <= least) & (most <= box[1])).all(axis=1)
 
 
 _compiled_step = jax.jit(FastStep.__call__)

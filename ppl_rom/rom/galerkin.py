@@ -15,7 +15,7 @@ from ppl_rom.device import precise
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.graph import Graph
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.fast import FastDynamics, FastStep
+from ppl_rom.rom.fast import FastDynamics
 from ppl_rom.rom.forcing import Forcing, arrange, known_specs
 from ppl_rom.rom.polynomial import block_size, padded_blocks
 from ppl_rom.rom.states import Batch, StateLayout
@@ -140,7 +140,7 @@ def load_dynamics(
 ) -> GalerkinDynamics | FastDynamics:
     """Read what the `to_dataset` of any Galerkin model wrote."""
     exact = GalerkinDynamics.from_dataset(saved, layout, basis, model)
-    return FastDynamics.of(FastStep.from_dataset(saved), exact) if "fast_step" in saved.attrs else exact
+    return FastDynamics.from_dataset(saved, exact) if "fast_step" in saved.attrs else exact
 
 
 def successor(full_step: FullStep, state: np.ndarray, flat_forcing: np.ndarray) -> np.ndarray:

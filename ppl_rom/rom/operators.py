@@ -46,6 +46,9 @@ class Candidate(NamedTuple):
     step: FastStep
     degree: int  # in the state, of the polynomial part
     cells: int  # at which nonlinear terms are evaluated
+    shaping: (
+        np.ndarray | None
+    )  # (K,): the known values that interpolated terms take; None if there are no terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +223,9 @@ class _Form:
         )
         degree = max(each.count(function.state) for each in self.monomials[function.output])
         sampled = [size for each, size in sizes.items() if each.level == Level.STATE or is_interpolated(each)]
-        return Candidate(step, degree, sum(sampled))
+        behind = set(ancestors(interpolants))
+        shaping = [leaf in behind for leaf in function.forcing for _ in range(leaf.aval.size)]
+        return Candidate(step, degree, sum(sampled), np.array(shaping, bool) if interpolants else None)
 
 
 def _ranges(start: int, nodes: Sequence[Node], sizes: dict[Node, int] | None = None) -> dict[Node, range]:

@@ -1,7 +1,7 @@
 """Choosing a Galerkin model's step: a fast one that passes every check, or else the exact projection."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import Any
 
@@ -17,12 +17,15 @@ from ppl_rom.rom.fast import FastDynamics, FastStep
 from ppl_rom.rom.forcing import Forcing, known_specs, known_values
 from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
 from ppl_rom.rom.operators import Candidate, Function, Points, candidates
+from ppl_rom.rom.shortcut import Shortcut
 
 MOST_ERROR = 1.2  # a fast model's roll-out error, over the exact projection's
 INTERPOLATION_ERROR = 0.02  # the most that is allowed on fresh points, relative
+NEGLIGIBLE_ERROR = 1e-5  # as float32's rounding allows, so that both precisions make the same choice
 _FRESH_POINTS = 16
 _JITTER = 0.1  # of each coordinate of a made-up point, relative
 _MARGIN = 2  # merged sub-steps must be stable at states and parameters that are so many times the draws'
+_ROUGHNESS_MARGIN = 4  # and are taken up to so many times the draws' roughness
 _STABLE_REACH = 1.5  # of |λ| dt. A 3-stage method is stable up to 1.73 in the left half plane.
 _NOTHING = Forcing({}, {})
 
@@ -99,7 +102,8 @@ class _Trial:
                 if not failure:
                     step = self._with_fewer_stages(function, candidate.step, fresh)
                     kind = "deim" if candidate.cells else "polynomial"
-                    return FastDynamics.of(step, self.exact), kind, _describe(candidate, step)
+                    trusted = None if candidate.shaping is None else self._trusted(candidate.shaping)
+                    return FastDynamics.of(step, self.exact, trusted), kind, _describe(candidate, step)
         raise Unsupported(failure)
 
     def _draws(self, count: int) -> Points:
@@ -126,6 +130,17 @@ class _Trial:
             *map(np.concatenate, zip(self._draws(count // 2), self._made_up(count // 2), strict=True))
         )
 
+    def _trusted(self, shaping: np.ndarray) -> np.ndarray:
+        """(2, k + K): a box around the draws. No cells can show a term that has moved away from them all."""
+        states, known = self.assessment.reduced[self.assessment.counted], self._draws(4096).known
+        # Every mode gets the widest one's room, since a few draws understate the later modes many times over.
+        widths = np.ptp(states, axis=0).max(), np.where(shaping, np.ptp(known, axis=0) / 2, np.inf)
+        sides = []
+        for values, width in zip((states, known), widths, strict=True):
+            room = width + 1e-6 * np.abs(values).max(axis=0)
+            sides.append(np.stack([values.min(axis=0) - room, values.max(axis=0) + room]))
+        return np.hstack(sides)
+
     def _on_fresh_points(self, function: Function, candidate: Candidate, fresh: Points) -> str:
         """What fails, if anything: the step as it was read against the program, or the operators."""
         (reduced, known), basis, integrator = fresh, self.basis, function.integrator
@@ -150,7 +165,8 @@ class _Trial:
 
     def _on_roll_outs(self, function: Function, step: FastStep) -> str:
         error = self._error(FastDynamics.of(step, self.exact))
-        floor = 100 * max(function.rounding, self.assessment.subspace.snapshots.precision)
+        rounding = max(function.rounding, self.assessment.subspace.snapshots.precision)
+        floor = max(100 * rounding, NEGLIGIBLE_ERROR)
         if error <= MOST_ERROR * self._least_error + floor or error <= MOST_ERROR * self._exact_error + floor:
             return ""
         return (
@@ -164,13 +180,19 @@ class _Trial:
             return step
         stiffness = _spectral_radius(step, Points(_MARGIN * fresh.reduced, _MARGIN * fresh.known))
         repeats = max(stiffness * abs(step.integrator.duration) / _STABLE_REACH, 1)
-        allowed = min(0.05 * self._least_error, 1e-3) / (self.assessment.draws.n_times - 1)
-        expected = step(fresh.reduced.T, fresh.known.T).T
+        drift = min(self._least_error, 0.02)  # the most in any roll-out, and 5% of it in one like the draws
+        expected, usual = step(fresh.reduced.T, fresh.known.T).T, self._training(256)
         while 6 * np.ceil(repeats) <= step.calls:  # at least twice as quick
-            merged = replace(step, integrator=step.integrator.merged(ceil(repeats)))
-            close = _gap(merged(fresh.reduced.T, fresh.known.T).T, expected) <= allowed
-            if close and not self._on_roll_outs(function, merged):
-                return merged
+            unguarded = Shortcut(ceil(repeats), np.inf, np.inf)
+            gap = _gap(replace(step, shortcut=unguarded)(fresh.reduced.T, fresh.known.T).T, expected)
+            horizon = drift / max(gap, np.finfo(float).eps)
+            if horizon >= 20 * (self.assessment.draws.n_times - 1):
+                rate = partial(step.evaluate, known=usual.known.T)
+                roughness = unguarded.attempt(step.integrator, rate, usual.reduced.T)[1]
+                limit = _ROUGHNESS_MARGIN * float(np.nanmax(roughness))
+                merged = replace(step, shortcut=Shortcut(ceil(repeats), limit, horizon))
+                if limit < 1 and not self._on_roll_outs(function, merged):
+                    return merged
             repeats = 1.4 * ceil(repeats)
         return step
 
@@ -215,5 +237,6 @@ def _describe(candidate: Candidate, final: FastStep) -> str:
     integrator = candidate.step.integrator
     what = f"The right-hand side, in {integrator}," if integrator else "The step"
     rest = f", plus nonlinear terms that are read at {candidate.cells} cells" * bool(candidate.cells)
-    fewer = f" The ROM matches those steps by {final.integrator}." * (final.integrator != integrator)
+    merged = integrator and final.shortcut and integrator.merged(final.shortcut.repeats)
+    fewer = f" The ROM matches those steps by {merged}, where that is as good." * bool(merged)
     return f"{what} is a polynomial of degree {candidate.degree} in the state{rest}.{fewer}"

@@ -1,5 +1,6 @@
 """Galerkin models whose step is free of the program, against the projection written out in NumPy."""
 
+import json
 from dataclasses import replace
 
 import jax
@@ -15,6 +16,7 @@ from numpyro.contrib.control_flow import scan
 from ppl_rom import build_rom, load_rom, right_hand_side
 from ppl_rom.models.reaction_diffusion import ReactionDiffusion
 from ppl_rom.rom import operators, polynomial
+from ppl_rom.rom.fast import FastDynamics
 
 TIMES, DRAWS, H = 6, 8, 0.02
 SEA = np.arange(9) != 2
@@ -145,14 +147,28 @@ def test_overriding_a_stored_argument_takes_the_program(coupled_rom, tmp_path):
     assert_allclose(same, projected_path(alone, z, 2, [0.3]), atol=1e-5)
 
 
-def test_a_file_may_name_only_known_operations(coupled_rom, tmp_path):
-    coupled_rom.save(tmp_path / "rom.nc")
-    with xr.open_datatree(tmp_path / "rom.nc", engine="h5netcdf") as tree:
-        attrs = tree["dynamics"].attrs
-        attrs["fast_step"] = attrs["fast_step"].replace('"pow"', '"load"')
-        tree.to_netcdf(tmp_path / "damaged.nc", engine="h5netcdf")
-    with pytest.raises(ValueError, match=r"unknown operations \['load'\]"):
-        load_rom(tmp_path / "damaged.nc")
+@pytest.mark.parametrize(
+    ("part", "damage", "cause"),
+    [
+        ("steps", lambda steps: [*steps, ["load", [0]]], r"unknown operations \['load'\]"),
+        ("steps", lambda steps: [*steps, ["exp", [-1]]], "values that it lacks"),
+        ("steps", lambda steps: [*steps, ["exp", [0, 0]]], "exp"),  # NumPy would write to the second
+        ("steps", lambda steps: [["read", [0, 99]], *steps[1:]], "values that it lacks"),
+        ("outputs", lambda outputs: [[99, size] for _, size in outputs], "operations that it lacks"),
+        ("outputs", lambda outputs: [], "variables that it lacks"),
+        ("integrator", lambda method: [method[0], 0], "no Runge-Kutta"),
+        ("integrator", lambda method: [method[0], 10**12], "no Runge-Kutta"),
+        ("integrator", lambda method: [method[0][::-1], 2], "zip"),
+        ("integrator", lambda method: "1 + 1", "unpack"),
+        ("shortcut", lambda _: [-1, 1, 1], "no Runge-Kutta"),
+    ],
+)
+def test_a_damaged_fast_step_is_refused(coupled_rom, part, damage, cause):
+    saved = coupled_rom._dynamics.to_dataset()
+    plain = json.loads(saved.attrs["fast_step"])
+    saved.attrs["fast_step"] = json.dumps(plain | {part: damage(plain[part])})
+    with pytest.raises(ValueError, match=f"damaged: .*{cause}"):
+        FastDynamics.from_dataset(saved, coupled_rom._dynamics.exact)
 
 
 def reduce(advance, cells, rank, starts=None):
@@ -208,6 +224,62 @@ def test_sub_steps_that_leave_the_basis_keep_the_exact_projection():
     assert_allclose(rom.predict([1, 0], 2), [[-4, 0], [16, 0]], atol=1e-5)
 
 
+def diffuse(x, re):
+    """12 Euler steps on 40 cells, stable down to re = 0.03. The cosines of `RINGS` only decay."""
+    xp = x.__array_namespace__()
+    rate = right_hand_side(lambda x: (xp.roll(x, 1, -1) + xp.roll(x, -1, -1) - 2 * x) / re)
+    for _ in range(12):
+        x = x + 0.015 * rate(x)
+    return x
+
+
+RINGS = np.cos(2 * np.pi * np.outer([1, 2, 5, 9], np.arange(40)) / 40)
+
+
+def test_merged_sub_steps_give_way_where_the_system_is_stiffer(tmp_path):
+    starts = np.random.default_rng(0).standard_normal((DRAWS, 4)) * [1, 1, 1, 0.1] @ RINGS
+    reduce(diffuse, 40, rank=3, starts=starts)[1].save(tmp_path / "rom.nc")
+    rom = load_rom(tmp_path / "rom.nc")
+    assert "The ROM matches those steps by 1 Runge" in rom.summary()["projection_note"].item()
+    z, re = rom.encode(starts[:2]), np.array([0.7, 0.031])
+
+    def expected(re, steps):
+        x, path = rom.decode(z).values, []
+        for _ in range(12 * steps):
+            x = x + 0.015 * (np.roll(x, 1, -1) + np.roll(x, -1, -1) - 2 * x) / re[:, None]
+            x = center + (x - center) @ modes.T @ modes
+            path.append((x - center) @ modes.T)
+        return np.stack(path[11::12], axis=1)
+
+    center, modes = rom.center.values, rom.basis.values
+    for steps in (1, 40):  # in NumPy, and compiled
+        assert_allclose(rom.roll_out(z, steps, params={"nu": re}), expected(re, steps), atol=0.02)
+    totals = jax.vmap(jax.value_and_grad(lambda z, re: rom.step(z, {"nu": re}).sum(), argnums=1))
+    values, slopes = jax.jit(totals)(z, re)
+    assert_allclose(values, expected(re, 1).sum(axis=(1, 2)), atol=2e-3)
+    change = expected(re + 1e-6, 1) - expected(re - 1e-6, 1)
+    assert_allclose(slopes, change.sum(axis=(1, 2)) / 2e-6, rtol=0.01)
+    # A batched condition would become a select, which takes every sub-step every time.
+    assert "cond[" in str(jax.make_jaxpr(totals)(z, re))
+    steps = int(rom._dynamics.form.shortcut.horizon) + 1
+    assert_allclose(rom.roll_out(z, steps, params={"nu": re})[:, :2], expected(re, 2), atol=1e-4)
+
+
+def test_a_source_that_moves_away_from_the_interpolated_cells(tmp_path):
+    def heat(x, nu):
+        return 0.9 * x + x.__array_namespace__().exp(-((np.linspace(0, 5, 100) - nu) ** 2) * 4)
+
+    model, rom = reduce(heat, 100, rank=4)
+    assert rom.summary()["projection"] == "deim"
+    rom.save(tmp_path / "rom.nc")
+    x, nu = rom.project(np.zeros((2, 100))).values, np.array([0.7, 4])
+    for each in (rom, load_rom(tmp_path / "rom.nc", model).truncate(3)):
+        expected = each.project(heat(each.project(x).values, nu[:, None]))
+        assert_allclose(each.predict(x, 1, params={"nu": nu})[:, 0], expected, atol=2e-3)
+    with pytest.warns(UserWarning, match="1 of 2 roll-outs reach states or parameters far from"):
+        load_rom(tmp_path / "rom.nc").predict(x, 1, params={"nu": nu})
+
+
 def test_operators_past_the_size_limit_are_not_built(monkeypatch):
     monkeypatch.setattr(operators, "MOST_WEIGHTS", 20)
     _, rom = reduce(lambda x, nu: nu * x - 0.01 * x * x, 80, rank=3)
@@ -240,9 +312,10 @@ def test_interpolation_on_new_trajectories(tmp_path, monkeypatch):
         truth, found = new.x.values[:, 1:], each.predict(new.x.isel(time=0), 7, params={"r": new.r}).values
         assert np.linalg.norm(found - truth) < 1.2 * np.linalg.norm(np.stack(exact[1:], axis=1) - truth)
 
-    rom.roll_out(np.ones(10), 30, params={"r": 1.5})
+    z = rom.encode(new.x.values[:2, 0])
+    rom.roll_out(z[0], 30, params={"r": 1.5})
     compiled = polynomial._compiled()._cache_size()
-    load_rom(tmp_path / "rom.nc").roll_out(np.zeros(10), 30, params={"r": 1})
+    load_rom(tmp_path / "rom.nc").roll_out(z[1], 30, params={"r": 1})
     assert polynomial._compiled()._cache_size() == compiled
 
 
