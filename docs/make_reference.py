@@ -45,7 +45,8 @@ def signature(node: ast.FunctionDef, name: str) -> str:
     """From the source, and without annotations, so that it reads the same under every Python."""
     if any(ast.unparse(each).endswith("property") for each in node.decorator_list):
         return name
-    node.args.args = [each for each in node.args.args if each.arg not in ("self", "cls")]
+    for names in (node.args.posonlyargs, node.args.args):
+        names[:] = [each for each in names if each.arg not in ("self", "cls")]
     for each in ast.walk(node.args):
         if isinstance(each, ast.arg):
             each.annotation = None

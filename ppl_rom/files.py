@@ -33,16 +33,17 @@ def save_tree(tree: xr.DataTree, path: str | os.PathLike, kind: str, version: in
 
 def load_tree(path: str | os.PathLike, kind: str, version: int) -> xr.DataTree:
     """Read into memory what `save_tree` wrote, if it is a whole `kind` of format `version` or older."""
-    with readable(path, f"saved {kind}"):
-        tree = xr.open_datatree(path, engine="h5netcdf", decode_timedelta=True)
-    with tree:
+    # Given a path, xarray may reuse a handle of the file that was there before the last save.
+    with Path(path).open("rb") as file:
+        with readable(path, f"saved {kind}"):
+            tree = xr.open_datatree(file, engine="h5netcdf", decode_timedelta=True)
         if (found := str(tree.attrs.get(_KIND, ""))) != kind:
             holds = f"it holds a {found}" if found else "it was not written by `save`"
             raise ValueError(f"{path} is not a saved {kind}: {holds}.")
         require_format(path, tree.attrs.get(_FORMAT), version)
         with readable(path, f"saved {kind}"):
             listed = json.loads(tree.attrs.get(_CONTENTS, "[]"))
-            tree.load()
+            tree.load().close()
     if lacking := sorted(set(listed) - set(_contents(tree))):
         raise _damaged(path, f"it lacks {lacking[0]}")
     return tree

@@ -73,8 +73,10 @@ def _compared_errors(ax: Axes, result: xr.Dataset) -> None:
         for method, style in zip(result["rom_method"].values, cycle(["-", "--", ":", "-."]), strict=False):
             own, label = result.sel(source=source, rom_method=method), text(f"{method}, {source}")
             _curve(ax, own["error"], own["error_se"], label=label, color=f"C{number}", linestyle=style)
-    if "floor" in result:
-        ax.axhline(result["floor"].values.flat[0], color="gray", linewidth=1, label="the program itself")
+    if "program_error" in result:
+        ax.axhline(
+            result["program_error"].values.flat[0], color="gray", linewidth=1, label="the program itself"
+        )
     ax.set_ylabel(f"relative error on {result.attrs['scored_on']}")
 
 

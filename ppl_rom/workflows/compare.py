@@ -84,7 +84,7 @@ def compare_roms(
         A Dataset over (source, rom_method, rank). ``error`` is the root-mean-square error, relative to the
         norm of what was forecast, and infinite if the ROM blew up. ``excess`` is what it adds to the least
         error. ``error_se`` and ``excess_se`` come from the scatter between experiments, or with one
-        experiment between windows. On observations, ``floor`` is the error of the program's own draws.
+        experiment between windows. On observations, ``program_error`` is that of the program's own draws.
         It bounds the others only if the program is right.
     """
     on = ("trajectories" if model is None else "observations") if on is None else on
@@ -139,7 +139,7 @@ def compare_roms(
                     score, forecasts = scorer(starts, trial), (trials.forecast(rom, trial) for rom in roms)
                     scores.append(np.stack([score(trial.targets), *map(score, forecasts)], axis=-1))
     result = _table(scores, dict(zip(_DIMS, (sources, list(recipes), ranks), strict=True)))
-    return (result if held_out == "observations" else result.drop_vars("floor")).assign_attrs(
+    return (result if held_out == "observations" else result.drop_vars("program_error")).assign_attrs(
         scored_on=f"held-out {held_out}" if held_out else "true trajectories",
         horizon=max(each.shape[1] for each in windows) - 1,
     )
@@ -264,4 +264,4 @@ def _table(scores: list[np.ndarray], coords: Mapping[str, list]) -> xr.Dataset:
         }
     shape = [len(labels) for labels in coords.values()]
     table = {name: (_DIMS, values[1:].reshape(shape)) for name, values in figures.items()}
-    return xr.Dataset(table, coords).assign(floor=errors[0])
+    return xr.Dataset(table, coords).assign(program_error=errors[0])

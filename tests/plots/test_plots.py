@@ -67,7 +67,7 @@ def test_a_roms_errors_are_those_of_its_summary():
 def test_a_comparison_has_a_curve_for_each_source_and_method():
     dims, error = ("source", "rom_method", "rank"), np.array([[[0.4, 0.2]], [[np.inf, 0.1]]])
     result = xr.Dataset(
-        {"error": (dims, error), "error_se": (dims, error / 10), "floor": 0.05},
+        {"error": (dims, error), "error_se": (dims, error / 10), "program_error": 0.05},
         {"source": ["prior", "$posterior$"], "rom_method": ["dmd"], "rank": [2, 8]},
         {"scored_on": "held-out observations"},
     )

@@ -82,3 +82,11 @@ def test_other_files_are_refused_by_name(tmp_path):
             load_rom(path)
     with pytest.raises(FileNotFoundError):
         load_rom(tmp_path / "absent.nc")
+
+
+def test_a_file_that_is_open_elsewhere_loads_as_last_saved(tmp_path):
+    path, rom = tmp_path / "rom.nc", load_rom(FORMAT_1)
+    rom.save(path)
+    with xr.open_datatree(path, engine="h5netcdf"):
+        rom.truncate(1).save(path)
+        assert load_rom(path).rank == 1 < rom.rank

@@ -201,9 +201,9 @@ def test_readings_are_forecast_from_earlier_readings_alone_and_rank_roms_as_the_
 
     exact = [error(galerkin(rank)) for rank in ranks]
     np.testing.assert_allclose(result["error"].sel(source="posterior", rom_method="galerkin"), exact, 0.02)
-    assert result["floor"].item() == pytest.approx(error(means[:, 3:]), rel=0.02)
+    assert result["program_error"].item() == pytest.approx(error(means[:, 3:]), rel=0.02)
     seen_already = np.array([system.mean_given(*each) for each in zip(y, push, strict=True)])
-    assert error(seen_already[:, 3:]) < 0.95 * result["floor"]
+    assert error(seen_already[:, 3:]) < 0.95 * result["program_error"]
 
     if not advance_first:
         truth = compare(idata, on=system.simulate(30, seed=1), sources=sources, **options)
@@ -229,11 +229,11 @@ def test_one_noisy_record_is_scored_in_gaps_of_its_second_half():
 
     step = np.linalg.lstsq(exact[:10], exact[1:11])[0]
     once = exact[[10, 14, 18]] @ step
-    assert result["floor"].item() == pytest.approx(error(exact[hidden]), rel=0.1)
+    assert result["program_error"].item() == pytest.approx(error(exact[hidden]), rel=0.1)
     assert result["error"].item() == pytest.approx(
         error(np.hstack([once, once @ step]).reshape(6, 2)), rel=0.1
     )
-    assert error(system.kalman(y).smoothed_mean[hidden]) < 0.6 * result["floor"]
+    assert error(system.kalman(y).smoothed_mean[hidden]) < 0.6 * result["program_error"]
 
 
 @pytest.mark.parametrize(
@@ -289,8 +289,8 @@ def test_a_full_rank_rom_of_an_awkward_program_scores_as_the_program_does():
         records.append({"level": np.where(np.arange(length) == length - 2, -999, level), "count": count})
     idata = ppl_rom.sample(model, records, shared="bias", draws=16, progress=False)
     result = compare(idata, model=model, methods={"map": {"method": "dmd", "cutoff": 0}}, ranks=3, folds=2)
-    assert result["error"].item() == pytest.approx(result["floor"].item(), rel=1e-3)
-    assert result["floor"] < 0.4
+    assert result["error"].item() == pytest.approx(result["program_error"].item(), rel=1e-3)
+    assert result["program_error"] < 0.4
 
 
 def test_true_trajectories_must_have_the_draws_time_step():
