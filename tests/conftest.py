@@ -41,6 +41,8 @@ def client():
     """Two one-thread worker processes. It isn't Dask's default client, so other tests don't use it."""
     from distributed import Client, LocalCluster
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    # The scheduler serves HTTP even without a dashboard, on port 8787 unless it is given another.
+    http = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "scheduler_kwargs": http}
     with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
         yield client

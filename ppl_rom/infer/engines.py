@@ -12,6 +12,7 @@ import jax
 from ppl_rom.infer.experiments import read_experiments
 from ppl_rom.infer.identity import MODEL, model_digests
 from ppl_rom.infer.request import Campaign
+from ppl_rom.results.store import agree
 from ppl_rom.results.write import Record
 from ppl_rom.threads import one_blas_thread, thread_map
 
@@ -95,7 +96,7 @@ def _run_on_worker(packed: bytes, x64: bool, task: int) -> dict[int, Record]:
 def _unpack(packed: bytes, x64: bool) -> Campaign:
     request, expected = pickle.loads(packed)
     experiments = read_experiments(request.model, request.data)
-    if model_digests(experiments) != expected:
+    if not all(map(agree, model_digests(experiments), expected)):
         raise ValueError(
             f"A worker differs from the caller in its {MODEL}. Workers import the model afresh: give them "
             "the same code and packages, and pass what you change at run time as data."

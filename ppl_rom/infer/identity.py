@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend import core
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.infer.request import Campaign
 from ppl_rom.program.flat import Program
+from ppl_rom.program.graph import as_array
 from ppl_rom.results.labels import Labels
 from ppl_rom.results.replay import chirp
 
@@ -39,57 +41,73 @@ def identities(campaign: Campaign, labels: Labels) -> list[dict[str, Any]]:
     coords = {name: [coord.dims, coord.values, coord.attrs] for name, coord in labels.coords.items()}
     described = {"dims, coords or attrs": _digest([labels.dims, labels.attrs, coords])}
     plain = {name: value for name, value in request.data.others.items() if isinstance(value, int | str)}
+    data = [_digest([plain, request.data.experiment(index)]) for index in range(len(campaign.experiments))]
+    if request.shared:  # each experiment's draws then depend on the data of all
+        data = [_digest(data)] * len(data)
     return [
-        common | {"data": _digest([plain, request.data.experiment(index)])} | {MODEL: model} | described
-        for index, model in enumerate(model_digests(campaign.experiments))
+        common | {"data": own, MODEL: model} | described
+        for own, model in zip(data, model_digests(campaign.experiments), strict=True)
     ]
 
 
-def model_digests(experiments: list[Experiment]) -> list[str]:
-    """What each experiment's program computes, with every constant that it closes over."""
+def model_digests(experiments: list[Experiment]) -> list[dict[str, str]]:
+    """What each experiment's program computes, with every constant that it closes over.
+
+    Programs are the same if either digest is. "exact" has every bit of the constants. "rounded" allows for a
+    BLAS on more or fewer threads, so it misses a change in entries that are tiny beside their array's
+    largest. It makes up for that with the program's answers at one point.
+    """
     examples = {experiment.program: experiment.data for experiment in experiments}
-    known = {program: _model_digest(program, data) for program, data in examples.items()}
+    known = {program: _model_digests(program, data) for program, data in examples.items()}
     return [known[experiment.program] for experiment in experiments]
 
 
-def _model_digest(program: Program, data: Mapping[str, Any]) -> str:
-    graph, primitives = program.graph, set[str]()
-    parts = [
-        str(graph.in_tree),
-        str(graph.out_tree),
-        *_outputs(graph.jaxpr, graph.constants, None, primitives),
-    ]
-    if any("callback" in name for name in primitives):  # of Python code, only the answers can be seen
+@dataclass
+class _Reading:
+    """One walk through a graph."""
+
+    constant: Callable[[Any], str]
+    primitives: set[str] = field(default_factory=set)  # those that it has met
+
+
+def _model_digests(program: Program, data: Mapping[str, Any]) -> dict[str, str]:
+    graph, readings = program.graph, {"exact": _Reading(_exact), "rounded": _Reading(_rounded)}
+    trees = [str(graph.in_tree), str(graph.out_tree)]
+    parts = {kind: trees + _outputs(graph.jaxpr, graph.constants, None, r) for kind, r in readings.items()}
+
+    def answers(data: Mapping[str, Any]) -> list[str]:
+        return list(map(_rounded, jax.tree.leaves(program.inspect(chirp(program.dim) / 2, data))))
+
+    if any("callback" in name for name in readings["exact"].primitives):  # Python code shows only its answers
         # With stand-ins for the data, mending one experiment's doesn't pass for a change of model.
-        ones = {
-            name: np.ones_like(value) if value.dtype.kind == "f" else value for name, value in data.items()
-        }
-        parts += map(_constant, jax.tree.leaves(program.inspect(chirp(program.dim) / 2, ones)))
-    return _digest(" ".join(parts))
+        parts["exact"] += answers({k: np.ones_like(v) if v.dtype.kind == "f" else v for k, v in data.items()})
+    parts["rounded"] += answers(data)
+    return {kind: _digest(" ".join(each)) for kind, each in parts.items()}
 
 
 def _outputs(
-    jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: list[str] | None, seen: set[str]
+    jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: list[str] | None, reading: _Reading
 ) -> list[str]:
-    """A hash of each output, made from the hashes of what it is computed from. Adds the primitives to `seen`.
+    """A hash of each output, made from the hashes of what it is computed from.
 
     `Graph.fingerprint` follows the order of the equations, and of what goes in and out of a scan. That
     differs between processes, because NumPyro keeps the fields of a distribution in a set.
     """
     inputs = [f"input {at} {var.aval}" for at, var in enumerate(jaxpr.invars)] if inputs is None else inputs
-    hashes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, constants), *inputs], strict=True))
+    constant = reading.constant
+    hashes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, constants), *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[str]:
-        return [_constant(atom.val) if isinstance(atom, core.Literal) else hashes[atom] for atom in atoms]
+        return [constant(atom.val) if isinstance(atom, core.Literal) else hashes[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        seen.add(eqn.primitive.name)
-        results = _results(eqn, read(eqn.invars), seen)
+        reading.primitives.add(eqn.primitive.name)
+        results = _results(eqn, read(eqn.invars), reading)
         hashes.update(zip(eqn.outvars, map(_digest, results), strict=True))
     return read(jaxpr.outvars)
 
 
-def _results(eqn: Any, operands: list[str], seen: set[str]) -> list[str]:
+def _results(eqn: Any, operands: list[str], reading: _Reading) -> list[str]:
     """Text that fixes each result of one equation."""
     name, bodies, options = eqn.primitive.name, list[tuple[Any, Any]](), []
     for key, param in sorted(eqn.params.items()):
@@ -99,12 +117,12 @@ def _results(eqn: Any, operands: list[str], seen: set[str]) -> list[str]:
         if not inner and key != "name" and (name not in _CALLS or isinstance(param, int)):
             options.append(f"{key}={_ADDRESS.sub('', repr(param))}")
     if name not in _CALLS:
-        common = _digest(f"{name} {options} {operands} {[_outputs(*body, None, seen) for body in bodies]}")
+        common = _digest(f"{name} {options} {operands} {[_outputs(*body, None, reading) for body in bodies]}")
         return [f"{common} {at} {var.aval}" for at, var in enumerate(eqn.outvars)]
     common = f"{name} {options} {operands.pop(0) if name == 'cond' else ''}"
     first, carried = _carry(eqn) if name == "scan" else (0, 0)
     operands[first : first + carried] = [f"carry {at} {operands[first + at]}" for at in range(carried)]
-    branches = [_outputs(*body, operands, seen) for body in bodies]
+    branches = [_outputs(*body, operands, reading) for body in bodies]
     common = _digest(f"{common} {branches[0][:carried]}")
     return [f"{common} {each} {var.aval}" for var, *each in zip(eqn.outvars, *branches, strict=True)]
 
@@ -117,10 +135,13 @@ def _carry(scan: Any) -> tuple[int, int]:
     return whole_in - carried, carried
 
 
-def _constant(value: Any) -> str:
-    """Floats count to nine digits: a BLAS on more or fewer threads may have rounded them differently."""
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    array = np.asarray(jax.random.key_data(value) if is_key else value)
+def _exact(value: Any) -> str:
+    return _digest(as_array(value))
+
+
+def _rounded(value: Any) -> str:
+    """Floats count to nine digits: their own, or in a large array those of its norm."""
+    array = as_array(value)
     if array.dtype.kind not in "fc":
         return _digest(array)
     flat = (
@@ -146,7 +167,7 @@ def _digest(value: Any) -> str:
         return _digest(" ".join(map(_digest, value)))
     if not isinstance(value, np.ndarray):
         return _digest(str(value))
-    if value.dtype.kind not in "fiub":
+    if value.dtype.kind not in "fiubc":
         return _digest(str(value.astype(str).tolist()))
     if value.dtype.kind == "f":
         value = np.where(np.isnan(value), np.nan, value)  # NaN has many bit patterns

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import jax
 import numpy as np
 
+from ppl_rom.checks import check_counts
 from ppl_rom.infer.auto import Sampler, auto_samplers, named_samplers
 from ppl_rom.infer.data import Data
 from ppl_rom.infer.experiments import Experiment
@@ -83,9 +83,3 @@ def seed_sequence(seed: Any) -> list[int]:
         return np.asarray(jax.random.key_data(seed)).tolist()
     check_counts(seed=(seed, 0))
     return [int(seed)]
-
-
-def check_counts(**counts: tuple[Any, int]) -> None:
-    for name, (value, least) in counts.items():
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name}= must be a whole number of at least {least}; got {value!r}.")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ppl_rom.checks import check_counts
 from ppl_rom.infer.auto import METHODS, SamplingError
 from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.engines import Keep, run_here, run_on_cluster
@@ -18,7 +19,7 @@ from ppl_rom.infer.experiments import Experiment, read_experiments
 from ppl_rom.infer.identity import identities
 from ppl_rom.infer.job import Settings
 from ppl_rom.infer.records import bytes_per_draw, draw_prior, draws_per_slice, label_results
-from ppl_rom.infer.request import Campaign, Choose, Request, check_counts, seed_sequence
+from ppl_rom.infer.request import Campaign, Choose, Request, seed_sequence
 from ppl_rom.memory import require_memory
 from ppl_rom.results import write
 from ppl_rom.results.labels import Labels

@@ -1,10 +1,8 @@
 """A program as one density on R^d, with its data as arguments so that one compilation serves all data."""
 
-import gc
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -13,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from ppl_rom.device import block_size, jit, on_accelerator, precise
+from ppl_rom.device import block_size, jit, precise
 from ppl_rom.program import coordinates
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import gaussian_residuals, mask_missing
+from ppl_rom.program.recent import compiled_once, forget_other_precision
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
 from ppl_rom.program.sites import Site, find_sites, refuse_discrete
 from ppl_rom.transport.gaussian import LOG_TWO_PI
@@ -29,7 +28,6 @@ _PARTIAL_SUM = 1024  # terms added on the device; the host adds the rest in floa
 _BLOCK_ELEMENTS = 2**17  # a block of points should stay in the cache
 _BLOCK_WORK = 2**19  # and a part-filled one should waste little
 _HEAVY_WORK = 2**18
-_KEPT_PROGRAMS = 8
 
 
 class Program:
@@ -55,7 +53,7 @@ class Program:
         stoppable: int | None = None,
     ) -> None:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
-        _forget_other_precision(jnp.result_type(float))
+        forget_other_precision()
         self._recentred: Program | None = None
         self.state_space: Any = None  # kept here by `Experiment.noisy_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
@@ -68,7 +66,7 @@ class Program:
         self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
         self.constants = jax.device_put(self.graph.constants)
         self.fingerprint = self.graph.fingerprint()
-        self.compiled = _compiled((self.fingerprint, on_accelerator()), self.graph, self.dim)
+        self.compiled = compiled_once(Compiled, self.graph, self.fingerprint, self.dim)
 
     @property
     def steps(self) -> int | None:
@@ -261,7 +259,7 @@ class Compiled:
     """The functions of one graph, each compiled when first called. They take ``(z, (data, constants))``."""
 
     def __init__(self, graph: Graph, dim: int) -> None:
-        self.graph = graph = Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)  # keeps no data alive
+        self.graph = graph
         terms = graph.select(lambda outputs: outputs["terms"])
         fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / terms.work(), 32))
         block = block_size(int(2 ** np.floor(np.log2(np.clip(fitting, 8, 512)))), terms.work())
@@ -283,23 +281,3 @@ class Compiled:
 
 def _with_constants(graph: Graph) -> Callable[[Any, Any], Any]:
     return lambda z, args: graph(z, args[0], constants=args[1])
-
-
-_recent: OrderedDict[Any, Compiled] = OrderedDict()
-
-
-@lru_cache(maxsize=1)  # so it runs whenever the precision has changed
-def _forget_other_precision(dtype: Any) -> None:
-    """While any old trace of a NumPy constant lives, JAX reuses it, in its old precision."""
-    if _recent:
-        _recent.clear()
-        jax.clear_caches()
-        gc.collect()
-
-
-def _compiled(key: Any, graph: Graph, dim: int) -> Compiled:
-    """Reuse goes by what the model computes, not by which function it is: a changed global is noticed."""
-    _recent[key] = compiled = _recent.pop(key, None) or Compiled(graph, dim)
-    while len(_recent) > _KEPT_PROGRAMS:
-        _recent.popitem(last=False)
-    return compiled

@@ -75,8 +75,8 @@ class Graph:
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""
         digest = hashlib.sha256(f"{self.in_tree}{self.out_tree}".encode())
-        for part in describe(self.jaxpr):
-            digest.update(part.encode() if isinstance(part, str) else np.asarray(part).tobytes())
+        for part in _describe(self.jaxpr):
+            digest.update(part.encode() if isinstance(part, str) else part.tobytes())
         return digest.hexdigest()
 
 
@@ -88,7 +88,7 @@ def _work(jaxpr: core.Jaxpr) -> int:
     )
 
 
-def describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
+def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
     """Strings and arrays that fix a jaxpr. Its own text is slow to make, and leaves out constants."""
     numbers: dict[Any, int] = {}
 
@@ -97,7 +97,7 @@ def describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
             literal = isinstance(var, core.Literal)
             yield f"{'=' if literal else numbers.setdefault(var, len(numbers))}{_type_text(var.aval)}"
             if literal:
-                yield _data(var.val)
+                yield as_array(var.val)
 
     yield from atoms(*jaxpr.constvars, *jaxpr.invars)
     for eqn in jaxpr.eqns:
@@ -107,8 +107,8 @@ def describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
             yield name
             for item in param if name == "branches" else [param]:
                 if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
-                    yield from map(_data, getattr(item, "consts", ()))
-                    yield from describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
+                    yield from map(as_array, getattr(item, "consts", ()))
+                    yield from _describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
                 elif name == "callback":  # the graph in the cache keeps it alive, so its address is its own
                     yield hex(id(item))
                 elif eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):  # rules made anew
@@ -121,6 +121,7 @@ def _type_text(aval: Any) -> str:
     return repr(aval)
 
 
-def _data(value: Any) -> Any:
+def as_array(value: Any) -> np.ndarray:
+    """A constant of a jaxpr, which may be a random key."""
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(value) if is_key else value
+    return np.asarray(jax.random.key_data(value) if is_key else value)

@@ -43,7 +43,7 @@ class Draft:
     """The store at `path`, for one call. As a context, it claims the store, or refuses it untouched.
 
     Args:
-        identities: for each experiment, all that decides its results, as JSON.
+        identities: for each experiment, all that decides its results, as JSON. See `store.agree` on dicts.
         shapes: of each experiment's sites.
         shared: the sites that have no experiment dimension.
     """
@@ -225,6 +225,9 @@ class Draft:
 
     def _write_group(self, name: str, group: xr.Dataset) -> None:
         folder, in_place = self.path / name, [str(key) for key in group if name in DRAW_GROUPS]
+        group = group.copy()
+        for variable in group.variables.values():
+            variable.attrs = store.inert(variable.attrs)
         for key in in_place:
             labels = {key: np.asarray(value).tolist() for key, value in group[key].attrs.items()}
             self._open(name, key).attrs.put(labels | {"_ARRAY_DIMENSIONS": list(map(str, group[key].dims))})
@@ -247,7 +250,8 @@ class Draft:
 def _first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """In words. An entry that ends in "=" is one of the call's keywords."""
     for key, value in wanted.items():
-        if (found := stored.get(key)) != value:
+        found = stored.get(key)
+        if not (store.agree(found, value) if isinstance(value, Mapping) else found == value):
             return f"{key}{found!r}, which is now {value!r}" if key.endswith("=") else key
     return None
 

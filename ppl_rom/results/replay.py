@@ -1,7 +1,6 @@
 """A program run again at stored values of its latents, and sketches by which to check the result."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from math import prod
 from typing import Any
 
@@ -11,14 +10,17 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
-from ppl_rom.program import flat
 from ppl_rom.program.coordinates import set_latents
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.missing import is_observation
+from ppl_rom.program.markov import site_log_prob
+from ppl_rom.program.missing import is_observation, mask_missing
+from ppl_rom.program.recent import compiled_once, forget_other_precision
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.sites import find_sites
 from ppl_rom.results.labels import variable_name
 from ppl_rom.transport.target import Batched
+
+LOG_LIKELIHOOD = "ppl_rom_log_likelihood"  # may be asked for like a site: the total, with any factors
 
 _BLOCK_ELEMENTS = 2**18
 _SEED_BITS = 24  # two such numbers ride along with each draw's latents, exactly in float32
@@ -89,13 +91,14 @@ class _Traced:
         def run(data: Mapping[str, Any]) -> None:
             replay.model(**fixed, **data)
 
-        flat._forget_other_precision(jnp.result_type(float))
+        forget_other_precision()
         sites = find_sites(run, data)[0]
         self.latents, self.takes = [site for site in sites if site.kind == "latent"], list(data)
         known = {variable_name(site.name): site.name for site in sites}
-        if not self.latents or not all(variable_name(name) in known for name in replay.names):
+        wanted = [name for name in replay.names if name != LOG_LIKELIHOOD]
+        if not self.latents or not all(variable_name(name) in known for name in wanted):
             raise ValueError(
-                f"The draws need latents and the sites {list(replay.names)}, but the model's sites are "
+                f"The draws need latents and the sites {wanted}, but the model's sites are "
                 f"{[site.name for site in sites]}. Pass the program that was sampled."
             )
         ends = np.cumsum([prod(site.shape) for site in self.latents])
@@ -108,14 +111,19 @@ class _Traced:
             }
             key = jax.random.wrap_key_data(seed.astype(np.uint32), impl="threefry2x32")
             setter = set_latents(lambda _, site, value: value.reshape(_shape(site)), values)
-            renew = handlers.substitute(substitute_fn=_replicate) if replay.replicate else nullcontext()
-            with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), setter, renew:
+            observe = handlers.substitute(substitute_fn=_replicate) if replay.replicate else mask_missing()
+            with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), setter, observe:
                 run(data)
-            return {name: trace[known[variable_name(name)]]["value"] for name in replay.names}
+            found = {name: trace[known[variable_name(name)]]["value"] for name in wanted}
+            if LOG_LIKELIHOOD in replay.names:
+                scored = [trace[site.name] for site in sites if site.kind in ("observed", "factor")]
+                found[LOG_LIKELIHOOD] = sum((site_log_prob(site).sum() for site in scored), jnp.zeros(()))
+            return found
 
         point = jax.ShapeDtypeStruct((ends[-1] + 2,), jnp.result_type(float))
         graph = Graph.trace(outputs, point, data).select(lambda outputs: outputs)
-        self.constants, self.batched = jax.device_put(graph.constants), _batched(graph)
+        self.constants = jax.device_put(graph.constants)
+        self.batched = compiled_once(_batched, graph, graph.fingerprint())
 
 
 def _shape(site: dict[str, Any]) -> tuple[int, ...]:
@@ -134,16 +142,8 @@ def _replicate(site: dict[str, Any]) -> jax.Array | None:
 
 
 def _batched(graph: Graph) -> Batched:
-    """Equal graphs share one compilation. It is kept with the programs', and goes when precision changes."""
-    key, bare = ("replay", graph.fingerprint()), Graph(graph.jaxpr, [], graph.in_tree, graph.out_tree)
     block = 2 ** int(np.log2(np.clip(_BLOCK_ELEMENTS / graph.largest_array(), 1, 64)))
-    recent: Any = flat._recent
-    recent[key] = batched = recent.pop(key, None) or Batched(
-        lambda point, args: bare(point, args[0], constants=args[1]), block
-    )
-    while len(recent) > flat._KEPT_PROGRAMS:
-        recent.popitem(last=False)
-    return batched
+    return Batched(lambda point, args: graph(point, args[0], constants=args[1]), block)
 
 
 def chirp(size: int) -> np.ndarray:

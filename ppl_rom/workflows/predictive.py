@@ -12,9 +12,12 @@ from ppl_rom.infer.request import seed_sequence
 from ppl_rom.memory import require_memory
 from ppl_rom.results import layout
 from ppl_rom.results.layout import EXPERIMENT
-from ppl_rom.results.read import open_groups
+from ppl_rom.results.read import Groups, for_draws, open_groups
+from ppl_rom.results.replay import LOG_LIKELIHOOD
 from ppl_rom.results.rerun import Rerun
 from ppl_rom.results.write import as_inference_data, padded
+
+_CHECKED_DRAWS = 8  # of each experiment
 
 
 def posterior_predictive(
@@ -37,6 +40,9 @@ def posterior_predictive(
     Returns:
         InferenceData with the groups of `idata`, and ``posterior_predictive`` (or ``prior_predictive``) with
         dims ``(chain, draw, [experiment], ...)``. It is NaN only past the end of a shorter experiment.
+
+    Raises:
+        ValueError: if `model`, on the stored data, doesn't give the posterior draws their log-likelihood.
     """
     streams = seed_sequence(seed)
     with open_groups(idata) as groups:
@@ -58,6 +64,7 @@ def posterior_predictive(
             f"Predictions of {names}",
             "Select fewer draws first, such as idata.isel(draw=slice(100)).",
         )
+        _check_program(model, groups)
         stacks: dict[str, np.ndarray] = {}
         for experiment in range(split.get(EXPERIMENT, 1)):
             # The last entry parts these streams from those that sampled, should the seeds be equal.
@@ -80,3 +87,26 @@ def posterior_predictive(
         return as_inference_data(
             {**groups, f"{source}_predictive": xr.Dataset(variables, coords, group.attrs)}
         )
+
+
+def _check_program(model: Callable[..., Any], groups: Groups) -> None:
+    """Another program, or other data, would run just as well, and predict something else."""
+    stats, group = groups.get("sample_stats", xr.Dataset()), groups.get("posterior")
+    if group is None or layout.TOTAL_LOG_LIKELIHOOD not in stats:
+        return
+    totals = for_draws(stats[layout.TOTAL_LOG_LIKELIHOOD], group)
+    rerun = Rerun(model, groups, group, [LOG_LIKELIHOOD])
+    if set(totals.dims) - {EXPERIMENT} != set(rerun.sizes):
+        return
+    few = {dim: slice(_CHECKED_DRAWS if dim == layout.DRAW else 1) for dim in rerun.sizes}
+    for experiment in range(group.sizes.get(EXPERIMENT, 1)):
+        stored = totals.isel({**few, EXPERIMENT: experiment}, missing_dims="ignore").values.ravel()
+        found = rerun.draws(experiment, few)[LOG_LIKELIHOOD]
+        # Sharp observations magnify rounding, so this asks only that most draws fit about as they did.
+        if np.isclose(found, stored, rtol=1e-3, atol=0.25).mean() < 0.5:
+            raise ValueError(
+                f"This model gives the draws of experiment number {experiment} a log-likelihood of "
+                f"{found.mean():.6g}, but they were sampled with {stored.mean():.6g}. Pass the same program, "
+                "with any arguments that aren't arrays, numbers or strings bound by functools.partial, and "
+                "keep the results' data and time axis whole. If chaos amplifies rounding, use float64."
+            )

@@ -192,6 +192,38 @@ def test_another_calls_store_is_refused_and_left_whole(options, message, finishe
     assert contents(finished) == before
 
 
+def test_a_change_is_seen_beside_a_huge_entry(tmp_path):
+    def with_noise(noise):
+        scales = np.append(1e12, np.full(99, noise))  # the first sensor is switched off
+        return lambda y: numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()), scales), obs=y)
+
+    options = {"data": {"y": np.zeros(100)}, "dims": {}, "store": tmp_path}
+    run(model=with_noise(0.1), **options)
+    with pytest.raises(ValueError, match="its model"):
+        run(model=with_noise(5.0), **options)
+
+
+def test_with_shared_sites_any_experiments_data_binds_all(tmp_path, monkeypatch):
+    save = draft.Draft.save
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(draft.Draft, "save", lambda *arguments: (save(*arguments), 1 / 0))
+        run(store=tmp_path, shared="start")
+    with pytest.raises(ValueError, match="number 0 differs in its data"):
+        run(DATA.assign(noise=DATA.noise * [1, 1, 2]), store=tmp_path, shared="start")
+
+
+def test_attributes_change_no_stored_value(tmp_path):
+    data = DATA.assign(y=DATA.y.assign_attrs(scale_factor=2.0, _FillValue=-9.0, coordinates="lat lon"))
+    data = data.assign_coords(time=("time", np.arange(4.0), {"units": "months since 2000-01-01"}))
+    attrs = {
+        "x": {"units": "seconds", "add_offset": 1.0, "missing_value": 0.0},
+        "start": {"units": "days since 2000-01-01"},
+    }
+    expected = run(data, attrs=attrs)
+    assert_same(run(data, attrs=attrs, store=tmp_path), expected)
+    np.testing.assert_array_equal(xr.open_datatree(tmp_path, engine="zarr").posterior.x, expected.posterior.x)
+
+
 def test_another_precision_is_refused(finished, x64):
     with pytest.raises(ValueError, match="precision"):
         run(store=finished)
@@ -209,9 +241,9 @@ def test_the_fingerprint_sees_constants_and_callbacks_but_not_rounding(x64):
     matrix = np.random.default_rng(0).normal(size=(40, 40))
     first, nudged = identity(matrix), matrix.copy()
     nudged[7, 9] += 1e-5
-    assert first == identity(np.nextafter(matrix, 9))
+    assert store.agree(first, identity(np.nextafter(matrix, 9)))
     for other in (identity(nudged), identity(matrix.T), identity(2 * matrix), identity(matrix, 0.1)):
-        assert first != other
+        assert not store.agree(first, other)
 
 
 def test_the_fingerprint_sees_the_wiring_but_not_the_order_of_numpyros_fields(monkeypatch):
@@ -235,7 +267,7 @@ def test_the_fingerprint_sees_the_wiring_but_not_the_order_of_numpyros_fields(mo
         lambda a, b: jax.lax.cond(a > 0, lambda: (b, a), lambda: (a, b)),
     ]
     digests = [identity(step) for step in steps]
-    assert len(set(digests)) == len(steps)
+    assert sum(store.agree(a, b) for a in digests for b in digests) == len(steps)
     fields = dist.Normal.gather_pytree_data_fields()  # a set's order, which another process needn't share
     monkeypatch.setattr(dist.Normal, "gather_pytree_data_fields", classmethod(lambda _: fields[::-1]))
     assert identity(steps[0]) == digests[0]
@@ -367,6 +399,11 @@ def test_workers_give_the_same_draws_in_the_callers_precision(client, x64, tmp_p
     idata = run(client=client, store=tmp_path)
     assert not ran and idata.posterior.x.dtype == np.float64
     assert_same(idata, run())
+
+
+def test_the_test_cluster_takes_a_free_local_port(client):
+    ((host, port),) = {each.getsockname() for each in client.cluster.scheduler.http_server._sockets.values()}
+    assert host == "127.0.0.1" and port != 8787
 
 
 def test_a_killed_worker_loses_nothing(client, x64, tmp_path):

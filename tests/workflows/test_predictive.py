@@ -1,5 +1,7 @@
 """Predictive draws and leave-one-out, against the closed forms of linear-Gaussian models."""
 
+from functools import partial
+
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
@@ -102,6 +104,28 @@ def test_counts_that_feed_back_are_simulated_forward():
     np.testing.assert_array_equal(y, y.round())
     np.testing.assert_allclose(y.mean(["chain", "draw"]), 20, atol=4 * (60 / 1000) ** 0.5)
     np.testing.assert_allclose(y.var(["chain", "draw"]), [20, 40, 60], rtol=4 * (2 / 1000) ** 0.5)
+
+
+def test_a_program_or_data_that_was_not_sampled_is_refused():
+    def sensor(y, response=lambda x: x):
+        def step(x, y_t):
+            numpyro.sample("y", dist.Normal(response(x), 0.1), obs=y_t)
+            return 0.5 * x, None
+
+        numpyro.factor("tilt", -3.0)
+        scan(step, numpyro.sample("start", dist.Normal()), y)
+
+    def tenfold(x):
+        return 10 * x
+
+    y = np.array([8.0, 4.0, np.nan, 1.0])
+    idata = ppl_rom.sample(sensor, {"y": y, "response": tenfold}, progress=False)
+    bound = partial(sensor, response=tenfold)
+    found = posterior_predictive(bound, idata.isel(draw=slice(5, None))).posterior_predictive.y
+    np.testing.assert_allclose(found.mean(["chain", "draw"]), [8, 4, 2, 1], atol=0.02)
+    for model, results in [(sensor, idata), (bound, idata.isel(time=slice(1, None)))]:
+        with pytest.raises(ValueError, match="they were sampled with"):
+            posterior_predictive(model, results)
 
 
 def test_bad_input(idata):
