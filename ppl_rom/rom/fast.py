@@ -247,10 +247,12 @@ class FastDynamics:
 
 def _within(box: np.ndarray, starts: np.ndarray, path: np.ndarray, known: np.ndarray) -> np.ndarray:
     """(B,): whether each roll-out stays in the box."""
-    states = np.concatenate([starts[:, None], path], axis=1)
-    least = np.hstack([states.min(axis=1), known.min(axis=1)])
-    most = np.hstack([states.max(axis=1), known.max(axis=1)])
-    return ((box[0] <= least) & (most <= box[1])).all(axis=1)
+    of_states, of_known = box[:, : starts.shape[1]], box[:, starts.shape[1] :]
+
+    def inside(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        return ((bounds[0] <= values) & (values <= bounds[1])).all(axis=(1, 2))
+
+    return inside(starts[:, None], of_states) & inside(path, of_states) & inside(known, of_known)
 
 
 _compiled_step = jax.jit(FastStep.__call__)
