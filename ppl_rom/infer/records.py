@@ -15,7 +15,7 @@ from ppl_rom.infer.job import Draws, Job
 from ppl_rom.program.markov import observes_after_advancing
 from ppl_rom.results import layout
 from ppl_rom.results.labels import Labels, make_labels, variable_name
-from ppl_rom.results.replay import Replay, reproduces, sketch
+from ppl_rom.results.replay import Replay, differing, sketch
 from ppl_rom.results.write import Arrays, Record
 
 _SLICE_BYTES = 2**26  # of the sites that are computed at a time
@@ -93,7 +93,7 @@ def draws_per_slice(experiment: Experiment) -> int:
 def make_record(job: Job, draws: Draws, prior_draws: int, omitted: Replay | None = None) -> Record:
     """`omitted` recomputes the sites that are left out."""
     experiment, chains, omit = job.experiment, job.settings.chains, omitted.names if omitted else ()
-    evaluate = partial(_in_slices, experiment, partial(_evaluate, experiment, draws, omit))
+    evaluate = partial(_in_slices, experiment, partial(_evaluate, experiment, draws, omitted))
     posterior, log_likelihood, total = evaluate(draws.z, chains)
     stats = {name: np.asarray(value) for name, value in draws.stats.items()}
     if layout.LOG_EVIDENCE in stats:  # an exact fit has no Monte Carlo error, but it has rounding
@@ -114,7 +114,7 @@ def make_record(job: Job, draws: Draws, prior_draws: int, omitted: Replay | None
         particles, _, total = evaluate(draws.particles[alive], 1)
         particles |= {layout.LOG_WEIGHTS: draws.log_weights[None], layout.TOTAL_LOG_LIKELIHOOD: total}
     prior = draw_prior(experiment, job.rng, prior_draws, omit)
-    example = _example(experiment, draws, omitted) if omitted else {}
+    example = _example(experiment, draws, omit) if omit else {}
     return Record(posterior, log_likelihood, experiment.observations, stats, particles, prior, example)
 
 
@@ -155,7 +155,7 @@ def _kept(experiment: Experiment, values: Arrays, omit: Collection[str]) -> Arra
 
 
 def _evaluate(
-    experiment: Experiment, draws: Draws, omit: Collection[str], z: np.ndarray
+    experiment: Experiment, draws: Draws, omitted: Replay | None, z: np.ndarray
 ) -> tuple[Arrays, Arrays, np.ndarray]:
     """The sites' values, the log-likelihood of each observed point, and its total with any factors."""
     outputs, total = draws.evaluate(experiment, z), np.zeros(len(z))
@@ -168,21 +168,25 @@ def _evaluate(
         if name in experiment.observations and terms.size:
             missing = np.isnan(experiment.observations[name].reshape(terms.shape[1], -1)).all(axis=1)
             pointwise[name] = terms.compress(~missing, axis=1) if missing.any() else terms
-    return _kept(experiment, outputs["values"], omit), pointwise, total
+    if omitted:
+        _check_recomputable(experiment, omitted, _kept(experiment, outputs["values"], ()))
+    return _kept(experiment, outputs["values"], omitted.names if omitted else ()), pointwise, total
 
 
-def _example(experiment: Experiment, draws: Draws, omitted: Replay) -> Arrays:
-    """The first draw's latents and sketches of its omitted sites, which must follow from them."""
-    values = _kept(experiment, draws.evaluate(experiment, draws.z[:1])["values"], ())
-    latents = {site.name: values[site.name] for site in experiment.program.latents}
+def _check_recomputable(experiment: Experiment, omitted: Replay, values: Arrays) -> None:
+    """Every draw is tried, since chaos may spoil a few and spare the rest."""
+    latents = {variable_name(site.name): values[site.name] for site in experiment.program.latents}
     arrays = {name: np.asarray(v) for name, v in experiment.arguments.items() if name not in omitted.fixed}
-    found = omitted({variable_name(name): value for name, value in latents.items()}, arrays)
-    example = {name: value[0].copy() for name, value in latents.items()}
-    for name in omitted.names:
-        example[name] = sketch(values[name][0])
-        if not reproduces(found[name][0], example[name], values[name].dtype):
+    for name, found in omitted(latents, arrays).items():
+        if differing(found, np.asarray(values[name])).any():
             raise ValueError(
                 f"{name!r} can't be omitted{experiment.where}: running the model again on the same latents "
                 "gives other values, as when chaos amplifies rounding. Keep it, with store= if it is large."
             )
-    return example
+
+
+def _example(experiment: Experiment, draws: Draws, omit: Collection[str]) -> Arrays:
+    """The first draw's latents, and sketches of its omitted sites."""
+    values = _kept(experiment, draws.evaluate(experiment, draws.z[:1])["values"], ())
+    latents = {site.name: values[site.name][0].copy() for site in experiment.program.latents}
+    return latents | {name: sketch(values[name][0]) for name in omit}

@@ -153,16 +153,38 @@ def chirp(size: int) -> np.ndarray:
 
 def sketch(values: np.ndarray) -> np.ndarray:
     """The norm of `values`, their norm about the mean, and a few projections. NaN and inf count as 0."""
-    entries = np.where(np.isfinite(values), values, 0).astype(np.float64).ravel()
+    entries = _entries(values)
     weighted = entries * chirp(entries.size)
     projections = [weighted[start::_PROJECTIONS].sum() for start in range(_PROJECTIONS)]
-    return np.array(
-        [np.linalg.norm(entries), entries.std() * entries.size**0.5 if entries.size else 0, *projections]
-    )
+    return np.array([*_sizes(entries), *projections])
 
 
 def reproduces(values: np.ndarray, expected: np.ndarray, dtype: Any) -> bool:
     """Whether `values` has the sketch `expected`, of values in `dtype`, but for some rounding."""
-    eps = max(np.finfo(kind).eps if np.dtype(kind).kind == "f" else 0 for kind in (dtype, values.dtype))
-    tolerance = max(eps**0.5, 1e-6) * expected[1] + 100 * eps * expected[0]
+    tolerance = _tolerance(expected[0], expected[1], dtype, values.dtype)
     return bool(np.linalg.norm(sketch(values) - expected) <= tolerance)
+
+
+def differing(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """``(N,)``: which draws of ``(N, *shape)`` differ by more than `reproduces` allows."""
+    suspects = np.flatnonzero((found != expected).any(axis=tuple(range(1, found.ndim))))
+    differs = np.zeros(len(found), bool)
+    for at in suspects:
+        entries = _entries(expected[at])
+        tolerance = _tolerance(*_sizes(entries), found.dtype, expected.dtype)
+        differs[at] = np.linalg.norm(_entries(found[at]) - entries) > tolerance
+    return differs
+
+
+def _entries(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0).astype(np.float64).ravel()
+
+
+def _sizes(entries: np.ndarray) -> tuple[float, float]:
+    """The norm, and the norm about the mean."""
+    return float(np.linalg.norm(entries)), float(entries.std() * entries.size**0.5 if entries.size else 0)
+
+
+def _tolerance(norm: float, spread: float, *dtypes: Any) -> float:
+    eps = max(float(np.finfo(kind).eps) if np.dtype(kind).kind == "f" else 0 for kind in dtypes)
+    return max(eps**0.5, 1e-6) * spread + 100 * eps * norm

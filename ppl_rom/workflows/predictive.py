@@ -17,7 +17,7 @@ from ppl_rom.results.replay import LOG_LIKELIHOOD
 from ppl_rom.results.rerun import Rerun
 from ppl_rom.results.write import as_inference_data, padded
 
-_CHECKED_DRAWS = 8  # of each experiment
+_MOST_STRAYS = 0.005  # the share of an experiment's draws that may not be reproduced
 
 
 def posterior_predictive(
@@ -90,7 +90,7 @@ def posterior_predictive(
 
 
 def _check_program(model: Callable[..., Any], groups: Groups) -> None:
-    """Another program, or other data, would run just as well, and predict something else."""
+    """Another program, other data or rounding under chaos would run as well, and predict something else."""
     stats, group = groups.get("sample_stats", xr.Dataset()), groups.get("posterior")
     if group is None or layout.TOTAL_LOG_LIKELIHOOD not in stats:
         return
@@ -98,15 +98,16 @@ def _check_program(model: Callable[..., Any], groups: Groups) -> None:
     rerun = Rerun(model, groups, group, [LOG_LIKELIHOOD])
     if set(totals.dims) - {EXPERIMENT} != set(rerun.sizes):
         return
-    few = {dim: slice(_CHECKED_DRAWS if dim == layout.DRAW else 1) for dim in rerun.sizes}
     for experiment in range(group.sizes.get(EXPERIMENT, 1)):
-        stored = totals.isel({**few, EXPERIMENT: experiment}, missing_dims="ignore").values.ravel()
-        found = rerun.draws(experiment, few)[LOG_LIKELIHOOD]
-        # Sharp observations magnify rounding, so this asks only that most draws fit about as they did.
-        if np.isclose(found, stored, rtol=1e-3, atol=0.25).mean() < 0.5:
+        stored = totals.isel({EXPERIMENT: experiment}, missing_dims="ignore").transpose(*rerun.sizes)
+        found = rerun.draws(experiment, {})[LOG_LIKELIHOOD]
+        # Sharp observations magnify rounding, so this asks only that a draw fits about as it did.
+        strays = ~np.isclose(found, stored.values.ravel(), rtol=1e-3, atol=0.25)
+        if strays.mean() > _MOST_STRAYS:
             raise ValueError(
-                f"This model gives the draws of experiment number {experiment} a log-likelihood of "
-                f"{found.mean():.6g}, but they were sampled with {stored.mean():.6g}. Pass the same program, "
-                "with any arguments that aren't arrays, numbers or strings bound by functools.partial, and "
-                "keep the results' data and time axis whole. If chaos amplifies rounding, use float64."
+                f"This model gives {strays.mean():.0%} of the draws of experiment number {experiment} "
+                "another log-likelihood than they were sampled with. Pass the same program, with any "
+                "arguments that aren't arrays, numbers or strings bound by functools.partial, and keep the "
+                "results' data and time axis whole. If chaos amplifies rounding, sample the state itself at "
+                "each step, not its noise, or use float64."
             )

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpyro.contrib.control_flow import scan
 
 import ppl_rom
-from ppl_rom.infer import records
+from ppl_rom.infer.job import Draws
 from ppl_rom.results.read import open_groups
 from ppl_rom.rom.recompute import with_omitted
 
@@ -114,7 +114,15 @@ def test_another_model_is_refused(slim, model, message):
 
 
 def test_what_the_latents_do_not_fix_is_not_omitted(monkeypatch):
-    monkeypatch.setattr(records, "sketch", lambda values, sketch=records.sketch: sketch(1.01 * values))
+    evaluate = Draws.evaluate
+
+    def last_draw_strays(self, experiment, z):  # chaos may spare all the others
+        outputs = evaluate(self, experiment, z)
+        outputs["values"]["x"] = x = np.array(outputs["values"]["x"])
+        x[1:][-1:] *= 1.01
+        return outputs
+
+    monkeypatch.setattr(Draws, "evaluate", last_draw_strays)
     with pytest.raises(ValueError, match="'x' can't be omitted in experiment 'a'"):
         run(omit="x")
 

@@ -1,5 +1,6 @@
 """Predictive draws and leave-one-out, against the closed forms of linear-Gaussian models."""
 
+from copy import deepcopy
 from functools import partial
 
 import arviz as az
@@ -123,7 +124,9 @@ def test_a_program_or_data_that_was_not_sampled_is_refused():
     bound = partial(sensor, response=tenfold)
     found = posterior_predictive(bound, idata.isel(draw=slice(5, None))).posterior_predictive.y
     np.testing.assert_allclose(found.mean(["chain", "draw"]), [8, 4, 2, 1], atol=0.02)
-    for model, results in [(sensor, idata), (bound, idata.isel(time=slice(1, None)))]:
+    strayed = deepcopy(idata)
+    strayed.posterior["start"].values[-1, -20:] += 0.1  # a few of the draws, as under chaos
+    for model, results in [(sensor, idata), (bound, idata.isel(time=slice(1, None))), (bound, strayed)]:
         with pytest.raises(ValueError, match="they were sampled with"):
             posterior_predictive(model, results)
 
