@@ -11,13 +11,14 @@ import numpy as np
 import xarray as xr
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import TransformedDistribution, biject_to, constraints
+from numpyro.distributions.transforms import ComposeTransform
 
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.program import coordinates
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
-from ppl_rom.program.missing import mask_missing
+from ppl_rom.program.missing import core_of, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
@@ -141,9 +142,25 @@ class _Group:
                 on_params, on_draw, _ = self._needs("arrays", name, index)
                 (self.kept if on_draw and not on_params else self.moving).append((name, index))
         self._keep = jax.jit(_over_draws(partial(self._arrays, self.kept)))
-        total = _over_draws(self._log_joint)
-        self.values = jax.jit(total)
-        self.gradient = jax.jit(jax.grad(lambda u, inputs, weights: (total(u, inputs) * weights).sum()))
+        self.values = jax.jit(_over_draws(self._log_joint))
+        self._backward, self._forward = jax.jit(jax.grad(self._weighted)), jax.jit(self._slope_along)
+
+    def gradient(self, u: np.ndarray, inputs: Any, weights: np.ndarray) -> np.ndarray:
+        """Reverse mode lets in NaN from terms that don't count, such as a gap's error bar in ``k * bars``.
+
+        Forward mode doesn't, but takes a pass for each entry, so it redoes only those that were spoilt.
+        """
+        slope = np.array(self._backward(u, inputs, weights))
+        for index in np.flatnonzero(~np.isfinite(slope)):
+            slope[index] = self._forward(u, inputs, weights, index)
+        return slope
+
+    def _weighted(self, u: Any, inputs: Any, weights: Any) -> Any:
+        return jnp.where(weights == 0, 0, self.values(u, inputs) * weights).sum()
+
+    def _slope_along(self, u: Any, inputs: Any, weights: Any, index: Any) -> Any:
+        direction = jnp.zeros_like(u).at[index].set(1)
+        return jax.jvp(lambda u: self._weighted(u, inputs, weights), (u,), (direction,))[1]
 
     def prepare(self, posterior: xr.Dataset) -> Any:
         latents = {}
@@ -169,7 +186,7 @@ class _Group:
                 arrays[name], self.trees[name] = jax.tree.flatten(
                     {part: site[part] for part in ("fn", "value", "scale")}
                 )
-                supports[name] = jax.tree.leaves(site["fn"].support)
+                supports[name] = _bounds(site["fn"], jnp.shape(site["value"]))
         return {"arrays": arrays, "supports": supports}
 
     def _needs(self, *path: Any) -> list[list[str]]:
@@ -207,6 +224,18 @@ class _Group:
             for name in self.sites
         ]
         return sum(site_log_prob(site).sum() for site in sites)
+
+
+def _bounds(fn: Any, shape: tuple[int, ...]) -> list[Any]:
+    """What fixes the support. NumPyro's own answer forgets the ends of a base that the user transformed."""
+    fn = core_of(fn)
+    bounds = jax.tree.leaves(fn.support)
+    if type(fn) is TransformedDistribution:
+        base, moved = core_of(fn.base_dist).support, ComposeTransform(fn.transforms)
+        for end in (getattr(base, name, 0) for name in ("lower_bound", "upper_bound")):
+            if isinstance(end, jax.core.Tracer) or np.any(end):  # scaling leaves zero in place
+                bounds.append(moved(jnp.broadcast_to(end, moved.inverse_shape(shape))))
+    return bounds
 
 
 def _over_draws(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -28,25 +28,27 @@ class Pool:
     """The latest runs' draws, as a sample from the mixture of their posteriors.
 
     With ℓ the log joint density and Zₖ the evidence of run k, a draw's weight at u is
-    exp ℓ(u) / Σₖ count exp(ℓ(uₖ)) / Zₖ. An experiment's weights sum to its evidence at u.
+    exp ℓ(u) / Σₖ count exp(ℓ(uₖ)) / Zₖ. An experiment's weights sum to its evidence at u, over that
+    of the first run.
     """
 
     def __init__(self, log_joint: LogJoint) -> None:
         self.log_joint = log_joint
         self.runs: list[_Run] = []
+        self._origin: Any = np.nan  # the samplers' log evidence less ours, once one of them has given any
 
     def add(self, u: np.ndarray, posterior: xr.Dataset, log_evidence: np.ndarray) -> None:
         """Where runs overlap, bridge sampling corrects the sampler's `log_evidence`, which may be NaN."""
         guess = self.log_evidence(u) if self.runs else 0.0
-        run = _Run(
-            u, self.log_joint.prepare(posterior), np.where(np.isnan(log_evidence), guess, log_evidence)
-        )
-        self.runs = [*self.runs, run][-_KEPT_RUNS:]
+        self._origin = np.where(np.isnan(self._origin), log_evidence - guess, self._origin)
+        guess = np.where(np.isnan(log_evidence), guess, log_evidence - self._origin)
+        self.runs = [*self.runs, _Run(u, self.log_joint.prepare(posterior), guess)][-_KEPT_RUNS:]
         joints = np.array([self.values(run.u) for run in self.runs])  # (run, experiment, draw)
         self.count = joints.shape[-1] // len(self.runs)
         evidence = np.array([run.log_evidence for run in self.runs])
         for _ in range(_BRIDGE_ITERATIONS):
             self._log_mixture = logsumexp(joints - evidence[..., None], axis=0) + np.log(self.count)
+            self._log_mixture[np.isinf(self._log_mixture)] = np.inf  # draws rounded onto their support's edge
             evidence = logsumexp(joints - self._log_mixture, axis=-1)
         self.runs = [run._replace(log_evidence=own) for run, own in zip(self.runs, evidence, strict=True)]
 

@@ -134,6 +134,50 @@ def test_sensor_noise_is_learnt_from_gappy_records_of_unequal_length(x64):
     np.testing.assert_allclose(rom.eigenvalues, 0.8)
 
 
+def test_a_factor_on_error_bars_is_learnt_though_a_gaps_bar_is_nan():
+    def model(y, bars):
+        factor = numpyro.param("factor", 5.0, constraint=POSITIVE)
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal()), factor * bars), obs=y)
+
+    def loss(factor):
+        rows = [row[~np.isnan(row)] for row in y]
+        return -sum(stats.multivariate_normal.logpdf(r, cov=1 + factor**2 * np.eye(len(r))) for r in rows)
+
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(size=(6, 1)), 0.5, (6, 8))
+    y[0, 1] = np.nan
+    dims = {name: ["experiment", "sensor"] for name in ("y", "bars")}
+    learnt = ppl_rom.learn_prior(model, {"y": y, "bars": 1 + 0 * y}, dims=dims, anchor=0, progress=False)
+    best = optimize.minimize_scalar(loss, bounds=(0.1, 5)).x
+    assert learnt.params["factor"] == pytest.approx(best, rel=0.03)  # its standard error is 11%
+
+
+def test_process_noise_and_memory_match_the_dense_evidence():
+    def model(y):
+        memory, noise = numpyro.param("memory", 0.3), numpyro.param("noise", 2.0, constraint=POSITIVE)
+
+        def step(x, y_t):
+            x = numpyro.sample("x", dist.Normal(memory * x, noise))
+            numpyro.sample("y", dist.Normal(x, NOISE), obs=y_t)
+            return x, None
+
+        scan(step, 0.0, y)
+
+    def covariance(length, memory, noise):
+        response = noise * np.tril(memory ** abs(np.arange(length)[:, None] - np.arange(length)))
+        return response @ response.T + NOISE**2 * np.eye(length)
+
+    def loss(values):
+        return -sum(stats.multivariate_normal.logpdf(y, cov=covariance(len(y), *values)) for y in series)
+
+    rng = np.random.default_rng(0)
+    series = [rng.multivariate_normal(np.zeros(n), covariance(n, 0.8, 0.6)) for n in (20, 14, 20, 14, 20)]
+    records = [xr.Dataset({"y": ("time", y)}) for y in series]
+    learnt = ppl_rom.learn_prior(model, records, anchor=0, progress=False)
+    best = optimize.minimize(loss, [0.5, 1], bounds=[(0, 1), (0.1, 3)])
+    assert loss([learnt.params["memory"], learnt.params["noise"]]) < best.fun + 0.2
+
+
 def test_new_values_compile_nothing():
     def fingerprint(centre):
         values = {"centre": np.array(centre, np.float32), "scales": np.full(3, centre, np.float32)}
@@ -160,6 +204,13 @@ def test_bridging_corrects_a_samplers_evidence(u, error):
     np.testing.assert_allclose(pool.log_evidence(u), pool.log_evidence(0.0), atol=0.08)
 
 
+def test_a_draw_with_no_density_has_no_weight():
+    pool, draws = Pool(NormalScale()), np.random.default_rng(0).normal(size=(2, 2000))
+    draws[0, 0] = np.inf
+    pool.add(0.0, draws, np.zeros(2))
+    np.testing.assert_allclose(pool.log_evidence(-0.2), 0, atol=0.02)
+
+
 class LongSeries:
     """The log joint density of 1,000 values x ~ N(0, exp u), from each draw's Σx²."""
 
@@ -171,6 +222,14 @@ class LongSeries:
 
     def gradient(self, u, squares, weights):
         return np.atleast_1d(np.sum(weights * (squares * np.exp(-2 * u) - 1000)))
+
+
+def test_a_first_run_with_no_evidence_leaves_later_ones_on_its_scale():
+    """The last run overlaps no other, so only the samplers' figures can place it."""
+    rng, pool = np.random.default_rng(0), Pool(LongSeries())
+    for u, log_evidence in [(0.0, np.nan), (0.01, -300), (1.0, -300)]:
+        pool.add(u, np.exp(2 * u) * rng.chisquare(1000, (2, 400)), np.full(2, log_evidence))
+    np.testing.assert_allclose(pool.log_evidence(1.0), pool.log_evidence(0.0), atol=0.1)
 
 
 def test_steps_are_stretched_where_ess_keeps_them_short():
@@ -194,6 +253,12 @@ def bounded(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Uniform(-bound, bound))), obs=y)
 
 
+def stretched(y):
+    stretch = dist.transforms.AffineTransform(0, numpyro.param("bound", 5.0, constraint=POSITIVE))
+    x = numpyro.sample("x", dist.TransformedDistribution(dist.Uniform(-1, 1), stretch))
+    numpyro.sample("y", dist.Normal(x), obs=y)
+
+
 def plain(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y)
 
@@ -202,6 +267,7 @@ def plain(y):
     ("model", "options", "message"),
     [
         (bounded, {}, "support of 'x' depends on"),
+        (stretched, {}, "support of 'x' depends on"),
         (plain, {}, "no numpyro.param sites"),
         (lambda y: (numpyro.param("idle", 1.0), plain(y)), {}, "No density depends on"),
         (lambda y: (numpyro.param("p", 0.0, constraint=POSITIVE), plain(y)), {}, "strictly inside"),
