@@ -116,11 +116,12 @@ def _sample(stage: Stage, length: int | None, omit: list[str], job: Job) -> Draw
     window = settings.warmup // (_WINDOWS + 1)
     subchain, starts = _tune(job, stage(experiment.data))
     job.advance(0.1)
-    error = 0.0
+    error = misplaced = 0.0
     if window:
         subchain, starts, error = _correct(job, subchain, starts, solve, window)
+        subchain, misplaced = _weigh_modes(job, subchain, solve)
     subchain = replace(subchain, length=length or _MARGIN * subchain.length)
-    direct_share = np.clip(error / 3, *_DIRECT_SHARES)
+    direct_share = np.clip(max(error / 3, misplaced), *_DIRECT_SHARES)
     job.advance(0.1)
 
     count, shapes = settings.chains * settings.draws, experiment.program.graph.shapes
@@ -151,12 +152,11 @@ def _sample(stage: Stage, length: int | None, omit: list[str], job: Job) -> Draw
     rows = {row.tobytes(): number for number, row in enumerate(z)}
 
     def recall(points: np.ndarray) -> dict[str, Any]:
-        if len(points) == 1:  # an example, which has the omitted sites too
-            return jax.tree.map(lambda value: value[None], _solve(experiment, args, (), points[0]).sites)
         numbers = [rows[point.tobytes()] for point in points]
         return jax.tree.map(lambda column: column[numbers], sites)
 
-    return Draws(z, stats, doubts=_doubts(z, stats, settings.chains), sites=recall)
+    # Omitted sites weren't kept, and recording checks them for every draw.
+    return Draws(z, stats, doubts=_doubts(z, stats, settings.chains), sites=None if omit else recall)
 
 
 def _transition(
@@ -233,6 +233,26 @@ def _correct(
         subchain, points, _ = subchain.tilted(slope).explore(job.rng, starts.astype(dtype), _pilot_walks(job))
         subchain = subchain.fitted_to(points)
     return subchain, starts, spread
+
+
+def _weigh_modes(
+    job: Job, subchain: Subchain, solve: Callable[[np.ndarray], _Point]
+) -> tuple[Subchain, float]:
+    """Share the moves out by both stages' weights of the modes. Gives the mass on which these disagree.
+
+    Subchains hardly visit a mode that the first stage makes light, so the error model never hears of it.
+    """
+    gaussians, dtype = subchain.moves.gaussians, job.experiment.program.dtype
+    if len(gaussians) == 1:
+        return subchain, 0.0
+    peaks, still = [gaussian.mean.astype(dtype) for gaussian in gaussians], replace(subchain, length=0)
+    heights = [(solve(z).log_density, still.walk(job.rng, z).log_densities[0]) for z in peaks]
+    log_masses = np.transpose(heights) + [gaussian.log_det for gaussian in gaussians]
+    if np.isinf(log_masses).all(axis=1).any():
+        return subchain, 1.0
+    full, cheap = weights.normalise(log_masses)
+    moves = subchain.moves._replace(log_shares=np.log(0.4 * (full + cheap) + 0.2 / len(peaks)))
+    return replace(subchain, moves=moves), abs(full - cheap).sum() / 2
 
 
 def _pilot_walks(job: Job) -> int:

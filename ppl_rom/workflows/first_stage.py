@@ -80,6 +80,8 @@ class _Swap:
 
     def __init__(self, rom: ROM, program: Program) -> None:
         self.rom, self.program, self.fields = rom, program, rom._layout.fields
+        # Inputs that drive the step to their time may have an entry for the first state, before the scan's.
+        self.from_end = bool(rom.summary().data.get("input_lead", 0))
 
     def read(self, data: Arrays, z: jax.Array) -> None:
         """Find the slot of each of the ROM's variables: by its size, and then by the site that records it."""
@@ -117,7 +119,8 @@ class _Swap:
         like = [jnp.asarray(leaf) for leaf in jax.tree.leaves(call.init)]
         carry = others | self._lift(reduced, like)
         slots = [carry[slot] for slot in range(len(like))] + x
-        advanced = self.rom.step(reduced, *self._forcing(data, before, slots, time)).astype(reduced.dtype)
+        forcing = self._forcing(data, before, slots, time - call.length if self.from_end else time)
+        advanced = self.rom.step(reduced, *forcing).astype(reduced.dtype)
 
         def own_step(slots: list[Any]) -> Any:
             after, trace = advance(call, slots, {})

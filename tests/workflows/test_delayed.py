@@ -116,6 +116,19 @@ def test_two_skewed_modes_get_their_weights_though_the_surrogate_cuts_one_off():
         assert below.mean() == pytest.approx(mass[grid < edge].sum() / mass.sum(), abs=3.5 * error)
 
 
+def test_a_mode_that_the_first_stage_makes_light_gets_its_weight():
+    def program(penalty, y):
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.factor("penalty", -penalty * (x < 0))
+        numpyro.sample("y", dist.Normal(x**2, 0.1), obs=y)
+
+    idata = ppl_rom.delayed_acceptance(
+        lambda y: program(0, y), {"y": 1.5}, surrogate=lambda y: program(14, y), progress=False
+    )
+    assert idata.sample_stats.ess > 80
+    assert (idata.posterior.x < 0).mean() == pytest.approx(0.5, abs=0.15)
+
+
 @given(st.integers(0, 2**31), st.floats(0.7, 1.5))
 @settings(max_examples=3)
 def test_moves_leave_their_own_mixture_unchanged(seed, angle):
@@ -161,6 +174,33 @@ def test_first_stage_of_an_exact_rom_is_the_density_and_holds_no_state(x64):
         np.testing.assert_allclose(target.log_density(z), experiment.target.log_density(z), rtol=1e-7)
     work = Graph.trace(target.density.log_terms, z[0], target.args).select(lambda terms: terms).work()
     assert work < STEPS * CELLS
+
+
+def driven(y, push):
+    """The records have an entry for the first state, so the scan's inputs start at their second."""
+    gain = numpyro.sample("gain", dist.Normal(0.7, 0.1))
+
+    def step(x, now):
+        x = gain * x + now[1] * MODES[0]
+        numpyro.sample("y", dist.Normal(x[SENSORS], NOISE), obs=now[0])
+        return x, x
+
+    first = numpyro.sample("a", dist.Normal(np.zeros(2))) @ MODES
+    numpyro.deterministic("x", jnp.vstack([first, scan(step, first, (y[1:], push[1:]))[1]]))
+
+
+def test_a_learnt_rom_gets_its_params_and_inputs_and_the_draws_go_to_a_store(x64, tmp_path):
+    rng = np.random.default_rng(0)
+    records = [{"y": Y[:length], "push": rng.normal(size=length)} for length in (STEPS, 4, STEPS, STEPS)]
+    dims = {"y": ["time", "sensor"], "push": ["time"], "x": ["time", "cell"]}
+    draws = sample_prior(driven, records, draws=8, dims=dims)
+    rom = ppl_rom.build_rom(draws, source="prior", method="opinf", params=["gain"], inputs=["push"], rank=2)
+    options = {"rom": rom, "dims": dims, "omit": "x", "chains": 2, "draws": 100, "progress": False}
+    stored = ppl_rom.delayed_acceptance(driven, records[:2], store=tmp_path / "run", **options)
+    assert (stored.sample_stats.first_stage_error < 0.01).all()
+    assert (stored.sample_stats.acceptance_rate > 0.9).all()
+    in_memory = ppl_rom.delayed_acceptance(driven, records[:2], **options)
+    np.testing.assert_array_equal(stored.posterior.a, in_memory.posterior.a)
 
 
 def test_a_rom_is_the_dynamics_of_a_new_program():
