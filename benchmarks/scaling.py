@@ -45,7 +45,8 @@ def on_workers(count, problem, records):
         for thread in psutil.Process().threads():  # JAX's come later, and inherit it
             os.sched_setaffinity(thread.id, {core})
 
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    http = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "scheduler_kwargs": http}
     with LocalCluster(n_workers=count, **options) as cluster, Client(cluster) as client:
         for worker, core in zip(client.nthreads(), cores, strict=True):
             client.run(pin, core, workers=[worker])

@@ -6,14 +6,14 @@ Figures come as dicts of the variables of an xarray Dataset.
 import numpy as np
 
 from ppl_rom.diagnostics.errors import lemma_1_constant, relative_error
-from ppl_rom.rom.dmd import LowRankMap
 from ppl_rom.rom.dynamics import ForcingOf, Predictor
-from ppl_rom.rom.linalg import squared_lengths
-from ppl_rom.rom.linear import powers
-from ppl_rom.rom.snapshots import averaging_matrix
+from ppl_rom.rom.linear.dmd import LowRankMap
+from ppl_rom.rom.linear.dynamics import powers
 from ppl_rom.rom.states import Batch
+from ppl_rom.rom.streaming.linalg import squared_lengths
+from ppl_rom.rom.streaming.snapshots import averaging_matrix
+from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.subsample import subsample
-from ppl_rom.rom.subspace import Subspace
 
 BATCHES = 20  # of consecutive draws, for the Monte Carlo error within one experiment
 ROLL_OUTS = 64  # trajectories behind a nonlinear model's roll-out error

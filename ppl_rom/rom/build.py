@@ -11,19 +11,19 @@ import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Draws, open_groups, read_draws
-from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.geometry import measure
+from ppl_rom.rom.held_out.bands import ErrorModel
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.held_out.rank import default_rank, highest_candidate
+from ppl_rom.rom.held_out.trials import Trials
 from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.rank import default_rank, highest_candidate
-from ppl_rom.rom.recompute import with_omitted
-from ppl_rom.rom.snapshots import Snapshots, mean_trajectories
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.streaming.geometry import measure
+from ppl_rom.rom.streaming.recompute import with_omitted
+from ppl_rom.rom.streaming.snapshots import Snapshots, mean_trajectories
+from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.summary import Summary
-from ppl_rom.rom.trials import Trials
 
 METHODS = ("dmd", "galerkin", "opinf", "pod")
 LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
@@ -94,7 +94,9 @@ def build_rom(
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod
         if method == "galerkin" and model is not None:
-            from ppl_rom.rom.projection import Projection  # POD and DMD don't wait for NumPyro to load
+            from ppl_rom.rom.galerkin.projection import (
+                Projection,  # POD and DMD don't wait for NumPyro to load
+            )
 
             projection = Projection(model, *selection)
             draws, make = projection.draws, partial(Galerkin, projection=projection)
@@ -103,7 +105,7 @@ def build_rom(
         clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
         _check_times(draws, clock, method)
         if method == "opinf" or params or inputs or stable:
-            from ppl_rom.rom.learning import Learning
+            from ppl_rom.rom.learnt.learning import Learning
 
             options: dict = {"params": params, "inputs": inputs, "stable": stable, "cutoff": cutoff}
             learning = Learning(

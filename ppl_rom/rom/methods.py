@@ -9,19 +9,19 @@ import numpy as np
 
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.cutoff import held_out_maps, settle_cutoff
-from ppl_rom.rom.dmd import LowRankMap, fit_dmd
 from ppl_rom.rom.dynamics import Dynamics, ForcingOf
-from ppl_rom.rom.folds import held_out_axes
-from ppl_rom.rom.linear import FactoredMap, LinearDynamics
-from ppl_rom.rom.rank import held_out_loss
+from ppl_rom.rom.held_out.folds import held_out_axes
+from ppl_rom.rom.held_out.rank import held_out_loss
+from ppl_rom.rom.held_out.trials import Model, Trials
+from ppl_rom.rom.linear.cutoff import held_out_maps, settle_cutoff
+from ppl_rom.rom.linear.dmd import LowRankMap, fit_dmd
+from ppl_rom.rom.linear.dynamics import FactoredMap, LinearDynamics
 from ppl_rom.rom.states import Batch
-from ppl_rom.rom.subspace import Subspace
-from ppl_rom.rom.trials import Model, Trials
+from ppl_rom.rom.streaming.subspace import Subspace
 
 if TYPE_CHECKING:
-    from ppl_rom.rom.learning import Learning
-    from ppl_rom.rom.projection import Projection
+    from ppl_rom.rom.galerkin.projection import Projection
+    from ppl_rom.rom.learnt.learning import Learning
 
 HORIZON = 8  # of the roll-outs that choose a rank. On long ones, a chaotic system defeats every rank alike.
 
@@ -38,7 +38,7 @@ def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
 
 
 def _refine(*arguments: Any) -> tuple[Any, dict]:
-    from ppl_rom.rom.refine import refine  # POD and DMD load JAX for nothing else
+    from ppl_rom.rom.held_out.refine import refine  # POD and DMD load JAX for nothing else
 
     return refine(*arguments)
 

@@ -12,12 +12,12 @@ import xarray as xr
 
 from ppl_rom.memory import require_memory
 from ppl_rom.rom import traced
-from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.ensembles import pool, refuse_weighted
-from ppl_rom.rom.linear import follow, spectrum
+from ppl_rom.rom.held_out.bands import ErrorModel
+from ppl_rom.rom.held_out.ensembles import pool, refuse_weighted
+from ppl_rom.rom.linear.dynamics import follow, spectrum
 from ppl_rom.rom.states import NO_BATCH, Batch, State, StateLayout
 from ppl_rom.rom.storage import Parts, load_parts, save_parts
 from ppl_rom.rom.summary import Summary

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import xarray as xr
 
 from ppl_rom.files import load_tree, save_tree, whole
-from ppl_rom.rom.bands import ErrorModel
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.linear import LinearDynamics
+from ppl_rom.rom.held_out.bands import ErrorModel
+from ppl_rom.rom.linear.dynamics import LinearDynamics
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.summary import Summary
 
@@ -67,9 +67,9 @@ def _load_dynamics(
     if method == "dmd" and "reader" in saved:
         return LinearDynamics(basis, saved["reader"].values)
     if method == "galerkin":
-        from ppl_rom.rom import galerkin  # POD and DMD don't wait for NumPyro to load
+        from ppl_rom.rom.galerkin import exact  # POD and DMD don't wait for NumPyro to load
 
-        return galerkin.load_dynamics(saved, layout, basis, model)
-    from ppl_rom.rom import learning
+        return exact.load_dynamics(saved, layout, basis, model)
+    from ppl_rom.rom.learnt import learning
 
     return learning.load_dynamics(saved, basis)

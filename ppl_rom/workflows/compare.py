@@ -20,8 +20,8 @@ from ppl_rom.results.read import Draws, Groups, group_name, open_groups, read_dr
 from ppl_rom.rom.build import build_rom, span
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.recompute import with_omitted
-from ppl_rom.rom.snapshots import Snapshots
+from ppl_rom.rom.streaming.recompute import with_omitted
+from ppl_rom.rom.streaming.snapshots import Snapshots
 from ppl_rom.workflows.held_out import (
     States,
     Trial,
@@ -33,7 +33,7 @@ from ppl_rom.workflows.held_out import (
 )
 
 if TYPE_CHECKING:
-    from ppl_rom.rom.projection import Projection
+    from ppl_rom.rom.galerkin.projection import Projection
 
 DEFAULT_RANKS = 5
 _ABOUT_THE_DRAWS = ("constant_data", "observed_data", "sample_stats")
@@ -188,7 +188,7 @@ def _ranks(ranks: Any, highest: Callable[[], int]) -> list[int]:
 
 
 def _project(model: Any, groups: Groups, var_names: Any, time_dim: str | None) -> "Projection":
-    from ppl_rom.rom.projection import Projection  # POD and DMD don't wait for NumPyro to load
+    from ppl_rom.rom.galerkin.projection import Projection  # POD and DMD don't wait for NumPyro to load
 
     try:
         return Projection(model, groups, "posterior", var_names, time_dim)

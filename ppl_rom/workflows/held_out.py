@@ -16,13 +16,13 @@ from ppl_rom.memory import require_memory
 from ppl_rom.results import layout
 from ppl_rom.results.read import Draws, Groups
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.covariates import read_inputs, read_params
+from ppl_rom.rom.learnt.covariates import read_inputs, read_params
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.subsample import subsample
 
 if TYPE_CHECKING:
-    from ppl_rom.rom.projection import Projection
+    from ppl_rom.rom.galerkin.projection import Projection
 
 STARTS = 64  # draws of each experiment that forecasts start from
 LONGEST_DEFAULT = 10  # steps: on long forecasts, a chaotic system defeats every ROM alike

@@ -19,10 +19,10 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.build import span
-from ppl_rom.rom.recompute import with_omitted
-from ppl_rom.rom.snapshots import Snapshots
 from ppl_rom.rom.states import NO_BATCH, State
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.streaming.recompute import with_omitted
+from ppl_rom.rom.streaming.snapshots import Snapshots
+from ppl_rom.rom.streaming.subspace import Subspace
 
 BATCHES = 20  # the even ones find, and the odd ones measure
 DEFAULT_LOSS, DEFAULT_MOST = 0.01, 100

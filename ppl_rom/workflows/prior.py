@@ -17,7 +17,7 @@ from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.experiments import read_experiments
 from ppl_rom.infer.sampling import sample, sample_prior
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, TIME
-from ppl_rom.rom.folds import FOLDS
+from ppl_rom.rom.held_out.folds import FOLDS
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.workflows.joint import LogJoint, Params, with_params
 from ppl_rom.workflows.reweighting import Ascent, Pool, typical_ess

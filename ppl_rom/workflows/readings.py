@@ -21,8 +21,8 @@ from ppl_rom.results.arguments import sites_of
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
 from ppl_rom.results.read import Draws, Groups, open_groups
-from ppl_rom.rom.projection import Projection
-from ppl_rom.rom.recompute import with_omitted
+from ppl_rom.rom.galerkin.projection import Projection
+from ppl_rom.rom.streaming.recompute import with_omitted
 from ppl_rom.workflows.held_out import STARTS, States, Trial, experiment_lengths
 
 _CHAINS = 4

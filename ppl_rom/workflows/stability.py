@@ -12,8 +12,8 @@ from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Draws, open_groups, read_draws
 from ppl_rom.rom.build import span
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.recompute import with_omitted
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.streaming.recompute import with_omitted
+from ppl_rom.rom.streaming.subspace import Subspace
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
 MOST_RANKS = 30  # that are reported, since each costs an eigenproblem in every replicate

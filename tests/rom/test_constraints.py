@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.linalg import null_space
 from scipy.optimize import minimize
 
-from ppl_rom.rom.constraints import fit_conserving, fit_stable
-from ppl_rom.rom.regression import NormalEquations, Steps
-from ppl_rom.rom.terms import Terms
+from ppl_rom.rom.learnt.constraints import fit_conserving, fit_stable
+from ppl_rom.rom.learnt.regression import NormalEquations, Steps
+from ppl_rom.rom.learnt.terms import Terms
 
 
 def random_steps(terms, count, seed):

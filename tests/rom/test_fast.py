@@ -15,8 +15,8 @@ from numpyro.contrib.control_flow import scan
 
 from ppl_rom import build_rom, load_rom, right_hand_side
 from ppl_rom.models.reaction_diffusion import ReactionDiffusion
-from ppl_rom.rom import operators, polynomial
-from ppl_rom.rom.fast import FastDynamics
+from ppl_rom.rom.galerkin import operators, polynomial
+from ppl_rom.rom.galerkin.fast import FastDynamics
 
 TIMES, DRAWS, H = 6, 8, 0.02
 SEA = np.arange(9) != 2

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from ppl_rom.rom.linalg import compress_rows, orthonormalise
+from ppl_rom.rom.streaming.linalg import compress_rows, orthonormalise
 
 
 def graded(rng, rows, columns, decades):

@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose
 from ppl_rom import build_rom
 from ppl_rom.results.read import read_draws
 from ppl_rom.rom.build import span
-from ppl_rom.rom.folds import step_folds
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.held_out.rank import held_out_loss
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.rank import held_out_loss
 
 
 def rotations(own_size, experiments=10, times=12, cells=250):

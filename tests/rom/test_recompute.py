@@ -17,7 +17,7 @@ from numpyro.contrib.control_flow import scan
 import ppl_rom
 from ppl_rom.infer.job import Draws
 from ppl_rom.results.read import open_groups
-from ppl_rom.rom.recompute import with_omitted
+from ppl_rom.rom.streaming.recompute import with_omitted
 
 DATA = xr.Dataset(
     {"y": (("experiment", "time"), np.random.default_rng(0).normal(size=(3, 5))), "push": 0.25},
@@ -130,7 +130,7 @@ def test_what_the_latents_do_not_fix_is_not_omitted(monkeypatch):
 def test_other_results_pass_through_without_jax():
     script = """if True:
         import sys
-        from ppl_rom.rom.recompute import with_omitted
+        from ppl_rom.rom.streaming.recompute import with_omitted
         groups = {"posterior": None}
         assert with_omitted(groups, None) is groups and "jax" not in sys.modules
     """

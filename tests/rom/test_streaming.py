@@ -25,8 +25,8 @@ from scipy import sparse
 
 from ppl_rom import build_rom
 from ppl_rom.results.read import read_draws
-from ppl_rom.rom import linalg, passes, snapshots, subspace, tiles
-from ppl_rom.rom.geometry import Geometry
+from ppl_rom.rom.streaming import linalg, passes, snapshots, subspace, tiles
+from ppl_rom.rom.streaming.geometry import Geometry
 
 DIMS = ("draw", "experiment", "time", "lat", "lon")
 SPECTRA = {"fast": 0.7 ** np.arange(100), "slow": np.arange(1, 401) ** -0.5}
@@ -304,10 +304,10 @@ def test_the_device_gives_the_same_rom_in_float64(dense, monkeypatch, precision)
 
 def test_large_draws_on_a_cpu_import_neither_jax_nor_dask():
     program = """
-import importlib.util, sys, numpy as np, xarray as xr, ppl_rom.rom.snapshots
-ppl_rom.rom.snapshots.ACCELERATED = 0
+import importlib.util, sys, numpy as np, xarray as xr, ppl_rom.rom.streaming.snapshots
+ppl_rom.rom.streaming.snapshots.ACCELERATED = 0
 ppl_rom.build_rom(xr.DataArray(np.eye(9), dims=("time", "cell")), rank=2, method="pod")
 assert "jax" not in sys.modules or importlib.util.find_spec("jax_plugins")
-assert "ppl_rom.rom.cluster" not in sys.modules
+assert "ppl_rom.rom.streaming.cluster" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -15,8 +15,8 @@ from ppl_rom.rom.assess import ROLL_OUTS, Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing
-from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
-from ppl_rom.rom.selection import Selection
+from ppl_rom.rom.galerkin.exact import FullStep, GalerkinDynamics, successor
+from ppl_rom.rom.galerkin.selection import Selection
 from ppl_rom.rom.subsample import subsample
 
 

@@ -11,12 +11,12 @@ from scipy import sparse
 
 from ppl_rom.results import layout as results_layout
 from ppl_rom.results.read import Draws, in_memory
-from ppl_rom.rom import passes
-from ppl_rom.rom.geometry import Geometry
-from ppl_rom.rom.linalg import panels_of
-from ppl_rom.rom.passes import Cells, Rows, Task
 from ppl_rom.rom.states import Batch, StateLayout
-from ppl_rom.rom.tiles import Box, NotMasked, Strip, strips_of, whole_rows
+from ppl_rom.rom.streaming import passes
+from ppl_rom.rom.streaming.geometry import Geometry
+from ppl_rom.rom.streaming.linalg import panels_of
+from ppl_rom.rom.streaming.passes import Cells, Rows, Task
+from ppl_rom.rom.streaming.tiles import Box, NotMasked, Strip, strips_of, whole_rows
 
 # In values. Smaller draws aren't worth an accelerator, and Dask's threads would each copy larger vectors.
 ACCELERATED, LARGEST_PER_THREAD = 2**24, 2**23
@@ -104,7 +104,7 @@ class Snapshots:
         strips = self._strips(coupled, may_view=by_row is None or not blocks)
         try:
             if self._uses_dask(sum(each.size for each in long_vectors)):
-                from ppl_rom.rom.cluster import add_with_dask
+                from ppl_rom.rom.streaming.cluster import add_with_dask
 
                 add_with_dask(self._client, self._variables, strips, task, rows, cells, totals)
             else:

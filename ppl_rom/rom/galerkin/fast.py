@@ -17,10 +17,10 @@ from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.integrator import RungeKutta
 from ppl_rom.program.pointwise import Steps, checked_steps, run_steps
 from ppl_rom.program.unrolled import MOST_OPERATIONS
-from ppl_rom.rom import polynomial
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.forcing import arrange, known_specs, known_values, overridden
-from ppl_rom.rom.shortcut import Shortcut
+from ppl_rom.rom.galerkin import polynomial
+from ppl_rom.rom.galerkin.shortcut import Shortcut
 from ppl_rom.rom.states import Batch
 
 _STATIC = {"static": True}

@@ -16,10 +16,10 @@ import xarray as xr
 from scipy.optimize import nnls
 
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.linalg import panels, squared_lengths
-from ppl_rom.rom.longrun import REACH
-from ppl_rom.rom.training import extent
-from ppl_rom.rom.trials import Outcome, Trials
+from ppl_rom.rom.held_out.longrun import REACH
+from ppl_rom.rom.held_out.trials import Outcome, Trials
+from ppl_rom.rom.learnt.training import extent
+from ppl_rom.rom.streaming.linalg import panels, squared_lengths
 
 CELLS = 512  # on which errors are measured
 DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even

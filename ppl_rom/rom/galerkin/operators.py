@@ -16,10 +16,10 @@ from ppl_rom.program.graph import Graph
 from ppl_rom.program.integrator import Embedding, RungeKutta, recover_integrator
 from ppl_rom.program.pointwise import Sampler
 from ppl_rom.program.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
-from ppl_rom.rom import deim
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.fast import FastStep
-from ppl_rom.rom.polynomial import (
+from ppl_rom.rom.galerkin import deim
+from ppl_rom.rom.galerkin.fast import FastStep
+from ppl_rom.rom.galerkin.polynomial import (
     BLOCK_VALUES,
     Block,
     count_monomials,

@@ -12,9 +12,15 @@ import numpy as np
 from scipy import sparse
 
 from ppl_rom.memory import require_memory
-from ppl_rom.rom.linalg import add_product, compress_blocks, orthonormalise, row_blocks, squared_lengths
-from ppl_rom.rom.scratch import release, zeros_on_disk
-from ppl_rom.rom.snapshots import Snapshots
+from ppl_rom.rom.streaming.linalg import (
+    add_product,
+    compress_blocks,
+    orthonormalise,
+    row_blocks,
+    squared_lengths,
+)
+from ppl_rom.rom.streaming.scratch import release, zeros_on_disk
+from ppl_rom.rom.streaming.snapshots import Snapshots
 
 SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
 OVERSAMPLING = 26  # directions beyond those wanted

@@ -6,8 +6,8 @@ import numpy as np
 
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import ForcingOf, Predictor
+from ppl_rom.rom.held_out.windows import counted_steps, cut_windows
 from ppl_rom.rom.states import Batch
-from ppl_rom.rom.windows import counted_steps, cut_windows
 
 REACH = 4  # a state is out of bounds at this many times the draws' largest distance from their mean
 BLOWN_UP = 1e4  # the most that one state adds to a squared error, as a share of the variance

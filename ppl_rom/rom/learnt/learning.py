@@ -10,16 +10,16 @@ import xarray as xr
 from ppl_rom.results.read import Draws, Groups
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.covariates import Covariates, experiment_means, read_inputs, read_params
-from ppl_rom.rom.folds import held_out_axes
-from ppl_rom.rom.learnt import LearntDynamics
-from ppl_rom.rom.longrun import REACH, LongRuns
-from ppl_rom.rom.search import Search
+from ppl_rom.rom.held_out.folds import held_out_axes
+from ppl_rom.rom.held_out.longrun import REACH, LongRuns
+from ppl_rom.rom.held_out.windows import counted_steps
+from ppl_rom.rom.learnt.covariates import Covariates, experiment_means, read_inputs, read_params
+from ppl_rom.rom.learnt.dynamics import LearntDynamics
+from ppl_rom.rom.learnt.search import Search
+from ppl_rom.rom.learnt.terms import Terms
+from ppl_rom.rom.learnt.training import Scaled, Setting, Training
+from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.subsample import subsample
-from ppl_rom.rom.subspace import Subspace
-from ppl_rom.rom.terms import Terms
-from ppl_rom.rom.training import Scaled, Setting, Training
-from ppl_rom.rom.windows import counted_steps
 
 MOST_FEATURES = 1500
 HORIZON, QUICK_HORIZON = 50, 8  # steps of a held-out roll-out

@@ -15,9 +15,9 @@ from ppl_rom.device import precise
 from ppl_rom.program.dynamics import Transition
 from ppl_rom.program.graph import Graph
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.fast import FastDynamics
 from ppl_rom.rom.forcing import Forcing, arrange, known_specs
-from ppl_rom.rom.polynomial import block_size, padded_blocks
+from ppl_rom.rom.galerkin.fast import FastDynamics
+from ppl_rom.rom.galerkin.polynomial import block_size, padded_blocks
 from ppl_rom.rom.states import Batch, StateLayout
 
 BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers

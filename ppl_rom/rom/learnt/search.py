@@ -6,13 +6,13 @@ from math import comb
 
 import numpy as np
 
-from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.learnt import LearntDynamics
-from ppl_rom.rom.longrun import BLOWN_UP, STARTS, UNBOUNDED, LongRuns
-from ppl_rom.rom.regression import TINY
-from ppl_rom.rom.terms import Terms
-from ppl_rom.rom.training import Scaled, Setting, Training
-from ppl_rom.rom.windows import counted_steps, cut_windows
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.held_out.longrun import BLOWN_UP, STARTS, UNBOUNDED, LongRuns
+from ppl_rom.rom.held_out.windows import counted_steps, cut_windows
+from ppl_rom.rom.learnt.dynamics import LearntDynamics
+from ppl_rom.rom.learnt.regression import TINY
+from ppl_rom.rom.learnt.terms import Terms
+from ppl_rom.rom.learnt.training import Scaled, Setting, Training
 
 DECADES = range(-16, 3, 2)  # of the penalties
 DAMPING_DECADES = np.arange(-9, -3, 0.5)  # where a map's long runs change from one penalty to the next

@@ -13,11 +13,11 @@ from ppl_rom.program.rates import has_marks, marking
 from ppl_rom.program.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.fast import FastDynamics, FastStep
 from ppl_rom.rom.forcing import Forcing, known_specs, known_values
-from ppl_rom.rom.galerkin import FullStep, GalerkinDynamics, successor
-from ppl_rom.rom.operators import Candidate, Function, Points, candidates
-from ppl_rom.rom.shortcut import Shortcut
+from ppl_rom.rom.galerkin.exact import FullStep, GalerkinDynamics, successor
+from ppl_rom.rom.galerkin.fast import FastDynamics, FastStep
+from ppl_rom.rom.galerkin.operators import Candidate, Function, Points, candidates
+from ppl_rom.rom.galerkin.shortcut import Shortcut
 
 MOST_ERROR = 1.2  # a fast model's roll-out error, over the exact projection's
 INTERPOLATION_ERROR = 0.02  # the most that is allowed on fresh points, relative

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ppl_rom.rom.scratch import release
-from ppl_rom.rom.tiles import WIDTH, Box, Strip, as_slice
+from ppl_rom.rom.streaming.scratch import release
+from ppl_rom.rom.streaming.tiles import WIDTH, Box, Strip, as_slice
 
 Index = slice | np.ndarray
 Place = tuple[Index, Index]  # in a total

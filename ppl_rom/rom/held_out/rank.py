@@ -5,10 +5,10 @@ from functools import cache
 
 import numpy as np
 
-from ppl_rom.rom.folds import fold_factors, held_out_axes
-from ppl_rom.rom.linalg import squared_lengths
+from ppl_rom.rom.held_out.folds import fold_factors, held_out_axes
 from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank, variance_about_mean
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.streaming.linalg import squared_lengths
+from ppl_rom.rom.streaming.subspace import Subspace
 
 NEAR_BEST = 1.1  # of squared errors: 5% of the error
 SPACING = 1.5  # between the ranks that are tried first

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ppl_rom.results.read import Draws
-from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.linalg import compress_blocks, compress_rows, row_blocks
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.streaming.linalg import compress_blocks, compress_rows, row_blocks
+from ppl_rom.rom.streaming.subspace import Subspace
 
 
 @dataclass(frozen=True)

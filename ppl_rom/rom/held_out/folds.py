@@ -6,8 +6,8 @@ With one experiment it is a block of time, and if that is too short, a block of 
 import numpy as np
 
 from ppl_rom.results.read import Draws
-from ppl_rom.rom.linalg import compress_rows
-from ppl_rom.rom.subspace import Subspace
+from ppl_rom.rom.streaming.linalg import compress_rows
+from ppl_rom.rom.streaming.subspace import Subspace
 
 FOLDS = 5
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import ForcingOf, Predictor
-from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.linear import follow
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.held_out.windows import Windows, counted_steps, steps_ahead
+from ppl_rom.rom.linear.dynamics import follow
 from ppl_rom.rom.states import Batch
+from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.subsample import subsample
-from ppl_rom.rom.subspace import Subspace
-from ppl_rom.rom.windows import Windows, counted_steps, steps_ahead
 
 WINDOWS = 128
 LEADS = 12  # at most so many lead times are kept, in geometric steps

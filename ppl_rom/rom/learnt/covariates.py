@@ -12,7 +12,7 @@ from ppl_rom.results import layout
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.read import Draws, Groups, for_draws
 from ppl_rom.results.variables import BATCH_DIMS
-from ppl_rom.rom.windows import counted_steps
+from ppl_rom.rom.held_out.windows import counted_steps
 
 DATA_GROUPS = ("constant_data", "observed_data")
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from ppl_rom.rom.states import Field, StateLayout
 
 if TYPE_CHECKING:
-    from ppl_rom.rom.snapshots import Snapshots
+    from ppl_rom.rom.streaming.snapshots import Snapshots
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_rom.rom.terms import Terms
+from ppl_rom.rom.learnt.terms import Terms
 
 LARGEST_EIGENVALUE = 1 - 1e-7
 NEWTON_STEPS, SWEEPS = 20, 5

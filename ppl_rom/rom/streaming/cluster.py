@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from ppl_rom.rom.passes import Cells, Place, Rows, Task, add_at, key_of
-from ppl_rom.rom.tiles import Box, Strip, as_slice
+from ppl_rom.rom.streaming.passes import Cells, Place, Rows, Task, add_at, key_of
+from ppl_rom.rom.streaming.tiles import Box, Strip, as_slice
 
 FAN_IN = 4  # partial results in one sum
 

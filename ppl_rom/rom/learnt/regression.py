@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.rom.terms import Terms
+from ppl_rom.rom.learnt.terms import Terms
 
 ROUNDING = 1e-13  # of a Gram matrix, relative to its diagonal
 TINY = 1e-60  # for a feature that is zero throughout

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.rom.constraints import fit_conserving, fit_stable
-from ppl_rom.rom.regression import NormalEquations, Steps
-from ppl_rom.rom.subspace import Subspace
-from ppl_rom.rom.terms import Terms
-from ppl_rom.rom.windows import Windows, cut_windows
+from ppl_rom.rom.held_out.windows import Windows, cut_windows
+from ppl_rom.rom.learnt.constraints import fit_conserving, fit_stable
+from ppl_rom.rom.learnt.regression import NormalEquations, Steps
+from ppl_rom.rom.learnt.terms import Terms
+from ppl_rom.rom.streaming.subspace import Subspace
 
 CHUNK = 2**17  # feature values held at a time, though never those of under `FEWEST_IN_CHUNK` steps
 FEWEST_IN_CHUNK = 512

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ppl_rom.rom.scratch import release
+from ppl_rom.rom.streaming.scratch import release
 
 PANEL = 2**19  # values in one panel's temporary
 BLOCK = 2**14  # rows of coordinates that are copied at a time

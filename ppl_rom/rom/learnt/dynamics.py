@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.constraints import damped, without_work
-from ppl_rom.rom.covariates import Covariates
+from ppl_rom.rom.learnt.constraints import damped, without_work
+from ppl_rom.rom.learnt.covariates import Covariates
+from ppl_rom.rom.learnt.terms import Terms
 from ppl_rom.rom.states import Batch
-from ppl_rom.rom.terms import Terms
 
 if TYPE_CHECKING:
     from ppl_rom.program.dynamics import Transition

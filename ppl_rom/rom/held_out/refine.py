@@ -17,10 +17,10 @@ from scipy.optimize import minimize
 from ppl_rom import device
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import ForcingOf, Refinable
-from ppl_rom.rom.folds import step_folds
-from ppl_rom.rom.longrun import REACH, UNBOUNDED, LongRuns
-from ppl_rom.rom.whitening import Whitening, probes_needed
-from ppl_rom.rom.windows import Windows, counted_steps, cut_windows
+from ppl_rom.rom.held_out.folds import step_folds
+from ppl_rom.rom.held_out.longrun import REACH, UNBOUNDED, LongRuns
+from ppl_rom.rom.held_out.whitening import Whitening, probes_needed
+from ppl_rom.rom.held_out.windows import Windows, counted_steps, cut_windows
 
 Operators = dict[str, Any]
 

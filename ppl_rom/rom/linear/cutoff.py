@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ppl_rom.rom.dmd import LowRankMap, Regression, pair_starts, pairs_of
-from ppl_rom.rom.linear import powers
+from ppl_rom.rom.linear.dmd import LowRankMap, Regression, pair_starts, pairs_of
+from ppl_rom.rom.linear.dynamics import powers
+from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.subsample import subsample
-from ppl_rom.rom.subspace import Subspace
 
 HORIZON, WINDOWS = 4, 256  # each fold is judged on so many roll-outs of so many steps
 PER_DECADE = 4

@@ -1,0 +1,1 @@
+"""Dynamics regressed on the draws: operator inference, and DMD with parameters, inputs or a constraint."""

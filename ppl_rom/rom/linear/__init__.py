@@ -1,0 +1,1 @@
+"""Optimal low-rank DMD: its closed form, its cut-off and its dynamics."""
