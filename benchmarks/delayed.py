@@ -127,7 +127,7 @@ def main() -> None:
     problem, draws = rayleigh_benard.setup("v", (64, 32) if arguments.quick else (256, 128)), 250
     record = problem.simulate(seed=0, experiments=1).isel(experiment=0, drop=True)
     options = {"chains": CHAINS, "draws": draws // 2 if arguments.quick else draws, "progress": False}
-    model, options["omit"] = problem.model, "x"  # no method stores trajectories
+    model = problem.model
 
     runs, costs = {}, {}
     if "delayed" in arguments.methods:

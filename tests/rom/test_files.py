@@ -90,3 +90,19 @@ def test_a_file_that_is_open_elsewhere_loads_as_last_saved(tmp_path):
     with xr.open_datatree(path, engine="h5netcdf"):
         rom.truncate(1).save(path)
         assert load_rom(path).rank == 1 < rom.rank
+
+
+@pytest.mark.parametrize("kind", ["dmd", "opinf", "polynomial", "deim"])
+def test_format_2_still_opens(kind):
+    """Each was built from 40 runs of x' = roll(x) + rate law(x), with rates near 0.02."""
+    laws = {"dmd": lambda x: x, "opinf": lambda x: x, "deim": np.sin, "polynomial": lambda x: x * (1 - x)}
+    waves = np.sin(2 * np.pi * np.outer([1, 2], np.arange(80) / 80))
+    rom, start = load_rom(FORMAT_1.with_name(f"{kind}_format_2.nc")), 0.3 + [0.1, -0.05] @ waves
+    params = {"rate": 0.02} if rom.parameters else None
+    lower, centre, upper = rom.bands(start, 3, params=params).isel(time=-1).values
+    x = start
+    for _ in range(3):
+        x = np.roll(x, 1) + 0.02 * laws[kind](x)
+    assert_allclose(centre, x, atol=5e-4)
+    assert (lower <= centre).all() and (upper - lower < 0.01).all()
+    assert kind in (rom.method, rom.summary().notes.get("projection"))

@@ -98,7 +98,7 @@ def test_discrete_states_with_gaps_and_unequal_lengths():
         assert (abs(found - one.smoothed) / error).max() < 4 < (abs(found - one.filtered) / error).max()
 
     records[0]["y"][7] = -1
-    with pytest.raises(ValueError, match="Every particle"):
+    with pytest.raises(ppl_rom.SamplingError, match="Every particle"):
         smc(chain.model, records)
     for method in ("nuts", "transport", "sis"):
         with pytest.raises(ValueError, match="'k0' is a discrete"):
