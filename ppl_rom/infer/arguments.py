@@ -39,6 +39,15 @@ class Arguments:
     def coord(self, name: Hashable) -> xr.Variable | None:
         return next((item.coords.variables[name] for item in self.items if name in item.coords), None)
 
+    def dates_along(self, dim: Hashable) -> dict[Hashable, xr.Variable]:
+        """The coordinates with a date or a duration for each row of `dim`, perhaps in each experiment."""
+        return {
+            name: coord.to_base_variable().transpose(..., dim)
+            for item in self.items
+            for name, coord in item.coords.variables.items()
+            if set(coord.dims) - {EXPERIMENT} == {dim} and times.is_dated(coord.values.ravel())
+        }
+
     def map(self, change: Callable[[Any], Any], along: Hashable | None = None) -> "Arguments":
         """With `change` made to every labelled item, or to those that run `along` a dimension."""
         *arrays, labels = (

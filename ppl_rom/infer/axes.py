@@ -129,7 +129,9 @@ def find_axes(probe: Probe, time: Hashable | None, ordered: set[str], needs_time
     if usual or any(guess in dims[1:] for dims in given.values()):
         experiment, order = _Search(probe, guess, free, usual, ordered).settle()
     firsts = {dims[0] for dims in order.values() if dims}
-    if time == TIME or not (time or needs_time or any(record.coord(dim) is not None for dim in firsts)):
+    named = record if experiment is None else record.renamed({experiment: EXPERIMENT})
+    labelled = any(record.coord(dim) is not None or named.dates_along(dim) for dim in firsts)
+    if time == TIME or not (time or needs_time or labelled):
         return Axes(experiment, time, order)
     if (use := probe.use(order, {})) and use.steps:
         along = [order[name][0] for name in use.scanned if order[name]]

@@ -81,6 +81,8 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
     for name in record.others:
         if name in arrays or (TIME in record.arrays[name].dims and given[name].dtype.kind not in "iub"):
             raise ValueError(f"{name!r} must hold real numbers, with NaN for a gap.")
+    if not single and (clock := rows.clock_of(record, TIME, settings.get("time_step"))) is not None:
+        record = rows.on_clock(record, TIME, clock)
     record = record.renamed(_earlier_names(record, memory))
     known = {dim: memory.labels[dim] for dim in memory.labels.indexes if dim in record.sizes}
     (record,) = aligned([record], known, TIME, "the earlier labels")
@@ -140,7 +142,7 @@ def _with_time(
             if not coord.ndim and times.is_dated(coord.values[None])
         ]
         name = dated[0] if len(dated) == 1 else None
-    elif not single and name not in record.sizes and TIME not in record.sizes:
+    elif not single and name not in record.sizes:
         name = named_time(record, likely=True)
     if name not in (None, TIME) and (name in record.sizes or record.coord(name) is not None):
         record = record.renamed({name: TIME}).described(TIME, {times.DATA_DIM: name})

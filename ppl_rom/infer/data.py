@@ -69,7 +69,7 @@ def read_data(
     parts = [_as_data(record) for record in reader.records]
     result = _join(parts) if reader.split else parts[0]
     if lengths is not None:
-        if reader.split or reader.moved_rows:
+        if (reader.split and not reader.cut) or reader.moved_rows:
             raise ValueError(
                 "lengths= counts rows of padded arrays. Their times must be in order, with none skipped, and "
                 "a list or a long table needs no lengths=."
@@ -130,6 +130,8 @@ def _checked_lengths(lengths: Any, data: Data) -> np.ndarray | None:
         raise ValueError(
             f"lengths= must be {count} whole numbers from 1 to {longest}; got {lengths.tolist()}."
         )
+    if data.lengths is not None and (lengths > data.lengths).any():
+        raise ValueError(f"lengths= is {lengths.tolist()}, but only {data.lengths.tolist()} rows have times.")
     return lengths.astype(int) if (lengths < longest).any() else None
 
 

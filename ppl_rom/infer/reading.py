@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 import xarray as xr
@@ -28,11 +29,12 @@ class Reader:
         self.coords: dict[Any, Any] = dict(coords)  # by the dimensions' present names
         self.names: dict[Hashable, str] = {}  # of the dimensions that were renamed
         self.split, self.long, self.moved_rows = isinstance(data, list | tuple), False, False
+        self.cut = False  # whether padded arrays were split by their times
         self.records = self._read(list(data) if self.split else self._by_clock({} if data is None else data))
         self._name_stated_dims()
         time = self._arrange()
         if time is not None:
-            self._put_on_steps(time)
+            self._put_on_steps(self._find_clock(time))
         elif time_step is not None:
             raise ValueError("time_step= needs data with time labels. Say which they are, with time_dim=.")
         for record, where in zip(self.records, self._wheres(), strict=True):
@@ -48,7 +50,7 @@ class Reader:
                     dim for dim in dims if self.stated.get(dim) == EXPERIMENT or names.means_experiment(dim)
                 ]
                 if len(runs) == 1 and TIME not in dims:
-                    self.split, self.names[runs[0]] = True, EXPERIMENT
+                    self.split, self.cut, self.names[runs[0]] = True, True, EXPERIMENT
                     data = data.rename({runs[0]: EXPERIMENT}) if runs[0] != EXPERIMENT else data
                     parts = (data.isel({EXPERIMENT: number}) for number in range(data.sizes[EXPERIMENT]))
                     return [part.dropna(part[name].dims[0], subset=[name]) for part in parts]
@@ -134,6 +136,23 @@ class Reader:
             self.records = aligned(self.records, self.coords, time)
         return time
 
+    def _find_clock(self, time: Hashable) -> Hashable:
+        """Label `time` with the dates that run along it, and return its name."""
+        if time in self.coords or list(self.names.values()).count(TIME) > 1:  # the labels are chosen
+            return time
+        clocks = [rows.clock_of(record, time, self.time_step) for record in self.records]
+        first = self.records[0]
+        if not self.split and clocks[0] is not None and first.dates_along(time)[clocks[0]].ndim == 2:
+            if time != TIME:
+                self._rename({time: TIME})
+            self.records = _cut(self.records[0], clocks[0])
+            self.split, self.cut, time, clocks = True, True, TIME, clocks * len(self.records)
+        self.records = [
+            record if clock is None else rows.on_clock(record, time, clock)
+            for record, clock in zip(self.records, clocks, strict=True)
+        ]
+        return time
+
     def _put_on_steps(self, time: Hashable) -> None:
         given: list[Any] = [record.coord(time) for record in self.records]
         if any(labels is None for labels in given):
@@ -182,6 +201,19 @@ class Reader:
             f" in experiment {number if label is None else label.values.tolist()!r}"
             for number, label in enumerate(labels)
         ]
+
+
+def _cut(record: Arguments, clock: Hashable) -> list[Arguments]:
+    """Each experiment, without the rows in which `clock` is blank."""
+    parts = []
+    for number, dated in enumerate(record.dates_along(TIME)[clock].notnull().values):
+        if not dated.any():
+            raise ValueError(
+                f"{clock!r} is blank throughout experiment number {number}. Fill it in or drop it."
+            )
+        select = {EXPERIMENT: number, TIME: dated}
+        parts.append(record.map(methodcaller("isel", select, missing_dims="ignore")))
+    return parts
 
 
 def _of_first_experiment(array: xr.DataArray) -> Any:

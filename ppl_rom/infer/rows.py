@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,44 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom import tables, times
+from ppl_rom.infer import names
 from ppl_rom.infer.arguments import Arguments
 from ppl_rom.infer.frames import UNNAMED
 from ppl_rom.memory import require_memory
 
 Rows = Mapping[str, np.ndarray]  # a model's arguments in one experiment
+
+
+def clock_of(record: Arguments, dim: Hashable, stated: Any) -> Hashable | None:
+    """The coordinate that has the times of `dim`, if its own labels are absent or only number the rows."""
+    if (own := record.coord(dim)) is not None and (
+        own.dtype.kind not in "iu" or names.may_mean_time(_called(dim, own.attrs)) or _is_number(stated)
+    ):
+        return None
+    if not (clocks := record.dates_along(dim)):
+        return None
+    best = max(clocks, key=lambda name: (clocks[name].ndim, clocks[name].dtype.kind != "m"))
+    if len(clocks) > 1:
+        steps = {name: times.elapsed(c.values[..., 1:], c.values[..., :-1]) for name, c in clocks.items()}
+        for name, each in steps.items():
+            if (np.abs(each - steps[best]) > 0.02 * np.abs(steps[best])).any():
+                raise ValueError(
+                    f"{best!r} and {name!r} both hold times for the rows, and disagree on the steps between "
+                    f"them. Say which the model follows: time_dim={best!r}, for instance."
+                )
+    return best
+
+
+def on_clock(record: Arguments, dim: Hashable, clock: Hashable) -> Arguments:
+    """With the coordinate `clock` as the labels of `dim`."""
+    labels = times.plain(record.dates_along(dim)[clock])
+    labels.attrs[times.DATA_DIM] = str(clock)
+
+    def relabel(item: Any) -> Any:
+        item = item.assign_coords({dim: labels}) if item.sizes[dim] == len(labels) else item
+        return item.drop_vars(clock, errors="ignore")
+
+    return record.map(relabel, dim)
 
 
 def in_order(record: Arguments, dim: Hashable, stated: Any, where: str = "") -> Arguments:
@@ -92,6 +126,10 @@ def _require_labels(record: Arguments, dim: Hashable, length: int, where: str) -
                 f"The rows must be put in order along {dim!r}{where}, but {name!r} has no times to go by. "
                 f"Give it the same labels; or, if it doesn't run along time, name its axes with dims=."
             )
+
+
+def _is_number(stated: Any) -> bool:
+    return isinstance(stated, Real) and not isinstance(stated, np.timedelta64)
 
 
 def by_row(stated: Any) -> bool:

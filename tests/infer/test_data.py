@@ -263,6 +263,62 @@ def test_each_experiment_of_a_dataset_may_have_its_own_times():
     assert_same(read(data.isel(k=SHUFFLE)), read([CLEAN.isel(experiment=0), late]))
 
 
+def survey():
+    """Padded campaigns with their dates in a coordinate, and the same as a list."""
+    late = CLEAN.isel(experiment=1, time=slice(5)).assign_coords(time=HOURS[:5] + pd.Timedelta(days=9))
+    clocks = np.stack([HOURS, late.indexes["time"].append(pd.DatetimeIndex([None]))])
+    data = CLEAN.drop_vars("time").rename(time="obs", experiment="campaign")
+    return data.assign_coords(taken=(("campaign", "obs"), clocks)), [CLEAN.isel(experiment=0), late]
+
+
+@pytest.mark.parametrize(
+    ("change", "time_dim"),
+    [
+        (lambda data: data, "obs"),
+        (lambda data: data, "taken"),
+        (lambda data: data, None),
+        (lambda data: data.transpose(), "obs"),
+        (lambda data: data.rename(obs="time"), None),
+        (lambda data: {"y": data.y}, "obs"),
+        (lambda data: data.assign_coords(obs=np.arange(data.sizes["obs"])), "obs"),
+        (lambda data: data.assign_coords(lead=(data.taken - data.taken[:, 0])[0].variable), "obs"),
+    ],
+)
+def test_dates_along_the_time_dimension_are_its_times(change, time_dim):
+    (data, clean), options = survey(), {"experiment_dim": "campaign", "time_dim": time_dim}
+    assert_same(read(change(data), **options), read(clean))
+    holed = change(data.drop_isel(obs=3))
+    assert_same(read(holed, time_step="1h", **options), read(clean))
+    with pytest.raises(ValueError, match=r"'taken' goes from .* in experiment 'b'.*time_step='1h'"):
+        read(holed, **options)
+
+
+def test_lengths_may_accompany_padded_dates():
+    (data, clean), options = survey(), {"experiment_dim": "campaign", "time_dim": "obs"}
+    assert_same(read(data, lengths=[6, 5], **options), read(clean))
+    assert read(data, lengths=[6, 2], **options).lengths.tolist() == [6, 2]
+    with pytest.raises(ValueError, match=r"only \[6, 5\] rows have times"):
+        read(data, lengths=[6, 6], **options)
+
+
+def test_one_of_several_clocks_must_be_named():
+    data = ONE.drop_vars("time").assign_coords(taken=("time", HOURS))
+    assert_same(read(data), read(ONE))
+    data = data.assign_coords(sent=("time", HOURS[SHUFFLE]))
+    with pytest.raises(ValueError, match=r"'taken' and 'sent'.*time_dim='taken'"):
+        read(data)
+    assert_same(read(data, time_dim="taken"), read(ONE))
+
+
+@pytest.mark.parametrize(("dim", "time_dim"), [("obs", "obs"), ("time", None)])
+def test_an_assimilator_follows_the_dates_along_its_time_dimension(dim, time_dim):
+    data = ONE.rename(time="taken").swap_dims(taken=dim)
+    online = ppl_rom.Assimilator(decay, time_dim=time_dim, time_step="1h")
+    online.extend(data.isel({dim: [0, 1]}))
+    online.extend(data.isel({dim: [2, 4]}))
+    assert online.steps == 5
+
+
 def test_a_spreadsheets_empty_rows_are_dropped():
     frame = csv("date,y\n2020-01-02,2\n,\n2020-01-01,1\n,\n", parse_dates=["date"])
     assert read(frame, level).experiment(0)["y"].tolist() == [1, 2]
