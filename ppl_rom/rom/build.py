@@ -1,5 +1,6 @@
 """`build_rom`: from draws to a reduced model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,12 +11,13 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
-from ppl_rom.results.read import Draws, open_groups, read_draws
+from ppl_rom.results.read import Draws, Groups, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.held_out.bands import ErrorModel
 from ppl_rom.rom.held_out.folds import step_folds
 from ppl_rom.rom.held_out.rank import default_rank, highest_candidate
 from ppl_rom.rom.held_out.trials import Trials
+from ppl_rom.rom.learnt.covariates import varying_arguments
 from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
@@ -51,7 +53,7 @@ def build_rom(
     inner_product: Any = None,
     cutoff: float | None = None,
     params: str | Sequence[str] = (),
-    inputs: str | Sequence[str] = (),
+    inputs: str | Sequence[str] | None = None,
     stable: bool | None = None,
     refine: bool = False,
     client: Any = None,
@@ -77,7 +79,8 @@ def build_rom(
         cutoff: DMD ignores singular values of the snapshots below this share of the largest. By default it is
             chosen on held-out experiments. Zero gives the paper's closed form.
         params: For "dmd" and "opinf", the sites or per-experiment arguments that the dynamics depend on.
-        inputs: For "dmd" and "opinf", the variables along time that drive them.
+        inputs: For "dmd" and "opinf", the variables along time that drive them. Left out, it warns if
+            the program has arguments that vary along time; `[]` says that none drives the state.
         stable: For "dmd" and "opinf", whether to constrain roll-outs to stay bounded. By default DMD is
             free, and "opinf" goes by held-out error.
         refine: Whether to go on from the closed form by gradients of the roll-out error. The result is kept
@@ -85,7 +88,11 @@ def build_rom(
         client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
     method = method or ("dmd" if model is None else "galerkin")
-    params, inputs = ([names] if isinstance(names, str) else list(names) for names in (params, inputs))
+    unasked = inputs is None and method in _BELONGS_TO["inputs"]
+    params, inputs = (
+        [names] if isinstance(names, str) else list(names)
+        for names in (params, () if inputs is None else inputs)
+    )
     given = {"cutoff": cutoff, "params": params or None, "inputs": inputs or None, "stable": stable}
     _check_method(method, model, given | {"refine": refine or None})
     _check_size(rank, energy)
@@ -102,8 +109,10 @@ def build_rom(
             draws, make = projection.draws, partial(Galerkin, projection=projection)
         else:
             draws = read_draws(*selection)
-        clock = Clock.of(draws.group[draws.time_dim][: draws.lengths.max()])
+        clock = Clock.of_draws(draws)
         _check_times(draws, clock, method)
+        if unasked:
+            _warn_of_ignored_inputs(groups, draws, method)
         if method == "opinf" or params or inputs or stable:
             from ppl_rom.rom.learnt.learning import Learning
 
@@ -179,6 +188,15 @@ def _check_size(rank: int | None, energy: float | None) -> None:
         )
     if energy is not None and not (isinstance(energy, Real) and 0 < energy <= 1):
         raise ValueError(f"energy is a share of the variance, so in (0, 1]; not {energy!r}.")
+
+
+def _warn_of_ignored_inputs(groups: Groups, draws: Draws, method: str) -> None:
+    if names := list(varying_arguments(groups, draws)):
+        warnings.warn(
+            f"The program's arguments {names} vary along time, and method={method!r} ignores them. If they "
+            f"drive the state, its forecasts will be wrong: pass inputs={names}. If not, pass inputs=[].",
+            stacklevel=3,
+        )
 
 
 def _check_times(draws: Draws, clock: Clock, method: str) -> None:

@@ -1,8 +1,8 @@
 """The time axis: whether its steps are even, and the labels of a prediction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,29 @@ import xarray as xr
 
 from ppl_rom import times as axis
 from ppl_rom.results.layout import STEP_TIMES, TIME
+from ppl_rom.results.read import Draws
 from ppl_rom.rom.states import Batch
+
+
+def in_order(labels: Any) -> bool:
+    """Times that only fall are in order too: they may count down."""
+    index = pd.Index(labels)
+    return index.is_unique and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
+
+
+class Start(NamedTuple):
+    """A coordinate that tells when the states of a batch are."""
+
+    name: Hashable
+    times: xr.Variable  # plain labels: one, or along some of the batch's dims
+    clock: "Clock"  # that they are read on
+
+    def ahead(self, steps: int) -> np.ndarray | None:
+        """(*times.shape, steps): the labels that follow, if they are known."""
+        starts, which = np.unique(self.times.values.ravel(), return_inverse=True)
+        later = [self.clock.after(starts[at, ...], steps) for at in range(len(starts))]
+        known = [labels for labels in later if labels is not None]
+        return np.stack(known)[which].reshape(*self.times.shape, steps) if len(known) == len(later) else None
 
 
 @dataclass(frozen=True)
@@ -18,6 +40,7 @@ class Clock:
     dim: str
     times: np.ndarray  # the draws' plain labels if they are numbers or dates, and otherwise empty
     attrs: dict[str, Any] = field(default_factory=dict)  # those that are text: units, the time zone, …
+    real: "Clock | None" = None  # where `times` only count steps: one experiment's, if all have its step
 
     @classmethod
     def of(cls, times: xr.DataArray) -> "Clock":
@@ -26,12 +49,35 @@ class Clock:
         attrs = {name: value for name, value in labels.attrs.items() if isinstance(value, str)}
         return cls(str(times.name), labels.values if usable else np.empty(0), attrs)
 
+    @classmethod
+    def of_draws(cls, draws: Draws) -> "Clock":
+        clock = cls.of(draws.group[draws.time_dim][: draws.lengths.max()])
+        if STEP_TIMES not in draws.group.coords:
+            return clock
+        attrs = {key: text for key, text in draws.group[STEP_TIMES].attrs.items() if isinstance(text, str)}
+        clocks = [axis.plain(xr.Variable(clock.dim, times)).values for times in draws.clocks]
+        step, stated = axis.step_of(clocks, attrs), axis.is_stated(attrs)
+        if step is None or any((axis.whole_counts(step, times, stated) != 1).any() for times in clocks):
+            return clock
+        return replace(clock, real=cls(clock.dim, max(clocks, key=len), attrs))
+
+    @property
+    def names(self) -> list[str]:
+        """What time is called in the draws, in the data, or in a table's row."""
+        own = [each.attrs.get(axis.DATA_DIM) for each in (self, self.real) if each]
+        return list(dict.fromkeys(filter(None, [self.dim, *own, TIME, STEP_TIMES])))
+
     def to_dataset(self) -> xr.Dataset:
-        return xr.Dataset({"labels": axis.packed("step", self.times, self.attrs)}, attrs={"dim": self.dim})
+        labels = {"labels": axis.packed("step", self.times, self.attrs)}
+        if self.real:
+            labels["real_labels"] = axis.packed("real_step", self.real.times, self.real.attrs)
+        return xr.Dataset(labels, attrs={"dim": self.dim})
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset) -> "Clock":
-        return cls(saved.attrs["dim"], *axis.unpacked(saved["labels"].variable))
+        dim = saved.attrs["dim"]
+        real = cls(dim, *axis.unpacked(saved["real_labels"].variable)) if "real_labels" in saved else None
+        return cls(dim, *axis.unpacked(saved["labels"].variable), real)
 
     def require_even_steps(self, clocks: Sequence[np.ndarray]) -> None:
         """One map stands for one length of time. Calendar months and years count as even."""
@@ -54,43 +100,48 @@ class Clock:
                 )
 
     def require_order(self, labels: Any, owner: str) -> None:
-        """Times that only fall are in order too: they may count down."""
-        index = pd.Index(labels)
-        ordered = index.is_unique and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
-        if not ordered and len(self.times) and self.attrs.get(axis.STEP) != axis.ROW:
+        if not in_order(labels) and len(self.times) and self.attrs.get(axis.STEP) != axis.ROW:
             raise ValueError(
                 f"The {self.dim!r} labels of {owner} are unsorted or repeated, so neighbours aren't one step "
                 f"apart. Use .sortby({self.dim!r}) and .drop_duplicates({self.dim!r})."
             )
 
-    def time_first(self, inputs: Any) -> Any:
-        """A prediction's `inputs`, with those that are labelled checked, and their time axis in front."""
-        if isinstance(inputs, Mapping):
-            return {name: self.time_first(value) for name, value in inputs.items()}
-        if isinstance(inputs, pd.Series | pd.DataFrame) and not isinstance(inputs.index, pd.MultiIndex):
-            self.require_order(inputs.index, "the inputs")
-        names = self.dim, self.attrs.get(axis.DATA_DIM)
-        for dim in set(names) & set(inputs.dims) if isinstance(inputs, xr.DataArray) else ():
-            self.require_order(inputs.get_index(dim), "the inputs")
-            return inputs.transpose(dim, ...)
-        return inputs
+    def starts(self, batch: Batch) -> list[Start]:
+        found = []
+        for name in (name for name in self.names if name in batch.coords):
+            coord = batch.coords[name].variable
+            labels = axis.plain(coord if coord.ndim < 2 else xr.Variable(TIME, coord.values.ravel())).values
+            if labels.size and axis.kind(labels) != "text" and not np.any(pd.isnull(labels)):
+                counts = name == self.dim and labels.dtype.kind in "iu" and np.isin(labels, self.times).all()
+                clock = self.real if self.real and not counts else self
+                found.append(Start(name, xr.Variable(coord.dims, labels.reshape(coord.shape)), clock))
+        return found
 
     def ahead(self, batch: Batch, steps: int) -> Batch:
-        """`batch` followed by the time axis, which is labelled if the start is one known time."""
+        """`batch` followed by the time axis, which is labelled if the start is one known time.
+
+        Starts at several times get theirs in the coordinate `STEP_TIMES`.
+        """
         if self.dim in batch.dims:
             renamed = f"start_{self.dim}"
             coords = xr.Dataset(coords=batch.coords)
             coords = coords.rename({self.dim: renamed}) if self.dim in coords else coords
             dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
             return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
-        names = self.dim, self.attrs.get(axis.DATA_DIM), TIME  # in the draws, the data, or a table's row
-        name = next((name for name in names if name in batch.coords and not batch.coords[name].ndim), None)
-        later = None if name is None else self._after(axis.plain(batch.coords[name]).values, steps)
-        labels = None if later is None else axis.own_form(self.dim, later, self.attrs).variable
-        kept = {key: coord.variable for key, coord in batch.coords.items() if key not in (name, STEP_TIMES)}
-        return replace(batch, coords=kept).then(self.dim, steps, labels)
+        starts = self.starts(batch)
+        used = {STEP_TIMES, *(start.name for start in starts if not start.times.ndim)}
+        kept = {key: coord.variable for key, coord in batch.coords.items() if key not in used}
+        ahead, labels = replace(batch, coords=kept).then(self.dim, steps), {}
+        for start in starts:
+            if (later := start.ahead(steps)) is None:
+                continue
+            if start.times.ndim:
+                labels[STEP_TIMES] = xr.Variable((*start.times.dims, self.dim), later, start.clock.attrs)
+            else:
+                labels.setdefault(self.dim, axis.own_form(self.dim, later, start.clock.attrs).variable)
+        return replace(ahead, coords=xr.Dataset(coords=ahead.coords).assign_coords(labels).coords)
 
-    def _after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
+    def after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
         """The draws' own labels as far as they go, since xarray aligns on exact values; then even steps."""
         if len(self.times) < 2 or axis.kind(start) != axis.kind(self.times):
             return None

@@ -32,7 +32,7 @@ def arrange(
     own, shared = Forcing({}, {}), Forcing({}, {})
     time = () if steps is None else (steps,)
     wanted = [(0, name, value, transition.specs[name]) for name, value in _params(transition, params).items()]
-    for name, value in _inputs(transition.inputs, inputs).items():
+    for name, value in inputs_by_name(transition.inputs, inputs).items():
         spec = transition.inputs[name].spec
         wanted.append((1, name, value, Spec((*time, *spec.shape), spec.kind)))
     for part, name, value, spec in wanted:
@@ -88,6 +88,24 @@ def overridden(transition: Transition, params: Any) -> list[str]:
     return [name for name in names if differs(given[name], transition.stored[name])]
 
 
+def refuse_missing(transition: Transition, params: Any, inputs: Any) -> None:
+    """For a forecast that came out NaN. Not before, since a program may mask the NaN in what it is given."""
+    given = {"parameter": _params(transition, params), "input": inputs_by_name(transition.inputs, inputs)}
+    for what, values in given.items():
+        for name, value in values.items():
+            if not np.isfinite(np.asarray(value, complex)).all():
+                raise ValueError(
+                    f"The {what} {name!r} holds NaN or inf, so the forecast would be NaN. Fill it in."
+                )
+
+
+def in_batch_order(value: xr.DataArray, batch: Batch) -> xr.DataArray:
+    labels = {
+        dim: batch.coords[dim].values for dim in batch.dims if dim in batch.coords and dim in value.indexes
+    }
+    return value.sel({dim: at for dim, at in labels.items() if not np.array_equal(at, value[dim].values)})
+
+
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
@@ -96,10 +114,7 @@ def _batch_first(value: xr.DataArray, batch: Batch) -> np.ndarray:
     """A labelled value's batch dims, matched to the states' by name and by label."""
     if not set(value.dims) & set(batch.dims):
         return value.values
-    labels = {
-        dim: batch.coords[dim].values for dim in batch.dims if dim in batch.coords and dim in value.indexes
-    }
-    value = value.sel({dim: at for dim, at in labels.items() if not np.array_equal(at, value[dim].values)})
+    value = in_batch_order(value, batch)
     absent = [dim for dim in batch.dims if dim not in value.dims]
     return value.expand_dims(absent).transpose(*batch.dims, ...).values
 
@@ -127,7 +142,7 @@ def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
     return {name: params[name] for name in settable if name in params}
 
 
-def _inputs(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
+def inputs_by_name(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
     """Inputs come by name, or in the structure of the scan's xs; a lone one may come bare."""
     if not wanted:
         if given is None or (isinstance(given, Mapping) and not given):

@@ -114,13 +114,16 @@ class ROM:
         """The states 1 to `steps` steps after `x0`, with dims (*batch, time, *state).
 
         `params` holds, by name, the sites and arguments that the step depends on: one value, or one for each
-        start. `inputs` holds the known inputs, one for each step.
+        start. `inputs` holds the known inputs, one for each step. If they and `x0` are labelled in time, the
+        rows are picked by label, from a series of any length.
         """
         _check_steps(steps)
         dynamics = self._require_dynamics()
         states, batch = self._layout.flatten(x0)
         self._require_memory(len(states) * steps)
-        reduced = follow(dynamics, self._basis, states, batch, steps, params, self._clock.time_first(inputs))
+        inputs = self._rows_of(inputs, batch, steps)
+        reduced = follow(dynamics, self._basis, states, batch, steps, params, inputs)
+        self._refuse_missing(reduced, params, inputs)
         return self._expand(reduced, self._clock.ahead(batch, steps))
 
     def bands(
@@ -143,13 +146,15 @@ class ROM:
                 "built from too few snapshots. Build it again at this rank, from two or more trajectories."
             )
         refuse_weighted(x0, params)
-        inputs = self._clock.time_first(inputs)
+        starts, batch = self._layout.flatten(x0)
+        inputs = self._rows_of(inputs, batch, steps)
         given = [each.values() if isinstance(each, Mapping) else [each] for each in (params, inputs)]
-        starts, batch, groups = pool(*self._layout.flatten(x0), [*given[0], *given[1]])
+        starts, batch, groups = pool(starts, batch, [*given[0], *given[1]])
         self._require_memory(6 * len(starts) * steps)
         paths = follow(
             dynamics, self._basis, starts.reshape(-1, starts.shape[-1]), batch, steps, params, inputs
         )
+        self._refuse_missing(paths, params, inputs)
         paths = paths.reshape(*starts.shape[:2], steps, self.rank)
         with np.errstate(over="ignore", invalid="ignore"):
             bands = [errors.band(self._basis, *each, prob) for each in zip(starts, paths, strict=True)]
@@ -172,7 +177,9 @@ class ROM:
         require_memory(
             16 * starts.size * steps, f"{steps:,} steps", "Ask for fewer starts or steps at a time."
         )
+        inputs = self._rows_of(inputs, batch, steps)
         path = dynamics.roll_out(starts.reshape(-1, self.rank), batch, steps, params, inputs)
+        self._refuse_missing(path, params, inputs)
         path = path.reshape(*batch.shape, steps, self.rank)
         if not labelled:
             return path
@@ -221,6 +228,23 @@ class ROM:
         z = z.transpose(..., self._layout.mode_dim, missing_dims="ignore")
         self._check_reduced(z.shape)
         return z.values.reshape(-1, self.rank), Batch.of(z, z.dims[-1:])
+
+    def _rows_of(self, inputs: Any, batch: Batch, steps: int) -> Any:
+        transition = None if inputs is None else getattr(self._dynamics, "transition", None)
+        if not (transition and transition.inputs):
+            return inputs
+        from ppl_rom.rom.inputs import Timetable  # POD and DMD don't wait for JAX to load
+
+        lead = self._summary.data.variables.get("input_lead")
+        timetable = Timetable(self._clock, batch, steps, None if lead is None else int(lead.values))
+        return timetable.pick(transition.inputs, inputs)
+
+    def _refuse_missing(self, paths: np.ndarray, params: Any, inputs: Any) -> None:
+        transition = getattr(self._dynamics, "transition", None)
+        if transition and (params is not None or inputs is not None) and not np.isfinite(paths[:, -1]).all():
+            from ppl_rom.rom.forcing import refuse_missing
+
+            refuse_missing(transition, params, inputs)
 
     def _with_modes(self, batch: Batch) -> Batch:
         return batch.then(self._layout.mode_dim, self.rank, np.arange(self.rank))

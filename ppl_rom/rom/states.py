@@ -170,6 +170,16 @@ def _in_order_of(batch: Batch, array: xr.DataArray, name: str) -> xr.DataArray:
     return array
 
 
+def _not_finite(name: str, states: np.ndarray) -> str:
+    if not (ended := np.isnan(states).all(axis=1).sum()):
+        return f"{name!r} holds NaN or inf in cells that the ROM's mask doesn't cover."
+    return (
+        f"{ended} of the {len(states)} states of {name!r} are all NaN, as they are past an experiment's end, "
+        "and a ROM takes no NaN or inf. For each experiment's last state, use "
+        ".isel(time=idata.constant_data.n_steps - 1)."
+    )
+
+
 class StateLayout:
     """The fields of a state, side by side in one vector."""
 
@@ -201,7 +211,7 @@ class StateLayout:
                 raise ValueError(f"{name!r} has the batch shape {own.shape}, and the others {batch.shape}.")
             parts.append(field.gather(array.values))
             if not np.isfinite(parts[-1]).all():
-                raise ValueError(f"{name!r} holds NaN or inf in cells that the ROM's mask doesn't cover.")
+                raise ValueError(_not_finite(name, parts[-1]))
         return np.concatenate(parts, axis=1, dtype=np.float64), batch or NO_BATCH
 
     def unflatten(self, vectors: np.ndarray, batch: Batch = NO_BATCH) -> State:

@@ -18,6 +18,7 @@ from ppl_rom.diagnostics.resampling import jackknife_error
 from ppl_rom.results.layout import EXPERIMENT
 from ppl_rom.results.read import Draws, Groups, group_name, open_groups, read_draws
 from ppl_rom.rom.build import build_rom, span
+from ppl_rom.rom.learnt.covariates import varying_arguments
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.pod import choose_rank
 from ppl_rom.rom.streaming.recompute import with_omitted
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
 
 DEFAULT_RANKS = 5
+_MOST_INPUTS = 32  # numbers a step, up to which forcing is used unasked
 _ABOUT_THE_DRAWS = ("constant_data", "observed_data", "sample_stats")
 _NESTED = ("pod", "dmd", "galerkin")  # with no further option, their lower ranks are truncations
 _DIMS = ("source", "rom_method", "rank")  # xarray's `sel` keeps the name "method" for itself
@@ -73,7 +75,8 @@ def compare_roms(
             Or true trajectories, with their parameters and inputs; ROMs are then built from everything.
         sources: By default "posterior", and "prior" if there are such draws.
         methods: Names, or by label the options of `build_rom`, as in ``{"with nu": {"method": "dmd",
-            "params": "nu"}}``. By default "dmd", and "galerkin" if there is a `model`.
+            "params": "nu"}}``. By default "dmd", and "galerkin" if there is a `model`. Given by name, "dmd"
+            and "opinf" take as inputs the program's arguments that vary along time.
         ranks: By default five, up to the one that misses 0.1% of the variance.
         horizon: By default at most 10 steps.
         folds: Into how many groups the experiments are cut.
@@ -104,6 +107,8 @@ def compare_roms(
         named = on.rename(draws.names[0]) if isinstance(on, xr.DataArray) else on
         tested = groups if held_out else files.enter_context(open_groups(named))
         starts = read_draws(tested, "posterior", draws.names, time_dim)
+        if not isinstance(methods, Mapping):
+            recipes = _with_inputs(recipes, varying_arguments(groups, draws), tested)
         if not held_out and any(recipe["method"] in ("dmd", "opinf") for recipe in recipes.values()):
             require_same_step(draws, starts)
         first = starts.lengths[0] // 2 if held_out and starts.n_experiments == 1 else 0
@@ -176,6 +181,17 @@ def _recipes(methods: Any, model: Callable | None) -> dict[str, dict[str, Any]]:
         if recipes[label]["method"] == "galerkin" and model is None:
             raise ValueError("method='galerkin' projects the program's own step: pass the program as model=.")
     return recipes
+
+
+def _with_inputs(recipes: dict[str, dict], sizes: Mapping[str, int], tested: Groups) -> dict[str, dict]:
+    """Learnt models get the known forcing, as Galerkin does. Where they can't, `build_rom` warns."""
+    at_hand = all(any(name in group for group in tested.values()) for name in sizes)
+    if not at_hand or not 0 < sum(sizes.values()) <= _MOST_INPUTS:
+        return recipes
+    return {
+        label: recipe | {"inputs": list(sizes)} if recipe["method"] in ("dmd", "opinf") else recipe
+        for label, recipe in recipes.items()
+    }
 
 
 def _ranks(ranks: Any, highest: Callable[[], int]) -> list[int]:

@@ -70,7 +70,27 @@ class Projection:
         signature = np.stack([typical, successor(full_step, typical, flat)])
         exact = GalerkinDynamics(basis, {"closure": closure}, full_step, signature, flat)
         dynamics, kind, note = self._selection.choose(exact, assessment, chosen, forcing)
-        return dynamics, {"projection": kind, "projection_note": note}
+        figures: dict = {"projection": kind, "projection_note": note}
+        if self._inputs_are_arguments(chosen[0], forcing):
+            figures["input_lead"] = self.reading.offset
+        return dynamics, figures
+
+    def _inputs_are_arguments(self, first: int, forcing: Forcing) -> bool:
+        """Whether the scan takes them row for row. If the program shifts one, its labels mean other steps."""
+        transition, offset, _ = self.reading
+        arrays = self.arguments.of_experiment(first if self._of_means else self.draws.experiment[first])
+        taken = {
+            name: forcing.inputs[name][0] for name, each in transition.inputs.items() if each.path is not None
+        }
+        given = {
+            name: np.asarray(arrays[name])[offset:][: len(rows)]
+            for name, rows in taken.items()
+            if np.ndim(arrays.get(name))
+        }
+        return bool(taken) and all(
+            name in given and np.array_equal(given[name].astype(rows.dtype), rows, equal_nan=True)
+            for name, rows in taken.items()
+        )
 
     def forcing(self, chosen: np.ndarray) -> Forcing:
         """Each chosen trajectory's own parameters (B, ...) and inputs (B, T - 1, ...).

@@ -45,7 +45,9 @@ class Selection:
         for marked, what in ((True, "the right-hand side"), (False, "the step")):
             try:
                 if not marked or has_marks(self._graph.jaxpr):
-                    return trial.first_to_pass(self._function(marked))
+                    dynamics, kind, note = trial.first_to_pass(self._function(marked))
+                    unused = "".join(f" The mark of right_hand_side isn't used: {each}." for each in reasons)
+                    return dynamics, kind, note + unused
             except Unsupported as reason:
                 reasons.append(f"for {what}, {reason}")
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:

@@ -15,6 +15,7 @@ from ppl_rom.results.variables import BATCH_DIMS
 from ppl_rom.rom.held_out.windows import counted_steps
 
 DATA_GROUPS = ("constant_data", "observed_data")
+_EVEN = 0.15  # the share by which a clock's steps may differ, as calendar months do
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,32 @@ def read_inputs(
         lead: {name: _where_counted(name, values, counted) for name, values in aligned[lead].items()}
         for lead in whole or leads[:1]
     }
+
+
+def varying_arguments(groups: Groups, draws: Draws) -> dict[str, int]:
+    """The program's arguments that may be forcing, with their sizes at one step.
+
+    They vary along time, and aren't observations, masks, series with gaps, or clocks, which rise evenly.
+    """
+    found, constants = {}, groups.get("constant_data", xr.Dataset())
+    for name, variable in constants.data_vars.items():
+        time = _time_axis(variable, draws)
+        if layout.ARGUMENT not in variable.attrs or not time or variable.dtype.kind not in "fiu":
+            continue
+        varies = []
+        for at in range(variable.sizes.get(layout.EXPERIMENT, 1)):
+            own = constants.isel({layout.EXPERIMENT: at}, missing_dims="ignore")
+            length = int(own[layout.LENGTH].max()) if layout.LENGTH in own else None
+            series = own[name].variable.transpose(time, ...)[:length].values
+            changes = np.diff(series.astype(np.result_type(series, np.float32)), axis=0)
+            if np.isnan(changes).any():
+                break
+            is_clock = changes.size and (changes > 0).all() and np.ptp(changes) < _EVEN * changes.max()
+            varies.append(changes.any() and not is_clock)
+        else:
+            if any(varies):
+                found[str(name)] = prod(series.shape[1:])
+    return found
 
 
 def experiment_means(values: Mapping[str, np.ndarray], draws: Draws) -> dict[str, np.ndarray]:
