@@ -1,6 +1,6 @@
 """Figures by rank or mode: of one ROM, and of the three diagnostics."""
 
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ppl_rom.rom.model import ROM
 
 _MARKED = 40  # a curve with more points has no markers
 _BAND = 2  # standard errors on each side
+_METHOD_STYLES = list(zip(cycle(["-", "--", ":", "-."]), "os^DvPX*", strict=False))  # line and marker
 
 
 def spectrum(rom: ROM, *, ax: Axes | None = None) -> Axes:
@@ -69,10 +70,21 @@ def _own_errors(ax: Axes, summary: xr.Dataset) -> None:
 
 def _compared_errors(ax: Axes, result: xr.Dataset) -> None:
     result = result.expand_dims([dim for dim in ("source", "rom_method", "rank") if dim not in result.dims])
-    for number, source in enumerate(result["source"].values):
-        for method, style in zip(result["rom_method"].values, cycle(["-", "--", ":", "-."]), strict=False):
-            own, label = result.sel(source=source, rom_method=method), text(f"{method}, {source}")
-            _curve(ax, own["error"], own["error_se"], label=label, color=f"C{number}", linestyle=style)
+    styles = dict(zip(result["rom_method"].values, cycle(_METHOD_STYLES), strict=False))
+    cases = list(product(enumerate(result["source"].values), styles.items()))
+    for place, ((number, source), (method, (line, marker))) in enumerate(cases):
+        own = result.sel(source=source, rom_method=method)
+        style = {"label": text(f"{method}, {source}"), "color": f"C{number}", "marker": marker}
+        if result.sizes["rank"] > 1:
+            _curve(ax, own["error"], own["error_se"], linestyle=line, markersize=4.5, **style)
+        else:  # a band needs two ranks, so these stand side by side with bars
+            error, bar = own["error"].where(np.isfinite(own["error"])), _BAND * own["error_se"]
+            bars = [np.minimum(bar, 2 * error / 3), bar]  # a logarithmic axis has no zero
+            at = own["rank"] + 0.6 * ((place + 0.5) / len(cases) - 0.5)
+            ax.errorbar(at, error, bars, linestyle="", capsize=3, **style)
+    if result.sizes["rank"] == 1:
+        rank = result["rank"].item()
+        ax.set(xlabel="rank", xticks=[rank], xlim=(rank - 0.5, rank + 0.5))
     if "program_error" in result:
         ax.axhline(
             result["program_error"].values.flat[0], color="gray", linewidth=1, label="the program itself"

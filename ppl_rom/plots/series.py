@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ppl_rom import times as time_axis
 from ppl_rom.plots.axes import axes_or_new, label_axis, positions, quantity, selection, text
 from ppl_rom.results import layout
 
@@ -42,6 +43,12 @@ def trajectory(
     time = _time_dim(estimate, "estimate", ("band", *_DRAW_DIMS))
     others = {"observed": observed, "truth": truth}
     clocks = {name: _time_dim(values, name) for name, values in others.items() if values is not None}
+    for name, values in others.items():
+        if values is not None and (kind := _kind(values, clocks[name])) != _kind(estimate, time):
+            raise ValueError(
+                f"The times of estimate are {_kind(estimate, time)}, and those of {name} are {kind}, so they "
+                "can't share an axis. Forecast from a start that has its time, or use .assign_coords."
+            )
     band, legend = None, label or "estimate"
     if "band" in estimate.dims:
         band = [estimate.sel(band=name, drop=True) for name in ("lower", "center", "upper")]
@@ -63,6 +70,11 @@ def trajectory(
     ax.set_title(selection(estimate), loc="left", fontsize="medium")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
+
+
+def _kind(series: xr.DataArray, time: Hashable) -> str:
+    """An axis without labels counts from zero."""
+    return time_axis.kind(time_axis.plain(series[time]).values)
 
 
 def _entry(label: str) -> str:

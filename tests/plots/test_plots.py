@@ -78,6 +78,22 @@ def test_a_comparison_has_a_curve_for_each_source_and_method():
     assert len(plots.errors(result.sel(source="prior")).lines) == 2
 
 
+def test_a_comparison_at_one_rank_has_its_own_markers_and_bars():
+    coords = {"source": ["posterior", "prior"], "rom_method": ["galerkin", "dmd"], "rank": [3]}
+    error = xr.DataArray([[[0.2], [0.3]], [[0.21], [np.inf]]], coords)
+    ax = plots.errors(xr.Dataset({"error": error, "error_se": error / 10}, attrs={"scored_on": "readings"}))
+    marks = [each.lines[0] for each in ax.containers]
+    assert len({(mark.get_marker(), mark.get_color()) for mark in marks}) == 4
+    assert len({mark.get_xdata()[0] for mark in marks}) == 4
+    np.testing.assert_allclose(ax.containers[1].lines[2][0].get_segments()[0][:, 1], [0.24, 0.36])
+
+
+def test_steps_and_dates_never_share_an_axis():
+    dated = xr.DataArray(np.ones(3), {"time": np.arange("2023-09-01", "2023-09-04", dtype="M8[D]")})
+    with pytest.raises(ValueError, match="estimate are numbers, and those of truth are dates"):
+        plots.trajectory(dated.drop_vars("time"), truth=dated)
+
+
 def test_eigenvalues_are_told_apart_at_the_unit_circle():
     steps = np.arange(12)
     x = xr.DataArray([0.8**steps * np.cos(steps), 0.8**steps * np.sin(steps), 1.1**steps], dims=("s", "time"))
