@@ -51,6 +51,36 @@ class Data:
         label = self.coords[EXPERIMENT].values.tolist()[index] if EXPERIMENT in self.coords else index
         return f" in experiment {label!r}"
 
+    def place(self, name: str, index: int, entry: np.ndarray) -> str:
+        """Words for an `entry` of one experiment's argument, such as ", first at time=2023-04-06"."""
+        dims = [dim for dim in self.arrays[name].dims if dim != EXPERIMENT]
+        parts = []
+        for dim, number in zip(dims, entry.tolist(), strict=True):
+            labels = self.coords[dim].variable if dim in self.coords else None
+            if dim == TIME and STEP_TIMES in self.coords:
+                labels = self.coords[STEP_TIMES].variable[index]
+            if labels is None:
+                parts.append(f"index {number} along {dim!r}")
+            else:
+                parts.append(f"{dim}={times.shown(labels.values[number], labels.attrs)}")
+        return f", first at {', '.join(parts)}" if parts else ""
+
+    def advice_on_dims(self) -> str:
+        """For a model that fails on this data, if a dimension's role may have been missed; or else ""."""
+        own = {new: old for old, new in self.names.items()}
+        shapes = {
+            name: {own.get(str(dim), dim): size for dim, size in array.sizes.items()}
+            for name, array in self.arrays.items()
+            if any(not str(dim).startswith(f"{name}_dim_") for dim in array.dims)
+        }
+        roles = {EXPERIMENT: "counts separate experiments", TIME: "is time"}
+        fixes = [
+            f"If one of them {role}, name it with {dim}_dim=."
+            for dim, role in roles.items()
+            if not self.size(dim)
+        ]
+        return " ".join([f"The data has the dims {shapes}.", *fixes]) if shapes and fixes else ""
+
 
 def read_data(
     model: Callable[..., Any],
@@ -192,7 +222,7 @@ def _join_coords(records: list[Data]) -> xr.Coordinates:
         name: coord.variable for name, coord in coords.items() if coord.dims and TIME not in coord.dims
     }
     if all(EXPERIMENT in record.coords for record in records):
-        joined[EXPERIMENT] = [record.coords[EXPERIMENT].item() for record in records]
+        joined[EXPERIMENT] = np.array([record.coords[EXPERIMENT].values[()] for record in records])
     if all(TIME in record.coords for record in records):
         clocks = [record.coords[TIME].variable.to_base_variable() for record in records]
         longest = max(clocks, key=len)

@@ -65,6 +65,20 @@ class Experiment:
 def read_experiments(model: Callable[..., Any], data: Data) -> list[Experiment]:
     own = [data.experiment(index) for index in range(data.size(EXPERIMENT) or 1)]
     try:
+        experiments = _traced(model, data, own)
+    except (TypeError, ValueError, IndexError) as error:  # as shapes that don't fit raise
+        if advice := data.advice_on_dims():
+            error.add_note(advice)
+        raise
+    _check_time_axis(experiments[0].program, data)
+    for index, experiment in enumerate(experiments):
+        check_observations(experiment)
+        _check_inputs(experiment, data, index)
+    return experiments
+
+
+def _traced(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
+    try:
         experiments = _padded(model, data, own) or _by_shape(model, data, own)
     except NEEDS_VALUES:
         logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
@@ -75,9 +89,6 @@ def read_experiments(model: Callable[..., Any], data: Data) -> list[Experiment]:
             experiments.append(
                 Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index))
             )
-    _check_time_axis(experiments[0].program, data)
-    for experiment in experiments:
-        check_observations(experiment)
     return experiments
 
 
@@ -183,24 +194,47 @@ def check_observations(experiment: Experiment) -> None:
         check_gaps(site.name, site.indivisible, value)
 
 
+def _check_inputs(experiment: Experiment, data: Data, index: int) -> None:
+    """Refuse NaN in an input if it reaches the likelihood. A model may also step around it."""
+    observed = {name for site in experiment.program.sites_of("observed") for name in site.arguments}
+    inputs = {name: value for name, value in experiment.data.items() if name not in observed}
+    if (name := _spoiling_argument(experiment, inputs)) is not None:
+        gaps = np.argwhere(np.isnan(inputs[name]))
+        raise ValueError(
+            f"{name!r} holds NaN{experiment.where}{data.place(name, index, gaps[0])}, and only what the "
+            "model observes may be missing. Fill it in first: interpolate it, say."
+        )
+
+
+def _spoiling_argument(experiment: Experiment, candidates: Mapping[str, Any]) -> str | None:
+    """One whose NaN alone makes the likelihood NaN at some random points, all of them."""
+    filled = {
+        name: np.where(gaps, np.ones_like(value) if gaps.all() else np.nanmean(value), value)
+        for name, value in candidates.items()
+        if (gaps := np.isnan(value)).any()
+    }
+    if not filled:
+        return None
+    z = np.random.default_rng(0).standard_normal((16, experiment.program.dim))
+
+    def spoiled(replaced: Mapping[str, Any]) -> bool:
+        terms = experiment.program.evaluate(z, {**experiment.data, **replaced})["log_likelihood"]
+        return any(np.isnan(each.reshape(len(z), -1)).any(1).all() for each in terms.values())
+
+    if not spoiled({}) or spoiled(filled):
+        return None
+    return next((name for name in filled if spoiled(filled | {name: candidates[name]})), None)
+
+
 def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
     """Says which site rules out the points `tried`, all of which have zero density."""
     terms = experiment.program.evaluate(tried[:16], experiment.data)["log_likelihood"]
     sites = [name for name, values in terms.items() if not np.isfinite(values).all()]
-    observed = {
-        name
-        for site in experiment.program.sites_of("observed")
-        if not site.dependent
-        for name in site.arguments
-    }
-    suspects = [
-        name for name, value in experiment.data.items() if name not in observed and np.isnan(value).any()
-    ]
+    suspect = _spoiling_argument(experiment, experiment.data)
     cause = f"The likelihood of {', '.join(map(repr, sites))}" if sites else "The prior density"
     advice = (
-        f"{', '.join(map(repr, suspects))} holds NaN, which means 'missing' only in obs= data "
-        "without a latent mixed in."
-        if suspects
+        f"{suspect!r} holds NaN, which means 'missing' only in obs= data without a latent mixed in."
+        if suspect
         else "Check that the data lies in its distribution's support, that scales are positive, and that the "
         "simulator stays finite; or give a feasible start with init=."
     )

@@ -32,6 +32,7 @@ class Reader:
         self.cut = False  # whether padded arrays were split by their times
         self.records = self._read(list(data) if self.split else self._by_clock({} if data is None else data))
         self._name_stated_dims()
+        self._label_entries()
         time = self._arrange()
         if time is not None:
             self._put_on_steps(self._find_clock(time))
@@ -97,6 +98,17 @@ class Reader:
         for record in self.records:
             if 0 in (record.sizes.get(EXPERIMENT), record.sizes.get(named_time(record))):
                 raise ValueError("The data is empty: its 'experiment' or 'time' dimension has length 0.")
+
+    def _label_entries(self) -> None:
+        """A scalar coordinate such as "run" labels the entries of a list, if each has a value of its own."""
+        if not self.split or EXPERIMENT in self.coords or self.records[0].coord(EXPERIMENT) is not None:
+            return
+        for name in filter(names.means_experiment, self.records[0].coords()):
+            labels = [record.coord(name) for record in self.records]
+            values = {label.item() for label in labels if label is not None and not label.ndim}
+            if len(values) == len(labels):
+                self._rename({name: EXPERIMENT})
+                return
 
     def _rename(self, new: Mapping[Any, str]) -> None:
         sizes = self.records[0].sizes

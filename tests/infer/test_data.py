@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from numpyro.contrib.control_flow import scan
 
 import ppl_rom
 from ppl_rom.infer.data import read_data
+from ppl_rom.infer.experiments import read_experiments
 
 SENSORS = ["s2", "s10", "s1"]  # in no order that sorting would find
 HOURS = pd.date_range("2021-03-27 22:00", periods=6, freq="h")
@@ -317,6 +319,48 @@ def test_an_assimilator_follows_the_dates_along_its_time_dimension(dim, time_dim
     online.extend(data.isel({dim: [0, 1]}))
     online.extend(data.isel({dim: [2, 4]}))
     assert online.steps == 5
+
+
+def test_a_model_that_cannot_take_the_data_is_told_its_dims():
+    data = survey()[0].transpose("campaign", "sensor", "obs")
+    for options, fixes in [({}, "experiment_dim=.*"), ({"experiment_dim": "campaign"}, "")]:
+        with pytest.raises((TypeError, ValueError)) as raised:
+            ppl_rom.sample(decay, data, **options)
+        (note,) = (note for note in raised.value.__notes__ if "dims" in note)
+        assert re.search(f"'campaign': 2, 'sensor': 3, 'obs': 6.*{fixes}time_dim=", note)
+        assert ("experiment_dim=" in note) == bool(fixes)
+
+
+@pytest.mark.parametrize("shared", [[], ["start"]])
+def test_a_gap_in_an_input_is_named_with_its_experiment_and_time(shared):
+    data = [each.assign(push=xr.ones_like(each.time, float), spare=np.nan) for each in survey()[1]]
+    data[1]["push"][2] = np.nan
+    with pytest.raises(
+        ValueError, match=r"^'push' holds NaN in experiment 'a', first at time=2021-04-06, and"
+    ):
+        ppl_rom.sample(lambda spare, y, push: decay(y, push), data, shared=shared)
+
+
+def test_a_gap_that_the_model_steps_around_is_allowed():
+    def model(y, push):
+        decay(y, jnp.nan_to_num(push))
+
+    data = ONE.assign(push=("time", [1, np.nan, 1, 1, 1, 1]))
+    found, clean = (read_experiments(model, read(d, model))[0] for d in (data, data.fillna({"push": 0})))
+    z = np.zeros((16, 3))
+    np.testing.assert_array_equal(*(e.program.evaluate(z, e.data)["values"]["x"] for e in (found, clean)))
+
+
+@pytest.mark.parametrize(("name", "options"), [("run", {}), ("campaign", {"experiment_dim": "campaign"})])
+@pytest.mark.parametrize("labels", [["b", "a"], [7, 3], HOURS[:2].as_unit("ns")])
+def test_a_scalar_coordinate_labels_the_entries_of_a_list(name, options, labels):
+    clean = CLEAN.assign_coords(experiment=labels)
+    entries = [clean.isel(experiment=number).rename(experiment=name) for number in range(2)]
+    assert_same(read(entries, **options), read(clean))
+
+
+def test_a_scalar_coordinate_that_repeats_labels_nothing():
+    assert "experiment" not in read([ONE.assign_coords(run=1)] * 2).coords
 
 
 def test_a_spreadsheets_empty_rows_are_dropped():
