@@ -175,7 +175,7 @@ def _check_method(method: str, model: Callable | None, options: Mapping[str, Any
         if options[name] is not None and method not in methods:
             raise ValueError(f"{name} belongs to method={' or '.join(map(repr, methods))}, not {method!r}.")
     cutoff = options["cutoff"]
-    if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= cutoff < 1):
+    if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= float(cutoff) < 1):
         raise ValueError(f"cutoff is relative to the largest singular value, so in [0, 1); not {cutoff!r}.")
 
 

@@ -41,7 +41,7 @@ def campaigns(lead):
     constants = {
         "push": (dims, push, {"argument": "push"}),
         "hours": (dims, np.where(counted, 6.0 * np.arange(12), np.nan), {"argument": "hours"}),
-        "step_times": (dims, np.where(counted, dates, np.datetime64("NaT")), {"role": "coordinate"}),
+        "step_times": (dims, np.where(counted, dates, np.datetime64("NaT", "s")), {"role": "coordinate"}),
         "n_steps": ("experiment", LENGTHS),
     }
     x = np.where(counted[..., None], run(push, lead), np.nan)

@@ -85,7 +85,7 @@ class Projection:
         given = {
             name: np.asarray(arrays[name])[offset:][: len(rows)]
             for name, rows in taken.items()
-            if np.ndim(arrays.get(name))
+            if np.ndim(arrays.get(name, 0))
         }
         return bool(taken) and all(
             name in given and np.array_equal(given[name].astype(rows.dtype), rows, equal_nan=True)

@@ -41,7 +41,8 @@ class Selection:
         self, exact: GalerkinDynamics, assessment: Assessment, chosen: np.ndarray, forcing: Forcing
     ) -> tuple[Dynamics, str, str]:
         """The dynamics, their kind and a note. `forcing` goes with the trajectories that are `chosen`."""
-        trial, reasons = _Trial(exact, assessment, chosen, forcing), []
+        trial = _Trial(exact, assessment, chosen, forcing)
+        reasons: list[str] = []
         for marked, what in ((True, "the right-hand side"), (False, "the step")):
             try:
                 if not marked or has_marks(self._graph.jaxpr):
