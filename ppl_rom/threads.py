@@ -9,7 +9,6 @@ from functools import cache
 from threading import Lock
 from typing import Any, TypeVar
 
-import jax
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is found and limited too)
 from threadpoolctl import ThreadpoolController
 
@@ -38,6 +37,8 @@ def one_blas_thread() -> Iterator[None]:
 
 def thread_map(fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`fn` over `items` in new threads, which have the caller's precision but none of its JAX traces."""
+    import jax  # POD and DMD use this module, and don't wait for JAX to load
+
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def call(item: Item) -> Result:

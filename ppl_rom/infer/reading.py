@@ -105,7 +105,7 @@ class Reader:
             return
         for name in filter(names.means_experiment, self.records[0].coords()):
             labels = [record.coord(name) for record in self.records]
-            values = {label.item() for label in labels if label is not None and not label.ndim}
+            values = {label.values.item() for label in labels if label is not None and not label.ndim}
             if len(values) == len(labels):
                 self._rename({name: EXPERIMENT})
                 return

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from math import prod
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,8 +27,10 @@ from ppl_rom.rom.streaming.recompute import with_omitted
 from ppl_rom.rom.streaming.snapshots import Snapshots, mean_trajectories
 from ppl_rom.rom.streaming.subspace import Subspace
 from ppl_rom.rom.summary import Summary
+from ppl_rom.threads import one_blas_thread
 
 METHODS = ("dmd", "galerkin", "opinf", "pod")
+SMALL_DRAWS = 2**21  # values, below which BLAS's threads gain nothing, and crawl on a busy machine
 LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
 _BELONGS_TO = {
     "cutoff": ("dmd",),
@@ -101,9 +104,8 @@ def build_rom(
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod
         if method == "galerkin" and model is not None:
-            from ppl_rom.rom.galerkin.projection import (
-                Projection,  # POD and DMD don't wait for NumPyro to load
-            )
+            # POD and DMD don't wait for NumPyro to load.
+            from ppl_rom.rom.galerkin.projection import Projection
 
             projection = Projection(model, *selection)
             draws, make = projection.draws, partial(Galerkin, projection=projection)
@@ -125,8 +127,10 @@ def build_rom(
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
         draws = mean_trajectories(draws, client) if source == "mean" else draws
         builder = make(span(draws, center, scales, inner_product, client))
-        fit = builder.fit(_settle_rank(builder, rank, energy), refine)
-        errors, held_out = _calibrate(builder, fit)
+        small = prod(builder.subspace.snapshots.shape) < SMALL_DRAWS
+        with one_blas_thread() if small else nullcontext():
+            fit = builder.fit(_settle_rank(builder, rank, energy), refine)
+            errors, held_out = _calibrate(builder, fit)
     figures = xr.Dataset(fit.figures | held_out | quality, attrs={"method": method, "source": source})
     return ROM(builder.subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), errors)
 
