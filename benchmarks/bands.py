@@ -12,7 +12,7 @@ import ppl_rom
 from ppl_rom.models import burgers, rayleigh_benard
 
 NEW = 40  # true trajectories
-FIRST_SEED = 10  # the lower ones were used to choose the form of the error model
+FIRST_SEED = 10  # lower ones were used to choose the error model's features
 
 
 def coverages(problem, seed: int) -> dict[str, float]:

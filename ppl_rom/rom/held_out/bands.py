@@ -64,12 +64,14 @@ class ErrorModel:
             return (coordinates @ at_cells + outside) / profile[cells]
 
         features = _features(np.square(standardised(outcome.left_out, trials.rows)).mean(axis=1), reduced)
+        # Blocks of one record needn't resemble each other, as experiments do, so they make a single fold.
+        folds = trials.folds * (subspace.snapshots.draws.n_experiments > 1)
         coefficients, quantiles = [], []
         for lead, weights in enumerate(trials.weights.T):
             gaps = np.abs(standardised(errors[:, lead], trials.later[:, lead]))
-            fitted = _fit_variance(features[:, lead], np.square(gaps).mean(axis=1), weights)
-            scores = gaps / _root(features[:, lead] @ fitted)[:, None]
-            coefficients.append(fitted)
+            sample = features[:, lead], np.square(gaps).mean(axis=1), weights
+            scores = gaps / _root(_cross_fitted(*sample, folds))[:, None]
+            coefficients.append(_fit_variance(*sample))
             quantiles.append(_weighted_quantiles(scores[weights > 0], weights[weights > 0]))
         profile, mean = map(subspace.snapshots.geometry.directions, (profile, subspace.lift(mean[None])[0]))
         return cls(profile, cells, trials.leads, np.array(coefficients), np.array(quantiles), mean, reach)
@@ -158,6 +160,18 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
         rows, targets = np.vstack([roots[:, None] * features, prior]), np.append(roots * squares, PERSISTENCE)
         fitted = (fitted + nnls(rows, targets)[0]) / 2
     return fitted * units
+
+
+def _cross_fitted(
+    features: np.ndarray, squares: np.ndarray, weights: np.ndarray, folds: np.ndarray
+) -> np.ndarray:
+    """Each window's variance by a fit without its fold, or the quantiles would hide that fit's own error."""
+    variances = np.empty(len(squares))
+    for fold in np.unique(folds):
+        others = weights * (folds != fold)
+        fitted = _fit_variance(features, squares, others if others @ squares else weights)
+        variances[folds == fold] = features[folds == fold] @ fitted
+    return variances
 
 
 def _profile(trials: Trials, outcome: Outcome) -> np.ndarray:

@@ -44,11 +44,11 @@ class Trials:
         windows = Windows.starting(trajectory, first, weights, room, self.steps)
         self.weights = windows.weights[:, self.leads - 1]  # (W, G)
         self.later = windows.snapshots(draws)[:, self.leads]
-        self._folds, self._forcing = folds[trajectory, first], windows.forcing(forcing)
+        self.folds, self._forcing = folds[trajectory, first], windows.forcing(forcing)
 
     def run(self, models: Sequence[Model]) -> Outcome:
         """With one model for each fold."""
-        groups = [np.flatnonzero(self._folds == fold) for fold in range(len(models))]
+        groups = [np.flatnonzero(self.folds == fold) for fold in range(len(models))]
         with np.errstate(over="ignore", invalid="ignore"):
             parts = [self._run(*model, own) for model, own in zip(models, groups, strict=True) if len(own)]
         order = np.argsort(np.concatenate(groups))
