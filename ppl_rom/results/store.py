@@ -42,7 +42,9 @@ def agree(first: Any, second: Mapping[str, str]) -> bool:
 
 def require_extra(purpose: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise ImportError(f"{purpose} needs {' and '.join(missing)}: pip install 'ppl-rom[scale]'.")
+        raise ImportError(
+            f"{purpose} needs {' and '.join(missing)}: pip install '.[scale]' in ppl_rom's clone."
+        )
 
 
 def is_finished(path: Path) -> bool:
