@@ -1,17 +1,21 @@
 """Dimension names, coordinates and attributes for a program's sites and data."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
 from ppl_rom import times as clock
-from ppl_rom.program.sites import Site
 from ppl_rom.results import layout
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT, PATH_TIME, TIME
+
+if TYPE_CHECKING:  # POD and DMD read labels, and don't wait for NumPyro to load
+    from ppl_rom.program.sites import Site
 
 
 @dataclass(frozen=True)

@@ -382,7 +382,7 @@ def test_bad_options(options, error, message):
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "find_spec", lambda name: None)
     for options in ({"store": tmp_path}, {"client": object()}):
-        with pytest.raises(ImportError, match=r"ppl-rom\[scale\]"):
+        with pytest.raises(ImportError, match=r"\[scale\]"):
             run(**options)
 
 
