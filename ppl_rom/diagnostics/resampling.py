@@ -21,7 +21,7 @@ def bootstrap_weights(rng: np.random.Generator, weights: np.ndarray, replicates:
     """
     live = weights > 0
     counts = np.zeros((replicates, len(weights)))
-    counts[:, live] = rng.multinomial(max(live.sum() - 1, 1), live[live] / live.sum(), replicates)
+    counts[:, live] = rng.multinomial(max(int(live.sum()) - 1, 1), live[live] / live.sum(), replicates)
     return counts * (weights.sum() / (counts @ weights))[:, None]
 
 

@@ -38,7 +38,7 @@ def pull_back(
     ax, levels = axes_or_new(ax, (4.4, 4.4)), -(_RADII**2) / 2
     ax.contourf(grid, grid, log_density, [*levels, 0], cmap="Blues", alpha=0.5)
     ax.contour(grid, grid, log_density, levels, colors="C0", linestyles="solid")
-    for radius in _RADII:
+    for radius in _RADII.tolist():
         ax.add_patch(Circle((0, 0), radius, fill=False, linestyle="--", linewidth=0.8, zorder=3))
     handles = [Line2D([], [], color="C0"), Line2D([], [], color="black", linestyle="--", linewidth=0.8)]
     ax.legend(handles, ["pull-back", "N(0, I)"], **ABOVE)
