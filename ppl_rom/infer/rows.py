@@ -71,7 +71,7 @@ def in_order(record: Arguments, dim: Hashable, stated: Any, where: str = "") -> 
             _refuse_repeats(dim, array[dim].values, first.attrs, where)
             labels = labels.union(array.indexes[dim])
         _require_labels(record, dim, len(first), where)
-        return record.reindexed(dim, xr.Variable(dim, labels, first.attrs))
+        return record.reindexed(dim, xr.Variable((dim,), labels, first.attrs))
     if labels.is_monotonic_increasing or times.kind(first.values) == "text":
         return record.reindexed(dim, first) if len(owners) > 1 else record
     backwards = times.kind(first.values) == "numbers" and labels.is_monotonic_decreasing
@@ -253,7 +253,7 @@ def with_all_steps(
     labels: Any = record.coord(dim)
     _require_labels(record, dim, len(labels), where)
     row_bytes = sum(8 * array.size // len(labels) for array in record.arrays.values() if dim in array.dims)
-    grid = xr.Variable(dim, on_steps(step, labels.values, counts, row_bytes), labels.attrs)
+    grid = xr.Variable((dim,), on_steps(step, labels.values, counts, row_bytes), labels.attrs)
     result = record.reindexed(dim, grid)
     if (clock := record.arrays.get(str(dim))) is None or not np.array_equal(clock.values, labels.values):
         return result

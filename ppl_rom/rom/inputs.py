@@ -65,7 +65,7 @@ class Timetable:
                 self.clock.require_order(table.index, "the inputs")
             return table
         array, at = xr.DataArray(table.to_numpy()), timed.index(True)
-        labels = axis.plain(xr.Variable(array.dims[at], table.axes[at]))
+        labels = axis.plain(xr.Variable((array.dims[at],), table.axes[at]))
         return array.assign_coords({self.clock.dim: labels})
 
     def _times_of(self, value: xr.DataArray) -> xr.DataArray | None:

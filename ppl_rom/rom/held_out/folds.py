@@ -18,7 +18,7 @@ def step_folds(draws: Draws) -> np.ndarray:
     The last snapshot goes with the step that ends in it. There may be fewer than `FOLDS`, or just one.
     """
     trajectory, time = np.nonzero(draws.snapshot_weights > 0)
-    experiment, step = draws.experiment[trajectory], np.minimum(time, max(time.max() - 1, 0))
+    experiment, step = draws.experiment[trajectory], np.minimum(time, max(int(time.max()) - 1, 0))
     long_enough = step.max() + 1 >= FOLDS or np.ptp(trajectory) == 0
     unit = experiment if np.ptp(experiment) else step if long_enough else trajectory
     units, number = np.unique(unit, return_inverse=True)
