@@ -152,7 +152,8 @@ def _settle_rank(builder: Pod, rank: int | None, energy: float | None) -> int:
     subspace = builder.subspace
     if rank is None and energy is None and _can_hold_out(subspace):
         highest = choose_rank(subspace, builder.most_rank(highest_candidate(subspace)), None)
-        rank = default_rank(subspace, partial(builder.held_out_share, highest=highest), highest)
+        share = partial(builder.held_out_share, highest=highest)
+        rank = default_rank(subspace, builder.basis_share, share, highest)
     return choose_rank(subspace, rank, energy)
 
 

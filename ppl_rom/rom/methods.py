@@ -56,6 +56,10 @@ class Pod:
 
     def held_out_share(self, rank: int, highest: int) -> float:
         """The held-out squared error at `rank`, as a share of the squared norm, in a scan up to `highest`."""
+        return self.basis_share(rank)
+
+    def basis_share(self, rank: int) -> float:
+        """The same for the nearest states in a POD basis."""
         return self._loss[rank] / self.subspace.total_energy
 
     def fit(self, rank: int, refine: bool) -> Fit:

@@ -53,14 +53,12 @@ class ROM:
     @property
     def parameters(self) -> tuple[str, ...]:
         """The names that `predict` needs in `params`."""
-        transition = getattr(self._dynamics, "transition", None)
-        return tuple(transition.required) if transition else ()
+        return tuple(self._transition.required) if self._transition else ()
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The names that `predict` needs in `inputs`."""
-        transition = getattr(self._dynamics, "transition", None)
-        return tuple(transition.inputs) if transition else ()
+        return tuple(self._transition.inputs) if self._transition else ()
 
     @property
     def basis(self) -> State:
@@ -217,6 +215,11 @@ class ROM:
     def _repr_html_(self) -> str:
         return self._summary.to_html(f"ROM: {self._describe()}", brief=True)
 
+    @property
+    def _transition(self) -> Any:
+        """What the step takes, if it takes params or inputs."""
+        return getattr(self._dynamics, "transition", None)
+
     def _describe(self) -> str:
         fields = (f"{name}{dict(field.template.sizes)}" for name, field in self._layout.fields.items())
         needs = ", ".join((*self.parameters, *self.inputs))
@@ -230,7 +233,7 @@ class ROM:
         return z.values.reshape(-1, self.rank), Batch.of(z, z.dims[-1:])
 
     def _rows_of(self, inputs: Any, batch: Batch, steps: int) -> Any:
-        transition = None if inputs is None else getattr(self._dynamics, "transition", None)
+        transition = None if inputs is None else self._transition
         if not (transition and transition.inputs):
             return inputs
         from ppl_rom.rom.inputs import Timetable  # POD and DMD don't wait for JAX to load
@@ -240,7 +243,7 @@ class ROM:
         return timetable.pick(transition.inputs, inputs)
 
     def _refuse_missing(self, paths: np.ndarray, params: Any, inputs: Any) -> None:
-        transition = getattr(self._dynamics, "transition", None)
+        transition = self._transition
         if transition and (params is not None or inputs is not None) and not np.isfinite(paths[:, -1]).all():
             from ppl_rom.rom.forcing import refuse_missing
 

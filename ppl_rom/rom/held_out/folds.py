@@ -33,12 +33,16 @@ def held_out_axes(subspace: Subspace) -> list[np.ndarray]:
     Rows past the others' numerical rank are zero: any completion would span the fold itself. A lone fold
     has no others, and gets the POD of everything.
     """
-    factors = fold_factors(subspace)
+    return axes_of_others(fold_factors(subspace), subspace.noise_floor)
+
+
+def axes_of_others(factors: list[np.ndarray], noise_floor: float) -> list[np.ndarray]:
+    """`held_out_axes`, from the folds' factors."""
     others = [factors[:fold] + factors[fold + 1 :] or factors for fold in range(len(factors))]
     found = []
     for each in others:
         _, values, axes = np.linalg.svd(compress_rows(np.vstack(each))[0])
-        axes[np.count_nonzero(values > subspace.noise_floor) :] = 0
+        axes[np.count_nonzero(values > noise_floor) :] = 0
         found.append(axes)
     return found
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ppl_rom.rom.held_out.folds import fold_factors, held_out_axes
+from ppl_rom.rom.held_out.folds import axes_of_others, fold_factors
 from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank, variance_about_mean
 from ppl_rom.rom.streaming.linalg import squared_lengths
 from ppl_rom.rom.streaming.subspace import Subspace
@@ -20,16 +20,21 @@ def highest_candidate(subspace: Subspace) -> int:
     return min(max(3 * fitting // 2, fitting + 8), subspace.numerical_rank, DEFAULT_MOST)
 
 
-def default_rank(subspace: Subspace, held_out_share: Callable[[int], float], highest: int) -> int:
+def default_rank(
+    subspace: Subspace,
+    basis_share: Callable[[int], float],
+    held_out_share: Callable[[int], float],
+    highest: int,
+) -> int:
     """The least rank up to `highest` that misses `DEFAULT_LOSS` of the variance, or is near the best.
 
-    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm. Where the
-    dynamics' own error hides what more modes add, the basis still gets those that it needs, if they do no
-    harm.
+    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm, and
+    `basis_share(rank)` is that of the basis alone. Where the dynamics' own error hides what more modes add,
+    the basis still gets those that it needs, if they do no harm.
     """
     error = cache(held_out_share)
     enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy
-    for_basis, _ = _least_good((held_out_loss(subspace) / subspace.total_energy).item, enough, highest)
+    for_basis, _ = _least_good(basis_share, enough, highest)
     for_dynamics, allowed = _least_good(error, enough, highest)
     return for_basis if for_basis > for_dynamics and error(for_basis) <= allowed else for_dynamics
 
@@ -54,7 +59,8 @@ def _least_good(error: Callable[[int], float], enough: float, highest: int) -> t
 def held_out_loss(subspace: Subspace) -> np.ndarray:
     """The energy that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
     loss = np.full(subspace.size + 1, subspace.outside_energy)
-    for factor, axes in zip(fold_factors(subspace), held_out_axes(subspace), strict=True):
+    factors = fold_factors(subspace)
+    for factor, axes in zip(factors, axes_of_others(factors, subspace.noise_floor), strict=True):
         by_mode = factor @ axes.T
         beyond = np.square(factor - by_mode @ axes).sum()
         loss += np.cumsum(np.append(squared_lengths(by_mode.T), beyond)[::-1])[::-1]
