@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppl_rom import plots
-    from ppl_rom.infer.assimilator import Assimilator
     from ppl_rom.infer.auto import SamplingError
     from ppl_rom.infer.kernel import TransportKernel
     from ppl_rom.infer.sampling import sample
+    from ppl_rom.online.assimilator import Assimilator
     from ppl_rom.program.missing import mask_missing
     from ppl_rom.program.rates import right_hand_side
     from ppl_rom.rom import build_rom, load_rom
@@ -39,7 +39,7 @@ __all__ = [
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
-    "Assimilator": "ppl_rom.infer.assimilator",
+    "Assimilator": "ppl_rom.online.assimilator",
     "SamplingError": "ppl_rom.infer.auto",
     "TransportKernel": "ppl_rom.infer.kernel",
     "basis_stability": "ppl_rom.workflows.stability",

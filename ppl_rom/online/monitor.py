@@ -4,9 +4,9 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.diagnostics.weights import weight_ess
-from ppl_rom.infer.checkpoint import Memory
-from ppl_rom.infer.filters import Runner
-from ppl_rom.infer.series import Stepper
+from ppl_rom.online.checkpoint import Memory
+from ppl_rom.online.filters import Runner
+from ppl_rom.online.series import Stepper
 from ppl_rom.results import layout
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.transport.quality import Quality

@@ -9,12 +9,13 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom import tables, times
-from ppl_rom.infer import checkpoint, frames, names, rows
+from ppl_rom.infer import frames, names, rows
 from ppl_rom.infer.arguments import Arguments, aligned, arguments_of, read_arguments, with_time_labels
 from ppl_rom.infer.axes import named_time
-from ppl_rom.infer.checkpoint import Memory
 from ppl_rom.infer.data import check_precision
-from ppl_rom.infer.series import Rows, Stepper
+from ppl_rom.online import checkpoint
+from ppl_rom.online.checkpoint import Memory
+from ppl_rom.online.series import Rows, Stepper
 from ppl_rom.results.layout import EXPERIMENT, TIME
 
 

@@ -11,12 +11,13 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.checks import check_counts
-from ppl_rom.infer import checkpoint, rows
-from ppl_rom.infer.batches import Batch, on_the_clock, read_batch, read_constants
-from ppl_rom.infer.filters import METHODS, Runner
-from ppl_rom.infer.monitor import step_diagnostics
-from ppl_rom.infer.reports import Reporter
-from ppl_rom.infer.series import Rows, Stepper
+from ppl_rom.infer import rows
+from ppl_rom.online import checkpoint
+from ppl_rom.online.batches import Batch, on_the_clock, read_batch, read_constants
+from ppl_rom.online.filters import METHODS, Runner
+from ppl_rom.online.monitor import step_diagnostics
+from ppl_rom.online.reports import Reporter
+from ppl_rom.online.series import Rows, Stepper
 from ppl_rom.threads import one_blas_thread
 
 _LEAST_ESS = 5

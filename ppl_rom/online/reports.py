@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.device import jit
-from ppl_rom.infer.checkpoint import Memory, as_variable
-from ppl_rom.infer.filters import Runner, Stretch
-from ppl_rom.infer.series import Rows, Stepper
 from ppl_rom.memory import require_memory
+from ppl_rom.online.checkpoint import Memory, as_variable
+from ppl_rom.online.filters import Runner, Stretch
+from ppl_rom.online.series import Rows, Stepper
 from ppl_rom.program.sites import Site
 from ppl_rom.results import layout, write
 from ppl_rom.results.labels import Labels, make_labels

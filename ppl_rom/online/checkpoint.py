@@ -14,7 +14,7 @@ import xarray as xr
 from ppl_rom import tables
 from ppl_rom import times as clock
 from ppl_rom.files import load_tree, save_tree, whole
-from ppl_rom.infer.series import Rows
+from ppl_rom.online.series import Rows
 from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_rom.checks import check_counts
 from ppl_rom.device import jit
-from ppl_rom.infer.particles.online import particle_filter
+from ppl_rom.online.bootstrap import particle_filter
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.sequential.chain import Transition

@@ -1,0 +1,1 @@
+"""`Assimilator`, its filters and its file."""
