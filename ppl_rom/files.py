@@ -2,7 +2,7 @@
 
 import json
 import os
-import uuid
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -11,32 +11,33 @@ from typing import Any
 
 import xarray as xr
 
+from ppl_rom import cf, disk
+
 _KIND, _FORMAT, _CONTENTS = "ppl_rom_kind", "ppl_rom_format", "ppl_rom_contents"
+_XARRAYS_DATE_UNITS = re.compile(r"\w+ since -?\d+-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?")
 
 
 def save_tree(tree: xr.DataTree, path: str | os.PathLike, kind: str, version: int) -> None:
     """Write `tree` to `path`. A failed save leaves whatever was there whole."""
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()  # a symbolic link stays, and leads to the new file
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")
-    tree = tree.copy()
+    if target.exists() and not target.is_file():
+        refusal = IsADirectoryError if target.is_dir() else FileExistsError
+        raise refusal(f"Cannot save to {path}: it is a folder, a pipe or a device. Name a file.")
+    groups = {name: cf.inert(group.drop_encoding()) for name, group in tree.to_dict().items()}
+    tree = xr.DataTree.from_dict(groups)
     tree.attrs = {**tree.attrs, _KIND: kind, _FORMAT: version, _CONTENTS: json.dumps(_contents(tree))}
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        tree.to_netcdf(draft, engine="h5netcdf")
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with disk.naming(path, f"the {kind} was not saved"), disk.replacing(target) as file:
+        tree.to_netcdf(file, engine="h5netcdf")
 
 
 def load_tree(path: str | os.PathLike, kind: str, version: int) -> xr.DataTree:
     """Read into memory what `save_tree` wrote, if it is a whole `kind` of format `version` or older."""
     # Given a path, xarray may reuse a handle of the file that was there before the last save.
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         with readable(path, f"saved {kind}"):
-            tree = xr.open_datatree(file, engine="h5netcdf", decode_timedelta=True)
+            tree = xr.open_datatree(file, engine="h5netcdf", **cf.UNDECODED)
         if (found := str(tree.attrs.get(_KIND, ""))) != kind:
             holds = f"it holds a {found}" if found else "it was not written by `save`"
             raise ValueError(f"{path} is not a saved {kind}: {holds}.")
@@ -44,9 +45,22 @@ def load_tree(path: str | os.PathLike, kind: str, version: int) -> xr.DataTree:
         with readable(path, f"saved {kind}"):
             listed = json.loads(tree.attrs.get(_CONTENTS, "[]"))
             tree.load().close()
+            tree = xr.DataTree.from_dict({name: _decoded(group) for name, group in tree.to_dict().items()})
     if lacking := sorted(set(listed) - set(_contents(tree))):
         raise _damaged(path, f"it lacks {lacking[0]}")
     return tree
+
+
+def _decoded(group: xr.Dataset) -> xr.Dataset:
+    """Nothing is ever packed. Older formats have no inert attributes, so dates are told by xarray's style."""
+    dates = [
+        name
+        for name, variable in group.variables.items()
+        if variable.dtype == "int64"
+        and "calendar" in variable.attrs
+        and _XARRAYS_DATE_UNITS.fullmatch(str(variable.attrs.get("units")))
+    ]
+    return cf.restored(cf.decoded(group, dates, packed=())).load()
 
 
 def require_format(source: Any, found: Any, version: int) -> None:

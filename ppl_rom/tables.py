@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import times
+from ppl_rom import cf, times
 
 Table: TypeAlias = pd.Series | pd.DataFrame
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
-PACKING = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _NUMERAL = re.compile(r"\W*\d")
 
 
@@ -27,8 +26,8 @@ def numbers(value: Any, name: str) -> np.ndarray:
     if isinstance(value, pd.DataFrame):
         columns = [numbers(column, f"{name}.{label}") for label, column in value.items()]
         return np.stack(columns, axis=1) if columns else np.empty(value.shape)
-    if isinstance(value, xr.DataArray) and PACKING & value.attrs.keys():
-        value = xr.decode_cf(xr.Dataset({"packed": value.variable}), decode_times=False)["packed"]
+    if isinstance(value, xr.DataArray | xr.Variable):
+        value = cf.unpacked(xr.as_variable(value))
     try:
         masked = np.ma.asarray(value) if isinstance(value, list | np.ma.MaskedArray) else None
     except ValueError:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import tables, times
+from ppl_rom import cf, tables, times
 from ppl_rom.infer import frames, names
 from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
 
@@ -241,7 +241,7 @@ def _as_array(name: str, value: Any, stated: list[Any]) -> xr.DataArray | None:
         values = values.astype(np.float32 if values.dtype.kind == "f" else np.int32)
     values = values.astype(values.dtype.newbyteorder("="), copy=False)  # JAX takes no other
     if isinstance(value, xr.DataArray):
-        attrs = {key: each for key, each in value.attrs.items() if key not in tables.PACKING}
+        attrs = {key: each for key, each in value.attrs.items() if key not in cf.PACKING}
         array = tables.plain_labels(xr.DataArray(values, value.coords, value.dims, attrs=attrs))
         return array.transpose(..., *(dim for dim in stated if dim in array.dims))
     if len(stated) > values.ndim or (EXPERIMENT in stated and len(stated) < values.ndim):

@@ -21,7 +21,7 @@ from ppl_rom.infer.job import Settings
 from ppl_rom.infer.records import bytes_per_draw, draw_prior, draws_per_slice, label_results
 from ppl_rom.infer.request import Campaign, Choose, Request, seed_sequence
 from ppl_rom.memory import require_memory
-from ppl_rom.results import write
+from ppl_rom.results import layout, write
 from ppl_rom.results.labels import Labels
 from ppl_rom.results.store import require_extra
 from ppl_rom.threads import CORES
@@ -125,8 +125,10 @@ def sample(
         if not doubts:  # nothing is finished, so the fault is hardly one experiment's
             raise errors[min(errors)]
         unreliable = _describe_doubts(doubts)
+        if unreliable:
+            described[layout.UNRELIABLE] = unreliable
         if draft:
-            groups = draft.datasets(described) if errors else draft.finish(described, unreliable)
+            groups = draft.datasets(described) if errors else draft.finish(described)
         else:
             groups = write.to_datasets(records, labels, described, request.shared)
     idata = write.as_inference_data(groups)

@@ -9,11 +9,11 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any
+from typing import Any
 
 import locket
 import numpy as np
@@ -21,10 +21,11 @@ import xarray as xr
 import zarr
 from zarr.storage import LocalStore
 
+from ppl_rom import cf, disk
 from ppl_rom.files import require_format
 from ppl_rom.results import store, write
 from ppl_rom.results.labels import Labels, variable_name
-from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT
+from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT, UNRELIABLE
 from ppl_rom.results.write import Record
 
 _WAITING = ("log_likelihood", "observations", "stats", "omitted")  # the parts of a record in its .npz
@@ -57,6 +58,7 @@ class Draft:
         shared: Sequence[str],
     ) -> None:
         self.path, self.identities = Path(path).expanduser().resolve(), identities
+        self._naming = partial(disk.naming, path, "finished experiments are kept, and the same call resumes")
         self.labels, self.shapes, self.shared = labels, shapes, shared
         self._folder, self._notes = self.path / store.NOTES, dict[int, Any]()
         self._arrays: dict[tuple[str, str], zarr.Array] = {}
@@ -75,10 +77,14 @@ class Draft:
         ):
             raise FileExistsError(f"{self.path} exists, and `sample` didn't make it. Choose another store=.")
         if not store.is_finished(self.path):  # or else it is only read, which any number of callers may do
-            self._folder.mkdir(parents=True, exist_ok=True)
             lock = locket.lock_file(self._folder / "lock", timeout=0)
             try:
-                lock.acquire()
+                with self._naming():
+                    made = [folder for folder in self._folder.parents if not folder.exists()]
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    for folder in made:
+                        disk.sync_folder(folder.parent)
+                    lock.acquire()
             except locket.LockError:
                 raise BlockingIOError(
                     f"Another call to `sample` is writing to {self.path}. Wait, or choose another store=."
@@ -99,8 +105,8 @@ class Draft:
 
     def _read_notes(self) -> None:
         finished = store.is_finished(self.path)
-        notes = {int(file.stem): json.loads(file.read_text()) for file in self._folder.glob("*.json")}
-        for index, note in sorted(notes.items()):
+        notes = store.read_notes(self.path)
+        for index, note in notes.items():
             require_format(self.path, note["format"], store.STORE_FORMAT)
             wanted = self.identities[min(index, len(self.identities) - 1)]
             if changed := _first_difference(note["identity"], wanted):
@@ -117,14 +123,17 @@ class Draft:
 
     def save(self, index: int, record: Record) -> None:
         """Write one experiment. Any thread may call it."""
-        with self._mutex:
+        with self._mutex, self._naming():
             if self._lock is None:  # an interrupted call's last threads: the store may be another's by now
                 raise InterruptedError
             for group in DRAW_GROUPS:
                 for name, values in getattr(record, group).items():
                     self._write_draws(group, name, index, values)
+            arrays = {self.path / group / variable_name(name) for group, name in self._arrays}
+            for folder in {*arrays, *(array.parent for array in arrays), self.path}:
+                disk.sync_folder(folder)
             parts = {part: getattr(record, part) for part in _WAITING}
-            with _replacing(self._folder / f"{index}.npz") as file:
+            with disk.replacing(self._folder / f"{index}.npz") as file:
                 np.savez(file, **{f"{part}/{k}": v for part in parts for k, v in parts[part].items()})
             note = {
                 "format": store.STORE_FORMAT,
@@ -133,7 +142,7 @@ class Draft:
                 "names": {part: list(getattr(record, part)) for part in (*DRAW_GROUPS, *_WAITING)},
                 "points": {name: (v.shape, v.dtype.str) for name, v in record.log_likelihood.items()},
             }
-            with _replacing(self._folder / f"{index}.json") as file:
+            with disk.replacing(self._folder / f"{index}.json") as file:
                 file.write(json.dumps(note).encode())
             self._notes[index] = note
 
@@ -203,31 +212,35 @@ class Draft:
             posterior={}, particles={}, prior={}, log_likelihood=points, doubts=note["doubts"], **parts
         )
 
-    def finish(self, attrs: Mapping[str, Any], unreliable: str) -> dict[str, xr.Dataset]:
+    def finish(self, attrs: Mapping[str, Any]) -> dict[str, xr.Dataset]:
         """Make the store InferenceData, once every experiment is in it, and give its lazy groups."""
         if not store.is_finished(self.path):
-            groups = self.datasets(attrs)
-            for name, group in groups.items():
-                self._write_group(name, group)
-            for litter in list(self.path.rglob("*.partial")):  # of writes that were killed
-                litter.unlink()
-            order = {name: list(group) for name, group in groups.items()}
-            root: dict[str, Any] = {store.FORMAT: store.STORE_FORMAT, store.ORDER: order}
-            root |= {store.UNRELIABLE: unreliable} if unreliable else {}
-            zarr.open_group(_Durable(self.path), mode="a", zarr_format=2).attrs.put(root)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", f"Object at {store.NOTES} is not recognized")
-                zarr.consolidate_metadata(_Durable(self.path), zarr_format=2)
-            for file in self._folder.glob("*.npz"):
-                file.unlink()
-        tree = store.open_store(self.path, warn=False)
-        return {name: node.to_dataset() for name, node in tree.children.items()}
+            with self._naming():
+                self._write_groups(attrs)
+        return {name: node.to_dataset() for name, node in store.open_store(self.path).children.items()}
+
+    def _write_groups(self, attrs: Mapping[str, Any]) -> None:
+        groups = self.datasets(attrs)
+        for name, group in groups.items():
+            self._write_group(name, group)
+        for litter in list(self.path.rglob("*.partial")):  # of writes that were killed
+            litter.unlink()
+        for folder, _, _ in os.walk(self.path):
+            disk.sync_folder(Path(folder))
+        order = {name: list(group) for name, group in groups.items()}
+        root: dict[str, Any] = {store.FORMAT: store.STORE_FORMAT, store.ORDER: order}
+        root |= {UNRELIABLE: attrs[UNRELIABLE]} if UNRELIABLE in attrs else {}
+        zarr.open_group(_Durable(self.path), mode="a", zarr_format=2).attrs.put(root)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", f"Object at {store.NOTES} is not recognized")
+            zarr.consolidate_metadata(_Durable(self.path), zarr_format=2)
+        disk.sync_folder(self.path)
+        for file in self._folder.glob("*.npz"):
+            file.unlink()
 
     def _write_group(self, name: str, group: xr.Dataset) -> None:
         folder, in_place = self.path / name, [str(key) for key in group if name in DRAW_GROUPS]
-        group = group.copy()
-        for variable in group.variables.values():
-            variable.attrs = store.inert(variable.attrs)
+        group = cf.inert(group)
         for key in in_place:
             labels = {key: np.asarray(value).tolist() for key, value in group[key].attrs.items()}
             self._open(name, key).attrs.put(labels | {"_ARRAY_DIMENSIONS": list(map(str, group[key].dims))})
@@ -259,14 +272,3 @@ def _first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> s
 def _load(file: Path, key: str) -> np.ndarray:
     with np.load(file) as saved:
         return saved[key]
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears at `path` whole, or not at all."""
-    draft = path.with_suffix(".partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

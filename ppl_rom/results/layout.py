@@ -12,7 +12,7 @@ Groups (a flat tree):
   the latents of its first draw, and under each omitted site's name a sketch of that draw's value.
 """
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 # Groups.
 DRAW_GROUPS = ("posterior", "particles", "prior")
@@ -25,10 +25,15 @@ SKETCH = "omitted_sketch"
 
 # Attributes of groups.
 VERSION = "ppl_rom_layout"
+UNRELIABLE = "unreliable"  # what `sample` said, if some draws failed their checks
+NOT_DATES = (
+    "ppl_rom_not_dates"  # JSON: the units of variables that are numbers, though a file makes them dates
+)
 
 # Attributes of variables.
 TIME_DIM = "time_dim"  # the variable's time dimension, where it has one
 ARGUMENT = "argument"  # on data: the model's keyword argument that this variable holds
+READING = "reading"  # in constant_data: 1 where a site observes a function of the argument
 STATIC = "static"  # on data: 1 where the argument was a plain Python number or string
 SITE_DIMS, SITE_DTYPE = "site_dims", "site_dtype"  # on a sketch: of the omitted site; dims as a JSON list
 ROLE = "role"  # on draws: one of the three below
@@ -52,6 +57,7 @@ ACCEPTANCE = "acceptance_rate"
 VARIANCE_DIAGNOSTIC = "variance_diagnostic"
 PARETO_K = "pareto_k"
 STAGES = "tempering_stages"
+RELIABLE = "reliable"  # ([experiment]): whether the draws passed their checks
 METHOD = "method"  # ([experiment]): the one that "auto" ended with
 JOINT_EVIDENCE = "joint_log_marginal_likelihood"  # of all experiments, where they share parameters
 JOINT_EVIDENCE_ERROR = "joint_log_marginal_likelihood_se"

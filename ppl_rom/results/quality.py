@@ -1,4 +1,4 @@
-"""What the results say about each experiment's draws: their effective number, and the information gained."""
+"""What the results say about each experiment's draws: checks, effective number and information gained."""
 
 import numpy as np
 import xarray as xr
@@ -8,7 +8,7 @@ from ppl_rom.results.read import Draws, Groups, for_draws
 
 
 def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> dict:
-    """Variables by experiment: `weight_ess`; and `ess`, `kl` and `kl_se` for a `posterior` that has them."""
+    """Variables by experiment: `weight_ess`; and for a `posterior`, any `reliable`, `ess`, `kl`, `kl_se`."""
     weights = draws.weights * draws.n_experiments
     figures = {"weight_ess": 1 / np.bincount(draws.experiment, weights**2)}
     stats = groups.get("sample_stats", xr.Dataset()) if posterior else xr.Dataset()
@@ -16,6 +16,8 @@ def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> dict
     def per_experiment(name: str) -> np.ndarray:
         return np.broadcast_to(for_draws(stats[name], draws.group).values, draws.n_experiments)
 
+    if layout.RELIABLE in stats:
+        figures[layout.RELIABLE] = per_experiment(layout.RELIABLE).astype(bool)
     if layout.VERSION in stats.attrs and layout.ESS in stats:
         figures["ess"] = per_experiment(layout.ESS)
     holder = draws.group if layout.LOG_WEIGHTS in draws.group else stats

@@ -1,6 +1,7 @@
 """Weighted trajectories, read from InferenceData, a file, or plain labelled arrays."""
 
 import os
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,13 +12,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import files
+from ppl_rom import cf, files
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.results import layout
+from ppl_rom.results.decoding import decoded
 from ppl_rom.results.store import open_store
 from ppl_rom.results.variables import (
     BATCH_DIMS,
-    UNNAMED,
     choose_variables,
     labelled_trajectories,
     own_time_axis,
@@ -79,24 +80,45 @@ class Draws:
 
 
 @contextmanager
-def open_groups(idata: Any) -> Iterator[Groups]:
-    """The groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories are the posterior."""
+def open_groups(idata: Any, source: str = "posterior") -> Iterator[Groups]:
+    """The groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories are the posterior.
+
+    It warns if the draws that will be read, `source`, failed their checks.
+    """
     with ExitStack() as stack:
         if isinstance(idata, str | os.PathLike):
-            idata = stack.enter_context(_open_path(Path(idata).expanduser()))
-        groups = _groups_of(idata)
+            idata = _open_path(Path(idata).expanduser(), stack)
+        groups = {name: _unpacked(group) for name, group in _groups_of(idata).items()}
         for group in groups.values():
             files.require_format("This result", group.attrs.get(layout.VERSION, 1), layout.LAYOUT_VERSION)
+        if not str(source).startswith("prior") and (doubt := _doubt(groups)):
+            warnings.warn(doubt, stacklevel=4)
         yield groups
 
 
-def _open_path(path: Path) -> xr.DataTree:
+def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
     if path.is_dir():
         return open_store(path)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
     with files.readable(path, "results file"):
-        return xr.open_datatree(path, cache=False)
+        return decoded(stack.enter_context(xr.open_datatree(path, cache=False, **cf.UNDECODED)))
+
+
+def _unpacked(group: xr.Dataset) -> xr.Dataset:
+    packed = [name for name in group.data_vars if not cf.PACKING.isdisjoint(group.variables[name].attrs)]
+    return group.assign({name: cf.unpacked(group.variables[name]) for name in packed}) if packed else group
+
+
+def _doubt(groups: Groups) -> str:
+    """Why not to trust the posterior, or "". It may have been cut down to some of its experiments."""
+    posterior, stats = (groups.get(name, xr.Dataset()) for name in ("posterior", "sample_stats"))
+    said = posterior.attrs.get(layout.UNRELIABLE, "")
+    if layout.RELIABLE not in stats:
+        return said
+    if for_draws(stats[layout.RELIABLE], posterior).all():
+        return ""
+    return f"{said or 'Some draws are unreliable.'} See sample_stats.{layout.RELIABLE}."
 
 
 def _groups_of(idata: Any) -> Groups:
@@ -130,12 +152,12 @@ def read_draws(
 ) -> Draws:
     """The trajectories of `var_names` in the group `source`. Both names and time are found if None."""
     found = group_name(groups, source)
-    group = _with_labels(groups[found], groups.get("constant_data", {}))
+    group = _with_labels(groups[found], groups)
     observed = set(groups.get("observed_data", ()))
     if var_names is None and not timed_variables(group, time_dim):
         _suggest_groups(groups, found, time_dim)
     names, time = choose_variables(group, var_names, time_dim, observed)
-    group = group.assign({name: _on_axis(_decoded(group[name]), time) for name in names})
+    group = group.assign({name: _on_axis(group[name], time) for name in names})
     batch_dims = tuple(dim for dim in _storage_order(group[names[0]]) if dim in BATCH_DIMS and dim != time)
     for name in names:
         _check_variable(group[name], batch_dims, time)
@@ -161,23 +183,27 @@ def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:
         )
 
 
-def _with_labels(group: xr.Dataset, constants: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
-    """`group` with the coordinates that the layout keeps apart from the draws."""
+def reading_names(groups: Groups) -> set[Hashable]:
+    """The observed sites, and the arguments that hold readings. A ROM must keep none of their values."""
+    constants, observed = (groups.get(name, xr.Dataset()) for name in ("constant_data", "observed_data"))
+    holders = dict(observed.variables) | {
+        name: variable for name, variable in constants.variables.items() if layout.READING in variable.attrs
+    }
+    names = {name for name in holders if name not in observed.coords}
+    return names | {holders[name].attrs.get(layout.ARGUMENT, name) for name in names}
+
+
+def _with_labels(group: xr.Dataset, groups: Groups) -> xr.Dataset:
+    """`group` with the coordinates that the layout keeps apart from the draws, unless they are readings."""
+    constants, readings = groups.get("constant_data", xr.Dataset()), reading_names(groups)
     labels = {}
-    for name, label in constants.items():
-        if label.attrs.get(layout.ROLE) == layout.COORDINATE and set(label.dims) <= set(group.dims):
+    for name in constants.variables:
+        label = constants[name]
+        is_label = label.attrs.get(layout.ROLE) == layout.COORDINATE and name not in readings
+        if is_label and set(label.dims) <= set(group.dims):
             labels[name] = label.reindex_like(group).variable.copy(deep=False)
             del labels[name].attrs[layout.ROLE]
     return group.assign_coords(labels)
-
-
-def _decoded(variable: xr.DataArray) -> xr.DataArray:
-    """With fill values as NaN and packed integers unpacked, if the file's reader left that undone."""
-    if not {"_FillValue", "missing_value", "scale_factor", "add_offset"} & set(variable.attrs):
-        return variable
-    alone = xr.Dataset({UNNAMED: variable.variable})
-    decoded = xr.decode_cf(alone, decode_times=False, decode_timedelta=False)[UNNAMED]
-    return decoded.rename(variable.name)
 
 
 def _on_axis(variable: xr.DataArray, time_dim: Hashable) -> xr.Variable:

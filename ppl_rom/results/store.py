@@ -4,16 +4,19 @@ A store is InferenceData in Zarr's format 2, beside a folder `NOTES` that says w
 and for which call. Its root group is written last, so no reader takes an unfinished store for data.
 """
 
+import json
 import os
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
+from ppl_rom import cf
 from ppl_rom.files import require_format
+from ppl_rom.results import layout
+from ppl_rom.results.decoding import decoded
 
 STORE_FORMAT = 1
 NOTES = "_ppl_rom"
@@ -21,18 +24,6 @@ NOTES = "_ppl_rom"
 # Attributes of the root.
 FORMAT = "ppl_rom_store_format"
 ORDER = "variables"  # of each group's, which Zarr doesn't keep
-UNRELIABLE = "unreliable"  # what `sample` said, if some draws failed their checks
-
-# A variable's attributes by which a reader would decode it. The values are stored as they are, so these are
-# stored under a prefix.
-_DECODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype", "coordinates")
-_INERT = "ppl_rom_inert_"
-
-
-def inert(attrs: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    """A variable's attributes, such that they change none of its values on the way to disk and back."""
-    decoding = (*_DECODING, "units", "calendar") if "since" in str(attrs.get("units")) else _DECODING
-    return {f"{_INERT}{name}" if name in decoding else name: value for name, value in attrs.items()}
 
 
 def agree(first: Any, second: Mapping[str, str]) -> bool:
@@ -51,7 +42,7 @@ def is_finished(path: Path) -> bool:
     return (path / ".zmetadata").exists()
 
 
-def open_store(path: str | os.PathLike, *, warn: bool = True) -> xr.DataTree:
+def open_store(path: str | os.PathLike) -> xr.DataTree:
     """The groups of a finished store, or of another tool's Zarr. Values stay on disk until they are read."""
     require_extra("Reading Zarr", "zarr")
     path = Path(path).expanduser().resolve()
@@ -62,17 +53,29 @@ def open_store(path: str | os.PathLike, *, warn: bool = True) -> xr.DataTree:
         )
     if not any((path / name).exists() for name in (".zgroup", "zarr.json")):
         raise ValueError(f"{path} is not a Zarr store: it has no root group.")
-    tree = xr.open_datatree(path, engine="zarr", chunks=None, cache=False)
+    tree = xr.open_datatree(path, engine="zarr", chunks=None, cache=False, **cf.UNDECODED)
     if FORMAT not in tree.attrs:
-        return tree
+        return decoded(tree)
     require_format(path, tree.attrs[FORMAT], STORE_FORMAT)
-    if warn and UNRELIABLE in tree.attrs:
-        warnings.warn(f"{path}: {tree.attrs[UNRELIABLE]}", stacklevel=2)
-    groups = {name: node.to_dataset() for name, node in tree.children.items()}
+    groups = {name: node.to_dataset() for name, node in decoded(tree).children.items()}
     for name, order in tree.attrs[ORDER].items():
         group = groups.pop(name)
-        for variable in group.variables.values():
-            variable.attrs = {key.removeprefix(_INERT): value for key, value in variable.attrs.items()}
         variables = {key: group.variables[key] for key in [*order, *group.data_vars]}
         groups[name] = xr.Dataset(variables, group.coords, group.attrs)
+    if "sample_stats" in groups and layout.RELIABLE not in groups["sample_stats"]:
+        groups["sample_stats"] = _with_verdicts(groups["sample_stats"], path)
     return xr.DataTree.from_dict(groups)
+
+
+def read_notes(path: Path) -> dict[int, Any]:
+    """Of the finished experiments, in order."""
+    files = sorted((path / NOTES).glob("*.json"), key=lambda file: int(file.stem))
+    return {int(file.stem): json.loads(file.read_text()) for file in files}
+
+
+def _with_verdicts(stats: xr.Dataset, path: Path) -> xr.Dataset:
+    """A store from before `layout.RELIABLE` has the outcome of the checks in its notes."""
+    passed = xr.Variable(layout.EXPERIMENT, [not note["doubts"] for note in read_notes(path).values()])
+    if len(passed) != stats.sizes.get(layout.EXPERIMENT, 1):
+        return stats
+    return stats.assign({layout.RELIABLE: passed if layout.EXPERIMENT in stats.dims else passed[0]})

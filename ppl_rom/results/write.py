@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ppl_rom import cf
 from ppl_rom.results import layout
 from ppl_rom.results.labels import Labels, storable, variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT, PATH_TIME, TIME
@@ -64,6 +65,9 @@ def to_datasets(
         group: _stack_all([getattr(record, group) for record in records], 2, labels) for group in DRAW_GROUPS
     }
     omitted, omitted_sizes = _omitted(records, labels)
+    for record in records:
+        if record.stats:  # draws of the prior alone have none, and no checks
+            record.stats = {**record.stats, layout.RELIABLE: np.asarray(not record.doubts)}
     groups = {
         **{group: _draws(stacked[group], labels) for group in DRAW_GROUPS},
         "sample_stats": _stats([record.stats for record in records], labels),
@@ -133,14 +137,19 @@ def _dataset(
     sizes = {
         dim: size for variable in variables.values() for dim, size in variable.sizes.items()
     } | more_sizes
-    coords: dict[Any, Any] = {dim: np.arange(size) for dim, size in sizes.items()}
+    coords = {dim: xr.Variable(dim, np.arange(size)) for dim, size in sizes.items()}
     for name, coord in labels.coords.items():
         if coord.dims == (name,) and name in sizes:
-            coords[name] = xr.Variable(coord.dims, coord.data, storable(coord.attrs))
-    clock = {layout.TIME_DIM: TIME} if TIME in sizes else {}
-    return xr.Dataset(
-        {variable_name(name): value for name, value in variables.items()}, coords, {**attrs, **clock}
-    )
+            coords[name] = cf.descriptive(xr.Variable(coord.dims, coord.data, storable(coord.attrs)))
+    variables = {variable_name(name): cf.descriptive(variable) for name, variable in variables.items()}
+    attrs = {**attrs, layout.TIME_DIM: TIME} if TIME in sizes else dict(attrs)
+    if not_dates := {
+        name: str(variable.attrs["units"])
+        for name, variable in (variables | coords).items()
+        if cf.has_date_units(variable)
+    }:
+        attrs[layout.NOT_DATES] = json.dumps(not_dates)
+    return xr.Dataset(variables, coords, attrs)
 
 
 def _stack(arrays: Sequence[Arrays], name: str, axis: int, labels: Labels) -> np.ndarray:
@@ -260,4 +269,7 @@ def _argument(name: str, labels: Labels) -> xr.Variable:
             steps = xr.Variable(dim, np.arange(variable.sizes[dim]))
             variable = variable.where(steps < xr.Variable(EXPERIMENT, labels.lengths + extra))
     variable.attrs = storable(labels.arguments[name].attrs) | {layout.ARGUMENT: name}
+    feeds_a_site = any(name in site.arguments for site in labels.sites.values() if site.kind == "observed")
+    if feeds_a_site and name not in labels.observed.values():
+        variable.attrs[layout.READING] = 1
     return variable

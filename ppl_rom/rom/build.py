@@ -99,7 +99,7 @@ def build_rom(
     given = {"cutoff": cutoff, "params": params or None, "inputs": inputs or None, "stable": stable}
     _check_method(method, model, given | {"refine": refine or None})
     _check_size(rank, energy)
-    with client.as_current() if client else nullcontext(), open_groups(idata) as stored:
+    with client.as_current() if client else nullcontext(), open_groups(idata, source) as stored:
         groups = with_omitted(stored, model)
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from ppl_rom import cf
 from ppl_rom.program.dynamics import Input, Spec, Transition
 from ppl_rom.results.labels import variable_name
 from ppl_rom.rom.states import Batch
@@ -112,6 +113,8 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 def _batch_first(value: xr.DataArray, batch: Batch) -> np.ndarray:
     """A labelled value's batch dims, matched to the states' by name and by label."""
+    if not cf.PACKING.isdisjoint(value.attrs):
+        value = value.copy(False, cf.unpacked(value.variable).values)
     if not set(value.dims) & set(batch.dims):
         return value.values
     value = in_batch_order(value, batch)

@@ -15,7 +15,7 @@ from ppl_rom.rom.linear.dynamics import LinearDynamics
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.summary import Summary
 
-KIND, FORMAT = "ROM", 2
+KIND, FORMAT = "ROM", 3
 
 
 class Parts(NamedTuple):

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ppl_rom.results.layout import RELIABLE
+
 _MEANINGS = {
     "projection_error": "nearest state in the basis",
     "pod_error": "ROM-1*: the best basis of this rank",
@@ -65,7 +67,10 @@ class Summary:
     def notes(self) -> dict[str, str]:
         """What was decided in words, such as which Galerkin projection is in use."""
         texts = {name: each for name, each in self.data.items() if each.dtype.kind in "OUT" and not each.dims}
-        return {str(name): str(text.item()) for name, text in texts.items()}
+        notes = {str(name): str(text.item()) for name, text in texts.items()}
+        if RELIABLE in self.data and (failed := int((~self.data[RELIABLE]).sum())):
+            notes["unreliable"] = f"the draws of {failed} experiment(s) failed their checks"
+        return notes
 
     @property
     def by_rank(self) -> pd.DataFrame:

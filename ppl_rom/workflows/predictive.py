@@ -45,7 +45,7 @@ def posterior_predictive(
         ValueError: if `model`, on the stored data, doesn't give the posterior draws their log-likelihood.
     """
     streams = seed_sequence(seed)
-    with open_groups(idata) as groups:
+    with open_groups(idata, source) as groups:
         if source not in ("posterior", "prior") or not {source, "observed_data"} <= set(groups):
             raise ValueError(
                 f"source={source!r} must be 'posterior' or 'prior', and the results need that group and "

@@ -327,7 +327,7 @@ def test_unreliable_draws_stay_marked(tmp_path):
         with pytest.warns(UserWarning, match="unreliable in experiment 'a': of a doubt"):
             run(store=tmp_path, method=doubtful)
     with pytest.warns(UserWarning, match="unreliable"):
-        store.open_store(tmp_path)
+        ppl_rom.build_rom(tmp_path, rank=1)
 
 
 def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):

@@ -58,7 +58,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     path.write_bytes(b"old")
 
     def run_out_of_space(self, target, **_):
-        target.write_bytes(b"half")
+        target.write(b"half")
         raise OSError("No space left on device")
 
     monkeypatch.setattr(xr.DataTree, "to_netcdf", run_out_of_space)

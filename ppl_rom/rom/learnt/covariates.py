@@ -1,6 +1,6 @@
 """The parameters and inputs that a learnt model depends on: read from the draws, and standardised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -27,8 +27,12 @@ class Covariates:
     gain: np.ndarray  # (d,): one over the standard deviation, or zero for a number that never varied
 
     @classmethod
-    def of(cls, values: Mapping[str, np.ndarray], weights: np.ndarray) -> "Covariates":
-        """From values (*weights.shape, ...)."""
+    def of(cls, values: Mapping[str, np.ndarray], weights: np.ndarray, readings: Collection) -> "Covariates":
+        """From values (*weights.shape, ...).
+
+        A saved ROM holds the means and spreads, from which two readings could be worked out. So for those
+        that are `readings`, the spread is rounded to a power of two, and the mean to a multiple of that.
+        """
         means, gains = [np.empty(0)], [np.empty(0)]
         for name, array in values.items():
             rows = array.reshape(weights.size, -1).astype(np.float64)
@@ -39,7 +43,10 @@ class Covariates:
                 raise ValueError(
                     f"{name!r} is the same in all the draws, so its effect can't be learnt. Leave it out."
                 )
-            means.append(mean)
+            if variable_name(name) in readings:
+                spread = np.exp2(np.rint(np.log2(np.where(varies, spread, 1))))
+                mean = spread * np.rint(mean / spread)
+            means.append(np.where(varies, mean, 0))
             gains.append(np.divide(1, spread, out=np.zeros_like(spread), where=varies))
         shapes = {name: array.shape[weights.ndim :] for name, array in values.items()}
         return cls(shapes, np.concatenate(means), np.concatenate(gains))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
-from ppl_rom.results.read import Draws, Groups
+from ppl_rom.results.read import Draws, Groups, reading_names
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.held_out.folds import held_out_axes
@@ -57,9 +57,10 @@ class Learning:
             weights = np.zeros((draws.n_experiments, draws.n_times))
             np.add.at(weights, draws.experiment, draws.snapshot_weights)
         self._weights = weights[:, 0]
-        self._params = Covariates.of(self._values, self._weights)
+        readings = reading_names(groups)
+        self._params = Covariates.of(self._values, self._weights, readings)
         self._alignment = min(self._alignments)
-        self._inputs = Covariates.of(self._alignments[self._alignment], weights[:, 1:])
+        self._inputs = Covariates.of(self._alignments[self._alignment], weights[:, 1:], readings)
         self._chosen: dict[int, tuple[Setting, Search]] = {}  # by rank
         self._prepared: tuple[np.ndarray, Scaled, list[np.ndarray]] | None = None
         self.most_rank = bisect_right(

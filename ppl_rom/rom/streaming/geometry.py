@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
+from ppl_rom import tables
 from ppl_rom.rom.states import Field, StateLayout
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def _block(field: Field, weights: Any) -> sparse.sparray:
     if np.shape(weights) == (template.size,) * 2 and not isinstance(weights, xr.DataArray):
         return sparse.coo_array(weights)
     if isinstance(weights, xr.DataArray):
-        weights = field.aligned(weights)
+        weights = field.aligned(weights.copy(False, tables.numbers(weights, "inner_product")))
     try:
         if isinstance(weights, xr.DataArray):
             weights = weights.variable.set_dims(template.sizes).values

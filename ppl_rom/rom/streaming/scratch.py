@@ -1,12 +1,15 @@
 """Long vectors that live in a temporary file, of which only the panel in use is resident."""
 
 import mmap
+import os
 import shutil
 import tempfile
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+from ppl_rom import disk
 
 
 def zeros_on_disk(count: int, length: int) -> np.ndarray:
@@ -17,8 +20,13 @@ def zeros_on_disk(count: int, length: int) -> np.ndarray:
             f"{count:,} directions of {length:,} cells need {size / 1e9:,.1f} GB of scratch space, and "
             f"{folder} has {free / 1e9:,.1f} GB. Set TMPDIR to a larger disk, or ask for a lower rank."
         )
-    with tempfile.TemporaryFile() as file:
+    with (
+        disk.naming(folder, "for scratch space; set TMPDIR to a larger disk"),
+        tempfile.TemporaryFile() as file,
+    ):
         file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # a page that finds no room later would kill the process
+            os.posix_fallocate(file.fileno(), 0, size)
         pages = mmap.mmap(file.fileno(), size)
     with suppress(AttributeError, OSError):  # where the system has large pages, mapping is ten times as fast
         pages.madvise(mmap.MADV_HUGEPAGE)

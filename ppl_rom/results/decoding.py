@@ -1,0 +1,46 @@
+"""Draws in a netCDF file or a Zarr store, with the values that they had before they were written."""
+
+import json
+from collections.abc import Hashable
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom import cf
+from ppl_rom.results import layout
+
+
+def decoded(tree: xr.DataTree) -> xr.DataTree:
+    """`tree` was opened `cf.UNDECODED`. Its variables stay on disk."""
+    return xr.DataTree.from_dict({name: _decoded(group) for name, group in tree.to_dict().items()})
+
+
+def _decoded(group: xr.Dataset) -> xr.Dataset:
+    dates = [name for name in group.variables if _is_date(group, name)]
+    packed = [name for name in group.variables if _is_packed(group, name)]
+    return cf.restored(cf.decoded(group, dates, packed), but=cf.PACKING)
+
+
+def _is_date(group: xr.Dataset, name: Hashable) -> bool:
+    """Whether units such as "days since 2000" make it dates. They don't for a state that is a date."""
+    variable = group.variables[name]
+    attrs = variable.attrs
+    if layout.VERSION not in group.attrs:
+        return name in group.coords or ("calendar" in attrs and variable.dtype == "int64")
+    # Our results were written by xarray, which gives all dates a calendar.
+    not_dates = json.loads(group.attrs.get(layout.NOT_DATES, "{}"))
+    is_site = attrs.get(layout.ROLE, layout.COORDINATE) != layout.COORDINATE or layout.ARGUMENT in attrs
+    return "calendar" in attrs and not is_site and attrs.get("units") != not_dates.get(name)
+
+
+def _is_packed(group: xr.Dataset, name: Hashable) -> bool:
+    """Layout 1 kept its data's packing attributes, on values that were already unpacked.
+
+    There they count only where the user seems to have asked the file's writer for them.
+    """
+    if not np.array_equal(group.attrs.get(layout.VERSION), 1):
+        return True
+    variable = group.variables[name]
+    only_filled = cf.PACKING & variable.attrs.keys() == {"_FillValue"}
+    is_label = name in group.coords or variable.attrs.get(layout.ROLE) == layout.COORDINATE
+    return only_filled or (variable.dtype.kind in "iu" and not is_label)
