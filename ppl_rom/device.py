@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_rom.deadlocks import prevent_deadlocks
+
 Array = Any  # NumPy's or JAX's
 Kind = TypeVar("Kind", bound=type)
 State = TypeVar("State")
@@ -25,6 +27,8 @@ _LARGEST_BLOCK = 1024
 _QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 _backend = cache(jax.default_backend)
+
+prevent_deadlocks()  # here, since all that compiles imports this module
 
 
 def on_accelerator() -> bool:
