@@ -1,6 +1,5 @@
 """`TransportKernel`: map-preconditioned MCMC for NumPyro's own `MCMC`."""
 
-import hashlib
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +23,9 @@ from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
 from ppl_rom.infer.transport import choose_move, pilot_size, weigh_proposals
+from ppl_rom.program.closures import sha
+from ppl_rom.program.digest import answers
+from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.flat import Program
 from ppl_rom.threads import one_blas_thread, run_together
 
@@ -60,6 +62,7 @@ class _Fit(NamedTuple):
     pulled: PulledBack
     starts: np.ndarray
     recipe: Recipe
+    program: Program
 
 
 class TransportKernel(MCMCKernel):
@@ -137,11 +140,15 @@ class TransportKernel(MCMCKernel):
 
     def _fit(self, warmup: int, args: tuple, kwargs: dict) -> _Fit:
         experiment = _read_call(self.model, args, kwargs)
-        program = experiment.program
-        digest = _digest(program.fingerprint, program.graph.constants)
-        key = digest, _digest("", list(experiment.data.values())), warmup
+        program, hasher = experiment.program, Hasher(exact)
+        digest = program.graph.digest(hasher)
+        # Callbacks run as they are now, so a fit serves while they give the same answers.
+        answered = answers(program, experiment.data) if hasher.callbacks else ""
+        key = exact(experiment.data), answered, warmup
         if self._last and self._last[0] == key:
-            return self._last[1]
+            last = self._last[1]
+            if digest == (last.program.graph.digest(Hasher(exact)) if answered else last.recipe.program):
+                return last
         check_observations(experiment)
         job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
         pulled = (prepare_paths([experiment]) or [fit_flat])[0](job)
@@ -155,8 +162,12 @@ class TransportKernel(MCMCKernel):
         step = transition(pulled.outputs, move, warmup, record=True, whitened=True)
         if step not in self._transitions:
             self._transitions.append(step)
-        recipe = Recipe(digest, tuple(experiment.data), self._transitions.index(step))
-        self._last = key, _Fit(pulled, pilot.starts(job.rng, _STARTS), recipe)
+        recipe = Recipe(
+            sha(digest, answered) if answered else digest,
+            tuple(experiment.data),
+            self._transitions.index(step),
+        )
+        self._last = key, _Fit(pulled, pilot.starts(job.rng, _STARTS), recipe, program)
         return self._last[1]
 
 
@@ -215,13 +226,6 @@ def _read_call(model: Callable[..., Any], args: tuple, kwargs: dict) -> Experime
         with suppress(*NEEDS_VALUES, TypeError, AssertionError):  # a traced size fails in many ways
             return read(kinds)
     return read(())
-
-
-def _digest(text: str, arrays: list[Any]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
 
 
 def _checksum(data: dict[str, Any]) -> Any:

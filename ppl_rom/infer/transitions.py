@@ -126,6 +126,6 @@ def transition(
     outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool, whitened: bool = False
 ) -> Transition:
     """One object for one kind of step, kept with `outputs`, so that its compilations are found again."""
-    return vars(outputs).setdefault(
-        f"{move, warmup, record, whitened}", Transition(outputs, move, warmup, record, whitened)
-    )
+    owner = getattr(outputs, "__self__", outputs)  # a bound method's own `vars` are those of its function
+    key = outputs, move, warmup, record, whitened
+    return vars(owner).setdefault("transitions", {}).setdefault(key, Transition(*key))

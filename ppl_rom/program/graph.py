@@ -1,9 +1,9 @@
 """A function traced once, so that its parts can be compiled, and questioned, without running it again."""
 
-import hashlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_rom.device import precise
+from ppl_rom.program.closures import sha
+from ppl_rom.program.fingerprint import Hasher, exact
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Graph:
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
         """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
         closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)  # a new function: never cached
-        # While its own view of a NumPy constant lives, JAX reuses it, even after a change of precision.
-        constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
+        closed = _detached(closed)
+        constants = [value if isinstance(value, jax.Array) else np.asarray(value) for value in closed.consts]
         return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))
 
     def __call__(self, *args: Any, constants: list[Any] | None = None) -> Any:
@@ -74,10 +76,33 @@ class Graph:
 
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""
-        digest = hashlib.sha256(f"{self.in_tree}{self.out_tree}".encode())
-        for part in _describe(self.jaxpr):
-            digest.update(part.encode() if isinstance(part, str) else part.tobytes())
-        return digest.hexdigest()
+        return self.key[0]
+
+    @cached_property
+    def key(self) -> tuple[str, tuple[Hashable, ...]]:
+        """Equal for graphs that can share compiled code: the fingerprint, and the callbacks by identity."""
+        hasher = Hasher(exact)
+        constants = [f"constant {at} {var.aval}" for at, var in enumerate(self.jaxpr.constvars)]
+        fingerprint = sha(self.in_tree, self.out_tree, *constants, hasher.jaxpr(self.jaxpr, constants))
+        return fingerprint, tuple(map(_Identity, hasher.live_objects))
+
+    def digest(self, hasher: Hasher) -> str:
+        """Like `fingerprint`, with the values of the `constants`. It is the same in every process."""
+        constants = [hasher.describe(value) for value in self.constants]
+        return sha(self.in_tree, self.out_tree, hasher.jaxpr(self.jaxpr, constants))
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    """Compares `value` by identity, and keeps it alive so that no other object takes its address."""
+
+    value: object
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
 
 
 def _work(jaxpr: core.Jaxpr) -> int:
@@ -88,40 +113,30 @@ def _work(jaxpr: core.Jaxpr) -> int:
     )
 
 
-def _describe(jaxpr: core.Jaxpr) -> Iterator[Any]:
-    """Strings and arrays that fix a jaxpr. Its own text is slow to make, and leaves out constants."""
-    numbers: dict[Any, int] = {}
+def _detached(part: Any) -> Any:
+    """A jaxpr, or a part of one, with its own copies of the user's NumPy arrays. Itself, if it has none.
 
-    def atoms(*variables: Any) -> Iterator[Any]:
-        for var in variables:
-            literal = isinstance(var, core.Literal)
-            yield f"{'=' if literal else numbers.setdefault(var, len(numbers))}{_type_text(var.aval)}"
-            if literal:
-                yield as_array(var.val)
-
-    yield from atoms(*jaxpr.constvars, *jaxpr.invars)
-    for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
-        yield from atoms(*eqn.invars, *eqn.outvars)
-        for name, param in eqn.params.items():
-            yield name
-            for item in param if name == "branches" else [param]:
-                if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
-                    yield from map(as_array, getattr(item, "consts", ()))
-                    yield from _describe(item.jaxpr if isinstance(item, core.ClosedJaxpr) else item)
-                elif name == "callback":  # the graph in the cache keeps it alive, so its address is its own
-                    yield hex(id(item))
-                elif eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):  # rules made anew
-                    yield repr(item)
-    yield from atoms(*jaxpr.outvars)
-
-
-@cache
-def _type_text(aval: Any) -> str:
-    return repr(aval)
-
-
-def as_array(value: Any) -> np.ndarray:
-    """A constant of a jaxpr, which may be a random key."""
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(value) if is_key else value)
+    A trace holds views of those arrays, or conversions that JAX hands to later traces too.
+    """
+    if isinstance(part, np.ndarray):
+        return part.copy()
+    if isinstance(part, core.Literal):
+        shared = isinstance(part.val, np.ndarray) and weakref.getweakrefcount(part.val)
+        return core.Literal(part.val.copy(), part.aval) if shared else part
+    if isinstance(part, core.JaxprEqn):
+        invars, params = _detached(pair := (part.invars, [*part.params.values()]))
+        if invars is pair[0] and params is pair[1]:
+            return part
+        return part.replace(invars=invars, params=dict(zip(part.params, params, strict=True)))
+    if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+        jaxpr = getattr(part, "jaxpr", part)
+        parts = jaxpr.eqns, jaxpr.outvars, getattr(part, "consts", ())
+        if (new := _detached(parts)) is parts:
+            return part
+        jaxpr = jaxpr.replace(eqns=new[0], outvars=new[1])
+        return core.ClosedJaxpr(jaxpr, new[2]) if hasattr(part, "consts") else jaxpr
+    if isinstance(part, list | tuple):
+        items = [_detached(item) for item in part]
+        if any(new is not old for new, old in zip(items, part, strict=True)):
+            return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
+    return part

@@ -10,11 +10,12 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
+from ppl_rom.program.cache import compiled_once, refresh_constants
 from ppl_rom.program.coordinates import set_latents
+from ppl_rom.program.fingerprint import chirp
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import is_observation, mask_missing
-from ppl_rom.program.recent import compiled_once, forget_other_precision
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.sites import find_sites
 from ppl_rom.results.labels import variable_name
@@ -91,7 +92,7 @@ class _Traced:
         def run(data: Mapping[str, Any]) -> None:
             replay.model(**fixed, **data)
 
-        forget_other_precision()
+        refresh_constants(replay.model, fixed)
         sites = find_sites(run, data)[0]
         self.latents, self.takes = [site for site in sites if site.kind == "latent"], list(data)
         known = {variable_name(site.name): site.name for site in sites}
@@ -123,7 +124,7 @@ class _Traced:
         point = jax.ShapeDtypeStruct((ends[-1] + 2,), jnp.result_type(float))
         graph = Graph.trace(outputs, point, data).select(lambda outputs: outputs)
         self.constants = jax.device_put(graph.constants)
-        self.batched = compiled_once(_batched, graph, graph.fingerprint())
+        self.batched = compiled_once(_batched, graph)
 
 
 def _shape(site: dict[str, Any]) -> tuple[int, ...]:
@@ -144,11 +145,6 @@ def _replicate(site: dict[str, Any]) -> jax.Array | None:
 def _batched(graph: Graph) -> Batched:
     block = 2 ** int(np.log2(np.clip(_BLOCK_ELEMENTS / graph.largest_array(), 1, 64)))
     return Batched(lambda point, args: graph(point, args[0], constants=args[1]), block)
-
-
-def chirp(size: int) -> np.ndarray:
-    """Weights that look random to any data, and are the same in every version of NumPy."""
-    return np.cos(np.arange(1.0, size + 1) ** 2)
 
 
 def sketch(values: np.ndarray) -> np.ndarray:

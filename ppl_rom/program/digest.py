@@ -1,0 +1,38 @@
+"""What a program is known by in another process: to a store, a Dask worker or a saved `Assimilator`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_rom.program.closures import sha
+from ppl_rom.program.fingerprint import Hasher, chirp, exact, rounded
+from ppl_rom.program.flat import Program
+
+
+def digests(runs: Sequence[tuple[Program, Mapping[str, Any]]]) -> list[dict[str, str]]:
+    """Two digests for each program with its real data. Programs are the same if either digest is.
+
+    "exact" has every bit of the constants. "rounded" allows for a BLAS on more or fewer threads, so it misses
+    a change in entries that are tiny beside their array's largest. It makes up for that with the program's
+    answers at one point. If there are callbacks, which may read files, both have those answers.
+    """
+    by_program, found = {}, []
+    for program in dict.fromkeys(program for program, _ in runs):  # before any callback has run
+        hasher = Hasher(exact)
+        bits, digits = program.graph.digest(hasher), program.graph.digest(Hasher(rounded))
+        by_program[program] = bits, digits, bool(hasher.callbacks)
+    for program, data in runs:
+        (bits, digits, calls_python), own = by_program[program], answers(program, data)
+        found.append({"exact": sha(bits, own if calls_python else ""), "rounded": sha(digits, own)})
+    return found
+
+
+def answers(program: Program, data: Mapping[str, Any]) -> str:
+    """A hash of the program's sites and density on `data`, with latents near the centre of their prior."""
+    try:
+        outputs = program.inspect(chirp(program.dim) / 2, data)
+    except (jax.errors.JaxRuntimeError, ValueError):  # sampling reports it, and finishes other experiments
+        return "a callback fails"
+    return sha(*(rounded(np.asarray(leaf)) for leaf in jax.tree.leaves(outputs)))
