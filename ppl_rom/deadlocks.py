@@ -7,8 +7,8 @@ Each pool has a worker for each core, and compiled code runs on those workers.
 - A callback's larger arguments are copied by a task on the pool, while the callback holds a worker and waits.
 
 A lock around our threads wouldn't do: one call with a few independent solves fills the pool alone, and so
-does one callback on one core. Instead, both are kept from queueing anything. The change is for the whole process,
-since NumPyro compiles our kernel itself, and it alters no result.
+does one callback on one core. Instead, both are kept from queueing anything. The change is for the whole
+process, since NumPyro compiles our kernel itself, and it alters no result.
 """
 
 from collections.abc import Callable

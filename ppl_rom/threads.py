@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls, so that it is found and limited too)
 from threadpoolctl import ThreadpoolController
 
+from ppl_rom.cgroups import limit_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A batch scheduler or `taskset` may grant fewer cores than the machine has. Only Linux says so.
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+# A container, a batch scheduler or `taskset` may grant fewer cores than the machine has. Only Linux says so.
+CORES = limit_cores(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
 
 _libraries = cache(ThreadpoolController)  # looking for them is slow
 _limits: list[Any] = []

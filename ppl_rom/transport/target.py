@@ -13,8 +13,9 @@ import numpy as np
 
 from ppl_rom.device import Array, block_size, jit, namespace, on_accelerator, pytree
 from ppl_rom.threads import CORES, thread_map
+from ppl_rom.transport.derivatives import lacks_derivative
 
-NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # how JAX says that it lacks one
+NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # too wide: use `derivatives.if_differentiable`
 _USUAL_WORK = 2**27  # at most, in a block that suits a CPU
 
 
@@ -24,18 +25,20 @@ class Batched:
     def __init__(self, fn: Callable[[Any, Any], Any], block: int, heavy: bool = False) -> None:
         self._fn, self.block = fn, block
         self._jitted = jit(jax.vmap(fn, in_axes=(0, None)), heavy)
-        self._lowered: Any = None  # or the error that tracing raised
+        self._lowered: Any = None  # or the error that says which derivative is lacking
         self._compiled: Callable[..., Any] | None = None
         self._lock = RLock()
 
     def traces(self, points: np.ndarray, args: Any) -> bool:
-        """Whether JAX can trace the function, which fails for derivatives that it lacks."""
+        """False if the function needs a derivative that JAX lacks. Any other error in tracing is raised."""
         with self._lock:
             if self._lowered is None:
                 block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), jnp.result_type(points))
                 try:
                     self._lowered = self._jitted.lower(block, args)
-                except NO_DERIVATIVE as error:
+                except Exception as error:
+                    if not lacks_derivative(error):
+                        raise
                     self._lowered = error
         return not isinstance(self._lowered, Exception)
 
