@@ -92,13 +92,18 @@ def _traced(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
     return experiments
 
 
+def _with_gaps(own: list[dict[str, Any]]) -> set[str]:
+    """The arguments that hold NaN in any experiment."""
+    return {name for arrays in own for name, array in arrays.items() if np.isnan(array).any()}
+
+
 def _by_shape(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
     programs: dict[Any, Program] = {}
     experiments = []
     for index, arrays in enumerate(own):
         shapes = tuple(array.shape for array in arrays.values())
         if shapes not in programs:
-            programs[shapes] = Program(model, data.others, arrays)
+            programs[shapes] = Program(model, data.others, arrays, gaps=_with_gaps(own))
         program = programs[shapes]
         experiments.append(
             Experiment(program, arrays, data.others | arrays, program.shapes, data.where(index))
@@ -112,10 +117,14 @@ def _padded(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
         return []
     lengths, longest = data.lengths, int(data.lengths.max())
     probed = int(np.where(lengths < longest, lengths, 0).argmax())
-    short = Program(model, data.others, own[probed])
+    short = Program(model, data.others, own[probed], gaps=(gaps := _with_gaps(own)))
+    if not all(site.proper for site in short.latents if site.in_scan):  # padded steps must integrate to one
+        return []
     # The scan over the data may be one step shorter than it, and may follow another, such as a spin-up.
     steps = short.steps and short.steps + longest - int(lengths[probed])
-    program = Program(model, data.others, own[lengths.argmax()] | {N_STEPS: np.int32(0)}, stoppable=steps)
+    program = Program(
+        model, data.others, own[lengths.argmax()] | {N_STEPS: np.int32(0)}, stoppable=steps, gaps=gaps
+    )
     # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
     blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
 

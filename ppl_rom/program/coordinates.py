@@ -1,21 +1,25 @@
 """Unconstrained coordinates for a program's latents, standard normal under the prior wherever that can be."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
+from jax.extend.core import get_opaque_trace_state
 from jax.scipy.special import ndtr, ndtri
 from numpyro import handlers
 from numpyro.distributions import constraints, transforms
+from numpyro.primitives import Messenger
 
-from ppl_rom.program.scan import Trace, is_latent, scan_call
+from ppl_rom.program.distributions import core_of, has_layer, support_of
+from ppl_rom.program.missing import per_step
+from ppl_rom.program.scan import is_latent, scan_call, wrap_bodies
 
 KEY = "ppl_rom_key"  # in a latent site's `infer`: its name here, before any scope renames it
-SIDE_OUTPUT = "ppl_rom_side_output"  # marks the deterministic sites that carry our figures out of a scan
+IMPUTED = "ppl_rom_imputed"  # there too: it stands in for missing readings, and its masked entries are unused
+OUTSIDE, FIRST_SCAN = "0", "0.scan1"  # places; see `set_latents`
 IN_SCAN, AFTER_SCAN = "ppl_rom_in_scan", "ppl_rom_after_scan"  # flags on sites
 
 _LOCATION_SCALE = (dist.Cauchy, dist.Gumbel, dist.Laplace, dist.Logistic, dist.SoftLaplace, dist.StudentT)
@@ -34,25 +38,19 @@ class _Probit(transforms.ParameterFreeTransform):
         return -(x**2 + np.log(2 * np.pi)) / 2
 
 
-def _ungrouped(fn: Any) -> Any:
-    while isinstance(fn, dist.Independent | dist.ExpandedDistribution):
-        fn = fn.base_dist
-    return fn
-
-
 def from_standard_normal(fn: Any) -> list[transforms.Transform] | None:
     """Transforms that take N(0, I) to `fn`, for the families where both tails keep their precision."""
-    fn = _ungrouped(fn)
+    fn = core_of(fn)
     if type(fn) is dist.Normal:
         return [transforms.AffineTransform(fn.loc, fn.scale)]
     if type(fn) is dist.Uniform:
         return [_Probit(), transforms.AffineTransform(fn.low, fn.high - fn.low)]
     if type(fn) is dist.MultivariateNormal:
-        return [_Correlate(fn.loc, fn.scale_tril)]
+        return [_Correlate(fn.loc, jnp.tril(fn.scale_tril))]
     if type(fn) is dist.GaussianRandomWalk:
         return [_Accumulate(), transforms.AffineTransform(0, jnp.expand_dims(fn.scale, -1))]
     if type(fn) in (dist.LogNormal, dist.LogUniform, dist.TransformedDistribution):
-        base = from_standard_normal(fn.base_dist)
+        base = None if is_masked(fn.base_dist) else from_standard_normal(fn.base_dist)
         return base and [*base, *fn.transforms]
     return None
 
@@ -72,7 +70,8 @@ class _Correlate(transforms.Transform):
         return jnp.linalg.solve(self.scale_tril, (y - self.loc)[..., None])[..., 0]
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        return jnp.zeros(x.shape[:-1]) + jnp.log(jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1)).sum(-1)
+        diagonal = jnp.diagonal(self.scale_tril, axis1=-2, axis2=-1)
+        return jnp.zeros(x.shape[:-1]) + jnp.log(abs(diagonal)).sum(-1)
 
 
 class _Accumulate(transforms.ParameterFreeTransform):
@@ -103,7 +102,11 @@ class _Whole(transforms.ParameterFreeTransform):
 
 def _to_prior_scale(fn: Any) -> list[transforms.Transform]:
     """Transforms onto the support of `fn` that put the prior's bulk near the origin, where it has a scale."""
-    core, onto_support = _ungrouped(fn), transforms.biject_to(fn.support)
+    core, onto_support = core_of(fn), transforms.biject_to(support_of(fn))
+    if type(core) is dist.TransformedDistribution and all(
+        isinstance(transform, transforms.AffineTransform) for transform in core.transforms
+    ):  # its own `support` forgets the ends of its base
+        return [*_to_prior_scale(core.base_dist), *core.transforms]
     if isinstance(core, _LOCATION_SCALE):
         return [transforms.AffineTransform(core.loc, core.scale)]
     if isinstance(core, dist.HalfNormal | dist.HalfCauchy):
@@ -118,81 +121,120 @@ def _to_prior_scale(fn: Any) -> list[transforms.Transform]:
     return [onto_support]
 
 
-def site_transform(fn: Any, centred: bool) -> transforms.Transform:
+def is_masked(fn: dist.Distribution) -> bool:
+    return has_layer(fn, dist.MaskedDistribution)
+
+
+def has_flat_entries(site: dict[str, Any]) -> bool:
+    """Whether a mask takes away a latent's density, which other sites must then supply."""
+    return is_masked(site["fn"]) and not site["infer"].get(IMPUTED)
+
+
+def site_transform(site: dict[str, Any], centred: bool) -> transforms.Transform:
     """The map from a latent's coordinates to its value; `centred` leaves it as NumPyro's own samplers do."""
-    if fn.support.is_discrete:
+    fn, support = site["fn"], support_of(site["fn"])
+    if support.is_discrete:
         return _Whole()
-    if centred:
-        return transforms.biject_to(fn.support)
+    if centred or has_flat_entries(site):
+        return transforms.biject_to(support)
     return transforms.ComposeTransform(from_standard_normal(fn) or _to_prior_scale(fn))
-
-
-def invalid_width(fn: Any) -> Any:
-    """Whether latents or data have made a normal's scale, or a uniform's width, negative."""
-    fn = _ungrouped(fn)
-    if isinstance(fn, dist.TransformedDistribution):
-        return invalid_width(fn.base_dist)
-    width = fn.high - fn.low if isinstance(fn, dist.Uniform) else getattr(fn, "scale", None)
-    return jnp.any(width < 0) if isinstance(width, jax.core.Tracer) else False
 
 
 def coordinate_shape(site: dict[str, Any], transform: transforms.Transform) -> tuple[int, ...]:
     return transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"]))
 
 
-def side_output(key: str, value: Any) -> None:
-    numpyro.deterministic(f"{key}{SIDE_OUTPUT}", value)
+def attach(site: dict[str, Any], figures: Any) -> None:
+    """Let a pytree of arrays travel with a site into the trace. Scans stack it."""
+    site["intermediates"] = figures
 
 
-def side_outputs(trace: Trace) -> dict[str, Any]:
-    """What `side_output` recorded, in the latents' order, with a leading time axis inside scans."""
-    return {name: site["value"] for name, site in trace.items() if name.endswith(SIDE_OUTPUT)}
+def attached(site: dict[str, Any]) -> Any:
+    return site["intermediates"]
 
 
 class set_latents(handlers.substitute):
-    """Give each latent site, in scans too, the value ``choose(key, site, block)``.
+    """Give each latent site, in scans and conds too, the value ``choose(key, site, block)``.
 
-    `key` is ``"<scan number>/<name>"``, with 0 outside scans. `block` is the site's entry in `blocks`, or
-    None; inside a scan, it is this step's slice of that entry.
+    `key` is ``"<place>/<name>"``, where a place such as ``0.scan1.cond2`` counts the control flow around the
+    site. `block` is the site's entry in `blocks`, or None; inside scans, it is this step's slice of that.
     """
 
-    def __init__(self, choose: Callable[[str, dict[str, Any], Any], Any], blocks: Mapping[str, Any]) -> None:
-        self.choose, self.blocks = choose, blocks
-        self.lengths: list[int] = []  # of the scans met
-        self.scan, self.step_blocks, self._replaying_scan = 0, blocks, False
+    def __init__(
+        self,
+        choose: Callable[[str, dict[str, Any], Any], Any],
+        blocks: Mapping[str, Any],
+        place: str = OUTSIDE,
+    ) -> None:
+        self.choose = choose
+        self.lengths: list[int] = []  # of the outermost scans met
+        self.bodies = [_Body(self, place, blocks)]
+        self._replaying_scan, self._previous = False, ""
         super().__init__(substitute_fn=self._value)
 
     def _value(self, site: dict[str, Any]) -> Any:
-        if site["type"] == "sample" and site["is_observed"] and self.scan:
-            site["fn"] = _spread_over(site["fn"], site["value"])
-        if not is_latent(site) or site["value"] is not None:
+        if site["type"] != "sample":
             return None
-        key = f"{self.scan}/{site['name']}"
-        site["infer"] = {**site["infer"], KEY: key}
-        return self.choose(key, site, self.step_blocks.get(key))
+        value, body = None, self.bodies[-1]
+        if is_latent(site) and site["value"] is None:
+            key = f"{body.place}/{site['name']}"
+            site["infer"] = {IMPUTED: self._made_by_obs_mask(site), **site["infer"], KEY: key}
+            value = self.choose(key, site, body.blocks.get(key))
+        if len(self.bodies) > 1:
+            site["fn"] = per_step(site if value is None else {**site, "value": value})
+        self._previous = site["name"]
+        return value
+
+    def _made_by_obs_mask(self, site: dict[str, Any]) -> bool:
+        """``sample("y", obs_mask=)`` makes two masked sites in a row: "y_observed" and "y_unobserved"."""
+        stem = self._previous.removesuffix("_observed")
+        return stem != self._previous and site["name"] == f"{stem}_unobserved" and is_masked(site["fn"])
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if call := scan_call(msg):
-            self.lengths.append(call.length)
-            number = len(self.lengths)
-
-            def step(carry: Any, inputs: tuple[Any, Any]) -> tuple[Any, Any]:
-                self.scan, self.step_blocks = number, inputs[0]
-                result = call.step(carry, inputs[1])
-                self.scan, self.step_blocks = 0, self.blocks
-                return result
-
-            mine = {key: block for key, block in self.blocks.items() if key.startswith(f"{number}/")}
-            msg["args"] = call._replace(step=step, xs=(mine, call.xs))
+        self.bodies[0].process_message(msg)
+        if msg["type"] == "control_flow":
+            call = scan_call(msg)
+            self.lengths += [call.length] if call else []
+            self._replaying_scan = call is not None  # a scan or cond replays its sites when it ends
         elif msg["type"] in ("sample", "deterministic"):
             msg[IN_SCAN] = self._replaying_scan and msg.get("_control_flow_done", False)
             msg[AFTER_SCAN] = bool(self.lengths)
-        if msg["type"] == "control_flow":
-            self._replaying_scan = call is not None  # a scan or cond replays its sites when it ends
         super().process_message(msg)
 
 
-def _spread_over(fn: Any, value: Any) -> Any:
-    """`fn` with as many batch axes as `value`. Stacking steps would otherwise pair them with time."""
-    missing = jnp.ndim(value) - len(fn.shape())
-    return fn.expand(jnp.shape(value)[:missing] + fn.batch_shape) if missing > 0 else fn
+class _Body(Messenger):
+    """One run of the program, or of the body of a scan or a cond. It hands `blocks` to those inside it."""
+
+    def __init__(self, setter: set_latents, place: str, blocks: Mapping[str, Any]) -> None:
+        self.setter, self.place, self.blocks = setter, place, blocks
+        self.counts = {"scan": 0, "cond": 0}
+        self.jax_trace = get_opaque_trace_state()
+        super().__init__()
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] not in ("sample", "deterministic", "control_flow"):
+            return
+        if get_opaque_trace_state() != self.jax_trace:
+            what = f"Site {msg['name']!r}" if "name" in msg else "A scan or cond of NumPyro's"
+            raise ValueError(
+                f"{what} is inside a JAX transformation, where NumPyro can't record it. In place of "
+                "jax.lax.scan or fori_loop, use numpyro.contrib.control_flow.scan; in place of jax.lax.cond, "
+                "numpyro.contrib.control_flow.cond; in place of jax.vmap, numpyro.plate. Apply jax.jit only "
+                "to functions without sites."
+            )
+        if msg["type"] == "control_flow":
+            kind = "scan" if scan_call(msg) else "cond"
+            self.counts[kind] += 1
+            place = f"{self.place}.{kind}{self.counts[kind]}"
+            inner = {
+                key: block for key, block in self.blocks.items() if key.startswith((f"{place}/", f"{place}."))
+            }
+            wrap_bodies(msg, partial(self._run_inner, place), inner)
+
+    def _run_inner(self, place: str, run: Callable[[], Any], blocks: Mapping[str, Any]) -> Any:
+        self.setter.bodies.append(body := _Body(self.setter, place, blocks))
+        try:
+            with body:
+                return run()
+        finally:
+            self.setter.bodies.pop()

@@ -1,8 +1,9 @@
 """A program as one density on R^d, with its data as arguments so that one compilation serves all data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -13,9 +14,11 @@ from numpyro import handlers
 
 from ppl_rom.device import block_size, jit, precise
 from ppl_rom.program import coordinates
+from ppl_rom.program.distributions import gaussian_residuals, parameter_penalty
 from ppl_rom.program.graph import Graph
+from ppl_rom.program.imputation import impute_gaps
 from ppl_rom.program.markov import site_log_prob
-from ppl_rom.program.missing import gaussian_residuals, mask_missing
+from ppl_rom.program.missing import mask_missing
 from ppl_rom.program.recent import compiled_once, forget_other_precision
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
 from ppl_rom.program.sites import Site, find_sites, refuse_discrete
@@ -41,6 +44,8 @@ class Program:
         fixed: arguments that are part of the program.
         data: an example of the array arguments. Any others of the same shapes can be used later.
         stoppable: the length of a scan that ``data[N_STEPS]`` may end early.
+        gaps: the arguments that may hold NaN; by default, those that do in `data`. Where such a reading
+            feeds other sites, its gaps are latents, and `model` is the program that has them.
     """
 
     def __init__(
@@ -51,12 +56,16 @@ class Program:
         *,
         centred: bool = False,
         stoppable: int | None = None,
+        gaps: Collection[str] | None = None,
     ) -> None:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
         forget_other_precision()
         self._recentred: Program | None = None
         self.state_space: Any = None  # kept here by `Experiment.noisy_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
+        if names := _readings_to_impute(self.sites, data, gaps):
+            self.model = impute_gaps(model, names)
+            self.sites, _ = find_sites(self._run, data)
         self.latents = self.sites_of("latent")
         if not self.latents:
             raise ValueError("The model has no latent sites, so there is nothing to infer.")
@@ -121,7 +130,9 @@ class Program:
                 self._recentred = (
                     self
                     if same
-                    else Program(self.model, self.fixed, data, centred=True, stoppable=self.stoppable)
+                    else Program(
+                        self.model, self.fixed, data, centred=True, stoppable=self.stoppable, gaps=()
+                    )
                 )
         return self._recentred
 
@@ -163,12 +174,10 @@ class Program:
         latents, blocks = {site.key: site for site in self.latents}, self.split(z)
 
         def choose(key: str, site: dict[str, Any], block: jax.Array) -> jax.Array:
-            transform = coordinates.site_transform(site["fn"], self._is_centred(latents[key]))
+            transform = coordinates.site_transform(site, self._is_centred(latents[key]))
             value = transform(block)
             if not self._is_normal(latents[key]):
-                coordinates.side_output(key, jnp.sum(transform.log_abs_det_jacobian(block, value)))
-            elif (invalid := coordinates.invalid_width(site["fn"])) is not False:
-                coordinates.side_output(key, jnp.where(invalid, -jnp.inf, 0))
+                coordinates.attach(site, jnp.sum(transform.log_abs_det_jacobian(block, value)))
             return value
 
         trace = self._trace(data, coordinates.set_latents(choose, blocks))
@@ -178,9 +187,16 @@ class Program:
         log_likelihood = {
             site.name: site_log_prob(trace[site.name]) for site in self.sites_of("observed", "factor")
         }
-        sides = coordinates.side_outputs(trace)
-        terms = [-(blocks[site.key] ** 2 + LOG_TWO_PI) / 2 for site in self.latents if self._is_normal(site)]
-        terms += [*log_prior.values(), *log_likelihood.values(), *sides.values()]
+
+        def prior_terms(site: Site) -> list[jax.Array]:
+            message = trace[site.name]
+            if site.name in log_prior:
+                return [log_prior[site.name], coordinates.attached(message)]
+            penalty = parameter_penalty(message["fn"], message["value"], nan=site.dependent)
+            return [-(blocks[site.key] ** 2 + LOG_TWO_PI) / 2, *penalty]
+
+        priors = {site.name: prior_terms(site) for site in self.latents}
+        terms = [*chain(*priors.values()), *log_likelihood.values()]
         return {
             "terms": jnp.concatenate([_partial_sums(term).astype(z.dtype) for term in terms]),
             "values": {
@@ -188,16 +204,7 @@ class Program:
             },
             "log_prior": log_prior,
             "prior_terms": {  # each parameter's share of "terms"
-                site.name: (
-                    log_prior[site.name]
-                    if site.name in log_prior
-                    else -(blocks[site.key] ** 2 + LOG_TWO_PI) / 2
-                ).sum()
-                + sum(
-                    value
-                    for name, value in sides.items()
-                    if name.endswith(site.key + coordinates.SIDE_OUTPUT)
-                )
+                site.name: sum(term.sum() for term in priors[site.name])
                 for site in self.latents
                 if not site.in_scan
             },
@@ -228,24 +235,44 @@ class Program:
         def locate(noise: jax.Array, values: Mapping[str, Any], data: Mapping[str, Any]) -> jax.Array:
             def choose(key: str, site: dict[str, Any], block: jax.Array) -> jax.Array:
                 given = latents[key].name in values
-                value = block if given else coordinates.site_transform(site["fn"], centred=False)(block)
-                transform = coordinates.site_transform(site["fn"], self._is_centred(latents[key]))
-                coordinates.side_output(key, transform.inv(value))
+                value = block if given else coordinates.site_transform(site, centred=False)(block)
+                transform = coordinates.site_transform(site, self._is_centred(latents[key]))
+                coordinates.attach(site, transform.inv(value))
                 return value
 
             blocks = {key: values.get(latents[key].name, block) for key, block in self.split(noise).items()}
-            outputs = coordinates.side_outputs(self._trace(data, coordinates.set_latents(choose, blocks)))
-            return jnp.concatenate([jnp.ravel(block) for block in outputs.values()])
+            trace = self._trace(data, coordinates.set_latents(choose, blocks))
+            return jnp.concatenate(
+                [jnp.ravel(coordinates.attached(trace[site.name])) for site in self.latents]
+            )
 
         return jax.jit(precise(jax.vmap(locate, in_axes=(0, None, None))))
 
     @cached_property
     def _draw_prior(self) -> Callable[..., dict[str, jax.Array]]:
+        def sample(_: str, site: dict[str, Any], key: jax.Array) -> Any:
+            return site["fn"].sample(key, site["kwargs"]["sample_shape"])
+
         def draw(key: jax.Array, data: Mapping[str, Any]) -> dict[str, jax.Array]:
-            trace = self._trace(data, handlers.seed(rng_seed=key))
+            keys = {
+                site.key: jax.random.split(jax.random.fold_in(key, number), site.steps)
+                for number, site in enumerate(self.latents)
+            }
+            trace = self._trace(data, coordinates.set_latents(sample, keys))
             return {site.name: trace[site.name]["value"] for site in self.sites_of("latent", "deterministic")}
 
         return jit(jax.vmap(draw, in_axes=(0, None)))
+
+
+def _readings_to_impute(sites: list[Site], data: Mapping[str, Any], gaps: Collection[str] | None) -> set[str]:
+    def has_gaps(argument: str) -> bool:
+        return np.isnan(data[argument]).any() if gaps is None else argument in gaps
+
+    return {
+        site.feeds
+        for site in sites
+        if site.feeds and (not site.arguments or any(map(has_gaps, site.arguments)))
+    }
 
 
 def _partial_sums(terms: Any) -> jax.Array:

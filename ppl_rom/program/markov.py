@@ -1,6 +1,7 @@
 """The Markov form of a program: p(θ) Π p(step t | carry, θ), and the check that a program has it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from numpyro.infer.util import compute_log_probs
 
 from ppl_rom.device import jit
+from ppl_rom.program.coordinates import IMPUTED, KEY
+from ppl_rom.program.distributions import Gappy, log_prob
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.missing import Gappy, is_observation, mask_missing
+from ppl_rom.program.missing import is_observation, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, run_step, run_to_scan
 
 
@@ -20,9 +23,15 @@ class NotMarkovError(ValueError):
 
 
 def site_log_prob(site: dict[str, Any]) -> jax.Array:
-    """The pointwise log density of a sample site, as NumPyro scales it."""
-    log_prob = site["fn"].log_prob(site["value"])
-    return log_prob if site["scale"] is None else site["scale"] * log_prob
+    """The pointwise log density of a sample site, as NumPyro masks and scales it.
+
+    The unused entries of an imputed site keep their density, so that they integrate to one.
+    """
+    infer, scale = site.get("infer", {}), site["scale"]
+    score = partial(log_prob, site["fn"], site["value"], inside=KEY in infer)
+    if infer.get(IMPUTED):
+        return score(masks=False) if scale is None else score(masks=False) + (scale - 1) * score()
+    return score() if scale is None else scale * score()
 
 
 def _log_density(trace: Trace) -> Any:

@@ -1,12 +1,14 @@
 """Handlers that reach into NumPyro's `scan`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
+from numpyro.contrib.control_flow.cond import cond_wrapper
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
@@ -31,6 +33,25 @@ def scan_call(msg: dict[str, Any]) -> ScanCall | None:
         return None
     step, init, xs, length, reverse = msg["args"]
     return ScanCall(step, init, xs, len(jax.tree.leaves(xs)[0]) if length is None else length, reverse)
+
+
+def wrap_bodies(msg: dict[str, Any], run: Callable[[Callable[[], Any], Any], Any], rows: Any = None) -> None:
+    """If `msg` announces a scan or a cond, let its bodies run as ``run(body, row)``.
+
+    NumPyro hides a body's sites from the handlers outside until it has ended; `run` can put one inside.
+    `row` is a step's slice of the pytree `rows`, or all of it in a cond.
+    """
+    if call := scan_call(msg):
+
+        def step(carry: Any, inputs: Any) -> Any:
+            row, x = (None, inputs) if rows is None else inputs
+            return run(partial(call.step, carry, x), row)
+
+        msg["args"] = call._replace(step=step, xs=call.xs if rows is None else (rows, call.xs))
+    elif msg["type"] == "control_flow" and msg["fn"] is cond_wrapper:
+        predicate, *branches, operand = msg["args"]
+        wrapped = [lambda x, branch=branch: run(partial(branch, x), rows) for branch in branches]
+        msg["args"] = predicate, *wrapped, operand
 
 
 def is_latent(site: dict[str, Any]) -> bool:

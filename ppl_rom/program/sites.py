@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,9 +13,13 @@ import numpyro.distributions as dist
 from numpyro import handlers
 
 from ppl_rom.program import coordinates
+from ppl_rom.program.distributions import core_of, stacked_shape, support_of
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.missing import core_of, indivisible_dims, is_observation
+from ppl_rom.program.imputation import UNOBSERVED, replace_readings, tests_for_nan
+from ppl_rom.program.missing import indivisible_dims, is_observation
 from ppl_rom.program.scan import HANDLER_LOCK, is_latent
+
+_DENSITIES, _OWN_NAME = "ppl_rom_densities", "ppl_rom_own_name"
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Site:
     # Latents:
     key: str = ""  # see `coordinates.set_latents`
     block_shape: tuple[int, ...] = ()  # of its coordinates
+    steps: tuple[int, ...] = ()  # the lengths of the scans around it, outermost first
+    proper: bool = True  # whether its term integrates to one: no mask or scale has changed it
     normal: bool = False  # whether non-centred coordinates make its prior exactly N(0, I)
     uniform: bool = False  # whether its value is linear in Φ(coordinates)
     discrete: bool = False  # if so, its coordinates are its values, and only particle filters can draw it
@@ -35,41 +43,97 @@ class Site:
     # Observations:
     arguments: tuple[str, ...] = ()  # the traced arguments that its value depends on
     indivisible: int = 0  # see `missing.indivisible_dims`
+    feeds: str = (
+        ""  # if a density uses the value that `sample` returns for it, its name before any outer scope
+    )
 
 
 def find_sites(
     run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any]
 ) -> tuple[list[Site], list[int]]:
     """The sites of the program ``run(data)`` in order, and the lengths of its scans."""
-    block_shapes: dict[str, tuple[int, ...]] = {}
-    found: dict[str, dict[str, Any]] = {}
-    lengths: list[int] = []
-
-    def abstract_run(latent: jax.Array, data: Mapping[str, Any]) -> dict[str, Any]:
-        def choose(key: str, site: dict[str, Any], _: None) -> Any:
-            transform = coordinates.site_transform(site["fn"], centred=False)
-            block_shapes[key] = coordinates.coordinate_shape(site, transform)
-            return transform(jnp.full(block_shapes[key], latent))
-
-        setter = coordinates.set_latents(choose, {})
-        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, setter:
-            run(data)
-        lengths.extend(setter.lengths)
-        for name, site in trace.items():
-            if site["type"] in ("sample", "deterministic"):
-                found[name] = _describe(site, block_shapes)
-        return {
-            name: jax.tree.leaves(trace[name]["fn" if "key" in found[name] else "value"]) for name in found
-        }
-
-    graph = Graph.trace(abstract_run, jax.ShapeDtypeStruct((), jnp.result_type(float)), data)
+    graph, found, lengths, readings = _abstract_run(run, data, lambda _: True)
     for name, fields in found.items():
         if fields["kind"] in ("latent", "observed"):
-            dependent, arguments = graph.needs(lambda outputs, name=name: outputs[name])  # type: ignore[misc]
+            dependent, arguments, _ = graph.needs(itemgetter(name))
             fields.update(
                 dependent=dependent, arguments=tuple(key for key, used in arguments.items() if used)
             )
+    if graph.needs(itemgetter(_DENSITIES))[2]:
+        known_gaps = any(_holds_nan(constant) for constant in graph.constants)
+        for name, own in readings.items():
+            fields = found[name]
+            imputed = name.removesuffix("_observed") + UNOBSERVED in found
+            if not (imputed or fields["dependent"]) and (fields["arguments"] or known_gaps):
+                fields["feeds"] = own if _feeds(run, data, own) else ""
     return [Site(name, **fields) for name, fields in found.items()], lengths
+
+
+def _abstract_run(
+    run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any], probed: Callable[[str], bool]
+) -> tuple[Graph, dict[str, dict[str, Any]], list[int], dict[str, str]]:
+    """The graph of what sites hold, their descriptions, the scans' lengths, and the readings' own names.
+
+    The graph takes a number in place of all latents, the data, and a probe that is added to what `sample`
+    returns for the `probed` readings.
+    """
+    blocks: dict[str, dict[str, Any]] = {}
+    found: dict[str, dict[str, Any]] = {}
+    readings: dict[str, str] = {}
+    lengths: list[int] = []
+
+    def choose(latent: jax.Array, key: str, site: dict[str, Any], _: None) -> Any:
+        transform = coordinates.site_transform(site, centred=False)
+        shape = coordinates.coordinate_shape(site, transform)
+        blocks[key] = {
+            "block_shape": shape,
+            "normal": coordinates.from_standard_normal(site["fn"]) is not None,
+        }
+        return transform(jnp.full(shape, latent))
+
+    def add(probe: jax.Array, site: dict[str, Any]) -> Any:
+        value = site["value"]
+        may_have_gaps = isinstance(value, jax.core.Tracer) or _holds_nan(value)
+        return (
+            value + probe.astype(jnp.result_type(value)) if may_have_gaps and probed(site["name"]) else value
+        )
+
+    def note_name(site: dict[str, Any]) -> None:
+        if is_observation(site):
+            site["infer"] = {**site["infer"], _OWN_NAME: site["name"]}
+
+    def abstract_run(latent: jax.Array, data: Mapping[str, Any], probe: jax.Array) -> dict[Any, Any]:
+        setter = coordinates.set_latents(partial(choose, latent), {})
+        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, setter:
+            replace_readings(partial(add, probe), handlers.substitute(run, substitute_fn=note_name))(data)
+        lengths.extend(setter.lengths)
+        outputs: dict[str, Any] = {_DENSITIES: []}
+        for name, site in trace.items():
+            if site["type"] in ("sample", "deterministic"):
+                found[name] = _describe(site, blocks)
+                outputs[name] = jax.tree.leaves(site["fn" if "key" in found[name] else "value"])
+            if site["type"] == "sample":
+                outputs[_DENSITIES] += jax.tree.leaves(
+                    (site["fn"], site["value"] if site["is_observed"] else ())
+                )
+                if found[name]["kind"] == "observed" and found[name]["dtype"].kind == "f":
+                    readings[name] = site["infer"].get(_OWN_NAME, name)
+        return outputs
+
+    number = jax.ShapeDtypeStruct((), jnp.result_type(float))
+    return Graph.trace(abstract_run, number, data, number), found, lengths, readings
+
+
+def _feeds(run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any], name: str) -> bool:
+    """Whether a density uses that reading. A program that looks for NaN in it handles its gaps itself."""
+    graph = _abstract_run(run, data, name.__eq__)[0].select(itemgetter(_DENSITIES))
+    *others, used = jax.tree.leaves(graph.needs())
+    return used and not tests_for_nan(graph.jaxpr, [False] * len(others) + [True])
+
+
+def _holds_nan(array: Any) -> bool:
+    floats = jnp.issubdtype(jnp.result_type(array), jnp.floating)
+    return floats and not isinstance(array, jax.core.Tracer) and bool(np.isnan(array).any())
 
 
 def refuse_discrete(sites: Iterable[Site]) -> None:
@@ -82,7 +146,7 @@ def refuse_discrete(sites: Iterable[Site]) -> None:
             )
 
 
-def _describe(site: dict[str, Any], block_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def _describe(site: dict[str, Any], blocks: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     value = site["value"]
     if not jax.tree_util.all_leaves([value]):
         raise ValueError(
@@ -98,14 +162,17 @@ def _describe(site: dict[str, Any], block_shapes: Mapping[str, tuple[int, ...]])
     if site["type"] == "deterministic":
         return fields
     if is_latent(site) and (key := site["infer"].get(coordinates.KEY)):
-        steps = jnp.shape(value)[:1] if fields["in_scan"] else ()
-        normal = site["scale"] is None and coordinates.from_standard_normal(site["fn"]) is not None
+        steps = stacked_shape(site["fn"])
+        proper = site["scale"] is None and not coordinates.has_flat_entries(site)
+        normal = proper and blocks[key]["normal"]
         return fields | {
             "kind": "latent",
             "key": key,
-            "block_shape": steps + block_shapes[key],
+            "block_shape": steps + blocks[key]["block_shape"],
+            "steps": steps,
+            "proper": proper,
             "normal": normal,
-            "discrete": bool(site["fn"].support.is_discrete),
+            "discrete": bool(support_of(site["fn"]).is_discrete),
             "uniform": normal and type(core_of(site["fn"])) is dist.Uniform,
         }
     if not is_observation(site):  # a factor, or a latent that a handler has fixed

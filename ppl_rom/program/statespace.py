@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -188,8 +189,17 @@ class StateSpace:
 
     @property
     def uniform_readings(self) -> list[str]:
-        """The observed sites whose density is flat up to an edge, so that derivatives don't see the data."""
-        return [*self._opening.shapes["edges"], *self._step.shapes["edges"]]
+        """The observed sites whose support has an edge that latents move, where derivatives don't see it."""
+        opening, step = self._opening, self._step
+        by_parameters = [
+            name
+            for part in ("edges", "step_edges")
+            for name in opening.shapes[part]
+            if any(opening.select(itemgetter(part)).needs(itemgetter(name))[0].values())
+        ]
+        edges = step.select(itemgetter("edges"))
+        by_state = [name for name in edges.shapes if any(jax.tree.leaves(edges.needs(itemgetter(name))[:2]))]
+        return list(dict.fromkeys(by_parameters + by_state))
 
     @property
     def uses_length(self) -> bool:
@@ -255,10 +265,9 @@ class StateSpace:
 
     def _open(self, program: Program, blocks: Blocks, data: Mapping[str, Any]) -> dict[str, Any]:
         """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
-        before = [site for site in self.sites if not site.after_scan]
-        call, outputs = run_sites(lambda: reach_scan(lambda: _run(program, data)), blocks, before)
-        xs, xs_tree = jax.tree.flatten(call.xs)
-        leaves, self._carry_tree = jax.tree.flatten(call.init)
+        scan, outputs = self._run_to_scan(program, blocks, data)
+        xs, xs_tree = jax.tree.flatten(scan.xs)
+        leaves, self._carry_tree = jax.tree.flatten(scan.call.init)
         self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
         self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
         _check_real(dtypes)
@@ -268,7 +277,7 @@ class StateSpace:
         inside = [site for site in self.sites if site.in_scan]
 
         def run(carry: Any, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
-            return run_sites(lambda: call.step(carry, jax.tree.unflatten(xs_tree, rows)), noise, inside, key)
+            return scan.run_step(carry, jax.tree.unflatten(xs_tree, rows), noise, inside, key)
 
         def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
             run(self._carry(state), noise, rows, key)
@@ -296,6 +305,9 @@ class StateSpace:
             "closure": graph.constants,
             "drawing_closure": [],
             "held": held,
+            "step_edges": graph.select(itemgetter("edges"))(
+                *jax.tree.map(jnp.zeros_like, inputs[:2]), [leaf[0] for leaf in xs]
+            ),
             "xs": xs,
         }
         if not all(site.normal for site in inside if site.kind == "latent"):
@@ -303,9 +315,13 @@ class StateSpace:
             self._drawing, outputs["drawing_closure"] = replace(graph, constants=[]), graph.constants
         return outputs
 
-    def _draw_initial(self, program: Program, blocks: Blocks, data: Any, key: jax.Array) -> Blocks:
+    def _run_to_scan(self, program: Program, blocks: Blocks, data: Any, *drawing: Any) -> Any:
         before = [site for site in self.sites if not site.after_scan]
-        run_sites(lambda: reach_scan(lambda: _run(program, data)), blocks, before, key, held=self.parameters)
+        inside = [site for site in self.sites if site.in_scan]
+        return run_sites(lambda: reach_scan(lambda: _run(program, data), inside), blocks, before, *drawing)
+
+    def _draw_initial(self, program: Program, blocks: Blocks, data: Any, key: jax.Array) -> Blocks:
+        self._run_to_scan(program, blocks, data, key, self.parameters)
         return {name: blocks[name] for name in self.initial}
 
     def _close(

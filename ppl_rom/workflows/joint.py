@@ -11,14 +11,14 @@ import numpy as np
 import xarray as xr
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
-from numpyro.distributions import TransformedDistribution, biject_to, constraints
-from numpyro.distributions.transforms import ComposeTransform
+from numpyro.distributions import biject_to, constraints
 
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.program import coordinates
+from ppl_rom.program.distributions import support_bounds
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
-from ppl_rom.program.missing import core_of, mask_missing
+from ppl_rom.program.missing import mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
@@ -133,6 +133,7 @@ class _Group:
             for site in first.program.latents
         }
         self.trees: dict[str, Any] = {}  # how each site's arrays make up its distribution and value
+        self.infer: dict[str, Any] = {}
         self.graph = Graph.trace(self._read_sites, params.values(params.start), self.specs, _own_data(first))
         self.sites = self._sites_with_params()
         self.kept: list[tuple[str, int]] = []
@@ -186,7 +187,8 @@ class _Group:
                 arrays[name], self.trees[name] = jax.tree.flatten(
                     {part: site[part] for part in ("fn", "value", "scale")}
                 )
-                supports[name] = _bounds(site["fn"], jnp.shape(site["value"]))
+                self.infer[name] = site["infer"]
+                supports[name] = support_bounds(site["fn"])
         return {"arrays": arrays, "supports": supports}
 
     def _needs(self, *path: Any) -> list[list[str]]:
@@ -221,21 +223,10 @@ class _Group:
         arrays = draw[1] | self._arrays(self.moving, u, draw, data, constants)
         sites = [
             self.trees[name].unflatten([arrays[name, index] for index in range(self.trees[name].num_leaves)])
+            | {"infer": self.infer[name]}
             for name in self.sites
         ]
         return sum(site_log_prob(site).sum() for site in sites)
-
-
-def _bounds(fn: Any, shape: tuple[int, ...]) -> list[Any]:
-    """What fixes the support. NumPyro's own answer forgets the ends of a base that the user transformed."""
-    fn = core_of(fn)
-    bounds = jax.tree.leaves(fn.support)
-    if type(fn) is TransformedDistribution:
-        base, moved = core_of(fn.base_dist).support, ComposeTransform(fn.transforms)
-        for end in (getattr(base, name, 0) for name in ("lower_bound", "upper_bound")):
-            if isinstance(end, jax.core.Tracer) or np.any(end):  # scaling leaves zero in place
-                bounds.append(moved(jnp.broadcast_to(end, moved.inverse_shape(shape))))
-    return bounds
 
 
 def _over_draws(fn: Callable[..., Any]) -> Callable[..., Any]:

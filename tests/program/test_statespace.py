@@ -111,7 +111,6 @@ def with_a_later_site(y):
             "drawn",
         ),
         (with_a_later_site, "after its scan"),
-        (handlers.scale(centred, 0.5), "under the handlers"),
         (lambda y: fed_noise(y, lambda noise: noise.cumsum(0)), "other rows"),
     ],
 )
