@@ -107,8 +107,11 @@ def test_kept_roms_with_awkward_attributes_open(version):
 @pytest.mark.parametrize("version", [1, 2])
 def test_kept_results_with_awkward_attributes_open(version):
     """Their x had the packing attributes of a template, and their times are in months since 1960."""
-    rom = build_rom(FILES / f"results_awkward_layout_{version}.nc", rank=2, center=True)
-    assert_allclose(rom.center, TRUTH.mean(axis=0), atol=0.01)
+    path = FILES / f"results_awkward_layout_{version}.nc"
+    with xr.open_datatree(path, decode_cf=False) as undecoded:
+        for source in (undecoded, path):
+            rom = build_rom(source, rank=2, center=True)
+            assert_allclose(rom.center, TRUTH.mean(axis=0), atol=0.01)
     assert rom.predict(xr.DataArray(TRUTH[0], {"time": 2.0}, "cell"), 1).time.item() == 3
 
 

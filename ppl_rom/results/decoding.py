@@ -15,6 +15,16 @@ def decoded(tree: xr.DataTree) -> xr.DataTree:
     return xr.DataTree.from_dict({name: _decoded(group) for name, group in tree.to_dict().items()})
 
 
+def unpacked(group: xr.Dataset) -> xr.Dataset:
+    """With no packing attributes on its variables, where its reader left them."""
+    marked = {
+        name: group.variables[name] for name in group if cf.PACKING & group.variables[name].attrs.keys()
+    }
+    for name, variable in marked.items():
+        marked[name] = cf.unpacked(variable) if _is_packed(group, name) else cf.descriptive(variable)
+    return group.assign(marked) if marked else group
+
+
 def _decoded(group: xr.Dataset) -> xr.Dataset:
     dates = [name for name in group.variables if _is_date(group, name)]
     packed = [name for name in group.variables if _is_packed(group, name)]

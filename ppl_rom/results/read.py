@@ -15,7 +15,7 @@ import xarray as xr
 from ppl_rom import cf, files
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.results import layout
-from ppl_rom.results.decoding import decoded
+from ppl_rom.results.decoding import decoded, unpacked
 from ppl_rom.results.store import open_store
 from ppl_rom.results.variables import (
     BATCH_DIMS,
@@ -88,7 +88,7 @@ def open_groups(idata: Any, source: str = "posterior") -> Iterator[Groups]:
     with ExitStack() as stack:
         if isinstance(idata, str | os.PathLike):
             idata = _open_path(Path(idata).expanduser(), stack)
-        groups = {name: _unpacked(group) for name, group in _groups_of(idata).items()}
+        groups = {name: unpacked(group) for name, group in _groups_of(idata).items()}
         for group in groups.values():
             files.require_format("This result", group.attrs.get(layout.VERSION, 1), layout.LAYOUT_VERSION)
         if not str(source).startswith("prior") and (doubt := _doubt(groups)):
@@ -103,11 +103,6 @@ def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
         raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
     with files.readable(path, "results file"):
         return decoded(stack.enter_context(xr.open_datatree(path, cache=False, **cf.UNDECODED)))
-
-
-def _unpacked(group: xr.Dataset) -> xr.Dataset:
-    packed = [name for name in group.data_vars if not cf.PACKING.isdisjoint(group.variables[name].attrs)]
-    return group.assign({name: cf.unpacked(group.variables[name]) for name in packed}) if packed else group
 
 
 def _doubt(groups: Groups) -> str:

@@ -35,7 +35,8 @@ def data():
 
 @pytest.fixture(scope="module")
 def idata(data):
-    return sample(model, data, dims={"x": ["cell"]}, draws=25, progress=False)
+    attrs = {"x": {"actual_range": np.array([data.y.min(), data.y.max()])}}
+    return sample(model, data, dims={"x": ["cell"]}, attrs=attrs, draws=25, progress=False)
 
 
 @pytest.mark.parametrize("method", ["pod", "dmd", "opinf"])
@@ -45,6 +46,7 @@ def test_no_number_in_the_file_is_a_reading(data, idata, method, tmp_path):
     rom.save(tmp_path / "rom.nc")
     with xr.open_datatree(tmp_path / "rom.nc") as tree:
         found = [v.values for node in tree.subtree for v in node.variables.values() if v.dtype.kind == "f"]
+        found += [tree["state/0"]["x"].attrs.get("actual_range", [])]
         if options:  # two values are their mean, plus and minus their spread
             mean, gain = (tree["dynamics"][f"params_{name}"].values for name in ("mean", "gain"))
             found += [mean + 1 / gain, mean - 1 / gain]

@@ -20,7 +20,8 @@ from ppl_rom.rom.streaming.tiles import Box, NotMasked, Strip, strips_of, whole_
 
 # In values. Smaller draws aren't worth an accelerator, and Dask's threads would each copy larger vectors.
 ACCELERATED, LARGEST_PER_THREAD = 2**24, 2**23
-_BOOKKEEPING = (results_layout.ROLE, results_layout.TIME_DIM)
+# Attributes that aren't a ROM's to keep. The range may have come with the data, and then is two readings.
+_NOT_KEPT = (results_layout.ROLE, results_layout.TIME_DIM, "actual_range")
 
 
 class Snapshots:
@@ -181,7 +182,7 @@ class Snapshots:
             raise self._not_finite(name, self._first)
         dtype = np.float32 if variable.dtype.kind == "f" and variable.dtype.itemsize <= 4 else np.float64
         template = snapshot.copy(data=np.where(masked, np.nan, 0).astype(dtype))
-        template.attrs = {key: value for key, value in variable.attrs.items() if key not in _BOOKKEEPING}
+        template.attrs = {key: value for key, value in variable.attrs.items() if key not in _NOT_KEPT}
         return template
 
     def _not_finite(self, name: str, row: int) -> ValueError:
