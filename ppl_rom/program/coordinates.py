@@ -196,10 +196,21 @@ class set_latents(handlers.substitute):
             call = scan_call(msg)
             self.lengths += [call.length] if call else []
             self._replaying_scan = call is not None  # a scan or cond replays its sites when it ends
+            stack = msg["kwargs"]["substitute_stack"]
+            stack[:] = [(kind, _indexable(source)) for kind, source in stack]
         elif msg["type"] in ("sample", "deterministic"):
             msg[IN_SCAN] = self._replaying_scan and msg.get("_control_flow_done", False)
             msg[AFTER_SCAN] = bool(self.lengths)
         super().process_message(msg)
+
+
+def _indexable(source: Any) -> Any:
+    """A handler's data as JAX arrays, since a scan indexes its series with a traced step."""
+    if not isinstance(source, dict):
+        return source
+    return {
+        name: jnp.asarray(value) if isinstance(value, np.ndarray) else value for name, value in source.items()
+    }
 
 
 class _Body(Messenger):

@@ -287,7 +287,7 @@ def _penalty(fn: Any, nan: bool) -> Any:
         if not isinstance(inner := _penalty(part, nan), int):
             components = isinstance(fn, dist.MixtureSameFamily) and part is fn.component_distribution
             extra = 1 if components else len(part.batch_shape) - len(fn.batch_shape)
-            penalty += jnp.broadcast_to(inner, part.batch_shape).sum(_last(extra))
+            penalty += (inner + jnp.zeros(part.batch_shape)).sum(_last(extra))
     return penalty
 
 

@@ -18,6 +18,7 @@ from ppl_rom.program.missing import is_observation, spread_over
 from ppl_rom.program.scan import wrap_bodies
 
 UNOBSERVED, FILLED = "_unobserved", "_filled"  # the suffixes of the sites that are added
+OWN_NAME = "ppl_rom_own_name"  # in a site: its name before any scope outside its scan renames it
 
 
 class replace_readings(primitives.Messenger):
@@ -32,17 +33,21 @@ class replace_readings(primitives.Messenger):
         super().__init__(fn)
         self.replace = replace
         self.replaced: list[tuple[Any, Any]] | None = None
+        self.arrived: dict[int, dict[str, Any]] = {}  # sites on their way, before outer handlers change them
 
     def process_message(self, msg: dict[str, Any]) -> None:
         wrap_bodies(msg, self._run_body)
+        if msg["type"] == "sample" and not msg.get("_control_flow_done"):
+            msg[OWN_NAME] = msg["name"]
+            self.arrived[id(msg)] = {part: msg[part] for part in ("name", "fn", "scale")}
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
-        if not is_observation(msg) or msg.get("_control_flow_done"):
+        if not (site := self.arrived.pop(id(msg), None)) or not is_observation(msg):
             return
         reading = msg["value"]
         if jnp.issubdtype(jnp.result_type(reading), jnp.floating):
             with self._outer_handlers_only():
-                msg["value"] = self.replace(msg)
+                msg["value"] = self.replace(site | {"value": reading})
             if self.replaced is not None:
                 self.replaced.append((reading, msg["value"]))
 

@@ -15,11 +15,11 @@ from numpyro import handlers
 from ppl_rom.program import coordinates
 from ppl_rom.program.distributions import core_of, stacked_shape, support_of
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.imputation import UNOBSERVED, replace_readings, tests_for_nan
+from ppl_rom.program.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
 from ppl_rom.program.missing import indivisible_dims, is_observation
 from ppl_rom.program.scan import HANDLER_LOCK, is_latent
 
-_DENSITIES, _OWN_NAME = "ppl_rom_densities", "ppl_rom_own_name"
+_DENSITIES = "ppl_rom_densities"  # among a graph's outputs: all that the log density is computed from
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,10 @@ def _abstract_run(
             value + probe.astype(jnp.result_type(value)) if may_have_gaps and probed(site["name"]) else value
         )
 
-    def note_name(site: dict[str, Any]) -> None:
-        if is_observation(site):
-            site["infer"] = {**site["infer"], _OWN_NAME: site["name"]}
-
     def abstract_run(latent: jax.Array, data: Mapping[str, Any], probe: jax.Array) -> dict[Any, Any]:
         setter = coordinates.set_latents(partial(choose, latent), {})
         with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, setter:
-            replace_readings(partial(add, probe), handlers.substitute(run, substitute_fn=note_name))(data)
+            replace_readings(partial(add, probe), run)(data)
         lengths.extend(setter.lengths)
         outputs: dict[str, Any] = {_DENSITIES: []}
         for name, site in trace.items():
@@ -117,7 +113,7 @@ def _abstract_run(
                     (site["fn"], site["value"] if site["is_observed"] else ())
                 )
                 if found[name]["kind"] == "observed" and found[name]["dtype"].kind == "f":
-                    readings[name] = site["infer"].get(_OWN_NAME, name)
+                    readings[name] = site[OWN_NAME]
         return outputs
 
     number = jax.ShapeDtypeStruct((), jnp.result_type(float))

@@ -181,7 +181,7 @@ class StateSpace:
         return context["closure"], context["xs"]
 
     def is_linear_gaussian(self, args: Any) -> bool:
-        """Whether the chain is, given θ. Raises one of `NO_DERIVATIVE` if JAX can't differentiate it."""
+        """Whether the chain is, given θ. Raises if JAX can't differentiate it."""
         if "linear" not in self.kernels:
             theta = np.zeros(self.parameter_dim, self.dtype)
             self.kernels["linear"] = is_linear_gaussian(self.chain, theta, args)
