@@ -27,6 +27,7 @@ from ppl_rom.program.closures import sha
 from ppl_rom.program.digest import answers
 from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.flat import Program
+from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.threads import one_blas_thread, run_together
 
 _STARTS = 64
@@ -140,10 +141,10 @@ class TransportKernel(MCMCKernel):
 
     def _fit(self, warmup: int, args: tuple, kwargs: dict) -> _Fit:
         experiment = _read_call(self.model, args, kwargs)
-        program, hasher = experiment.program, Hasher(exact)
-        digest = program.graph.digest(hasher)
+        program = experiment.program
         # Callbacks run as they are now, so a fit serves while they give the same answers.
-        answered = answers(program, experiment.data) if hasher.callbacks else ""
+        answered = answers(program, experiment.data) if program.graph.hasher.callbacks else ""
+        digest = program.graph.digest(Hasher(exact))
         key = exact(experiment.data), answered, warmup
         if self._last and self._last[0] == key:
             last = self._last[1]
@@ -214,18 +215,25 @@ def _read_call(model: Callable[..., Any], args: tuple, kwargs: dict) -> Experime
         positional, keywords = structure.unflatten((leaves | traced).values())
         model(*positional, **keywords)
 
-    def read(kinds: Any) -> Experiment:
-        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, kinds)}
-        data = {
-            name: _as_array(leaf) for name, leaf in numbers.items() if np.asarray(leaf).dtype.kind in "fiub"
-        }
+    def read(names: list[str]) -> Experiment:
+        data = {name: _as_array(leaves[name]) for name in names}
         program = Program(call, {}, data)
         return Experiment(program, data, data, program.shapes, "")
 
-    for kinds in ((np.ndarray, jax.Array, float, int), (np.ndarray, jax.Array, float)):
+    kinds = {
+        name: np.asarray(leaf).dtype.kind
+        for name, leaf in leaves.items()
+        if isinstance(leaf, np.ndarray | jax.Array | float | int)
+    }
+    numbers = [name for name in kinds if kinds[name] in "fiub"]
+    without_sizes = [name for name in numbers if not isinstance(leaves[name], int)]
+    floats = [name for name in numbers if kinds[name] == "f"]
+    for names in dict.fromkeys(map(tuple, (numbers, without_sizes, floats))):
         with suppress(*NEEDS_VALUES, TypeError, AssertionError):  # a traced size fails in many ways
-            return read(kinds)
-    return read(())
+            experiment = read(list(names))
+            if not gradient_needs_values(experiment.program, experiment.data):
+                return experiment
+    return read([])
 
 
 def _checksum(data: dict[str, Any]) -> Any:

@@ -15,6 +15,8 @@ from jax.flatten_util import ravel_pytree
 from ppl_rom.device import jit
 from ppl_rom.program.dynamics import Input, Spec, Transition, advance, first_slots
 from ppl_rom.program.graph import Graph
+from ppl_rom.program.matching import masked_cells, match_leaves
+from ppl_rom.program.rewriting import without_callbacks
 from ppl_rom.program.scan import is_latent
 
 PROBE_STEPS = 3  # few, since chaos would soon part a rerun from its draw
@@ -27,15 +29,22 @@ class Example:
 
     static: dict[str, Any]
     arrays: dict[str, np.ndarray]
-    private: set[str]  # observations and per-experiment arguments, which a transition never stores
+    observed: set[str]  # the arguments that hold readings
+    split: set[str]  # those that differ between experiments
     sites: dict[str, np.ndarray]
     series: dict[str, np.ndarray]  # the variables that may be the state, time first
+
+    @property
+    def private(self) -> set[str]:
+        """The arguments that a transition never stores."""
+        return self.observed | self.split
 
 
 class Reading(NamedTuple):
     transition: Transition
     offset: int  # the step that leads on from snapshot t is number t + offset
     fills: dict[str, np.ndarray]  # what the carry holds in the cells that a variable masks
+    observed_inputs: set[str]  # the inputs that may be computed from readings
 
 
 def read_transition(model: Callable[..., Any], example: Example, *, use_all: bool) -> Reading:
@@ -47,7 +56,7 @@ def read_transition(model: Callable[..., Any], example: Example, *, use_all: boo
 
     def matched(paths: list[np.ndarray], offsets: tuple[int, ...]) -> tuple[int, dict[str, int], list]:
         leaves = {slot: path for slot, path in enumerate(paths) if use_all or slot not in program.counters}
-        return *_match(example.series, leaves, offsets), paths
+        return *match_leaves(example.series, leaves, offsets), paths
 
     offset, states, paths = max((matched(*each) for each in program.reruns()), key=lambda each: len(each[1]))
     if not states or (use_all and len(states) < len(example.series)):
@@ -57,8 +66,11 @@ def read_transition(model: Callable[..., Any], example: Example, *, use_all: boo
         )
     transition = program.transition_of(states)
     program.require_sites(program.used_by(transition))
-    fills = {name: paths[slot][-1].ravel()[_masked(example.series[name])] for name, slot in states.items()}
-    return Reading(transition, offset, fills)
+    fills = {
+        name: paths[slot][-1].ravel()[masked_cells(example.series[name])] for name, slot in states.items()
+    }
+    program.refuse_observed_fills(states, fills)
+    return Reading(transition, offset, fills, program.observed_inputs(transition))
 
 
 class _Program:
@@ -138,6 +150,29 @@ class _Program:
                 f"Galerkin checks the program's step against the draws, which lack its sites {missing}. "
                 "Is this the program that was sampled?"
             )
+
+    def observed_inputs(self, transition: Transition) -> set[str]:
+        observed = self.example.observed
+        untraced = bool(observed & set(self.base.concrete))  # then any derived row of xs may hold readings
+        return {
+            name
+            for name, each in transition.inputs.items()
+            if self._start_needs(each.slot) & observed
+            or (untraced and each.path is not None and name not in self.base.traced)
+        }
+
+    def refuse_observed_fills(self, states: dict[str, int], fills: dict[str, np.ndarray]) -> None:
+        """A ROM stores what the carry holds in masked cells, so that mustn't come from the readings."""
+        for name, slot in states.items():
+            if fills[name].size and (used := self._start_needs(slot) & self.example.observed):
+                start, cells = _probe(self._start, self.values), masked_cells(self.example.series[name])
+                changed = self.values | {key: 2 * self.values[key] for key in used}
+                first, other = (np.ravel(start(each)[slot])[cells] for each in (self.values, changed))
+                if ((first == fills[name]) & (first != other)).any():
+                    raise ValueError(
+                        f"The cells that {name!r} masks hold readings from {sorted(used)}, which a ROM can't "
+                        "store. Start those cells at a constant."
+                    )
 
     def _find_counters(self) -> set[int]:
         """Scalar leaves that nothing random ever reaches, such as the time."""
@@ -259,8 +294,7 @@ class _Program:
             return []
         noise = {name: value[0] for name, value in self.noise.items()}
 
-        @jit
-        def steps(values: dict) -> list:
+        def both_steps(values: dict) -> list:
             results = []
             for transition, latents in ((mean, {}), (self.base, noise)):
                 call, _ = transition.reach_scan(values)
@@ -275,6 +309,7 @@ class _Program:
             moved = steps({**self.values, name: np.asarray(1.5 * self.values[name])})
             return [np.array_equal(a, b, equal_nan=True) for a, b in zip(moved, usual, strict=True)]
 
+        steps = _probe(both_steps, self.values)
         usual = steps(self.values)
         return [n for n in names if self.values[n].dtype.kind == "f" and unmoved(n) == [True, False]]
 
@@ -288,7 +323,7 @@ class _Program:
                 inputs = {name: slots[each.slot] for name, each in candidate.inputs.items()}
                 return ravel_pytree(candidate.step(state, values, inputs))[0]
 
-            return jit(step)(self.values)
+            return _probe(step, self.values)(self.values)
 
         if not transition.concrete:
             return transition
@@ -315,6 +350,12 @@ def _at_mean(transition: Transition, shocks: set[str]) -> Transition:
     return replace(transition, specs={n: spec for n, spec in transition.specs.items() if n not in shocks})
 
 
+def _probe(fn: Callable[[dict], Any], values: dict) -> Callable[[dict], Any]:
+    """`fn` compiled for made-up values, to see which of them matter. It runs none of the user's callbacks."""
+    graph = Graph.trace(fn, values)
+    return jit(replace(graph, jaxpr=without_callbacks(graph.jaxpr)).__call__)
+
+
 def _jostled(slot: jax.Array) -> jax.Array:
     """A value near `slot`. At rest, or at time zero, a dependence could hide."""
     if jnp.issubdtype(slot.dtype, jnp.floating):
@@ -322,16 +363,19 @@ def _jostled(slot: jax.Array) -> jax.Array:
     return jnp.ones_like(slot)
 
 
+def require_arguments(model: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(model).bind(**arguments)
+    except TypeError as error:
+        raise ValueError(
+            f"The draws come with the arguments {list(arguments)}, which don't fit the program: "
+            f"{error}. Bind any others with functools.partial."
+        ) from error
+
+
 def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
     """A transition that reaches the scan, tracing every array argument that the program lets it."""
     arrays = example.arrays
-    try:
-        inspect.signature(model).bind(**example.static, **arrays)
-    except TypeError as error:
-        raise ValueError(
-            f"The draws come with the arguments {[*example.static, *arrays]}, which don't fit the program: "
-            f"{error}. Bind any others with functools.partial."
-        ) from error
 
     def form(traced: list[str]) -> Transition:
         concrete = [name for name in arrays if name not in traced]
@@ -352,47 +396,3 @@ def _callable_form(model: Callable[..., Any], example: Example) -> Transition:
 
     traced = list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])]
     return form(traced)
-
-
-def _masked(series: np.ndarray) -> np.ndarray:
-    return np.isnan(series[0]).ravel()
-
-
-def _match(
-    series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray], offsets: tuple[int, ...]
-) -> tuple[int, dict[str, int]]:
-    """The offset at which most leaves are found, and the slot of each variable that is one."""
-    options = []
-    for offset in offsets:
-        gaps = [
-            (gap, -len(values), name, slot)
-            for name, values in series.items()
-            for slot, path in leaves.items()
-            if (gap := _gap(values, path[offset:])) <= 1
-        ]
-        found: dict[int, tuple[str, float]] = {}
-        for gap, _, name, slot in sorted(gaps):
-            if slot not in found and name not in dict(found.values()):
-                found[slot] = name, gap
-        states = {found[slot][0]: slot for slot in found}
-        longest = max((len(series[name]) for name in states), default=0)
-        worst = max((gap for _, gap in found.values()), default=0)
-        options.append((-len(states), -longest, worst, offset, {n: states[n] for n in series if n in states}))
-    return min(options)[-2:]
-
-
-def _gap(series: np.ndarray, path: np.ndarray) -> float:
-    """How far a variable is from a leaf's path, in units of what rounding could explain."""
-    if series[0].size != path[0].size:
-        return np.inf
-    times, masked = min(len(series), len(path)), _masked(series)
-    recorded, rerun = (each[:times].reshape(times, -1).astype(np.float64) for each in (series, path))
-    ended = np.asarray(np.isnan(recorded).all(axis=1))
-    recorded, rerun = recorded[~ended], rerun[~ended]
-    hidden = np.nan_to_num(rerun[1:, masked])
-    if ended[0] or (hidden != hidden[:1]).any():
-        return np.inf
-    difference = np.linalg.norm(recorded[:, ~masked] - rerun[:, ~masked])
-    single = np.float32 in (series.dtype, path.dtype)
-    allowed = (1e-3 if single else 1e-7) * np.linalg.norm(recorded[:, ~masked])
-    return float(difference / allowed) if allowed else 0.0 if difference == 0 else np.inf

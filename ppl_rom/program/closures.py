@@ -71,7 +71,7 @@ class Describer:
         self._done: dict[tuple[int, _Usage], tuple[object, str]] = {}
 
     def __call__(self, value: object, usage: _Usage = _Usage()) -> str:
-        if isinstance(value, str | PurePath) and os.path.isabs(value):
+        if isinstance(value, str | PurePath) and str(value).startswith(os.sep):
             return "a path"
         if value is None or isinstance(value, int | float | complex | str | bytes | np.dtype):
             return repr(value)

@@ -19,13 +19,14 @@ def digests(runs: Sequence[tuple[Program, Mapping[str, Any]]]) -> list[dict[str,
     answers at one point. If there are callbacks, which may read files, both have those answers.
     """
     by_program, found = {}, []
-    for program in dict.fromkeys(program for program, _ in runs):  # before any callback has run
-        hasher = Hasher(exact)
-        bits, digits = program.graph.digest(hasher), program.graph.digest(Hasher(rounded))
-        by_program[program] = bits, digits, bool(hasher.callbacks)
     for program, data in runs:
-        (bits, digits, calls_python), own = by_program[program], answers(program, data)
-        found.append({"exact": sha(bits, own if calls_python else ""), "rounded": sha(digits, own)})
+        own = answers(program, data)  # first, so that a solver's working state is what this call leaves
+        if program not in by_program:
+            by_program[program] = [program.graph.digest(Hasher(array)) for array in (exact, rounded)]
+        bits, digits = by_program[program]
+        found.append(
+            {"exact": sha(bits, own if program.graph.hasher.callbacks else ""), "rounded": sha(digits, own)}
+        )
     return found
 
 

@@ -28,11 +28,13 @@ class Hasher:
 
     Attributes:
         callbacks: the Python functions that the jaxpr calls when it runs.
+        met_tracers: whether a derivative rule closes over a traced value.
     """
 
     def __init__(self, array: Callable[[np.ndarray], str]) -> None:
         self.array, self.describe = array, Describer(self._special)
         self.callbacks: list[object] = []
+        self.met_tracers = False
         self._depth = 0  # of scans, so that an inner one's carry isn't taken for an outer one's
 
     @property
@@ -52,6 +54,7 @@ class Hasher:
             body, constants = self._body(value)
             return self.jaxpr(body, constants)
         if isinstance(value, jax.core.Tracer):
+            self.met_tracers = True
             return _type(value)
         if isinstance(value, jax.core.ShapedArray | jax.tree_util.PyTreeDef):
             return str(value)

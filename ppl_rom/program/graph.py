@@ -1,6 +1,5 @@
 """A function traced once, so that its parts can be compiled, and questioned, without running it again."""
 
-import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_rom.device import precise
 from ppl_rom.program.closures import sha
-from ppl_rom.program.fingerprint import Hasher, exact
+from ppl_rom.program.fingerprint import Hasher, as_array, exact
+from ppl_rom.program.rewriting import detached
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Graph:
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
         """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
         closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)  # a new function: never cached
-        closed = _detached(closed)
+        closed = detached(closed)
         constants = [value if isinstance(value, jax.Array) else np.asarray(value) for value in closed.consts]
         return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))
 
@@ -74,17 +74,34 @@ class Graph:
         """Elements computed in one evaluation, counting each step of a scan."""
         return _work(self.jaxpr)
 
+    def used_constants(self) -> list[np.ndarray]:
+        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
+        used = set(map(id, atoms))
+        return [
+            as_array(c)
+            for var, c in zip(self.jaxpr.constvars, self.constants, strict=True)
+            if id(var) in used
+        ]
+
     def fingerprint(self) -> str:
         """Equal for graphs that compute the same thing from their arguments and `constants`."""
-        return self.key[0]
+        return self._hashed[0]
+
+    @property
+    def hasher(self) -> Hasher:
+        """The walk that made the fingerprint, with what it met."""
+        return self._hashed[1]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for graphs that can share compiled code: the fingerprint, and the callbacks by identity."""
+        return self.fingerprint(), *map(_Identity, self.hasher.live_objects)
 
     @cached_property
-    def key(self) -> tuple[str, tuple[Hashable, ...]]:
-        """Equal for graphs that can share compiled code: the fingerprint, and the callbacks by identity."""
+    def _hashed(self) -> tuple[str, Hasher]:
         hasher = Hasher(exact)
         constants = [f"constant {at} {var.aval}" for at, var in enumerate(self.jaxpr.constvars)]
-        fingerprint = sha(self.in_tree, self.out_tree, *constants, hasher.jaxpr(self.jaxpr, constants))
-        return fingerprint, tuple(map(_Identity, hasher.live_objects))
+        return sha(self.in_tree, self.out_tree, *constants, hasher.jaxpr(self.jaxpr, constants)), hasher
 
     def digest(self, hasher: Hasher) -> str:
         """Like `fingerprint`, with the values of the `constants`. It is the same in every process."""
@@ -111,32 +128,3 @@ def _work(jaxpr: core.Jaxpr) -> int:
         + eqn.params.get("length", 1) * sum(map(_work, core.jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )
-
-
-def _detached(part: Any) -> Any:
-    """A jaxpr, or a part of one, with its own copies of the user's NumPy arrays. Itself, if it has none.
-
-    A trace holds views of those arrays, or conversions that JAX hands to later traces too.
-    """
-    if isinstance(part, np.ndarray):
-        return part.copy()
-    if isinstance(part, core.Literal):
-        shared = isinstance(part.val, np.ndarray) and weakref.getweakrefcount(part.val)
-        return core.Literal(part.val.copy(), part.aval) if shared else part
-    if isinstance(part, core.JaxprEqn):
-        invars, params = _detached(pair := (part.invars, [*part.params.values()]))
-        if invars is pair[0] and params is pair[1]:
-            return part
-        return part.replace(invars=invars, params=dict(zip(part.params, params, strict=True)))
-    if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
-        jaxpr = getattr(part, "jaxpr", part)
-        parts = jaxpr.eqns, jaxpr.outvars, getattr(part, "consts", ())
-        if (new := _detached(parts)) is parts:
-            return part
-        jaxpr = jaxpr.replace(eqns=new[0], outvars=new[1])
-        return core.ClosedJaxpr(jaxpr, new[2]) if hasattr(part, "consts") else jaxpr
-    if isinstance(part, list | tuple):
-        items = [_detached(item) for item in part]
-        if any(new is not old for new, old in zip(items, part, strict=True)):
-            return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
-    return part

@@ -50,7 +50,7 @@ def from_rom(rom: ROM, experiment: Experiment) -> Stage:
     one_step = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape[1:], each.dtype), xs)
     graphs = start, Graph.trace(swap.step, data, (latents, carry, one_step))
 
-    key = ("first stage", swap.reverse, *(graph.fingerprint() for graph in graphs))
+    key = ("first stage", swap.reverse, *(graph.key for graph in graphs))
     if key not in program.compiled.kernels:
         readings = [prod(site.shape[site.in_scan :]) for site in program.sites_of("observed")]
         parts = [Folded(graph, max(program.dim, rom.rank, *readings)) for graph in graphs]

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
 from ppl_rom.program.graph import Graph
-from ppl_rom.transport.target import NO_DERIVATIVE
+from ppl_rom.transport.derivatives import if_differentiable
 
 Shortcuts = Mapping[Any, tuple[Sequence[Any], Callable[..., Any]]]  # variable: its inputs, and their function
 
@@ -111,10 +111,9 @@ class Folded:
 
         size = sum(source.aval.size for source in sources)
         flat = jax.ShapeDtypeStruct((size,), jnp.result_type(*(source.aval.dtype for source in sources)))
-        try:
+        with if_differentiable():
             return not Graph.trace(slope, flat, flat).needs()[0]
-        except NO_DERIVATIVE:
-            return False
+        return False
 
 
 def _zeros(var: Any) -> jax.Array:

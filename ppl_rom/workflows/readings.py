@@ -13,6 +13,7 @@ from jax.extend import core
 
 from ppl_rom import device
 from ppl_rom.infer.sampling import sample
+from ppl_rom.program.centres import centre
 from ppl_rom.program.dynamics import Transition, advance, first_slots
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.missing import is_observation
@@ -36,7 +37,7 @@ class Readings:
 
     def __init__(self, model: Callable, groups: Groups, projection: Projection) -> None:
         self._model, self._groups, self._arguments = model, groups, projection.arguments
-        self._draws, (self._transition, self._offset, self._fills) = projection.draws, projection.reading
+        self._draws, (self._transition, self._offset, self._fills, _) = projection.draws, projection.reading
         transition, arrays = self._transition, self._arguments.arrays
         self._parameters = [name for name in transition.specs if name not in arrays]
         self._latents = [
@@ -193,9 +194,7 @@ def _means_and_values(trace: Mapping[str, Any], wanted: Container[str]) -> dict[
             if isinstance(fn, dist.MaskedDistribution):
                 value = jnp.where(jnp.expand_dims(fn._mask, tuple(range(-fn.event_dim, 0))), value, jnp.nan)
             fn = fn.base_dist
-        # A Student-t or Cauchy reading may have no mean, and is still centred on its location.
-        centre = fn.loc if isinstance(fn, dist.StudentT | dist.Cauchy) else fn.mean
-        found[name] = tuple(jnp.broadcast_arrays(centre, value))
+        found[name] = tuple(jnp.broadcast_arrays(centre(fn), value))
     return found
 
 

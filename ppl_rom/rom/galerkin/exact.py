@@ -9,69 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jax.experimental import checkify
 
-from ppl_rom.device import precise
 from ppl_rom.program.dynamics import Transition
-from ppl_rom.program.graph import Graph
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.forcing import Forcing, arrange, known_specs
+from ppl_rom.rom.forcing import arrange
 from ppl_rom.rom.galerkin.fast import FastDynamics
+from ppl_rom.rom.galerkin.frozen import FullStep
 from ppl_rom.rom.galerkin.polynomial import block_size, padded_blocks
 from ppl_rom.rom.states import Batch, StateLayout
 
 BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
-
-
-class FullStep:
-    """The program's step on flat states (B, n). It knows no basis, so every rank shares its compilations."""
-
-    def __init__(self, transition: Transition, layout: StateLayout, fills: np.ndarray) -> None:
-        self.transition, self.layout, self.fills = transition, layout, fills
-        self._compiled = jax.jit(jax.vmap(precise(self.single), in_axes=(0, 0, None)))
-        self._index_errors = jax.jit(self._check_indices)
-
-    def __call__(self, states: Any, own: Forcing, shared: Forcing) -> jax.Array:
-        """`own` has a value for each state, and `shared` one for all."""
-        return self._compiled(states, own, shared)
-
-    def require_counters_in_range(self, state: np.ndarray, own: Forcing, shared: Forcing) -> None:
-        """Refuse a roll-out that reads `forcing[t]` past its end, where JAX would repeat the last entry."""
-        inputs = {**shared.inputs, **own.inputs}
-        counters = [name for name, each in self.transition.inputs.items() if each.may_index]
-        if not counters or not inputs[counters[0]].size:
-            return
-        first, common = jax.tree.map(lambda values: values[0], own).at_step(0), shared.at_step(0)
-
-        def overruns(values: np.ndarray) -> bool:
-            now = Forcing(first.params, first.inputs | dict(zip(counters, values, strict=True)))
-            return self._index_errors(state, now, common).get() is not None
-
-        table = np.stack(np.broadcast_arrays(*(inputs[name] for name in counters)), axis=-1)
-        beyond = next(filter(overruns, np.unique(table.reshape(-1, len(counters)), axis=0)), None)
-        if beyond is not None and not overruns(0 * beyond):  # otherwise the counters aren't the cause
-            values = dict(zip(counters, beyond.tolist(), strict=True))
-            raise ValueError(
-                f"At the inputs {values}, the program's step indexes an array past its end. "
-                "Predict fewer steps, or pass that array through the scan's xs."
-            )
-
-    def _check_indices(self, *args: Any) -> checkify.Error:
-        step = Graph.trace(self.single, *args).select(lambda state: state)  # without the observations
-        return checkify.checkify(lambda: step(*args), checkify.index_checks)()[0]
-
-    def single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
-        fields, state, filled = self.layout.fields, {}, 0
-        for name, field in fields.items():
-            state[name] = vector[field.columns]
-            if field.masked:
-                masked = np.isnan(field.template.values).ravel()
-                cells = np.zeros(len(masked))
-                cells[masked] = self.fills[filled : (filled := filled + int(masked.sum()))]
-                state[name] = jnp.asarray(cells).at[field.live].set(state[name])
-        params, inputs = {**shared.params, **own.params}, {**shared.inputs, **own.inputs}
-        after = self.transition.step(state, params, inputs)
-        return jnp.concatenate([after[n][f.live] if f.masked else after[n] for n, f in fields.items()])
 
 
 @dataclass(frozen=True)
@@ -89,6 +36,7 @@ class GalerkinDynamics:
         return self.full_step.transition
 
     def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+        self.full_step.require_pinned()
         shape = reduced.shape[:-1]
         batch = Batch(tuple(range(len(shape))), shape, {})
         own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
@@ -98,6 +46,7 @@ class GalerkinDynamics:
 
     def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
         own, shared = arrange(self.transition, batch, steps, params, inputs, np)
+        self.full_step.require_pinned()
         self.full_step.require_counters_in_range(self.signature[0], own, shared)
         starts, (count, rank) = reduced, reduced.shape
         path = np.empty((count, steps, rank))
@@ -143,23 +92,12 @@ def load_dynamics(
     return FastDynamics.from_dataset(saved, exact) if "fast_step" in saved.attrs else exact
 
 
-def successor(full_step: FullStep, state: np.ndarray, flat_forcing: np.ndarray) -> np.ndarray:
-    """One step of one state, with the required parameters and then the inputs laid end to end."""
-    given, start = Forcing({}, {}), 0
-    for part, name, spec in known_specs(full_step.transition):
-        values = flat_forcing[start : (start := start + prod(spec.shape))]
-        given[part][name] = values.reshape(spec.shape).astype(spec.dtype)
-    after = full_step(state[None], Forcing({}, {}), given)
-    return np.asarray(after, np.float64)[0]
-
-
 def _require_same_program(full_step: FullStep, signature: np.ndarray, forcing: np.ndarray) -> None:
     problem = "`model` is not the program that this ROM was built with"
     try:
-        found = successor(full_step, signature[0], forcing)
+        same = full_step.repeats(signature, forcing)
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{problem}: {error}") from error
-    before, after, found = np.nan_to_num([*signature, found], posinf=0, neginf=0)
-    allowed = 1e-3 * np.linalg.norm(after - before) + 1e-5 * np.linalg.norm(after)
-    if np.linalg.norm(found - after) > allowed:
+    if not same:
         raise ValueError(f"{problem}: its step gives another result.")
+    full_step.pin_callbacks(signature, forcing)

@@ -14,8 +14,9 @@ from ppl_rom.program.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_specs, known_values
-from ppl_rom.rom.galerkin.exact import FullStep, GalerkinDynamics, successor
+from ppl_rom.rom.galerkin.exact import GalerkinDynamics
 from ppl_rom.rom.galerkin.fast import FastDynamics, FastStep
+from ppl_rom.rom.galerkin.frozen import FullStep
 from ppl_rom.rom.galerkin.operators import Candidate, Function, Points, candidates
 from ppl_rom.rom.galerkin.shortcut import Shortcut
 
@@ -31,10 +32,14 @@ _NOTHING = Forcing({}, {})
 
 
 class Selection:
-    """What is learnt of a program here holds for every basis."""
+    """What is learnt of a program here holds for every basis.
 
-    def __init__(self, full_step: FullStep) -> None:
-        self.full_step = full_step
+    Args:
+        readings: (K,): which of the parameters and inputs, flat, are computed from observations.
+    """
+
+    def __init__(self, full_step: FullStep, readings: np.ndarray) -> None:
+        self.full_step, self.readings = full_step, readings
         self._functions: dict[bool, Function] = {}
 
     def choose(
@@ -46,7 +51,7 @@ class Selection:
         for marked, what in ((True, "the right-hand side"), (False, "the step")):
             try:
                 if not marked or has_marks(self._graph.jaxpr):
-                    dynamics, kind, note = trial.first_to_pass(self._function(marked))
+                    dynamics, kind, note = trial.first_to_pass(self._function(marked), self.readings)
                     unused = "".join(f" The mark of right_hand_side isn't used: {each}." for each in reasons)
                     return dynamics, kind, note + unused
             except Unsupported as reason:
@@ -74,7 +79,7 @@ class Selection:
             given = Forcing({}, {})
             for (part, name, spec), value in zip(specs, values, strict=True):
                 given[part][name] = value != 0 if spec.kind == "b" else value
-            return self.full_step.single(state, given, _NOTHING)
+            return self.full_step.afresh(state, given)
 
         shapes = [(self.full_step.layout.size,), *(spec.shape for _, _, spec in specs)]
         dtype = jax.dtypes.canonicalize_dtype(float)
@@ -93,11 +98,13 @@ class _Trial:
         self.chosen, self.forcing = chosen, forcing
         self.rng = np.random.default_rng(0)
 
-    def first_to_pass(self, function: Function) -> tuple[FastDynamics, str, str]:
+    def first_to_pass(self, function: Function, readings: np.ndarray) -> tuple[FastDynamics, str, str]:
         if not self.assessment.counted[self.chosen, 1:].any():
             raise Unsupported("the draws hold no step to check it on")
         fresh, failure = self._made_up(_FRESH_POINTS), ""
         for candidate in candidates(function, self.basis, self._training):
+            if candidate.shaping is not None and (candidate.shaping & readings).any():
+                raise Unsupported("a nonlinear term takes readings, which its interpolation would give away")
             with np.errstate(all="ignore"):
                 failure = self._on_fresh_points(function, candidate, fresh)
                 if not failure and (function.integrator or candidate.cells):  # or it is the exact projection
@@ -150,9 +157,7 @@ class _Trial:
         states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
         values = function(states, known)
         stepped = integrator.advance(lambda stage: function(stage, known), states) if integrator else values
-        actual = np.array(
-            [successor(self.exact.full_step, *each) for each in zip(states, known, strict=True)]
-        )
+        actual = np.array([self.exact.full_step.successor(*each) for each in zip(states, known, strict=True)])
         if not (
             _gap(stepped, actual, states) <= rounding or _gap(stepped, actual) <= 100 * function.rounding
         ):

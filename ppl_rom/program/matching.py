@@ -1,0 +1,49 @@
+"""Finding the variables of a draw among the leaves of a scan's carry."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+
+def masked_cells(series: np.ndarray) -> np.ndarray:
+    return np.isnan(series[0]).ravel()
+
+
+def match_leaves(
+    series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray], offsets: tuple[int, ...]
+) -> tuple[int, dict[str, int]]:
+    """The offset at which most leaves are found, and the slot of each variable that is one."""
+    options = []
+    for offset in offsets:
+        gaps = [
+            (gap, -len(values), name, slot)
+            for name, values in series.items()
+            for slot, path in leaves.items()
+            if (gap := _gap(values, path[offset:])) <= 1
+        ]
+        found: dict[int, tuple[str, float]] = {}
+        for gap, _, name, slot in sorted(gaps):
+            if slot not in found and name not in dict(found.values()):
+                found[slot] = name, gap
+        states = {found[slot][0]: slot for slot in found}
+        longest = max((len(series[name]) for name in states), default=0)
+        worst = max((gap for _, gap in found.values()), default=0)
+        options.append((-len(states), -longest, worst, offset, {n: states[n] for n in series if n in states}))
+    return min(options)[-2:]
+
+
+def _gap(series: np.ndarray, path: np.ndarray) -> float:
+    """How far a variable is from a leaf's path, in units of what rounding could explain."""
+    if series[0].size != path[0].size:
+        return np.inf
+    times, masked = min(len(series), len(path)), masked_cells(series)
+    recorded, rerun = (each[:times].reshape(times, -1).astype(np.float64) for each in (series, path))
+    ended = np.asarray(np.isnan(recorded).all(axis=1))
+    recorded, rerun = recorded[~ended], rerun[~ended]
+    hidden = np.nan_to_num(rerun[1:, masked])
+    if ended[0] or (hidden != hidden[:1]).any():
+        return np.inf
+    difference = np.linalg.norm(recorded[:, ~masked] - rerun[:, ~masked])
+    single = np.float32 in (series.dtype, path.dtype)
+    allowed = (1e-3 if single else 1e-7) * np.linalg.norm(recorded[:, ~masked])
+    return float(difference / allowed) if allowed else 0.0 if difference == 0 else np.inf
