@@ -48,7 +48,7 @@ def _is_packed(group: xr.Dataset, name: Hashable) -> bool:
 
     There they count only where the user seems to have asked the file's writer for them.
     """
-    if not np.array_equal(group.attrs.get(layout.VERSION), 1):
+    if not np.array_equal(group.attrs.get(layout.VERSION, 0), 1):
         return True
     variable = group.variables[name]
     only_filled = cf.PACKING & variable.attrs.keys() == {"_FillValue"}

@@ -110,6 +110,8 @@ class Draft:
             require_format(self.path, note["format"], store.STORE_FORMAT)
             wanted = self.identities[min(index, len(self.identities) - 1)]
             if changed := _first_difference(note["identity"], wanted):
+                if note["format"] == 1 and isinstance(wanted.get(changed), Mapping):
+                    raise ValueError(self._from_format_1(finished))
                 raise ValueError(
                     f"{self.path} was made by another call: experiment number {index} differs in its "
                     f"{changed}. It was left as it is. Choose another store=, or delete this one."
@@ -120,6 +122,13 @@ class Draft:
             for group in DRAW_GROUPS:
                 shutil.rmtree(self.path / group, ignore_errors=True)
         self._notes = notes
+
+    def _from_format_1(self, finished: bool) -> str:
+        way = "Pass its path to build_rom or xarray" if finished else "Finish it with that version"
+        return (
+            f"{self.path} was made by an earlier ppl_rom, whose fingerprint can't show that this is the same "
+            f"model. It was left as it is. {way}, or choose another store= to sample again."
+        )
 
     def save(self, index: int, record: Record) -> None:
         """Write one experiment. Any thread may call it."""

@@ -18,7 +18,7 @@ from ppl_rom.files import require_format
 from ppl_rom.results import layout
 from ppl_rom.results.decoding import decoded
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 NOTES = "_ppl_rom"
 
 # Attributes of the root.

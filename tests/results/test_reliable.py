@@ -67,8 +67,14 @@ def test_experiments_that_share_a_site_share_the_verdict():
     assert doubtful(shared="x0", particles=4)["sample_stats"]["reliable"].values.tolist() == [False, False]
 
 
-def test_an_older_store_gets_the_verdict_from_its_notes(tmp_path):
-    """It holds `doubtful()`."""
-    shutil.unpack_archive(Path(__file__).parents[1] / "files" / "store_unreliable_layout_1.zip", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_kept_store_has_its_verdict(version, tmp_path):
+    """Each holds `doubtful()`. Format 1 has the verdict only in its notes."""
+    shutil.unpack_archive(
+        Path(__file__).parents[1] / "files" / f"store_unreliable_format_{version}.zip", tmp_path
+    )
+    if version == 1:
+        with pytest.raises(ValueError, match=r"earlier ppl_rom.*Pass its path to build_rom"):
+            sample(walk, DATA, method="sis", draws=25, progress=False, store=tmp_path)
     with pytest.warns(UserWarning, match="unreliable"):
         assert build_rom(tmp_path, rank=1).summary()["reliable"].values.tolist() == [True, False]
