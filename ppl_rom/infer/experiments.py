@@ -10,10 +10,13 @@ import jax
 import numpy as np
 
 from ppl_rom.infer.data import Data
+from ppl_rom.program.agreement import check_agreement
 from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.imputation import impute_masked
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
 from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.sites import Site
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
 from ppl_rom.transport.target import Target
@@ -40,14 +43,31 @@ class Experiment:
     def observations(self) -> dict[str, np.ndarray]:
         return self.crop(self.program.observations(self.data))
 
-    def noisy_space(self) -> StateSpace:
-        """The program as a chain with noisy steps, read once for all experiments; or `NotMarkovError`."""
+    def state_space(self) -> StateSpace:
+        """The program as a chain, read and checked once for all experiments; or `NotMarkovError`."""
         with HANDLER_LOCK:
             if self.program.state_space is None:
-                self.program.state_space = StateSpace(self.program, self.data)
-        if not self.program.state_space.noise_dim:
-            raise NotMarkovError("its steps draw no noise")
+                self.program.state_space = self._read_chain()
+        if isinstance(self.program.state_space, str):
+            raise NotMarkovError(self.program.state_space)
         return self.program.state_space
+
+    def noisy_space(self) -> StateSpace:
+        """`state_space`, if its steps draw noise."""
+        space = self.state_space()
+        if not space.noise_dim:
+            raise NotMarkovError("its steps draw no noise")
+        return space
+
+    def _read_chain(self) -> StateSpace | str:
+        """The chain, or why there is none."""
+        try:
+            space = StateSpace(self.program, self.data)
+            if space.noise_dim:  # no sampler evaluates the steps of other chains
+                check_agreement(self.program, space, self.data)
+        except NotMarkovError as reason:
+            return str(reason)
+        return space
 
     def recentred(self) -> "Experiment":
         return replace(self, program=self.program.recentred(self.data))
@@ -66,6 +86,8 @@ def read_experiments(model: Callable[..., Any], data: Data) -> list[Experiment]:
     own = [data.experiment(index) for index in range(data.size(EXPERIMENT) or 1)]
     try:
         experiments = _traced(model, data, own)
+        if keys := idle_latents(experiments):
+            experiments = _traced(impute_masked(model, keys), data, own)
     except (TypeError, ValueError, IndexError) as error:  # as shapes that don't fit raise
         if advice := data.advice_on_dims():
             error.add_note(advice)
@@ -75,6 +97,44 @@ def read_experiments(model: Callable[..., Any], data: Data) -> list[Experiment]:
         check_observations(experiment)
         _check_inputs(experiment, data, index)
     return experiments
+
+
+def idle_latents(experiments: list[Experiment]) -> set[str]:
+    """The keys of the latents whose masked entries no other density depends on, as in a padded series.
+
+    NumPyro leaves such entries flat, and the posterior without an integral.
+    """
+    idle, used = set(), set()
+    for experiment in experiments:
+        for site in experiment.program.latents:
+            if site.masked and (changes := _masked_entries_matter(experiment, site)) is not None:
+                (used if changes else idle).add(site.key)
+    return idle - used
+
+
+def _masked_entries_matter(experiment: Experiment, site: Site) -> bool | None:
+    """Whether moving them, near and far, changes any site's density at random points. None if unclear."""
+    program, rng = experiment.program, np.random.default_rng(0)
+    indices, answer = program.split(np.arange(program.dim))[site.key], None
+
+    def densities(z: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = program.inspect(z, experiment.data)
+        return outputs["log_prior"] | outputs["log_likelihood"]
+
+    for distance in 10.0 ** np.arange(8):
+        z = rng.normal(0, 0.5, program.dim)
+        before = densities(z)
+        masked = before[site.name] == 0
+        if masked.shape != indices.shape[: masked.ndim] or not masked.any():
+            return None
+        z[indices[masked]] += rng.normal(0, distance, indices[masked].shape)
+        if not all(
+            np.array_equal(before[name], terms, equal_nan=True) for name, terms in densities(z).items()
+        ):
+            return True
+        if all(np.isfinite(terms).all() for terms in before.values()):
+            answer = False
+    return answer
 
 
 def _traced(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
@@ -242,7 +302,8 @@ def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
     suspect = _spoiling_argument(experiment, experiment.data)
     cause = f"The likelihood of {', '.join(map(repr, sites))}" if sites else "The prior density"
     advice = (
-        f"{suspect!r} holds NaN, which means 'missing' only in obs= data without a latent mixed in."
+        f"{suspect!r} holds NaN, which means 'missing' only in obs= data without a latent mixed in. To use a "
+        "reading that has gaps, use the value that numpyro.sample returns for it."
         if suspect
         else "Check that the data lies in its distribution's support, that scales are positive, and that the "
         "simulator stays finite; or give a feasible start with init=."

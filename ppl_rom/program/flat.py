@@ -61,7 +61,7 @@ class Program:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
         forget_other_precision()
         self._recentred: Program | None = None
-        self.state_space: Any = None  # kept here by `Experiment.noisy_space`
+        self.state_space: Any = None  # kept here by `Experiment.state_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
         if names := _readings_to_impute(self.sites, data, gaps):
             self.model = impute_gaps(model, names)

@@ -15,7 +15,7 @@ from ppl_rom.program import gaussian
 from ppl_rom.program.coordinates import IMPUTED
 from ppl_rom.program.distributions import core_of
 from ppl_rom.program.missing import is_observation, spread_over
-from ppl_rom.program.scan import wrap_bodies
+from ppl_rom.program.scan import is_latent, wrap_bodies
 
 UNOBSERVED, FILLED = "_unobserved", "_filled"  # the suffixes of the sites that are added
 OWN_NAME = "ppl_rom_own_name"  # in a site: its name before any scope outside its scan renames it
@@ -86,6 +86,17 @@ def _impute(names: Collection[str], site: dict[str, Any]) -> Any:
     if isinstance(core_of(fn), gaussian.GaussianVector):
         draw = gaussian.condition(core_of(fn), draw, reading)
     return numpyro.deterministic(name + FILLED, jnp.where(gaps, draw, reading))
+
+
+def impute_masked(model: Callable[..., Any], keys: Collection[str]) -> Callable[..., Any]:
+    """`model`, in which the masked entries of the latents with these `Site.key` keep their density."""
+    names = {key.partition("/")[2] for key in keys}
+
+    def mark(site: dict[str, Any]) -> None:
+        if is_latent(site) and site["name"] in names:
+            site["infer"] = {**site["infer"], IMPUTED: True}
+
+    return numpyro.handlers.substitute(model, substitute_fn=mark)
 
 
 def tests_for_nan(jaxpr: core.Jaxpr, marked: Sequence[bool]) -> bool:

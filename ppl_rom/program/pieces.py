@@ -207,7 +207,7 @@ def run_sites(
 
 def _site_outputs(trace: Trace, blocks: Blocks, sites: Sequence[Site]) -> dict[str, Any]:
     dtype = jnp.result_type(float)
-    log_prior, log_drawn = jnp.zeros((), dtype), {}
+    log_prior, log_priors, log_drawn = jnp.zeros((), dtype), {}, {}
     curved: list[Any] = []
     for site in (site for site in sites if site.kind == "latent"):
         message = trace[site.name]
@@ -217,7 +217,7 @@ def _site_outputs(trace: Trace, blocks: Blocks, sites: Sequence[Site]) -> dict[s
             log_prior += sum(parameter_penalty(fn, value, nan=site.dependent and site.in_scan))
             continue
         own, change = site_log_prob(message).sum(), coordinates.attached(message)[1].sum()
-        log_prior += own + change
+        log_prior, log_priors[site.name] = log_prior + own + change, own
         log_drawn[site.name] = change + (
             own if site.proper else log_prob(fn, value, masks=False, inside=True).sum()
         )
@@ -231,6 +231,7 @@ def _site_outputs(trace: Trace, blocks: Blocks, sites: Sequence[Site]) -> dict[s
         curved.append(parts[1] if parts else log_likelihood[name])
     return {
         "log_prior": log_prior,
+        "log_priors": log_priors,
         "log_drawn": log_drawn,
         "log_likelihood": log_likelihood,
         "residuals": join(residuals, dtype),

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from numpyro import handlers
 
 from ppl_rom.program import coordinates
-from ppl_rom.program.distributions import core_of, stacked_shape, support_of
+from ppl_rom.program.distributions import core_of, stacked_shape
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
 from ppl_rom.program.missing import indivisible_dims, is_observation
@@ -34,6 +34,7 @@ class Site:
     key: str = ""  # see `coordinates.set_latents`
     block_shape: tuple[int, ...] = ()  # of its coordinates
     steps: tuple[int, ...] = ()  # the lengths of the scans around it, outermost first
+    masked: bool = False  # whether a mask leaves entries of it without a density
     proper: bool = True  # whether its term integrates to one: no mask or scale has changed it
     normal: bool = False  # whether non-centred coordinates make its prior exactly N(0, I)
     uniform: bool = False  # whether its value is linear in Φ(coordinates)
@@ -84,12 +85,8 @@ def _abstract_run(
 
     def choose(latent: jax.Array, key: str, site: dict[str, Any], _: None) -> Any:
         transform = coordinates.site_transform(site, centred=False)
-        shape = coordinates.coordinate_shape(site, transform)
-        blocks[key] = {
-            "block_shape": shape,
-            "normal": coordinates.from_standard_normal(site["fn"]) is not None,
-        }
-        return transform(jnp.full(shape, latent))
+        blocks[key] = coordinates.describe(site, transform)
+        return transform(jnp.full(blocks[key]["block_shape"], latent))
 
     def add(probe: jax.Array, site: dict[str, Any]) -> Any:
         value = site["value"]
@@ -159,16 +156,18 @@ def _describe(site: dict[str, Any], blocks: Mapping[str, dict[str, Any]]) -> dic
         return fields
     if is_latent(site) and (key := site["infer"].get(coordinates.KEY)):
         steps = stacked_shape(site["fn"])
-        proper = site["scale"] is None and not coordinates.has_flat_entries(site)
+        masked = coordinates.has_flat_entries(site)
+        proper = site["scale"] is None and not masked
         normal = proper and blocks[key]["normal"]
         return fields | {
             "kind": "latent",
             "key": key,
             "block_shape": steps + blocks[key]["block_shape"],
             "steps": steps,
+            "masked": masked,
             "proper": proper,
             "normal": normal,
-            "discrete": bool(support_of(site["fn"]).is_discrete),
+            "discrete": blocks[key]["discrete"],
             "uniform": normal and type(core_of(site["fn"])) is dist.Uniform,
         }
     if not is_observation(site):  # a factor, or a latent that a handler has fixed

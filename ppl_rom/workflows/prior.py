@@ -16,7 +16,7 @@ from ppl_rom.checks import check_counts
 from ppl_rom.infer.data import Data, Dims, read_data
 from ppl_rom.infer.experiments import read_experiments
 from ppl_rom.infer.sampling import sample, sample_prior
-from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, TIME
+from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, RELIABLE, TIME
 from ppl_rom.rom.held_out.folds import FOLDS
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.workflows.joint import LogJoint, Params, with_params
@@ -37,7 +37,7 @@ class LearntPrior:
         history: a row for each round; round 0 is the initial prior. ``held_out_gain`` is the round's rise in
             log evidence over all experiments, each scored by a prior learnt without it, and ``gain_se`` its
             standard error from their spread. ``ess`` is what reweighting left of the earlier draws, and
-            ``sampled`` whether new ones were made.
+            ``sampled`` whether new ones were made. ``reliable`` is whether all draws so far passed their checks.
     """
 
     params: dict[str, np.ndarray]
@@ -138,14 +138,18 @@ def learn_prior(
     pool, rng = Pool(LogJoint(experiments, free)), np.random.default_rng(seed)
     options |= {"draws": draws, "dims": dims, "coords": coords, "progress": False}
 
+    passed: list[bool] = []  # for each run of `sample`
+
     def sample_at(u: np.ndarray) -> None:
         idata = sample(with_params(model, free.values(u)), data, seed=int(rng.integers(2**31)), **options)
+        passed.append(bool(idata["sample_stats"][RELIABLE].all()))
         evidence = idata["sample_stats"].get(LOG_EVIDENCE, np.nan)
         pool.add(u, xr.Dataset(idata["posterior"].data_vars), np.broadcast_to(evidence, count))
 
     with tqdm(desc="learning the prior", unit=" rounds", disable=not progress) as bar, one_blas_thread():
         sample_at(free.start)
         best, history = _take_rounds(pool, sample_at, free.start, anchor, rounds, bar)
+    history[RELIABLE] = np.logical_and.accumulate(passed)[history["sampled"].cumsum() - 1]
     values = free.values(best)
     observed = {name for site in experiments[0].program.sites_of("observed") for name in site.arguments}
     return LearntPrior(values, with_params(model, values), history, given, frozenset(observed), dims or {})
