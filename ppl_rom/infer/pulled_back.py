@@ -49,6 +49,9 @@ class PulledBack:
     doubts: tuple[str, ...] = ()  # reasons not to trust any sampler that starts from this fit
     covers: bool = True  # False if the posterior is known to have mass that the proposal misses
     locate: Callable[[Any, Any], jax.Array] | None = None  # (latents' values, args) -> x, in JAX
+    dense: bool = (
+        False  # whether the map is a large matrix, which is far cheaper on batches than on one point
+    )
 
 
 def fit_flat(job: Job) -> PulledBack:
@@ -111,6 +114,7 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
         covers=covers,
         doubts=() if found.complete else ("the posterior has more modes than were found; try method='smc'",),
         locate=locate,
+        dense=bool(start.factor and start.factor.is_dense),
     )
     return pulled, merit * found.complete
 

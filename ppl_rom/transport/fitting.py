@@ -62,8 +62,11 @@ class _Search:
             yield grown
             before = self.target.count
 
-    def add_layer(self, base: Map) -> tuple[Map, Quality]:
-        """Give each set of axes one round, until one does fairly well. Then grow the best of them."""
+    def add_layer(self, base: Map) -> tuple[Map, Quality] | None:
+        """Give each set of axes one round, until one does fairly well. Then grow the best of them.
+
+        None if what `base` leaves is spread over more directions than a layer has.
+        """
 
         def layered(basis: np.ndarray | None, inner: TriangularMap) -> tuple[Map, Quality]:
             whole = ComposedMap([inner if basis is None else LazyMap(basis, inner), base])
@@ -77,6 +80,8 @@ class _Search:
             entries.append((quality, whole, basis, first, rounds))
             if quality.diagnostic < max(_FAIR, self.tolerance) or self.exhausted:
                 break
+        if not entries:
+            return None
         quality, whole, basis, first, rounds = max(entries, key=lambda entry: entry[0].elbo)
         last = first
         while not self.exhausted and (grown := next(rounds, None)):
@@ -123,7 +128,9 @@ def fit_map(
     for _ in range(max_layers):
         if quality.diagnostic < tolerance or search.exhausted:
             break
-        layered, reached = search.add_layer(base)
+        if not (added := search.add_layer(base)):
+            break
+        layered, reached = added
         if not reached.beats(quality, 0 if reached.diagnostic < tolerance else _LAYER_GAIN):
             break
         base, quality = layered, reached
@@ -189,11 +196,18 @@ def _frames(
         yield None, pull_back  # the variables as they come: programs name causes before their effects
 
     basis = spectrum.directions(min(rank, MAX_RANK))
-    basis = basis @ separating_rotation(Section(pull_back, basis, np.zeros_like(anchors)), rng)
-    yield basis, Section(pull_back, basis, anchors)
+    if rank <= MAX_RANK or _held_share(pull_back, basis, rng) > 0.5:
+        basis = basis @ separating_rotation(Section(pull_back, basis, np.zeros_like(anchors)), rng)
+        yield basis, Section(pull_back, basis, anchors)
 
     # The least Gaussian variables first, if a layer's worth of them hold most of the trace.
     ranked = np.argsort(-spectrum.diagonal)[:MAX_RANK]
     if spectrum.diagonal[ranked].sum() > spectrum.bounds[0]:
         basis = (np.arange(dim)[:, None] == ranked).astype(float)
         yield basis, Section(pull_back, basis, anchors)
+
+
+def _held_share(pull_back: PullBack, basis: np.ndarray, rng: np.random.Generator) -> float:
+    """The share of H's trace along `basis`, at new points: those that chose it would flatter it."""
+    factor = Spectrum.of(pull_back, rng.standard_normal((_PROBES // 4, pull_back.dim))).factor
+    return float(np.square(factor @ basis).sum() / np.square(factor).sum())

@@ -1,22 +1,25 @@
-"""The Gaussian fit: find modes by damped Newton steps, and take the curvature there.
+"""The Gaussian fit: find modes by damped Newton steps, or in many dimensions by L-BFGS, and their curvature.
 
 Each step evaluates its probes, and then all its trial points, as one batch of the target's compiled
 functions. A library optimiser would evaluate one point at a time, or compile the simulator again.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl_rom.transport.curvature import MATCHED, hessian_times, mismatch, structured_curvature
 from ppl_rom.transport.gaussian import LOG_TWO_PI, Gaussian
 from ppl_rom.transport.quality import HostDensity
 from ppl_rom.transport.target import Target
 
-DENSE_LIMIT = 600  # above this dimension the curvature is the identity plus a low-rank term
-MAX_RANK = 256
+DENSE_LIMIT = 600  # up to this dimension, each step of a climb can afford the whole curvature
 MAX_STEPS = 60
-_PROBE = 0.25  # the step of gradient differences, in standard deviations of the current fit
+_MAX_REFITS = 12  # of the curvature in one climb, above `DENSE_LIMIT`
+_SECANTS = 12
+_LENGTHS = np.array([1, 2, 4, 0.5, 0.2, 0.03, 1e-3, 1e-5])  # of a quasi-Newton step: the smallest block
 _CONVERGED = 1e-2  # the squared length of the Newton step, in standard deviations
 
 
@@ -50,7 +53,9 @@ def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[Laplace
     least_squares = isinstance(target, Target) and target.dim <= DENSE_LIMIT and target.least_squares
     if isinstance(target, Target) and not (least_squares or target.differentiable):
         return None
-    fit = known[0].gaussian if known and target.dim > DENSE_LIMIT else None  # its directions are a head start
+    if target.dim > DENSE_LIMIT:
+        return _climb_with_few_refits(target, z, value, known)
+    fit = None
     for _ in range(MAX_STEPS):
         local = _gauss_newton(target, z) if least_squares else _newton(target, z, fit)
         if local is None:
@@ -62,12 +67,79 @@ def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[Laplace
         gain = values.max() - value
         if gain > 0:
             z, value = trials[values.argmax()], values.max()
-        for mode in known:
-            if _on_the_slope(mode, z, value):
-                return mode._replace(reached=mode.reached + 1)
+        if mode := _reached(known, z, value):
+            return mode
         if settled and (np.sum(fit.stretch(gradient) ** 2) < _CONVERGED or gain < _CONVERGED / 10):
             break
-    return fit and LaplaceFit(Gaussian(z, fit.directions, fit.scales), float(value))
+    return fit and LaplaceFit(fit.centred_at(z), float(value))
+
+
+def _climb_with_few_refits(
+    target: HostDensity, z: np.ndarray, value: float, known: list[LaplaceFit]
+) -> LaplaceFit | None:
+    """L-BFGS does the climbing, and the curvature, which is costly here, is taken only where that stops."""
+    guess = known[0].gaussian if known else Gaussian.standard(z)
+    fit = None
+    for refits in range(_MAX_REFITS):
+        before, (z, value) = value, _quasi_newton(target, z, fit or guess)
+        if mode := _reached(known, z, value):
+            return mode
+        # The first curvature came from probes of the prior's size, so it has to be checked.
+        arrived = value - before < MATCHED
+        if fit and ((arrived and refits > 1) or _is_the_peak(target, fit.centred_at(z))):
+            break
+        if not (refitted := structured_curvature(target, (fit or guess).centred_at(z))):
+            break
+        fit = refitted
+    return fit and LaplaceFit(fit.centred_at(z), float(value))
+
+
+def _is_the_peak(target: HostDensity, fit: Gaussian) -> bool:
+    gradient = target.value_and_grad(fit.mean[None])[1][0]
+    return bool(np.sum(fit.pull(gradient) ** 2) < MATCHED and mismatch(target, fit) < MATCHED)
+
+
+def _quasi_newton(target: HostDensity, z: np.ndarray, fit: Gaussian) -> tuple[np.ndarray, float]:
+    """The point and value at which L-BFGS stops, in the coordinates that `fit` whitens."""
+    (value,), (gradient,) = target.value_and_grad(z[None])
+    gradient, secants = fit.pull(gradient), deque[tuple[np.ndarray, np.ndarray]](maxlen=_SECANTS)
+    for _ in range(MAX_STEPS):
+        step = _inverse_hessian_times(gradient, secants)
+        trials = z + _LENGTHS[:, None] * fit.stretch(step)
+        values, gradients = target.value_and_grad(trials)
+        best = values.argmax()
+        if not (gain := values[best] - value) > 0:
+            break
+        change = gradient - (reached := fit.pull(gradients[best]))
+        if step @ change > 0:
+            secants.append((_LENGTHS[best] * step, change))
+        z, value, gradient = trials[best], values[best], reached
+        if gain < _CONVERGED / 10:
+            break
+    return z, float(value)
+
+
+def _inverse_hessian_times(
+    gradient: np.ndarray, secants: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """L-BFGS's two loops. Without secants, the gradient, cut to a standard deviation in each coordinate."""
+    if not secants:
+        return gradient / max(1, np.sqrt(np.mean(gradient**2)))
+    shares = []
+    for step, change in reversed(secants):
+        shares.append(step @ gradient / (step @ change))
+        gradient = gradient - shares[-1] * change
+    step, change = secants[-1]
+    result = gradient * (step @ change) / (change @ change)
+    for (step, change), share in zip(secants, reversed(shares), strict=True):
+        result = result + (share - change @ result / (step @ change)) * step
+    return result
+
+
+def _reached(known: list[LaplaceFit], z: np.ndarray, value: float) -> LaplaceFit | None:
+    """The known mode whose slope z is on, counted as reached once more."""
+    mode = next((mode for mode in known if _on_the_slope(mode, z, value)), None)
+    return mode and mode._replace(reached=mode.reached + 1)
 
 
 def _alike(first: Gaussian, second: Gaussian) -> bool:
@@ -103,56 +175,12 @@ def _gauss_newton(target: Any, z: np.ndarray) -> tuple[Gaussian, np.ndarray] | N
 
 
 def _newton(target: HostDensity, z: np.ndarray, fit: Gaussian | None) -> tuple[Gaussian, np.ndarray] | None:
-    """The Hessian from gradient differences that are sized by the last fit, made positive; the gradient.
-
-    Differences need no second derivatives, which ODE solvers often lack, and they see past kinks.
-    """
-    if target.dim > DENSE_LIMIT:
-        fit = _low_rank_curvature(target, z, fit or Gaussian.standard(z))
-        return fit and (fit, target.value_and_grad(z[None])[1][0])
+    """The Hessian from gradient differences that are sized by the last fit, made positive; the gradient."""
     frame = fit.stretch(np.eye(target.dim)) if fit else np.eye(target.dim) / 10
-    if not (probed := _hessian_times(target, z, frame)):
+    if not (probed := hessian_times(target, z, frame)):
         return None
     products, gradient = probed
     hessian = frame @ products.T
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     factor = frame @ axes / np.sqrt(np.abs(curvatures).clip(1e-3))  # flat directions widen step by step
     return Gaussian.from_factor(z, factor), gradient
-
-
-def _hessian_times(
-    target: HostDensity, z: np.ndarray, vectors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """-∇²log p · v for each row v, backing off from where the density vanishes; and the gradient."""
-    for step in _PROBE * np.logspace(0, -4, 5):
-        values, gradients = target.value_and_grad(np.vstack([z, z - step * vectors, z + step * vectors]))
-        if np.isfinite(values).all():
-            behind, ahead = np.split(gradients[1:], 2)
-            return (behind - ahead) / (2 * step), gradients[0]
-    return None
-
-
-def _low_rank_curvature(target: HostDensity, z: np.ndarray, fit: Gaussian) -> Gaussian | None:
-    """The leading eigenpairs of H - I, by subspace iteration from the last fit's directions.
-
-    The subspace doubles while it is full, up to `MAX_RANK`.
-    """
-    rank = len(fit.scales)
-    width = min(max(rank + 8, 16), MAX_RANK)
-    rng = np.random.default_rng(rank)
-    while True:
-        basis = np.vstack([fit.directions.T, rng.standard_normal((width - len(fit.scales), len(z)))])
-        images = basis
-        for _ in range(2):
-            basis = np.linalg.qr(images.T)[0].T
-            lengths = 1 / np.linalg.norm(fit.stretch(basis, -1), axis=-1, keepdims=True)
-            if not (probed := _hessian_times(target, z, basis * lengths)):
-                return None
-            images = probed[0] / lengths - basis
-        small = basis @ images.T
-        excess, axes = np.linalg.eigh((small + small.T) / 2)
-        keep = np.abs(excess) > 0.02
-        fit = Gaussian(z, basis.T @ axes[:, keep], np.abs(1 + excess[keep]).clip(1e-2) ** -0.5)
-        if keep.sum() < width - 2 or width == MAX_RANK:
-            return fit
-        width = min(2 * width, MAX_RANK)

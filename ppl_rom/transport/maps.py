@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any
 
+import jax
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
@@ -62,7 +64,7 @@ class Map(Transform):
         """Write a netCDF file for `load_map`. A failed save leaves whatever was there whole."""
         from ppl_rom.transport.storage import write  # xarray is slow to import
 
-        write(self, path)
+        write(jax.tree.map(_unfactored, self, is_leaf=lambda node: isinstance(node, GaussianMap)), path)
 
     def _check(self, points: Array) -> None:
         if points.shape[-1:] != (self.dim,):
@@ -148,7 +150,16 @@ class GaussianMap(Map):
         return x, _for_each_point(-self.gaussian.log_det, x)
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
-        return self.gaussian.stretch(gradient)
+        return self.gaussian.pull(gradient)
+
+
+def _unfactored(node: Any) -> Any:
+    """A `GaussianMap` that has a factor, as two maps for which the file format has a place."""
+    if not (isinstance(node, GaussianMap) and (factor := node.gaussian.factor)):
+        return node
+    mean, directions, scales = node.gaussian.mean, node.gaussian.directions, node.gaussian.scales
+    outer = AffineMap(mean, factor.matrix if factor.is_dense else np.diag(factor.matrix))
+    return ComposedMap([GaussianMap(Gaussian(np.zeros_like(mean), directions, scales)), outer])
 
 
 class LazyMap(Map):
