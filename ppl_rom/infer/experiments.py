@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from ppl_rom.infer.data import Data
 from ppl_rom.program.agreement import check_agreement
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.imputation import impute_masked
+from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
 from ppl_rom.program.scan import HANDLER_LOCK
@@ -138,17 +140,16 @@ def _masked_entries_matter(experiment: Experiment, site: Site) -> bool | None:
 
 
 def _traced(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
-    try:
+    with suppress(*NEEDS_VALUES):
         experiments = _padded(model, data, own) or _by_shape(model, data, own)
-    except NEEDS_VALUES:
-        logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
-        experiments = []
-        for index, arrays in enumerate(own):
-            plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}
-            program = Program(model, data.others | arrays | plain, {})
-            experiments.append(
-                Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index))
-            )
+        if not gradient_needs_values(experiments[0].program, experiments[0].data):
+            return experiments
+    logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
+    experiments = []
+    for index, arrays in enumerate(own):
+        plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}
+        program = Program(model, data.others | arrays | plain, {})
+        experiments.append(Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index)))
     return experiments
 
 

@@ -14,12 +14,12 @@ from numpyro import handlers
 
 from ppl_rom.device import block_size, jit, precise
 from ppl_rom.program import coordinates
+from ppl_rom.program.cache import Kernels, compiled_once, refresh_constants
 from ppl_rom.program.distributions import gaussian_residuals, parameter_penalty
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import impute_gaps
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import mask_missing
-from ppl_rom.program.recent import compiled_once, forget_other_precision
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
 from ppl_rom.program.sites import Site, find_sites, refuse_discrete
 from ppl_rom.transport.gaussian import LOG_TWO_PI
@@ -59,7 +59,7 @@ class Program:
         gaps: Collection[str] | None = None,
     ) -> None:
         self.model, self.fixed, self.centred, self.stoppable = model, fixed, centred, stoppable
-        forget_other_precision()
+        refresh_constants(model, fixed)
         self._recentred: Program | None = None
         self.state_space: Any = None  # kept here by `Experiment.state_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
@@ -74,8 +74,7 @@ class Program:
         self.dtype = np.dtype(jnp.result_type(float))
         self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
         self.constants = jax.device_put(self.graph.constants)
-        self.fingerprint = self.graph.fingerprint()
-        self.compiled = compiled_once(Compiled, self.graph, self.fingerprint, self.dim)
+        self.compiled = compiled_once(Compiled, self.graph, self.dim)
 
     @property
     def steps(self) -> int | None:
@@ -300,7 +299,7 @@ class Compiled:
         self.outputs = self.part("values", "log_likelihood", "log_prior", "prior_terms", "terms")
         self.inspect = jit(self.outputs)
         self.observations = jit(_with_constants(graph.select(lambda outputs: outputs["observations"])))
-        self.kernels: dict[Any, Any] = {}  # what samplers compile for this density
+        self.kernels = Kernels()  # what samplers compile for this density
 
     def part(self, *names: str) -> Callable[[Any, Any], Any]:
         return _with_constants(self.graph.select(lambda outputs: {name: outputs[name] for name in names}))

@@ -12,6 +12,8 @@ from numpyro.contrib.control_flow.cond import cond_wrapper
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
+from ppl_rom.program.centres import centre
+
 Trace = dict[str, dict[str, Any]]
 
 HANDLER_LOCK = RLock()  # NumPyro's handler stack is global, so one thread at a time may run a model
@@ -58,7 +60,7 @@ def is_latent(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def _given_or_mean(values: Mapping[str, Any]) -> Messenger:
+def _given_or_centre(values: Mapping[str, Any]) -> Messenger:
     def choose(site: dict[str, Any]) -> Any:
         if not is_latent(site) or site["value"] is not None:
             return None
@@ -66,9 +68,11 @@ def _given_or_mean(values: Mapping[str, Any]) -> Messenger:
             return values[site["name"]]
         shape = site["fn"].shape(site["kwargs"]["sample_shape"])
         try:
-            return jnp.broadcast_to(site["fn"].mean, shape)
+            return jnp.broadcast_to(centre(site["fn"]), shape)
         except NotImplementedError:
-            raise ValueError(f"Site {site['name']!r} needs a value: its distribution has no mean.") from None
+            raise ValueError(
+                f"Site {site['name']!r} needs a value: its distribution has no centre."
+            ) from None
 
     return handlers.substitute(substitute_fn=choose)
 
@@ -86,13 +90,13 @@ class _stop_at_scan(Messenger):
 def run_to_scan(
     model: Callable[..., Any], arguments: Mapping[str, Any], values: Mapping[str, Any]
 ) -> tuple[ScanCall | None, Trace]:
-    """Run the code before the first scan, with latents at `values` or else at their mean. Traceable.
+    """Run the code before the first scan, with latents at `values` or else at their centre. Traceable.
 
     Returns the scan's call (None if the program has none) and the sites passed on the way.
     """
     tracer = handlers.trace()
     try:
-        with HANDLER_LOCK, handlers.block(), _stop_at_scan(), tracer, _given_or_mean(values):
+        with HANDLER_LOCK, handlers.block(), _stop_at_scan(), tracer, _given_or_centre(values):
             model(**arguments)
     except _ReachedScan as reached:
         return reached.args[0], tracer.trace
@@ -100,11 +104,11 @@ def run_to_scan(
 
 
 def run_step(call: ScanCall, carry: Any, x: Any, values: Mapping[str, Any]) -> tuple[Any, Any, Trace]:
-    """One step with input `x`, with latents at `values` or else at their mean. Traceable.
+    """One step with input `x`, with latents at `values` or else at their centre. Traceable.
 
     Returns the next carry, the step's stacked output, and its sites.
     """
-    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, _given_or_mean(values):
+    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, _given_or_centre(values):
         carry, output = call.step(carry, x)
     return carry, output, trace
 

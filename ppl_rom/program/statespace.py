@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import jit
+from ppl_rom.program.cache import Kernels
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import NotMarkovError
@@ -94,7 +95,7 @@ class StateSpace:
         }
         self.step_fingerprint = self._step.fingerprint()
         key = ("state space", opening.fingerprint(), self.step_fingerprint)
-        self.kernels: dict[Any, Any] = program.compiled.kernels.setdefault(key, {})
+        self.kernels = program.compiled.kernels.once(key, Kernels)
         if self._fed:
             self._check_fed_noise(data)
 
@@ -182,10 +183,8 @@ class StateSpace:
 
     def is_linear_gaussian(self, args: Any) -> bool:
         """Whether the chain is, given θ. Raises if JAX can't differentiate it."""
-        if "linear" not in self.kernels:
-            theta = np.zeros(self.parameter_dim, self.dtype)
-            self.kernels["linear"] = is_linear_gaussian(self.chain, theta, args)
-        return self.kernels["linear"]
+        theta = np.zeros(self.parameter_dim, self.dtype)
+        return self.kernels.once("linear", partial(is_linear_gaussian, self.chain, theta, args))
 
     @property
     def uniform_readings(self) -> list[str]:
@@ -257,7 +256,7 @@ class StateSpace:
 
         rng, shapes = np.random.default_rng(0), self.parameters | self.initial | self._fed
         blocks = {name: rng.uniform(-1, 1, shape).astype(self.dtype) for name, shape in shapes.items()}
-        whole, by_row = self.kernels.setdefault("fed noise", jit(both))(blocks, self.args(data))
+        whole, by_row = self.kernels.once("fed noise", partial(jit, both))(blocks, self.args(data))
         if not all(
             np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True) for a, b in zip(whole, by_row, strict=True)
         ):

@@ -181,7 +181,7 @@ def test_process_noise_and_memory_match_the_dense_evidence():
 def test_new_values_compile_nothing():
     def fingerprint(centre):
         values = {"centre": np.array(centre, np.float32), "scales": np.full(3, centre, np.float32)}
-        return Program(with_params(hierarchy, values), {}, {"y": np.zeros(3, np.float32)}).fingerprint
+        return Program(with_params(hierarchy, values), {}, {"y": np.zeros(3, np.float32)}).graph.key
 
     assert fingerprint(1.0) == fingerprint(2.0)
 
