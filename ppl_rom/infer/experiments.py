@@ -13,7 +13,7 @@ import numpy as np
 from ppl_rom.infer.data import Data
 from ppl_rom.program.agreement import check_agreement
 from ppl_rom.program.flat import N_STEPS, Program
-from ppl_rom.program.imputation import impute_masked
+from ppl_rom.program.imputation import impute_gaps, impute_masked
 from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
@@ -145,6 +145,14 @@ def _traced(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) ->
         if not gradient_needs_values(experiments[0].program, experiments[0].data):
             return experiments
     logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
+    experiments = _one_by_one(model, data, own)
+    imputed = [experiment.program.imputed for experiment in experiments]
+    if any(names != imputed[0] for names in imputed):  # all experiments need the same sites
+        return _one_by_one(impute_gaps(model, set().union(*imputed)), data, own)
+    return experiments
+
+
+def _one_by_one(model: Callable[..., Any], data: Data, own: list[dict[str, Any]]) -> list[Experiment]:
     experiments = []
     for index, arrays in enumerate(own):
         plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}

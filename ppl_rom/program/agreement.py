@@ -20,7 +20,7 @@ _SPREADS = (0.1, 1.0)  # of the points' coordinates: one near the centre, and on
 
 def check_agreement(program: Program, space: StateSpace, data: Mapping[str, Any]) -> None:
     """Raise `NotMarkovError` unless each site's term in the first steps is that of the flat density."""
-    both = space.kernels.setdefault("agreement", jit(partial(_both_readings, program, space)))
+    both = space.kernels.once("agreement", lambda: jit(partial(_both_readings, program, space)))
     rng, tolerance = np.random.default_rng(0), np.finfo(program.dtype).eps ** 0.5
     for spread in _SPREADS:
         z = rng.normal(0, spread, program.dim).astype(program.dtype)

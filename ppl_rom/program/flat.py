@@ -63,8 +63,9 @@ class Program:
         self._recentred: Program | None = None
         self.state_space: Any = None  # kept here by `Experiment.state_space`
         self.sites, self.scan_lengths = find_sites(self._run, data)
-        if names := _readings_to_impute(self.sites, data, gaps):
-            self.model = impute_gaps(model, names)
+        self.imputed = _readings_to_impute(self.sites, data, gaps)
+        if self.imputed:
+            self.model = impute_gaps(model, self.imputed)
             self.sites, _ = find_sites(self._run, data)
         self.latents = self.sites_of("latent")
         if not self.latents:

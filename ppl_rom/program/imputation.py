@@ -39,7 +39,7 @@ class replace_readings(primitives.Messenger):
         wrap_bodies(msg, self._run_body)
         if msg["type"] == "sample" and not msg.get("_control_flow_done"):
             msg[OWN_NAME] = msg["name"]
-            self.arrived[id(msg)] = {part: msg[part] for part in ("name", "fn", "scale")}
+            self.arrived[id(msg)] = {part: msg[part] for part in ("name", "fn", "scale", "value")}
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if not (site := self.arrived.pop(id(msg), None)) or not is_observation(msg):
@@ -49,7 +49,7 @@ class replace_readings(primitives.Messenger):
             with self._outer_handlers_only():
                 msg["value"] = self.replace(site | {"value": reading})
             if self.replaced is not None:
-                self.replaced.append((reading, msg["value"]))
+                self.replaced.append((reading if site["value"] is None else site["value"], msg["value"]))
 
     def _run_body(self, body: Callable[[], Any], _: None) -> Any:
         inner = replace_readings(self.replace)

@@ -1,9 +1,8 @@
 """Running the pieces of a program around its scan, with latents at given coordinates. For tracing only."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +23,7 @@ from ppl_rom.program.distributions import (
 from ppl_rom.program.imputation import replace_readings
 from ppl_rom.program.markov import NotMarkovError, site_log_prob
 from ppl_rom.program.missing import mask_missing
-from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, Trace, scan_call
+from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, Trace, scan_call, substituted
 from ppl_rom.program.sites import Site
 from ppl_rom.transport.gaussian import standard_normal_log_density
 
@@ -66,10 +65,11 @@ class Scan:
     def run_step(self, carry: Any, row: Any, blocks: Blocks, sites: Sequence[Site], key: Any = None) -> Any:
         """`run_sites` for one step, given its `row` of `xs`."""
         x, (values, factors) = row
-        step = self.call.step
-        for (kind, source), own in zip(self.substitutions, values, strict=True):
-            handler = handlers.condition if kind == "condition" else handlers.substitute
-            step = handler(step, None, partial(_substitution, source, own))
+        stack = [
+            (kind, source | own if own else source)
+            for (kind, source), own in zip(self.substitutions, values, strict=True)
+        ]
+        step = substituted(self.call.step, stack, _refuse_series)
         around = [
             handler if factor is None else _for_one_step(handler, factor)
             for handler, factor in zip(self.around, factors, strict=True)
@@ -79,13 +79,8 @@ class Scan:
         )
 
 
-def _substitution(source: Any, own: Mapping[str, Any], site: dict[str, Any]) -> Any:
-    if site["type"] != "sample":
-        return None
-    value = source(site) if callable(source) else own.get(site["name"], source.get(site["name"]))
-    if value is not None and jnp.ndim(value) != len(site["fn"].shape(site["kwargs"]["sample_shape"])):
-        raise NotMarkovError(f"a handler gives {site['name']!r} a series that can't be split into steps")
-    return value
+def _refuse_series(name: str) -> None:
+    raise NotMarkovError(f"a handler gives {name!r} a series that can't be split into steps")
 
 
 class _for_one_step(primitives.Messenger):

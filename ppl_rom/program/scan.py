@@ -1,6 +1,6 @@
 """Handlers that reach into NumPyro's `scan`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
@@ -56,6 +56,29 @@ def wrap_bodies(msg: dict[str, Any], run: Callable[[Callable[[], Any], Any], Any
         msg["args"] = predicate, *wrapped, operand
 
 
+def substituted(
+    step: Callable[..., Any], stack: Sequence[tuple[str, Any]], on_series: Callable[[str], Any]
+) -> Any:
+    """`step` under the `condition` and `substitute` handlers that were around its scan.
+
+    `stack` has each one's kind, and its data or function. Where it gives a site a value for each step, the
+    site gets ``on_series(name)`` instead.
+    """
+
+    def value_for(source: Any, site: dict[str, Any]) -> Any:
+        if site["type"] != "sample":
+            return None
+        value = source(site) if callable(source) else source.get(site["name"])
+        single = value is None or jnp.ndim(value) == len(site["fn"].shape(site["kwargs"]["sample_shape"]))
+        return value if single else on_series(site["name"])
+
+    for kind, source in stack:
+        if kind != "replay":
+            handler = handlers.condition if kind == "condition" else handlers.substitute
+            step = handler(step, None, partial(value_for, source))
+    return step
+
+
 def is_latent(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
@@ -84,7 +107,8 @@ class _ReachedScan(Exception):
 class _stop_at_scan(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if call := scan_call(msg):
-            raise _ReachedScan(call)
+            *users, _ = msg["kwargs"]["substitute_stack"]  # the last is that of `run_to_scan`
+            raise _ReachedScan(call._replace(step=substituted(call.step, users, lambda _: None)))
 
 
 def run_to_scan(
