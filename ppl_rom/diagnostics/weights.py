@@ -54,13 +54,14 @@ def pareto_k(log_weights: ArrayLike) -> float:
         return _psis_khat(log_weights)
 
 
-def well_covered(log_weights: ArrayLike, largest_k: float) -> bool:
-    """Whether a proposal covers its target: a high ESS, and a light tail or no weight of any size."""
+def well_covered(log_weights: ArrayLike, largest_k: float, thin: int = 1) -> bool:
+    """Whether a proposal covers its target: a light tail or no weight of any size, and an ESS that is high
+    for one draw in `thin`."""
     count = np.size(log_weights)
     light_tail = (
         normalise(log_weights).max() * count < max(3, count / 500) or pareto_k(log_weights) < largest_k
     )
-    return bool(weight_ess(log_weights) > 0.3 * count and light_tail)
+    return bool(weight_ess(log_weights) > 0.3 * count / thin and light_tail)
 
 
 def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -14,7 +13,7 @@ from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.nuts import sample_nuts
 from ppl_rom.infer.particles import prepare_particles
 from ppl_rom.infer.path import prepare_paths
-from ppl_rom.infer.second_opinion import MAX_NOISE, finds_other_modes
+from ppl_rom.infer.second_opinion import filters_find_more, is_linear, search_finds_more
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
 from ppl_rom.infer.transport import sample_transport
@@ -23,7 +22,6 @@ from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.transport.laplace import DENSE_LIMIT
-from ppl_rom.transport.target import NO_DERIVATIVE
 
 logger = logging.getLogger("ppl_rom")
 
@@ -45,16 +43,31 @@ class SamplingError(RuntimeError):
 
 
 def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
-    """A sampler for each experiment."""
+    """A sampler for each experiment, which adds to its draws' `doubts` whatever check they fail."""
+    samplers: list[Sampler]
+    opinion = filters_find_more if method == "transport" else None
     if method == "sis":
-        return [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
-    if method == "transport" and (fits := prepare_paths(experiments)):
-        return [partial(sample_transport, fit=fit) for fit in fits]
-    if method == "smc" and (sampler := prepare_particles(experiments)):
-        return [sampler] * len(experiments)
-    return [{"nuts": sample_nuts, "smc": sample_smc, "transport": sample_transport}[method]] * len(
-        experiments
-    )
+        samplers = [partial(sample_sis, first_data=target) for target in first_data_targets(experiments)]
+    elif method == "transport" and (fits := prepare_paths(experiments)):
+        samplers = [partial(sample_transport, fit=fit) for fit in fits]
+    elif method == "smc" and (sampler := prepare_particles(experiments)):
+        samplers, opinion = [sampler] * len(experiments), search_finds_more
+    else:
+        flat: dict[str, Sampler] = {"nuts": sample_nuts, "smc": sample_smc, "transport": sample_transport}
+        samplers = [flat[method]] * len(experiments)
+    return [partial(_checked, sampler, opinion) for sampler in samplers]
+
+
+def _checked(sampler: Sampler, opinion: Callable[[StateSpace, Job, Draws], bool] | None, job: Job) -> Draws:
+    """The sampler's draws, after the checks that all methods share."""
+    draws, total = sampler(job), job.settings.chains * job.settings.draws
+    if not draws.doubts and (ess := draws.stats[layout.ESS]) < min(_LEAST_ESS, _LEAST_ESS_SHARE * total):
+        draws.doubts.append(f"the worst ESS is {ess:.0f} of {total} draws")
+    space = _noisy_space(job.experiment) if opinion and not draws.doubts else None
+    if opinion and space and opinion(space, job, draws):
+        draws.multimodal = True
+        draws.doubts.append("a second method found a mode that the draws miss")
+    return draws
 
 
 def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
@@ -65,17 +78,16 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
 
     def climb(index: int, job: Job) -> Draws:
         failures: list[Draws] = []
-        for method, effort in ladder:
-            if method != "smc" and any(draws.multimodal for draws in failures):
-                break
+        for rung, (method, effort) in enumerate(ladder):
+            if method == "nuts" and any(draws.multimodal for draws in failures):
+                continue
             with HANDLER_LOCK:
                 sampler = prepared(method)[index]
-            draws = _run(sampler, job, effort)
+            thorough = all(method != later for later, _ in ladder[rung + 1 :])
+            draws = _run(sampler, replace(job, thorough=thorough), effort)
             draws.stats[layout.METHOD] = method
-            space = _noisy_space(job.experiment) if method == "transport" else None
-            if space and _may_have_modes(space, job) and not draws.doubts:
-                draws.multimodal = finds_other_modes(space, job, draws)
-                draws.doubts += ["particle filters found a mode that the map misses"] * draws.multimodal
+            if _misses_known_mass(draws, failures):
+                draws.doubts.append("its evidence is below what an earlier method found, so it missed a mode")
             if not draws.doubts:
                 return draws
             logger.info("%r failed its checks%s: %s.", method, job.experiment.where, "; ".join(draws.doubts))
@@ -86,6 +98,12 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     return ladder[0][0], [partial(climb, index) for index in range(len(experiments))]
 
 
+def _misses_known_mass(draws: Draws, earlier: list[Draws]) -> bool:
+    """By Markov's inequality, an unbiased estimate is e⁶ times too large in under 0.25% of runs."""
+    least = max((each.least_log_evidence for each in earlier), default=-np.inf) - 6
+    return bool(draws.stats[layout.LOG_EVIDENCE] + 3 * draws.stats[layout.LOG_EVIDENCE_ERROR] < least)
+
+
 def _noisy_space(experiment: Experiment) -> StateSpace | None:
     try:
         return experiment.noisy_space()
@@ -93,24 +111,14 @@ def _noisy_space(experiment: Experiment) -> StateSpace | None:
         return None
 
 
-def _may_have_modes(space: StateSpace, job: Job) -> bool:
-    """Whether filters can, and need to, look for more: a linear-Gaussian chain with no parameters has one."""
-    return space.noise_dim <= MAX_NOISE and bool(space.parameter_dim or not _is_linear(space, job.experiment))
-
-
-def _is_linear(space: StateSpace, experiment: Experiment) -> bool:
-    with suppress(*NO_DERIVATIVE):
-        return space.is_linear_gaussian(space.args(experiment.data))
-    return False
-
-
 def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tuple[str, int]], str]:
     """Methods, each with the multiple of the requested effort that it gets, and why the first is first."""
     program = experiment.program
     if any(site.discrete for site in program.latents):
         return [("smc", 1), ("smc", 4)], "only particle filters can draw its discrete latents"
-    if space and space.noise_dim <= 2 and not space.parameter_dim and not _is_linear(space, experiment):
-        return [("smc", 1), ("smc", 4), ("transport", 1)], "particle filters keep every mode of its state"
+    small = space and space.noise_dim <= 2 and not space.parameter_dim
+    if space and small and not is_linear(space, space.args(experiment.data)):
+        return [("smc", 1), ("transport", 1), ("smc", 4)], "particle filters keep every mode of its state"
     if space:
         return [("transport", 1), ("smc", 1), ("nuts", 4)], "its noisy steps suit a map of the whole path"
     if program.dim <= DENSE_LIMIT:
@@ -121,15 +129,13 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
 
 
 def _run(sampler: Sampler, job: Job, effort: int) -> Draws:
-    """`effort` times the work, thinned back to the draws that were asked for, and checked for its ESS."""
+    """`effort` times the work, thinned back to the draws that were asked for."""
     asked = job.settings
     more = replace(
         asked, draws=asked.draws * effort, warmup=asked.warmup * effort, particles=asked.particles * effort
     )
-    draws, total = sampler(replace(job, settings=more)), asked.chains * asked.draws
+    draws = sampler(replace(job, settings=more))
     draws.z = draws.z[::effort]
     draws.draw_stats = {name: values[::effort] for name, values in draws.draw_stats.items()}
-    ess = draws.stats[layout.ESS] = np.minimum(draws.stats[layout.ESS], total)
-    if ess < min(_LEAST_ESS, _LEAST_ESS_SHARE * total):
-        draws.doubts.append(f"the worst ESS is {ess:.0f} of {total} draws")
+    draws.stats[layout.ESS] = np.minimum(draws.stats[layout.ESS], asked.chains * asked.draws)
     return draws

@@ -8,6 +8,8 @@ import numpy as np
 
 from ppl_rom.infer.experiments import Experiment
 
+TOO_MANY_MODES = "the posterior has more modes than a map can hold; try method='smc'"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -24,6 +26,7 @@ class Job:
     settings: Settings
     rng: np.random.Generator  # this experiment's own stream
     advance: Callable[[float], None]  # reports a share of the work as done; raises if the run was stopped
+    thorough: bool = True  # False if "auto" will come back to this method with more effort, should it fail
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Draws:
     log_weights: np.ndarray | None = None  # (N,)
     doubts: list[str] = field(default_factory=list)  # reasons not to trust the draws
     multimodal: bool = False  # if so, a local sampler's passing its checks would mean nothing
+    least_log_evidence: float = -np.inf  # a bound from any unbiased estimate, however poor its ESS
     sites: Callable[[np.ndarray], dict[str, Any]] | None = None  # stands in for `Program.evaluate`
 
     def evaluate(self, experiment: Experiment, z: np.ndarray) -> dict[str, Any]:

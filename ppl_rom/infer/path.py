@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import block_size
+from ppl_rom.device import block_size, signature
 from ppl_rom.diagnostics.weights import variance_diagnostic
+from ppl_rom.infer.chain_modes import ChainMode, find_chain_modes
 from ppl_rom.infer.experiments import Experiment
-from ppl_rom.infer.job import Job
-from ppl_rom.infer.proposal import HeavyTails, Proposal
+from ppl_rom.infer.job import TOO_MANY_MODES, Job
+from ppl_rom.infer.proposal import HeavyTails, Proposal, mode_shares
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.records import bytes_per_draw
 from ppl_rom.memory import require_memory
@@ -22,12 +23,14 @@ from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.threads import thread_map
+from ppl_rom.transport.derivatives import lacks_derivative
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.sequential import whole_path
-from ppl_rom.transport.sequential.parameters import Frame, Surface, laplace_frame, nodes_for
+from ppl_rom.transport.sequential.parameters import Frame, Surface, nodes_for
 from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, zero_path
+from ppl_rom.transport.sequential.path_map import MODE_SPACING, PathMap
 from ppl_rom.transport.sequential.whole_path import Moves
-from ppl_rom.transport.target import NO_DERIVATIVE, Batched, Density, Target
+from ppl_rom.transport.target import Batched, Density, Target
 
 logger = logging.getLogger("ppl_rom")
 
@@ -64,9 +67,9 @@ def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
 
 
 def path_fitter(space: StateSpace, args: Any) -> PathFitter:
-    """One for each structure, shared by maps and twisted filters. Raises one of `NO_DERIVATIVE`."""
-    origin = zero_path(space, space.dtype) if space.is_linear_gaussian(args) else None
-    return space.kernels.setdefault("fitter", PathFitter(space.chain, origin))
+    """One for each structure, shared by maps and twisted filters. Raises if it lacks derivatives."""
+    fitter = PathFitter(space.chain, zero_path(space, space.dtype), space.is_linear_gaussian(args))
+    return space.kernels.setdefault("fitter", fitter)
 
 
 def _proposal(dim: int, parameter_dim: int, exact: bool) -> Proposal:
@@ -84,12 +87,21 @@ def _proposal(dim: int, parameter_dim: int, exact: bool) -> Proposal:
     return Proposal([standard, *wider], HeavyTails(dim), np.array([0.69, 0.2, 0.1, 0.01]))
 
 
-class PathMap(NamedTuple):
-    """x = (x for θ, x for the first move, x for each step) ↦ θ and a path."""
+def _at_each_mode(single: Proposal, log_evidence: list[float]) -> Proposal:
+    """`single`'s Gaussians at each value of a mixture's last coordinate, weighted by the modes' evidence."""
+    last_axis = np.eye(1, single.defence.dim, single.defence.dim - 1)[0]
+    gaussians = [
+        Gaussian(MODE_SPACING * mode * last_axis, gaussian.directions, gaussian.scales)
+        for mode in range(len(log_evidence))
+        for gaussian in single.gaussians
+    ]
+    shares = np.outer(mode_shares(log_evidence), single.shares[:-1])
+    return Proposal(gaussians, single.defence, np.append(shares, single.shares[-1]))
 
-    rules: Moves  # with parameters, each leaf has a last axis of polynomials in θ
-    frame: Frame | None = None
-    coefficients: jax.Array | None = None  # of θ's polynomial layer
+
+class _Fitted(NamedTuple):
+    maps: list[PathMap]  # those worth trying at one mode, the most refined first; the last is affine
+    log_evidence: float
 
 
 class _Paths:
@@ -97,28 +109,19 @@ class _Paths:
 
     def __init__(self, space: StateSpace, args: Any, draw_bytes: int) -> None:
         try:
-            exact = space.is_linear_gaussian(args)
-        except NO_DERIVATIVE as error:
+            self.fitter = path_fitter(space, args)
+        except Exception as error:
+            if not lacks_derivative(error):
+                raise
             raise NotMarkovError(f"JAX can't differentiate its step in forward mode ({error})") from error
-        self.space, self.fitter = space, path_fitter(space, args)
-        self.bends = whole_path.can_bend(space) and not exact
+        self.space, self.draw_bytes = space, draw_bytes
         self.dim = space.parameter_dim + space.start_dim + space.length * space.noise_dim
-        self.proposal = _proposal(self.dim, space.parameter_dim, exact)
         self.rule_size = space.length * (space.state_dim + space.noise_dim + 2) * (space.noise_dim + 1)
         if space.parameter_dim:
             # A map of order 3 would flatten out in the tails, and put them beyond any proposal's reach.
             self.nodes = nodes_for(space.parameter_dim, 4, 2, _MAP_ELEMENTS // self.rule_size)
-        self.outputs = self._outputs  # one object, by which samplers find what they have compiled
-        block = block_size(int(2 ** np.clip(np.log2(_BLOCK_BYTES // draw_bytes + 1) // 1, 3, 7)), draw_bytes)
-        batch = max(2**20 // self.dim, 32)  # about what a sampler weighs at a time: blocks should divide it
-        weighed = block_size(ceil(batch / ceil(batch / 128)), 32 * self.dim + draw_bytes)
-        self.by_bending = {  # maps with and without polynomial terms differ in structure
-            bent: (
-                Density(lambda x, args: self._outputs(x, args)["terms"], self.dim, weighed),
-                Batched(lambda x, args: self._trace(x, args)[1], block),
-            )
-            for bent in (False, True)
-        }
+        self.outputs = self._outputs  # one object, by which samplers find their compilations
+        self._compiled: dict[Any, tuple[Density, Batched]] = {}  # by the map's structure
 
     def fit(self, space: StateSpace, job: Job) -> PulledBack:
         copies = 4 * (len(self.nodes.points) if space.parameter_dim else 1)
@@ -128,69 +131,82 @@ class _Paths:
             "Use method='nuts'.",
         )
         args = jax.device_put(space.args(job.experiment.data))
-        fit_maps = self._fit_with_parameters if space.parameter_dim else self._fit_fixed
-        best: tuple[float, PulledBack] | None = None
-        for path_map in fit_maps(job, args):
-            pulled = self._pulled_back(args, path_map)
-            x = job.rng.standard_normal((_PILOT, self.dim))
-            diagnostic = variance_diagnostic(pulled.host.log_density(x) - standard_normal_log_density(x))
-            if best is None or diagnostic < best[0]:
-                best = diagnostic, pulled
-            if diagnostic < _POOR:
-                break
-        if best is None:
+        modes, complete = find_chain_modes(job, space, self.fitter, args)
+        modes = modes if complete else modes[:1]
+        bend = len(modes) == 1 and whole_path.can_bend(space) and not self.fitter.linear
+        fit_mode = self._fit_with_parameters if space.parameter_dim else self._fit_fixed
+        fits = [fit for fit in (fit_mode(job, args, mode, bend) for mode in modes) if fit.maps]
+        if not fits:
             logger.info(
                 "The filter found no path with a finite density, so the program is fitted as a whole."
             )
             return fit_flat(job)
-        return best[1]
+        if len(fits) > 1:
+            logger.info("The map is a mixture of %d modes.", len(fits))
+            single = _proposal(self.dim + 1, space.parameter_dim, exact=False)
+            proposal = _at_each_mode(single, [fit.log_evidence for fit in fits])
+            pulled = self._pulled_back(args, PathMap.mix([fit.maps[-1] for fit in fits]), proposal)
+        else:
+            pulled = self._best_of(job, args, fits[0].maps)
+        return pulled if complete and len(fits) == len(modes) else replace(pulled, doubts=(TOO_MANY_MODES,))
 
-    def _pulled_back(self, own: Any, path_map: PathMap) -> PulledBack:
-        args = own[0], (own[1:], jax.device_put(path_map))
-        density, sites = self.by_bending[path_map.rules.steps.coefficients is not None]
+    def _best_of(self, job: Job, args: Any, maps: list[PathMap]) -> PulledBack:
+        """The first map that is good, or else the one with the least variance diagnostic."""
+        tried, proposal = [], _proposal(self.dim, self.space.parameter_dim, self.fitter.linear)
+        for path_map in maps:
+            pulled = self._pulled_back(args, path_map, proposal)
+            x = job.rng.standard_normal((_PILOT, self.dim))
+            diagnostic = variance_diagnostic(pulled.host.log_density(x) - standard_normal_log_density(x))
+            tried.append((diagnostic, pulled))
+            if diagnostic < _POOR:
+                break
+        return min(tried, key=lambda pair: pair[0])[1]
+
+    def _pulled_back(self, own: Any, path_map: PathMap, proposal: Proposal) -> PulledBack:
+        args, dim = (own[0], (own[1:], jax.device_put(path_map))), proposal.defence.dim
+        block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // self.draw_bytes + 1) // 1, 3, 7))
+        batch = max(2**20 // dim, 32)  # about what a sampler weighs at a time: blocks should divide it
+        weighed = block_size(ceil(batch / ceil(batch / 128)), 32 * dim + self.draw_bytes)
+        density, sites = self._compiled.setdefault(
+            signature(path_map),
+            (
+                Density(lambda x, args: self._trace(x, args)[0], dim, weighed),
+                Batched(lambda x, args: self._trace(x, args)[1], block_size(block, self.draw_bytes)),
+            ),
+        )
         return PulledBack(
             host=Target(density, args),
             sites=lambda x: sites(x, args),
             outputs=self.outputs,
             args=args,
-            proposal=self.proposal,
+            proposal=proposal,
         )
 
-    def _fit_fixed(self, job: Job, args: Any) -> list[PathMap]:
-        """The maps worth trying, the most refined first."""
-        theta = np.zeros(0, self.space.dtype)
-        fits = self._refinements(theta, args, self.fitter.affine(theta, args))
-        return [PathMap(fit.rules) for fit in fits if np.isfinite(fit.log_evidence)]
+    def _fit_fixed(self, job: Job, args: Any, mode: ChainMode, bend: bool) -> _Fitted:
+        fits = self._refinements(np.zeros(0, self.space.dtype), args, mode.path, bend)
+        maps = [PathMap(fit.rules) for fit in fits if np.isfinite(fit.log_evidence)]
+        return _Fitted(maps, mode.path.log_evidence)
 
-    def _refinements(self, theta: np.ndarray, args: Any, affine: PathFit) -> list[PathFit]:
-        return [self.fitter.bent(theta, args, affine), affine] if self.bends else [affine]
+    def _refinements(self, theta: np.ndarray, args: Any, affine: PathFit, bend: bool) -> list[PathFit]:
+        return [self.fitter.bent(theta, args, affine), affine] if bend else [affine]
 
-    def _fit_with_parameters(self, job: Job, args: Any) -> list[PathMap]:
-        """θ's marginal comes from the evidence given θ: first the filter's, then the path fit's."""
-        dtype = self.space.dtype
-
-        def log_marginal(thetas: np.ndarray) -> np.ndarray:
-            job.advance(0)
-            evidence = [self.fitter.quick_evidence(theta, args) for theta in thetas.astype(dtype)]
-            return evidence + standard_normal_log_density(thetas)
-
-        starts = self._starts(job)
-        if not np.isfinite(values := log_marginal(starts)).any():
-            return []
-        frame: Any = Frame._make(laplace_frame(log_marginal, starts[values.argmax()]))
-        centre = self.fitter.affine(frame.mean.astype(dtype), args)
+    def _fit_with_parameters(self, job: Job, args: Any, mode: ChainMode, bend: bool) -> _Fitted:
+        """θ's marginal near a mode comes from the path fit's evidence at the nodes."""
+        frame: Any = Frame(mode.parameters.mean, mode.parameters.cholesky())
 
         def fit_node(theta: np.ndarray) -> list[PathFit]:
             job.advance(0)
-            return jax.device_get(self._refinements(theta, args, self.fitter.affine(theta, args, centre)))
+            affine = self.fitter.affine(theta, args, mode.path)
+            return jax.device_get(self._refinements(theta, args, affine, bend))
 
         for rounds_left in (2, 1, 0):
-            thetas = frame.place(self.nodes.points).astype(dtype)
+            thetas = frame.place(self.nodes.points).astype(self.space.dtype)
             kinds = list(zip(*thread_map(fit_node, thetas), strict=True))
             log_densities = np.array([[fit.log_evidence for fit in fits] for fits in kinds])
             log_densities += standard_normal_log_density(thetas)
             if not (usable := np.flatnonzero(np.isfinite(log_densities).mean(axis=1) > 0.75)).size:
-                return []
+                return _Fitted([], -np.inf)
+            log_evidence = np.logaddexp.reduce(self.nodes.log_weights(frame, log_densities[usable[0]]))
             log_densities -= log_densities.max()
             better, near = self.nodes.reframe(frame, log_densities[usable[0]])
             if near or not rounds_left:
@@ -200,17 +216,8 @@ class _Paths:
             jax.tree.map(lambda *leaves: np.stack(leaves), *(fit.rules for fit in kinds[kind]))
             for kind in usable
         )
-        return [
-            self._map_through_nodes(frame, *pair) for pair in zip(log_densities[usable], stacked, strict=True)
-        ]
-
-    def _starts(self, job: Job) -> np.ndarray:
-        """Where the search for θ may start: at the user's values, or else at the best of a few points."""
-        size = self.space.parameter_dim
-        given = {name: value for name, value in job.settings.init.items() if name in self.space.parameters}
-        if not given:
-            return np.vstack([np.zeros(size), job.rng.standard_normal((7, size))])
-        return self.space.parameter_coordinates(job.experiment.program, given, job.experiment.data)[None]
+        pairs = zip(log_densities[usable], stacked, strict=True)
+        return _Fitted([self._map_through_nodes(frame, *pair) for pair in pairs], log_evidence)
 
     def _map_through_nodes(self, frame: Frame, log_density: Any, rules: Moves) -> PathMap:
         with np.errstate(all="ignore"):  # at failed nodes
@@ -223,18 +230,8 @@ class _Paths:
 
     def _trace(self, x: jax.Array, args: tuple[Any, Any]) -> tuple[jax.Array, dict[str, Any]]:
         """The terms of the pull-back's log density, and the sites."""
-        data, (constants, (rules, frame, coefficients)) = args
+        data, (constants, path_map) = args
         space, own = self.space, (data, *constants)
-        theta, log_prior, features = x[: space.parameter_dim], jnp.zeros(()), None
-        if frame is not None:
-            xi, log_det = self.nodes.layer.apply(coefficients, theta)
-            theta, features = frame.place(xi), self.nodes.polynomials(xi[None])[0]
-            log_prior = standard_normal_log_density(theta) + log_det + jnp.log(jnp.diag(frame.factor)).sum()
-        last, (first, steps) = whole_path.transport(
-            space.chain(theta, own),
-            rules,
-            x[space.parameter_dim :],
-            lambda rule: rule if features is None else jax.tree.map(lambda leaf: leaf @ features, rule),
-        )
-        terms = jnp.append(steps.log_density, log_prior + first.log_density)
+        nodes = self.nodes if space.parameter_dim else None
+        terms, theta, last, (first, steps) = path_map.draw(lambda theta: space.chain(theta, own), nodes, x)
         return terms, space.sites_along(theta, first.noise, steps.noise, last, steps.outputs, own)

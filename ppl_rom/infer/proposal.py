@@ -97,10 +97,10 @@ class Proposal(NamedTuple):
 
     @classmethod
     def mix(cls, fits: list[LaplaceFit], defence: Prior | HeavyTails) -> "Proposal":
-        """Modes share by their Laplace evidence, flattened since that can be far out for a skewed mode."""
+        """The Gaussian at each mode, and the defence."""
         if not fits:
             return cls([], defence, np.ones(1))
-        shares = 0.8 * weights.normalise([fit.log_evidence for fit in fits]) + 0.2 / len(fits)
+        shares = mode_shares([fit.log_evidence for fit in fits])
         shares = np.append(shares * (1 - DEFENCE_SHARE), DEFENCE_SHARE)
         return cls([fit.gaussian for fit in fits], defence, shares)
 
@@ -129,14 +129,31 @@ class Proposal(NamedTuple):
                 z = on_rows(chosen == index, gaussian, z)
         return on_rows(chosen == len(self.gaussians), partial(self.defence.widen, rng), z), chosen
 
-    def sample_one(self, key: jax.Array) -> jax.Array:
-        """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest."""
-        noise, radial, (choice,) = jnp.split(
-            jax.random.normal(key, (self.defence.dim + _DEGREES + 1,)),
+    def sample_one(self, key: jax.Array, current: jax.Array | None = None) -> jax.Array:
+        """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest.
+
+        Half of the time a `current` point hops instead: it keeps its place in its own Gaussian, and takes
+        another one. That crosses between modes where fresh draws are refused. Both moves are reversible for
+        this density.
+        """
+        noise, radial, lots = jnp.split(
+            jax.random.normal(key, (self.defence.dim + _DEGREES + 3,)),
             [self.defence.dim, self.defence.dim + _DEGREES],
         )
+        choice, owner, coin = jax.scipy.special.ndtr(lots)
         options = [gaussian(noise) for gaussian in self.gaussians] + [noise / jnp.sqrt(jnp.mean(radial**2))]
-        return jnp.stack(options)[jnp.sum(jax.scipy.special.ndtr(choice) > jnp.cumsum(self.shares[:-1]))]
+        fresh = jnp.stack(options)[weights.pick(jnp.asarray(self.shares), choice)]
+        if current is None or len(self.gaussians) < 2:
+            return fresh
+        own = weights.pick(jax.nn.softmax(jnp.stack(self._log_parts(current))), owner)
+        place = jnp.stack([gaussian.inv(current) for gaussian in self.gaussians] + [current])[own]
+        hops = jnp.stack([gaussian(place) for gaussian in self.gaussians])
+        hop = jnp.where(own < len(hops), hops[weights.pick(jnp.asarray(self.shares[:-1]), choice)], current)
+        return jnp.where(coin < 0.5, hop, fresh)
+
+    @property
+    def has_several_modes(self) -> bool:
+        return any((gaussian.mean != self.gaussians[0].mean).any() for gaussian in self.gaussians)
 
     def log_prob(self, z: Any) -> Any:
         return reduce(z.__array_namespace__().logaddexp, self._log_parts(z))
@@ -155,6 +172,11 @@ class Proposal(NamedTuple):
         parts = [standard_normal_log_density(z) if _is_standard(g) else g.log_prob(z) for g in self.gaussians]
         log_shares = z.__array_namespace__().log(self.shares)
         return [part + log_shares[index] for index, part in enumerate([*parts, self.defence.log_prob(z)])]
+
+
+def mode_shares(log_evidence: list[float]) -> np.ndarray:
+    """Modes share by their Laplace evidence, flattened since that can be far out for a skewed mode."""
+    return 0.8 * weights.normalise(log_evidence) + 0.2 / len(log_evidence)
 
 
 def _is_standard(gaussian: Gaussian) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,6 +24,8 @@ logger = logging.getLogger("ppl_rom")
 
 _BATCH_ELEMENTS = 2**18  # proposals are drawn and weighed in batches of about this many numbers
 _FIRST_PROPOSALS = 128
+_PROMISING, _LEAST_SHARE = 0.05, 0.015  # least ESS per proposal: of the first few, and of the later ones
+_MOST_THINNING = 32
 _PCN_THINNING = 10
 
 
@@ -56,61 +59,101 @@ def choose_move(pulled: PulledBack, pilot: Weighed) -> str:
 
     The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
     """
-    move = (
-        "independent"
-        if pulled.covers and weights.well_covered(pilot.log_weights, 0.7)
-        else "nuts"
-        if pulled.differentiable
-        else "pcn"
-    )
+    covered = pulled.covers and weights.well_covered(pilot.log_weights, 0.7)
+    move = "independent" if covered else _local_move(pulled)
     logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
     return move
 
 
+def _local_move(pulled: PulledBack) -> str:
+    return "nuts" if pulled.differentiable else "pcn"
+
+
 def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> Draws:
-    pulled, chains, total = fit(job), job.settings.chains, job.settings.chains * job.settings.draws
-    weighed = first = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains))
-    if pulled.covers and weights.weight_ess(first.log_weights) > 0.15 * len(first.z):
-        # The chains' own proposals are the pilot, if they are enough to show a tail.
-        weighed = weigh_proposals(job, pulled, max(total, pilot_size(pulled.host.dim) // 2))
-    move = choose_move(pulled, weighed)
-    if move == "independent":
-        # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
-        picks = job.rng.permutation(weights.resample(job.rng, first.log_weights, chains))
-        draws = _independence_chains(job, weighed, first.z[picks], first.log_weights[picks])
-        job.advance(1)
-    else:
+    pulled, chains = fit(job), job.settings.chains
+    pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
+    if pulled.covers and weights.weight_ess(pilot.log_weights) > _PROMISING * len(pilot.z):
+        draws, pilot = _independence_draws(job, pulled, pilot)
+    if draws is None:
+        move = _local_move(pulled)
+        logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
         thin = _PCN_THINNING if move == "pcn" else 1
         local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False, whitened=True)
         args = pad_maps(pulled.args)  # or each experiment's terms would compile the chains again
-        draws = run_chains(job, local, weighed.starts(job.rng, chains), args, pulled.proposal, thin)
-        draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal)
-    draws.stats |= weighed.summary()
-    draws.sites = pulled.sites
+        draws = run_chains(job, local, pilot.starts(job.rng, chains), args, pulled.proposal, thin)
+        draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal) | pilot.summary()
+    draws.sites, draws.multimodal = pulled.sites, pulled.proposal.has_several_modes or bool(pulled.doubts)
+    draws.least_log_evidence = float(weights.log_mean_weight(pilot.log_weights))
     draws.doubts += pulled.doubts
     return draws
 
 
-def _independence_chains(job: Job, weighed: Weighed, starts: np.ndarray, start_weights: np.ndarray) -> Draws:
-    """Metropolis's rule, applied to proposals that were evaluated in batches. Overwrites the refused ones."""
-    length, refused = job.settings.draws, 0
-    x = weighed.z[: length * len(starts)]
-    # Proposal i is accepted if the current log weight is below its bar.
-    bars = (weighed.log_weights + job.rng.standard_exponential(len(weighed.z))).tolist()
-    log_weights, source = weighed.log_weights.tolist(), list(range(len(x)))
-    for chain, current in enumerate(start_weights.tolist()):
-        last = chain * length
-        for index in range(last, last + length):
-            if current < bars[index]:
-                current, last = log_weights[index], index
-            else:
-                source[index], refused = last, refused + 1
-                if index == last:
-                    x[index] = starts[chain]
-    repeats = np.flatnonzero(np.asarray(source) != np.arange(len(x)))
-    x[repeats] = x[np.asarray(source)[repeats]]
-    stats = importance_evidence(weighed.log_weights) | {
-        layout.ESS: worst_ess(x, job.settings.chains),
-        layout.ACCEPTANCE: 1 - refused / len(x),
-    }
-    return Draws(x, stats)
+def _independence_draws(job: Job, pulled: PulledBack, first: Weighed) -> tuple[Draws | None, Weighed]:
+    """Independence Metropolis, and its last batch of proposals. No draws if the proposals fail their checks.
+
+    The chains' own proposals are the pilot. While their weights have a low ESS or a doubtful tail, the chains
+    double in length and are thinned. So the cost rises by steps, until local moves would be as cheap.
+    """
+    chains, length = job.settings.chains, job.settings.draws
+    size = max(chains * length, pilot_size(pulled.host.dim) // 2)  # enough to show a tail
+    # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
+    picks = job.rng.permutation(weights.resample(job.rng, first.log_weights, chains))
+    state = _Chains(first.z[picks], first.log_weights[picks])
+    seen: list[Weighed] = []
+    kept: list[np.ndarray] = []  # (chains, draws, dim), from each batch
+    thin, accepted = 1, 0
+    while True:
+        while len(seen) < thin:
+            batch = weigh_proposals(job, pulled, size)
+            visited, moves = state.walk(job.rng, batch, length)
+            kept.append(visited[:, -len(seen) * length % thin :: thin])
+            kept[-1] = kept[-1].copy() if thin > 1 else kept[-1]
+            seen.append(batch._replace(z=np.empty((size, 0))))
+            accepted += moves
+        x = np.concatenate(kept, axis=1) if thin > 1 else kept[0]
+        everything = Weighed(*map(np.concatenate, zip(*seen, strict=True)))
+        if weights.well_covered(everything.log_weights, 0.7, thin):
+            break
+        hopeless = weights.weight_ess(everything.log_weights) < _LEAST_SHARE * len(everything.z)
+        if hopeless or thin == _MOST_THINNING:
+            return None, first
+        kept, thin = [x[:, ::2]], 2 * thin
+    logger.info("Independence chains, thinned by %d, after %s.", thin, everything.summary())
+    job.advance(1)
+    x = x.reshape(chains * length, -1)
+    stats = importance_evidence(everything.log_weights) | everything.summary()
+    stats |= {layout.ESS: worst_ess(x, chains), layout.ACCEPTANCE: accepted / (thin * len(x))}
+    return Draws(x, stats), everything
+
+
+@dataclass
+class _Chains:
+    """Where independence chains stand."""
+
+    x: np.ndarray  # (chains, dim)
+    log_weights: np.ndarray
+
+    def walk(self, rng: np.random.Generator, batch: Weighed, length: int) -> tuple[np.ndarray, int]:
+        """Metropolis's rule on a batch of proposals, of which it overwrites the refused ones.
+
+        Returns the points visited ``(chains, length, dim)``, and the number of moves accepted.
+        """
+        x, refused = batch.z[: length * len(self.x)], 0
+        # Proposal i is accepted if the current log weight is below its bar.
+        bars = (batch.log_weights + rng.standard_exponential(len(batch.z))).tolist()
+        log_weights, source = batch.log_weights.tolist(), list(range(len(x)))
+        for chain, current in enumerate(self.log_weights.tolist()):
+            last = chain * length
+            for index in range(last, last + length):
+                if current < bars[index]:
+                    current, last = log_weights[index], index
+                else:
+                    source[index], refused = last, refused + 1
+                    if index == last:
+                        x[index] = self.x[chain]
+            self.log_weights[chain] = current
+        repeats = np.flatnonzero(np.asarray(source) != np.arange(len(x)))
+        x[repeats] = x[np.asarray(source)[repeats]]
+        visited = x.reshape(len(self.x), length, -1)
+        self.x = visited[:, -1].copy()
+        return visited, len(x) - refused

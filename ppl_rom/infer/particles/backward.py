@@ -18,8 +18,8 @@ from jax.scipy.linalg import cho_solve
 
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles.forward import Cloud
+from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Transition
-from ppl_rom.transport.target import NO_DERIVATIVE
 
 LEVELS = 4  # uniform numbers for a path's move: one to choose by, and one for each rival
 
@@ -42,9 +42,10 @@ class Moved(NamedTuple):
 
 def find_steering(step: Transition, before: jax.Array, noise: jax.Array) -> Steering | None:
     """The directions in which the noise moves the state, at one typical move; None without derivatives."""
-    try:
+    jacobian = None
+    with if_differentiable():
         jacobian = jax.jacfwd(lambda noise: step(before, noise).state)(noise)
-    except NO_DERIVATIVE:
+    if jacobian is None:
         return None
     jacobian = jnp.nan_to_num(jacobian, posinf=0, neginf=0)
     lengths = jnp.linalg.norm(jacobian, axis=1)

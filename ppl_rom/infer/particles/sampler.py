@@ -65,9 +65,8 @@ def _sample(space: StateSpace, job: Job) -> Draws:
         f"The history of {settings.particles:,} particles over {space.length:,} steps",
         "Ask for fewer particles or draws, or use method='transport'.",
     )
-    pool = (_with_parameters if space.parameter_dim else _without_parameters)(
-        filters, settings.particles, count
-    )
+    run = _with_parameters if space.parameter_dim else _without_parameters
+    pool = run(filters, settings.particles, count, _BUDGET if job.thorough else _BUDGET / 16)
     if pool is None or not pool.alive:
         raise ValueError(
             f"Every particle of every filter met a zero or NaN density{job.experiment.where}. Check that the "
@@ -90,7 +89,7 @@ def _sample(space: StateSpace, job: Job) -> Draws:
     return Draws(pool.draws, stats, doubts=doubts, sites=filters.sites)
 
 
-def _without_parameters(filters: Filters, particles: int, count: int) -> Pool:
+def _without_parameters(filters: Filters, particles: int, count: int, budget: float) -> Pool:
     """Bootstrap filters, which keep every mode, grown until they do well; or twisted ones that agree."""
     paths = -(-2 * count // _FILTERS)  # spares, for the filters of more than average weight
 
@@ -100,7 +99,7 @@ def _without_parameters(filters: Filters, particles: int, count: int) -> Pool:
         return Pool(filters, runs, runs.log_evidence, count)
 
     def refine(pool: Pool, size: int, twists: Moves | None = None) -> Pool:
-        for _ in range(1, min(_MAX_ROUNDS, int(_BUDGET / (_FILTERS * filters.work(size))))):
+        for _ in range(1, min(_MAX_ROUNDS, int(budget / (_FILTERS * filters.work(size))))):
             if _good(pool) or not _usable(pool):
                 break
             pool = run(size, twists, pool)
@@ -115,7 +114,7 @@ def _without_parameters(filters: Filters, particles: int, count: int) -> Pool:
                 return twisted
         plain, size = refine(plain, size), _GROWTH * size
         hopeless = not plain.alive and size > _GROWTH * particles
-        if _good(plain) or hopeless or not _affordable(filters, size, _FILTERS):
+        if _good(plain) or hopeless or not _affordable(filters, size, budget / _FILTERS):
             break
         plain = run(size)
     if twisted and twisted.alive and twisted.error < plain.error and not _misses_mass(twisted, plain):
@@ -123,7 +122,7 @@ def _without_parameters(filters: Filters, particles: int, count: int) -> Pool:
     return plain
 
 
-def _with_parameters(filters: Filters, particles: int, count: int) -> Pool | None:
+def _with_parameters(filters: Filters, particles: int, count: int, budget: float) -> Pool | None:
     """SMC² finds θ's posterior. Fresh filters, at independent draws from a fit to it, give the answer."""
     dim, size, rng = filters.space.parameter_dim, max(particles // 8, 64), filters.rng
     proposal, batch = parameters.StudentT(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
@@ -132,13 +131,13 @@ def _with_parameters(filters: Filters, particles: int, count: int) -> Pool | Non
         if not len(thetas):
             return None
         proposal = parameters.StudentT.fit(thetas)
-        while _affordable(filters, _GROWTH * size, batch) and _noisy(filters, thetas, size):
+        while _affordable(filters, _GROWTH * size, budget / batch) and _noisy(filters, thetas, size):
             size *= _GROWTH
         if size == tempered:
             break
         proposal = proposal._replace(factor=1.5 * proposal.factor)  # noisy filters may have misled it
     pool = None
-    for _ in range(np.clip(int(4 * _BUDGET / (batch * filters.work(size))), 1, _MAX_ROUNDS)):
+    for _ in range(np.clip(int(4 * budget / (batch * filters.work(size))), 1, _MAX_ROUNDS)):
         thetas = proposal.draw(rng, batch)
         runs = filters.run(thetas, size, paths=1)
         log_weights = parameters.log_weights(proposal, thetas, runs.log_evidence)
@@ -158,8 +157,8 @@ def _noisy(filters: Filters, thetas: np.ndarray, size: int) -> bool:
     return not np.median(gaps**2) < 0.91 * _USABLE_VARIANCE  # the median of a squared normal gap
 
 
-def _affordable(filters: Filters, size: int, number: int) -> bool:
-    return number * filters.work(size) <= _BUDGET and filters.history_bytes(size) <= HISTORY_BYTES
+def _affordable(filters: Filters, size: int, budget: float) -> bool:
+    return filters.work(size) <= budget and filters.history_bytes(size) <= HISTORY_BYTES
 
 
 def _good(pool: Pool) -> bool:

@@ -9,9 +9,9 @@ from ppl_rom.infer.particles.forward import Twist
 from ppl_rom.infer.particles.runs import Path
 from ppl_rom.infer.path import path_fitter
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.path_fit import PathFit
 from ppl_rom.transport.sequential.whole_path import Moves, Visit, plan_ahead
-from ppl_rom.transport.target import NO_DERIVATIVE
 
 _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 
@@ -61,7 +61,6 @@ def fit_twists(space: StateSpace, args: Any) -> Moves | None:
     """None where the chain has discrete latents or no derivatives, or the fit fails."""
     if any(site.discrete for site in space.sites):
         return None
-    try:
+    with if_differentiable():
         return twister(space, args).fit(args)
-    except NO_DERIVATIVE:
-        return None
+    return None

@@ -135,16 +135,21 @@ def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_
 
 
 def laplace_frame(
-    log_density: Callable[[np.ndarray], np.ndarray], start: np.ndarray
+    log_density: Callable[[np.ndarray], np.ndarray],
+    start: np.ndarray,
+    arrived: Callable[[np.ndarray, float], bool] = lambda point, value: False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mode and the covariance's lower factor, by Newton's method on `log_density` ``(N, dim) -> (N,)``.
 
     Derivatives are differences over half a standard deviation, so the density may be rough on finer scales.
+    The search ends early if it has `arrived` at a mode that the caller knows.
     """
     dim, mean, value = len(start), start, log_density(start[None])[0]
     pairs, factor = np.array(list(combinations(range(dim), 2)), int).reshape(-1, 2), 0.3 * np.eye(dim)
     stencil = np.vstack([np.eye(dim), np.eye(dim)[pairs].sum(axis=1)]) / 2
     for _ in range(60):
+        if arrived(mean, value):
+            break
         ahead, behind = log_density(mean + np.vstack([stencil, -stencil]) @ factor.T).reshape(2, -1)
         if not np.isfinite([ahead, behind]).all():
             factor = factor / 4

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from ppl_rom.device import choose, namespace
 from ppl_rom.transport.sequential.chain import Move
 
 _MAX_ITERATIONS = 50
+_LEAPS = np.append(0, np.geomspace(1, 1000, 31))  # distances along an axis, in units of the noise
 _TOLERANCE = 1e-6  # of a Gauss-Newton step's squared length, in standard deviations
 TRUSTED_STEP = 0.1  # a search that stalls with a longer step than this, as at a kink, stays where it is
 
@@ -101,10 +103,16 @@ class _Attempt(NamedTuple):
     mode: Mode
 
 
-def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Array | None = None) -> Mode:
-    """Gauss-Newton from w = 0, with a line search. Outside `directions` ``(size, r)``, w stays N(0, I).
+def find_mode(
+    move: Callable[[jax.Array], Move],
+    size: int,
+    directions: jax.Array | None = None,
+    start: jax.Array | None = None,
+) -> Mode:
+    """Gauss-Newton with a line search. Outside `directions` ``(size, r)``, w stays N(0, I).
 
-    The log evidence isn't finite if the move fails at w = 0.
+    It begins at `start` if the move works there, and otherwise at w = 0. The log evidence isn't finite if the
+    move fails there too.
     """
 
     def attempt(w: jax.Array) -> _Attempt:
@@ -138,7 +146,30 @@ def find_mode(move: Callable[[jax.Array], Move], size: int, directions: jax.Arra
         return iteration + 1, length, choose(better, trial, best)
 
     blank = zeros_like(jax.eval_shape(attempt, jnp.zeros(size)))
+    if start is not None:
+        first = move(start)
+        blank = blank._replace(at=jnp.where(jnp.isfinite(first.log_weight + first.state.sum()), start, 0))
     return jax.lax.while_loop(unfinished, iterate, (0, jnp.ones(()), blank))[2].mode
+
+
+def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.Array:
+    """`point`, with each of its first `axes` entries at the highest peak beyond a valley, if there is one.
+
+    With heavy tails, a surprising reading is an outlier or a jump. A search from the centre finds only the
+    first, and one from a random point crawls.
+    """
+    rays = jnp.outer(jnp.array([-1, 1]), _LEAPS)
+
+    def along(axis: jax.Array) -> jax.Array:
+        def height(distance: jax.Array) -> jax.Array:
+            return move(jnp.zeros_like(point).at[axis].set(distance)).log_weight - distance**2 / 2
+
+        heights = jax.vmap(jax.vmap(height))(rays)
+        slopes = jnp.diff(heights)
+        beyond = jnp.where((slopes > 0) & (jnp.cumsum(slopes < 0, axis=1) > 0), heights[:, 1:], -jnp.inf)
+        return jnp.where(beyond.max() > -jnp.inf, rays[:, 1:].ravel()[beyond.argmax()], point[axis])
+
+    return point.at[:axes].set(jax.lax.map(along, jnp.arange(axes)))
 
 
 def informed_directions(change: Quadratic, rank: int) -> jax.Array:

@@ -22,6 +22,7 @@ from ppl_rom.transport.sequential.quadratic import (
     Quadratic,
     expand,
     find_mode,
+    leap,
     lower_root,
     maximise,
 )
@@ -46,6 +47,12 @@ class Rule(NamedTuple):
 
     def affine(self, before: jax.Array, x: jax.Array) -> jax.Array:
         return self.noise + self.gain @ (before - self.before) + self.shear @ (jnp.exp(self.log_scale) * x)
+
+    def affine_log_density(self, before: jax.Array, noise: jax.Array) -> jax.Array:
+        """The log density of `noise`, were it drawn by `affine`."""
+        miss = noise - self.noise - self.gain @ (before - self.before)
+        x = jax.scipy.linalg.solve_triangular(self.shear, miss, unit_diagonal=True) / jnp.exp(self.log_scale)
+        return standard_normal_log_density(x) - self.log_scale.sum()
 
     def draw(self, before: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The noise for the reference point x, and log det ∂u/∂x."""
@@ -107,22 +114,34 @@ def transport(
     return forwards(chain, visit, jnp.zeros(0), Moves((rules.first, first), (rules.steps, steps)))
 
 
-def filtered_path(chain: Chain) -> tuple[jax.Array, Moves]:
+class Start(NamedTuple):
+    """Where a filter's search for one move's mode begins."""
+
+    point: jax.Array  # the noise, then the whitened state before the move
+    leap: jax.Array  # whether the noise first leaps to any far peak; see `leap`
+
+
+def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
     """The lag-1 means of an iterated extended Kalman filter, with log evidences for log densities.
 
-    Its moves don't join up, which `plan` allows for.
+    Its moves don't join up, which `plan` allows for. Other `starts` may lead it to other modes.
     """
 
-    def visit(transition: Transition, belief: Any, size: None) -> Any:
+    def visit(transition: Transition, belief: Any, start: Start) -> Any:
         mean, factor = belief
-        noise_dim = chain.noise_dim if transition is not chain.start else chain.start_dim
-        mode = find_mode(
-            lambda w: transition(mean + factor @ w[noise_dim:], w[:noise_dim]), noise_dim + len(mean)
-        )
+        size, noise_dim = len(start.point), len(start.point) - len(mean)
+
+        def move(w: jax.Array) -> Move:
+            return transition(mean + factor @ w[noise_dim:], w[:noise_dim])
+
+        point = start.point
+        if noise_dim and jax.eval_shape(move, point).residuals is None:  # Gaussian tails leave no far peaks
+            point = jax.lax.cond(start.leap, lambda: leap(move, start.point, noise_dim), lambda: start.point)
+        mode = find_mode(move, size, start=point)
         lagged = Visit(mean + factor @ mode.mean[noise_dim:], mode.mean[:noise_dim], mode.log_evidence)
         return (mode.state, lower_root(mode.spread, chain.state_dim)), lagged
 
-    (last, _), path = forwards(chain, visit, (jnp.zeros(0), jnp.zeros((0, 0))), Moves(None, None))
+    (last, _), path = forwards(chain, visit, (jnp.zeros(0), jnp.zeros((0, 0))), starts)
     return last, path
 
 

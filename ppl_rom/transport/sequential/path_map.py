@@ -1,0 +1,105 @@
+"""A map from a reference point to a chain's parameters θ and its whole path; and mixtures of such maps.
+
+A mixture's reference point has one more coordinate, m, which picks the map k whose centre cₖ is nearest:
+
+    p(x, m) = N(m; cₖ, 1) · rₖ(Tₖ(x)) · π(Tₖ(x)) |det ∇Tₖ(x)|
+
+The responsibilities rₖ add up to 1 at each θ and path. So Tₖ(x) follows π exactly, however the maps overlap,
+and p integrates to the evidence.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.sequential.chain import Chain
+from ppl_rom.transport.sequential.parameters import Frame, Nodes
+from ppl_rom.transport.sequential.whole_path import Moves, Rule, Visit, transport
+
+MODE_SPACING = 16.0  # between the centres: local moves never meet the jump from one map to the next
+
+_FRAME_RADIUS = 5.0  # standard deviations, beyond which a responsibility's rules stop following θ
+
+
+class DrawnPath(NamedTuple):
+    terms: jax.Array  # of the pull-back's log density
+    theta: jax.Array
+    last: jax.Array  # the final state
+    visits: Moves
+
+
+class PathMap(NamedTuple):
+    """x = (x for θ, x for the first move, x for each step) ↦ θ and a path.
+
+    With parameters, each leaf of `rules` has a last axis of polynomials in θ. A mixture's rules have an axis
+    of modes after that, and its other fields have one in front.
+    """
+
+    rules: Moves
+    frame: Frame | None = None
+    coefficients: jax.Array | None = None  # of θ's polynomial layer
+    centres: jax.Array | None = None  # (modes,), in a mixture
+
+    @classmethod
+    def mix(cls, maps: list["PathMap"]) -> "PathMap":
+        """The mixture of affine `maps`."""
+        rules = jax.tree.map(lambda *leaves: np.stack(leaves, axis=-1), *(each.rules for each in maps))
+        frame, coefficients = jax.tree.map(lambda *leaves: np.stack(leaves), *(each[1:3] for each in maps))
+        return cls(rules, frame, coefficients, MODE_SPACING * jnp.arange(len(maps)))
+
+    def draw(self, make_chain: Callable[[jax.Array], Chain], nodes: Nodes | None, x: jax.Array) -> DrawnPath:
+        """The image of one reference point. `nodes` are those of the fit, if there are parameters."""
+        frame, coefficients, chosen = self.frame, self.coefficients, None
+        theta, features, log_density = x[:0], None, jnp.zeros(())
+        if self.centres is not None:
+            x, offsets = x[:-1], x[-1] - self.centres
+            mode = abs(offsets).argmin()
+            frame, coefficients = jax.tree.map(lambda leaf: leaf[mode], (frame, coefficients))
+            chosen = (jnp.arange(len(offsets)) == mode).astype(x.dtype)
+            log_density += standard_normal_log_density(offsets[mode, None])
+        if frame is not None and nodes is not None:
+            xi, log_det = nodes.layer.apply(coefficients, x[: len(frame.mean)])
+            theta, features = frame.place(xi), nodes.polynomials(xi[None])[0]
+            log_density += (
+                standard_normal_log_density(theta) + log_det + jnp.log(jnp.diag(frame.factor)).sum()
+            )
+        last, visits = transport(
+            make_chain(theta), self.rules, x[len(theta) :], lambda rule: _read(rule, chosen, features)
+        )
+        if chosen is not None:
+            log_density += self._log_responsibilities(nodes, theta, visits)[mode]
+        terms = jnp.append(visits.steps.log_density, log_density + visits.first.log_density)
+        return DrawnPath(terms, theta, last, visits)
+
+    def _log_responsibilities(self, nodes: Nodes | None, theta: jax.Array, visits: Moves) -> jax.Array:
+        """``(modes,)``: in proportion to each map's density there, with θ's taken as Gaussian."""
+        choices = jnp.eye(self.rules.first.noise.shape[-1])
+        features, log_densities = None, jnp.zeros(len(choices))
+        if self.frame is not None and nodes is not None:
+            xi = jax.vmap(lambda frame: frame.whiten(theta))(self.frame)
+            log_densities = jax.vmap(Frame.log_prob)(self.frame, xi)
+            features = nodes.polynomials(xi.clip(-_FRAME_RADIUS, _FRAME_RADIUS))
+
+        def of_move(rules: Rule, visit: Visit) -> jax.Array:
+            def of_mode(chosen: jax.Array, features: jax.Array | None) -> jax.Array:
+                return _read(rules, chosen, features).affine_log_density(visit.before, visit.noise)
+
+            each = jnp.nan_to_num(jax.vmap(of_mode)(choices, features), nan=-1e30).clip(min=-1e30)
+            return each - each.max()  # a long path's totals would be too coarse in float32
+
+        steps = jax.lax.map(
+            lambda move: of_move(*move), (self.rules.steps, visits.steps._replace(outputs=None))
+        )
+        return jax.nn.log_softmax(log_densities + of_move(self.rules.first, visits.first) + steps.sum(axis=0))
+
+
+def _read(rule: Rule, chosen: jax.Array | None, features: jax.Array | None) -> Rule:
+    """One move's rule at the `chosen` mode, and at the θ whose polynomials are `features`."""
+    for weights in (chosen, features):
+        if weights is not None:
+            rule = jax.tree.map(lambda leaf, weights=weights: leaf @ weights, rule)
+    return rule

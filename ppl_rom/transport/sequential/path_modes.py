@@ -1,0 +1,184 @@
+"""The search for the modes of a chain's path, given its parameters.
+
+A filter that starts each move's search at a random point ends at a random mode. A chain forgets, so two paths
+differ in separate episodes, and each episode can be exchanged by itself. That recombination finds the best
+path among exponentially many, and shows when too many of them matter.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import ndimage
+
+from ppl_rom.transport.search import MOST_MODES
+from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, log_densities
+from ppl_rom.transport.sequential.whole_path import Moves, Start
+
+_NEGLIGIBLE = 7.0  # a mode's log evidence, below the best one's
+_DEEP = 2.0  # a valley in the log density that local moves don't cross with ease
+_APART = 0.01  # the change in a move's log density at which two paths count as different
+_SPREAD = 2.0  # of the random starts, in standard deviations
+_PATIENCE = 8  # pairs of restarts that must find nothing new, for each mode that matters
+_LEAST_PAIRS, _MOST_PAIRS = 2, 128
+
+
+class PathModes(NamedTuple):
+    fits: list[PathFit]  # at the modes that matter, the heaviest first; none if no fit has a finite density
+    complete: bool  # False if there may be others that matter
+    rugged: bool = False  # whether there are other modes at all
+
+
+class _Episode(NamedTuple):
+    """A run of moves in which a donor's path leaves a base path."""
+
+    moves: np.ndarray  # (length + 1,), True in the episode
+    gain: float  # in log evidence, if the base takes it over
+    valley: float  # how far the path halfway between the two lies below both
+
+
+def search_paths(
+    fitter: PathFitter, theta: np.ndarray, args: Any, rng: np.random.Generator, check: Callable[[], None]
+) -> PathModes:
+    """Restart the filter until it stops finding modes that matter. `check` is called between restarts."""
+    if fitter.linear:
+        fit = fitter.affine(theta, args)
+        return PathModes([fit] if np.isfinite(fit.log_evidence) else [], True)
+    search = _Search(fitter, theta, args)
+    search.restart(None)
+    fruitless = 0
+    for pair in range(_MOST_PAIRS):
+        before = search.heavy()
+        for starts in _mirrored_starts(rng, search.filtered[0], pair):
+            check()
+            search.restart(starts)
+        if len(heavy := search.heavy()) > MOST_MODES:
+            break
+        fruitless = fruitless + 1 if set(map(id, heavy)) <= set(map(id, before)) else 0
+        if fruitless >= (_PATIENCE * max(len(heavy) - 0.5, 0.5) if search.rugged else _LEAST_PAIRS):
+            return PathModes(heavy, True, search.rugged)
+    return PathModes(search.heavy()[:MOST_MODES], False, search.rugged)
+
+
+def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[Moves]:
+    """Two sets of starts for `filtered_path`, each of which leaps where the other doesn't.
+
+    Later, every other pair moves only a random share of the components: among many that each have a second
+    mode, only a change in a few leaves a mode that matters.
+    """
+    (length, noise_dim), state_dim = path.steps.noise.shape, path.steps.before.shape[1]
+    lots = rng.random(max(noise_dim, state_dim, len(path.first.noise)))
+    moved = lots <= np.quantile(lots, len(lots) ** -rng.random() if pair >= _LEAST_PAIRS and pair % 2 else 1)
+    leaps = rng.random(length + 1) < (0.5 if pair else 1)
+
+    def draw(*shape: int) -> np.ndarray:
+        return (_SPREAD * moved[: shape[-1]] * rng.standard_normal(shape)).astype(path.steps.noise.dtype)
+
+    first, steps = draw(len(path.first.noise)), np.hstack([draw(length, noise_dim), draw(length, state_dim)])
+    return [
+        Moves(Start(sign * first, own[0]), Start(sign * steps, own[1:]))
+        for sign, own in ((1, leaps), (-1, ~leaps))
+    ]
+
+
+class _Search:
+    """The modes found so far.
+
+    Attributes:
+        rugged: whether any two fits have had a valley between them.
+    """
+
+    def __init__(self, fitter: PathFitter, theta: np.ndarray, args: Any) -> None:
+        self.fitter, self.inputs = fitter, (theta, args)
+        self.modes: list[PathFit] = []
+        self.filtered: list[Moves] = []
+        self.rugged = False
+
+    def heavy(self) -> list[PathFit]:
+        return [fit for fit in self.modes if fit.log_evidence > self.modes[0].log_evidence - _NEGLIGIBLE]
+
+    def restart(self, starts: Moves | None) -> None:
+        last, path = jax.device_get(self.fitter.filtered(*self.inputs, starts))
+        if any(_same_track(path, other) for other in self.filtered):
+            return
+        self.filtered.append(path)
+        donors = deque([self._climb(self.fitter.around(*self.inputs, last, path))])
+        if not self.modes:
+            self._keep(donors.pop())
+        while donors and len(self.heavy()) <= MOST_MODES:
+            donor = donors.popleft()
+            for base in self.heavy() if np.isfinite(donor.log_evidence) else []:
+                if self._recombine(base, donor):  # each new mode may take the others' episodes in turn
+                    donors.extend(fit for fit in [*self.heavy(), donor] if all(fit is not d for d in donors))
+                    break
+
+    def _climb(self, start: PathFit) -> PathFit:
+        return jax.device_get(self.fitter.affine(*self.inputs, start))
+
+    def _recombine(self, base: PathFit, donor: PathFit) -> bool:
+        """Try the base with all of the donor's better episodes, then with each rival one. True at a find."""
+        episodes = [] if base is donor else self._episodes(base, donor)
+        self.rugged |= any(episode.valley > _DEEP for episode in episodes)
+        least = self.modes[0].log_evidence - _NEGLIGIBLE - base.log_evidence
+        better = [episode.moves for episode in episodes if episode.gain > 1]
+        rivals = [episode.moves for episode in episodes if episode.valley > _DEEP and episode.gain > least]
+        for moves in [np.any(better, axis=0), *rivals] if better else rivals:
+            if self._keep(self._climb(_splice(base, donor, moves))):
+                return True
+        return False
+
+    def _keep(self, fit: PathFit) -> bool:
+        """Add a fit that matters, unless a known mode with no valley between is about as good."""
+        if not fit.log_evidence > (self.modes[0].log_evidence - _NEGLIGIBLE if self.modes else -np.inf):
+            return False
+        others = []
+        for mode in self.heavy():
+            if any(episode.valley > _DEEP for episode in self._episodes(mode, fit)):
+                others.append(mode)
+            elif fit.log_evidence < mode.log_evidence + 1:
+                return False
+        self.modes = sorted([*others, fit], key=lambda mode: -mode.log_evidence)
+        return True
+
+    def _episodes(self, base: PathFit, donor: PathFit) -> list[_Episode]:
+        halfway = Moves(
+            *(
+                own._replace(before=(own.before + other.before) / 2, noise=(own.noise + other.noise) / 2)
+                for own, other in zip(base.rules, donor.rules, strict=True)
+            )
+        )
+        middle = self.fitter.follow(*self.inputs, base._replace(rules=halfway))
+        ours, theirs, between = (log_densities(np, path) for path in (base.path, donor.path, middle))
+        between = np.nan_to_num(between, nan=-np.inf)
+        gains = theirs - ours + _log_volumes(donor) - _log_volumes(base)
+        apart = np.maximum(abs(gains), abs(between - ours)) > _APART
+        labels, count = ndimage.label(ndimage.binary_dilation(apart, iterations=2))
+        return [
+            _Episode(
+                moves, gains[moves].sum(), min(ours[moves].sum(), theirs[moves].sum()) - between[moves].sum()
+            )
+            for moves in labels == np.arange(1, count + 1)[:, None]
+        ]
+
+
+def _log_volumes(fit: PathFit) -> np.ndarray:
+    return np.append(fit.rules.first.log_scale.sum(), fit.rules.steps.log_scale.sum(axis=1))
+
+
+def _same_track(path: Moves, other: Moves) -> bool:
+    """Whether two filters agree, to a small part of the noise and of each state's range."""
+    with np.errstate(invalid="ignore"):
+        close = abs(path.steps.before - other.steps.before) <= 0.01 * np.ptp(other.steps.before, axis=0)
+        return bool(close.all() and (abs(path.steps.noise - other.steps.noise) < 0.1).all())
+
+
+def _splice(base: PathFit, donor: PathFit, moves: np.ndarray) -> PathFit:
+    """A start for a fit: `base`, with the donor's rules and path at the chosen `moves`."""
+
+    def mixed(ours: Moves, theirs: Moves) -> Moves:
+        steps = jax.tree.map(lambda a, b: np.where(moves[1:], b.T, a.T).T, ours.steps, theirs.steps)
+        return Moves(theirs.first if moves[0] else ours.first, steps)
+
+    return PathFit(mixed(base.rules, donor.rules), mixed(base.path, donor.path), -np.inf)
