@@ -16,7 +16,7 @@ from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.modes import find_modes
 from ppl_rom.infer.proposal import Prior, Proposal
 from ppl_rom.program.flat import N_STEPS, Program
-from ppl_rom.program.markov import NotMarkovError, check_markov
+from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.results import layout
 from ppl_rom.transport.target import Target
 
@@ -46,12 +46,12 @@ def first_data_targets(experiments: list[Experiment]) -> list[Target]:
 
 def _stoppable(experiment: Experiment) -> Program | None:
     program = experiment.program
-    values = program.evaluate(np.zeros((1, program.dim)), experiment.data)["values"]
-    draw = experiment.crop({site.name: values[site.name][0] for site in program.latents})
     try:
-        check_markov(program.model, experiment.arguments, draw)
+        experiment.state_space()
     except NotMarkovError as reason:
         logger.info("The program is sampled as a flat density, since %s.", reason)
+        return None
+    if not all(site.proper for site in program.latents if site.in_scan):  # later steps must integrate to one
         return None
     example = experiment.data | {N_STEPS: np.int32(0)}
     return Program(program.model, program.fixed, example, stoppable=program.scan_lengths[0])

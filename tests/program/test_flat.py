@@ -13,7 +13,6 @@ from numpyro.infer.util import log_density
 
 from ppl_rom import mask_missing
 from ppl_rom.program.flat import Program
-from ppl_rom.program.markov import NotMarkovError, check_markov
 
 Y = np.array([0.3, np.nan, -1.0])
 
@@ -95,11 +94,6 @@ def test_density_is_numpyros_times_the_jacobian(name, centred):
         np.testing.assert_allclose(
             program.locate(np.zeros((1, program.dim)), values, {"y": Y})[0], z, atol=1e-9
         )
-    if name == "walk":
-        check_markov(model, {"y": Y}, values)
-    elif name in OTHERS:
-        with pytest.raises(NotMarkovError):
-            check_markov(model, {"y": Y}, values)
 
 
 def test_a_reversed_scan_and_a_scoped_one_are_the_plain_one_relabelled():
