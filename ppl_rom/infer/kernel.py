@@ -113,7 +113,7 @@ class TransportKernel(MCMCKernel):
 
         starter = start if is_prng_key(rng_key) else jax.vmap(start, in_axes=(0, 0, None, None))
         if init_params is None:  # the same function each time, so that later chains find it compiled
-            starter = step.compiled.setdefault(("start", is_prng_key(rng_key)), starter)
+            starter = step.compiled.once(("start", is_prng_key(rng_key)), lambda: starter)
 
         arrays = jax.device_put((pulled.args[1], pulled.proposal))
         chain = jax.jit(starter)(rng_key, init_params, fit.starts, (pulled.args[0], arrays[0]))

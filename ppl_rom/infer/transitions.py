@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from numpyro.infer.hmc import hmc
 
 from ppl_rom.infer.proposal import Proposal
+from ppl_rom.program.cache import Kernels
 
 MOVES = ("independent", "pcn", "nuts")
 
@@ -42,7 +43,7 @@ class Transition:
         self.outputs, self.move, self.warmup, self.record = outputs, move, warmup, record
         self.whitened = whitened
         self._start_nuts, self._step_nuts = hmc(potential_fn_gen=self._potential, algo="NUTS")
-        self.compiled: dict[Any, Any] = {}
+        self.compiled = Kernels()
 
     def start(self, x: jax.Array, key: jax.Array, args: Any) -> Chain:
         zero = jnp.zeros((), x.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 from threading import Lock
+from types import FunctionType
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _KEPT = 8
 _recent: OrderedDict[Hashable, tuple[Graph, Any]] = OrderedDict()
+_last_read: weakref.WeakKeyDictionary[FunctionType, str] = weakref.WeakKeyDictionary()
 _lock = Lock()
 
 
@@ -53,26 +55,40 @@ def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:
 
 
 def refresh_constants(*roots: object) -> None:
-    """Call before tracing the functions among `roots`, so that the trace sees their arrays as they are now.
+    """Call before tracing the functions among `roots`, so that the trace sees what they read as it is now.
 
-    JAX converts a NumPy array once, and reuses the result for as long as any trace holds it: after an edit in
-    place, and after a change of precision. Nothing clears that cache, so its entries are overwritten.
+    JAX keeps its trace of a function that was given to `jit`, `lax.scan` or `odeint`, whatever becomes of
+    that function's globals. So its caches are cleared if a function reads other values than last time.
     """
     _start_afresh(jnp.result_type(float))
+    describer = Describer(_refresh_array)
+    describer(roots)
+    # JAX never keeps the trace of a function that has sample sites.
+    now = {fn: text for fn, text in describer.functions().items() if "sample" not in fn.__code__.co_names}
+    if any(_last_read.get(function, text) != text for function, text in now.items()):
+        jax.clear_caches()
+    _last_read.update(now)
 
-    def refresh(value: object) -> str | None:
-        if type(value) is np.ndarray and value.dtype.kind in "fiuc" and weakref.getweakrefcount(value):
-            traced = jax.make_jaxpr(lambda: value)()
-            converted = traced.consts[0] if traced.consts else traced.jaxpr.outvars[0].val
-            if isinstance(converted, np.ndarray) and not np.may_share_memory(converted, value):
-                converted[...] = value
-        return "an array" if isinstance(value, np.ndarray | jax.Array) else None
 
-    Describer(refresh)(roots)
+def _refresh_array(value: object) -> str | None:
+    """Bring JAX's copy of a NumPy array up to date. Arrays are described by their identity.
+
+    JAX converts an array once, and reuses the result for as long as any trace holds it, even after an edit in
+    place. Nothing clears that cache, so its entry is overwritten.
+    """
+    if type(value) is np.ndarray and value.dtype.kind in "fiuc" and weakref.getweakrefcount(value):
+        traced = jax.make_jaxpr(lambda: value)()
+        converted = traced.consts[0] if traced.consts else traced.jaxpr.outvars[0].val
+        if isinstance(converted, np.ndarray) and not np.may_share_memory(converted, value):
+            converted[...] = value
+    if isinstance(value, np.generic):
+        return repr(value)
+    return str(id(value)) if isinstance(value, np.ndarray | jax.Array) else None
 
 
 @lru_cache(maxsize=1)  # so it runs whenever the precision has changed
 def _start_afresh(dtype: np.dtype) -> None:
+    """Drop the traces that keep JAX's copies of NumPy arrays alive in the other precision."""
     if _recent:
         _recent.clear()
         jax.clear_caches()

@@ -85,6 +85,14 @@ class Describer:
             self._done[key] = value, text  # holding the value keeps its id from being reused
         return self._done[key][1]
 
+    def functions(self) -> dict[FunctionType, str]:
+        """The user's functions among all that has been described, with their hashes."""
+        return {
+            value: text
+            for value, text in self._done.values()
+            if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARIES)
+        }
+
     def _parts(self, value: Any, usage: _Usage) -> list[object]:
         kind = type(value)
         if len(self._open) > _DEEPEST:

@@ -72,7 +72,7 @@ class _Source:
         return values
 
     def _check(self, rerun: Rerun, experiment: int) -> None:
-        if experiment in self._checked:
+        if experiment in self._checked and rerun.frozen:
             return
 
         def own(array: xr.DataArray) -> np.ndarray:

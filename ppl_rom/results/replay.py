@@ -35,6 +35,9 @@ class Replay:
 
     Args:
         replicate: whether observations are drawn anew. The program then carries on with the new values.
+
+    Attributes:
+        frozen: whether all calls so far ran traces that no later change of a global can reach.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Replay:
     ) -> None:
         self.model, self.fixed, self.names, self.replicate = model, fixed, names, replicate
         self._by_shape: dict[Any, _Traced] = {}
+        self.frozen = True
 
     def __call__(
         self,
@@ -56,6 +60,7 @@ class Replay:
         """Values ``(N, *shape)`` by site. `latents`, named as in the results, may be padded at the end."""
         arrays = {name: np.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)) for name, a in arrays.items()}
         traced = self._traced(arrays)
+        self.frozen &= not traced.calls_python and traced in self._by_shape.values()
         columns = []
         for site in traced.latents:
             value = latents.get(variable_name(site.name))
@@ -124,6 +129,7 @@ class _Traced:
         point = jax.ShapeDtypeStruct((ends[-1] + 2,), jnp.result_type(float))
         graph = Graph.trace(outputs, point, data).select(lambda outputs: outputs)
         self.constants = jax.device_put(graph.constants)
+        self.calls_python = bool(graph.hasher.callbacks)
         self.batched = compiled_once(_batched, graph)
 
 

@@ -48,6 +48,11 @@ class Rerun:
         fixed = {name: value for name, value in self.arguments.static.items() if not isinstance(value, float)}
         return Replay(self.model, fixed, self.names, self.replicate)
 
+    @property
+    def frozen(self) -> bool:
+        """See `Replay`."""
+        return self._replay.frozen
+
     def draws(
         self, experiment: int, index: Mapping[Hashable, Any], rng: np.random.Generator | None = None
     ) -> dict[str, np.ndarray]:

@@ -50,13 +50,14 @@ def from_rom(rom: ROM, experiment: Experiment) -> Stage:
     one_step = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape[1:], each.dtype), xs)
     graphs = start, Graph.trace(swap.step, data, (latents, carry, one_step))
 
-    key = ("first stage", swap.reverse, *(graph.key for graph in graphs))
-    if key not in program.compiled.kernels:
+    def build() -> tuple[Density, Callable[..., Any]]:
         readings = [prod(site.shape[site.in_scan :]) for site in program.sites_of("observed")]
         parts = [Folded(graph, max(program.dim, rom.rank, *readings)) for graph in graphs]
         density = Density(partial(_log_terms, parts[0], parts[1], swap.reverse), program.dim, _BLOCK)
-        program.compiled.kernels[key] = density, jax.jit(partial(_fold, parts))
-    density, fold = program.compiled.kernels[key]
+        return density, jax.jit(partial(_fold, parts))
+
+    key = ("first stage", swap.reverse, *(graph.key for graph in graphs))
+    density, fold = program.compiled.kernels.once(key, build)
     constants = jax.device_put([graph.constants for graph in graphs])
     return lambda data: Target(density, (data, constants, fold(constants, data)))
 

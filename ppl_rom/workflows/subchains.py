@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from ppl_rom.device import jit
+from ppl_rom.program.cache import Kernels
 from ppl_rom.transport.gaussian import LOG_TWO_PI, Gaussian, standard_normal_log_density
 from ppl_rom.transport.target import Target
 
@@ -144,9 +145,9 @@ class Subchain:
         return replace(self, errors=errors, moves=self.moves._replace(gaussians=moved))
 
 
-def compiled_walk(target: Target, kernels: dict[Any, Any]) -> Callable[..., Any]:
+def compiled_walk(target: Target, kernels: Kernels) -> Callable[..., Any]:
     """What `Subchain` runs, kept among a program's `kernels` for other data."""
-    return kernels.setdefault(("walk", target.density), jit(partial(_walk, target.density.log_terms)))
+    return kernels.once(("walk", target.density), lambda: jit(partial(_walk, target.density.log_terms)))
 
 
 def _walk(

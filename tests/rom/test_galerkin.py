@@ -270,7 +270,7 @@ def decay(y, rate, gain):
 def test_sampled_experiments_of_unequal_length_keep_their_own_constants(sampled, source):
     rom = build_rom(sampled, model=decay, source=source, rank=2)
     assert rom.summary()["rollout_error"] < 1e-5
-    assert list(rom.summary().by_experiment) == ["weight_ess", "ess", "kl", "kl_se"]
+    assert list(rom.summary().by_experiment) == ["weight_ess", "reliable", "ess", "kl", "kl_se"]
     assert_allclose(rom.predict([1, 2], 1, params={"rate": 0.5}), [[0.45, 0.9]], rtol=1e-5)
     with pytest.raises(ValueError, match=r"depends on \['rate'\]"):
         rom.predict([1, 2], 1)
