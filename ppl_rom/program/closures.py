@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -71,16 +71,19 @@ class Describer:
         self._done: dict[tuple[int, _Usage], tuple[object, str]] = {}
 
     def __call__(self, value: object, usage: _Usage = _Usage()) -> str:
-        if isinstance(value, str | PurePath) and str(value).startswith(os.sep):
+        if issubclass(type(value), str | PurePath) and str(value).startswith(os.sep):
             return "a path"
-        if value is None or isinstance(value, int | float | complex | str | bytes | np.dtype):
+        if value is None or issubclass(type(value), int | float | complex | str | bytes | np.dtype):
             return repr(value)
         if id(value) in self._open:
             return f"cycle {self._open[::-1].index(id(value))}"
         key = id(value), usage
         if key not in self._done:
             self._open.append(id(value))
-            text = self.special(value) or sha(*self._parts(value, usage))
+            try:
+                text = self.special(value) or sha(*self._parts(value, usage))
+            except Exception:  # such as a lock, which can't be pickled, or an array that has been deleted
+                text = sha(*self._unknown(value))
             self._open.pop()
             self._done[key] = value, text  # holding the value keeps its id from being reused
         return self._done[key][1]
@@ -90,7 +93,7 @@ class Describer:
         return {
             value: text
             for value, text in self._done.values()
-            if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARIES)
+            if type(value) is FunctionType and not value.__code__.co_filename.startswith(_LIBRARIES)
         }
 
     def _parts(self, value: Any, usage: _Usage) -> list[object]:
@@ -111,11 +114,13 @@ class Describer:
             return self._class(value)
         if isinstance(value, property):
             return [self(value.fget)]
+        if kind in (list, tuple) and set(map(type, value)) <= {int, float}:  # quicker for a long one
+            return [value]
         if isinstance(value, list | tuple):
             return [self(kind), *(self(item, usage) for item in value)]
         if isinstance(value, set | frozenset):
             return ["set", *sorted(self(item, usage) for item in value)]
-        if isinstance(value, dict):
+        if isinstance(value, dict | MappingProxyType):
             return [self(kind), *(self(each, usage) for item in value.items() for each in item)]
         if kind.__module__.startswith(("builtins", "functools", "jaxlib", "numba")):
             with suppress(AttributeError):  # it only compiles or remembers the function that it wraps
@@ -153,10 +158,7 @@ class Describer:
         """Its class and the state that pickle would send."""
         if isinstance(value, Iterator):  # reading moves it on, so it is a variable that the code changes
             return self._unknown(value)
-        try:
-            reduced: Any = value.__reduce_ex__(4)
-        except Exception:
-            return self._unknown(value)
+        reduced: Any = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
         _, arguments, state, *items = (*reduced, None, None, None)[:5]

@@ -35,13 +35,15 @@ class Hasher:
         self.array, self.describe = array, Describer(self._special)
         self.callbacks: list[object] = []
         self.met_tracers = False
+        self._primitives: set[core.Primitive] = set()  # a user may define two of one name
         self._depth = 0  # of scans, so that an inner one's carry isn't taken for an outer one's
 
     @property
     def live_objects(self) -> list[object]:
         """What compiled code would keep using as it is then, and not as it was hashed."""
         functions = (getattr(callback, "callback_func", callback) for callback in self.callbacks)
-        return [*(part for function in functions for part in shared_state(function)), *self.describe.opaque]
+        state = [part for function in functions for part in shared_state(function)]
+        return [*state, *self.describe.opaque, *sorted(self._primitives, key=id)]
 
     def jaxpr(self, jaxpr: core.Jaxpr, constants: Sequence[str]) -> str:
         """The hash of `jaxpr`, given one for each of its constants."""
@@ -91,6 +93,7 @@ class Hasher:
 
     def _primitive(self, eqn: Any, operands: list[str]) -> tuple[str, list[str]]:
         """What all the results of an equation depend on, and what tells each from the others."""
+        self._primitives.add(eqn.primitive)
         if "callback" in eqn.params:
             self.callbacks.append(eqn.params["callback"])
         options = [f"{key}={self.describe(param)}" for key, param in sorted(eqn.params.items())]
