@@ -16,7 +16,7 @@ from numpyro.util import is_prng_key
 
 from ppl_rom.device import precise
 from ppl_rom.infer.evidence import importance_evidence
-from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations
+from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations, idle_latents
 from ppl_rom.infer.job import Job, Settings
 from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.proposal import Proposal
@@ -27,6 +27,7 @@ from ppl_rom.program.closures import sha
 from ppl_rom.program.digest import answers
 from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.flat import Program
+from ppl_rom.program.imputation import impute_masked
 from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.threads import one_blas_thread, run_together
 
@@ -141,6 +142,8 @@ class TransportKernel(MCMCKernel):
 
     def _fit(self, warmup: int, args: tuple, kwargs: dict) -> _Fit:
         experiment = _read_call(self.model, args, kwargs)
+        if keys := idle_latents([experiment]):
+            experiment = _read_call(impute_masked(self.model, keys), args, kwargs)
         program = experiment.program
         # Callbacks run as they are now, so a fit serves while they give the same answers.
         answered = answers(program, experiment.data) if program.graph.hasher.callbacks else ""

@@ -1,6 +1,6 @@
 """A program run again at stored values of its latents, and sketches by which to check the result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -14,6 +14,7 @@ from ppl_rom.program.cache import compiled_once, refresh_constants
 from ppl_rom.program.coordinates import set_latents
 from ppl_rom.program.fingerprint import chirp
 from ppl_rom.program.graph import Graph
+from ppl_rom.program.imputation import UNOBSERVED, impute_gaps
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import is_observation, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK
@@ -59,7 +60,7 @@ class Replay:
     ) -> dict[str, np.ndarray]:
         """Values ``(N, *shape)`` by site. `latents`, named as in the results, may be padded at the end."""
         arrays = {name: np.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)) for name, a in arrays.items()}
-        traced = self._traced(arrays)
+        traced = self._traced(arrays, latents)
         self.frozen &= not traced.calls_python and traced in self._by_shape.values()
         columns = []
         for site in traced.latents:
@@ -78,27 +79,34 @@ class Replay:
             points, jax.device_put(({n: arrays[n] for n in traced.takes}, traced.constants))
         )
 
-    def _traced(self, arrays: Mapping[str, np.ndarray]) -> "_Traced":
+    def _traced(self, arrays: Mapping[str, np.ndarray], drawn: Container[str]) -> "_Traced":
         shapes = tuple(array.shape for array in arrays.values())
         with HANDLER_LOCK:
             if shapes not in self._by_shape:
                 try:
-                    self._by_shape[shapes] = _Traced(self, self.fixed, arrays)
+                    self._by_shape[shapes] = _Traced(self, self.fixed, arrays, drawn)
                 except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
                     plain = {name: array if array.ndim else array.item() for name, array in arrays.items()}
-                    return _Traced(self, {**self.fixed, **plain}, {})
+                    return _Traced(self, {**self.fixed, **plain}, {}, drawn)
             return self._by_shape[shapes]
 
 
 class _Traced:
     """A `Replay` for data of one shape, as a function of points: the latents end to end, and a seed."""
 
-    def __init__(self, replay: Replay, fixed: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    def __init__(
+        self, replay: Replay, fixed: Mapping[str, Any], data: Mapping[str, Any], drawn: Container[str]
+    ) -> None:
+        model = replay.model
+
         def run(data: Mapping[str, Any]) -> None:
-            replay.model(**fixed, **data)
+            model(**fixed, **data)
 
         refresh_constants(replay.model, fixed)
         sites = find_sites(run, data)[0]
+        if imputed := {s.feeds for s in sites if s.feeds and variable_name(s.name + UNOBSERVED) in drawn}:
+            model = impute_gaps(model, imputed)
+            sites = find_sites(run, data)[0]
         self.latents, self.takes = [site for site in sites if site.kind == "latent"], list(data)
         known = {variable_name(site.name): site.name for site in sites}
         wanted = [name for name in replay.names if name != LOG_LIKELIHOOD]
