@@ -43,15 +43,15 @@ def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:
     """
     key = (build, graph.key, on_accelerator(), *args)
     with _lock:
-        known, compiled = _recent.pop(key, (None, None))
+        entry = _recent.pop(key, None)
         # JAX traces derivative rules late, so the known graph is of use only if what they read is unchanged.
-        if known is None or replace(known).key != graph.key:
-            known = replace(graph, constants=[])
-            compiled = build(known, *args)
-        _recent[key] = known, compiled
+        if entry is None or replace(entry[0]).key != graph.key:
+            bare = replace(graph, constants=[])
+            entry = bare, build(bare, *args)
+        _recent[key] = entry
         while len(_recent) > _KEPT:
             _recent.popitem(last=False)
-    return compiled
+    return entry[1]
 
 
 def refresh_constants(*roots: object) -> None:

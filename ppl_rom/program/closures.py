@@ -217,7 +217,7 @@ def _read_code(code: CodeType) -> tuple[str, _Usage, frozenset[str]]:
 
 def _written(steps: list[dis.Instruction]) -> Iterator[str]:
     """The x in ``x = ...``, ``x[i] = ...`` and ``x.append(...)``, if it is no local variable."""
-    last_loaded = {}  # by where its expression starts in the source
+    last_loaded: dict[object, str] = {}  # by where its expression starts in the source
     for before, step in pairwise(steps):
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):

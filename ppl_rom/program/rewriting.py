@@ -33,7 +33,8 @@ def without_callbacks(jaxpr: core.Jaxpr) -> core.Jaxpr:
     def stand_in(part: object) -> object:
         if not (isinstance(part, core.JaxprEqn) and "callback" in part.params):
             return part
-        own, results = Hasher(exact).describe(part.params["callback"]), [var.aval for var in part.outvars]
+        own = Hasher(exact).describe(part.params["callback"])
+        results: list[Any] = [var.aval for var in part.outvars]
 
         def callback(*args: Any) -> list[np.ndarray]:
             arrays = [np.asarray(array) for array in args]
@@ -56,7 +57,7 @@ def _rewritten(part: Any, change: Callable[[object], object]) -> Any:
             return part
         return part.replace(invars=new[0], params=dict(zip(part.params, new[1], strict=True)))
     if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
-        jaxpr = getattr(part, "jaxpr", part)
+        jaxpr: Any = getattr(part, "jaxpr", part)
         parts = jaxpr.eqns, jaxpr.outvars, getattr(part, "consts", ())
         if (new := _rewritten(parts, change)) is parts:
             return part

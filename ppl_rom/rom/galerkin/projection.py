@@ -137,9 +137,8 @@ class Projection:
 
     def _observed_columns(self) -> np.ndarray:
         specs = known_specs(self.reading.transition)
-        return np.array(
-            [self._is_observed(*key) for *key, spec in specs for _ in range(prod(spec.shape))], bool
-        )
+        observed = np.array([self._is_observed(part, name) for part, name, _ in specs], bool)
+        return np.repeat(observed, [prod(spec.shape) for _, _, spec in specs])
 
     def _refuse_observed_constants(self, full_step: FullStep) -> None:
         used = full_step.graph.used_constants()
