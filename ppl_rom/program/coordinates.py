@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -16,6 +15,7 @@ from numpyro.primitives import Messenger
 
 from ppl_rom.program.distributions import core_of, has_layer, support_of
 from ppl_rom.program.missing import per_step
+from ppl_rom.program.quantiles import Quantile, has_quantiles
 from ppl_rom.program.scan import is_latent, scan_call, wrap_bodies
 
 KEY = "ppl_rom_key"  # in a latent site's `infer`: its name here, before any scope renames it
@@ -101,48 +101,6 @@ class _Whole(transforms.ParameterFreeTransform):
         return jnp.zeros(jnp.shape(x))
 
 
-class _Quantile(transforms.Transform):
-    """The least whole number k with F(k) ≥ Φ(z), so that samplers of real numbers can draw missing counts."""
-
-    def __init__(self, fn: Any) -> None:
-        self.fn = fn
-
-    def __call__(self, z: Any) -> Any:
-        level, frozen = ndtr(jax.lax.stop_gradient(z)), _Quantile(jax.lax.stop_gradient(self.fn))
-        least, most = (
-            getattr(self.fn.support, "lower_bound", 0),
-            getattr(self.fn.support, "upper_bound", 2**29),
-        )
-
-        def narrow(bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            """Bisect, but at most double the distance from the lower end of the support."""
-            below, above = bracket
-            trial = jnp.minimum((below + above + 1) // 2, 2 * below - jnp.asarray(least, int) + 2)
-            short = (frozen.cdf(trial) < level) & (trial < above)
-            return jnp.where(short, trial, below), jnp.where(short, above, trial)
-
-        bracket = jnp.full(z.shape, least - 1, int), jnp.full(z.shape, most, int)
-        return jax.lax.while_loop(lambda ends: (ends[1] - ends[0] > 1).any(), narrow, bracket)[1]
-
-    def cdf(self, k: jax.Array) -> jax.Array:
-        if type(self.fn).cdf is not dist.Distribution.cdf:
-            return self.fn.cdf(k)
-        options = jnp.ravel(self.fn.enumerate_support(expand=False)).reshape(-1, *[1] * k.ndim)
-        return jnp.where(options <= k, jnp.exp(self.fn.log_prob(options)), 0).sum(0)
-
-    def _inverse(self, k: Any) -> Any:
-        return ndtri(self.cdf(jnp.asarray(k, int)) - jnp.exp(self.fn.log_prob(k)) / 2)
-
-    def log_abs_det_jacobian(self, z: Any, k: Any, intermediates: Any = None) -> Any:
-        return _Probit().log_abs_det_jacobian(z, None) - self.fn.log_prob(k)
-
-
-def _has_quantiles(fn: Any) -> bool:
-    if type(fn).cdf is not dist.Distribution.cdf:
-        return True
-    return fn.has_enumerate_support and not isinstance(getattr(fn.support, "upper_bound", 1), jax.core.Tracer)
-
-
 def _to_prior_scale(fn: Any) -> list[transforms.Transform]:
     """Transforms onto the support of `fn` that put the prior's bulk near the origin, where it has a scale."""
     core, onto_support = core_of(fn), transforms.biject_to(support_of(fn))
@@ -177,9 +135,8 @@ def site_transform(site: dict[str, Any], centred: bool) -> transforms.Transform:
     """The map from a latent's coordinates to its value; `centred` leaves it as NumPyro's own samplers do."""
     fn, support = site["fn"], support_of(site["fn"])
     if support.is_discrete:
-        return (
-            _Quantile(core_of(fn)) if site["infer"].get(IMPUTED) and _has_quantiles(core_of(fn)) else _Whole()
-        )
+        as_real = site["infer"].get(IMPUTED) and has_quantiles(core_of(fn))
+        return Quantile(core_of(fn)) if as_real else _Whole()
     if centred or has_flat_entries(site):
         return transforms.biject_to(support)
     return transforms.ComposeTransform(from_standard_normal(fn) or _to_prior_scale(fn))
@@ -189,7 +146,7 @@ def describe(site: dict[str, Any], transform: transforms.Transform) -> dict[str,
     """What a latent's non-centred `transform` fixes of its `Site`."""
     return {
         "block_shape": transform.inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"])),
-        "normal": isinstance(transform, _Quantile) or from_standard_normal(site["fn"]) is not None,
+        "normal": isinstance(transform, Quantile) or from_standard_normal(site["fn"]) is not None,
         "discrete": isinstance(transform, _Whole),
     }
 
