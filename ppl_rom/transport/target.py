@@ -15,7 +15,6 @@ from ppl_rom.device import Array, block_size, jit, namespace, on_accelerator, py
 from ppl_rom.threads import CORES, thread_map
 from ppl_rom.transport.derivatives import lacks_derivative
 
-NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)  # too wide: use `derivatives.if_differentiable`
 _USUAL_WORK = 2**27  # at most, in a block that suits a CPU
 
 
