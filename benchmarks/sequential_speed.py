@@ -1,6 +1,6 @@
 """The speed of sequential transport, beside NumPyro's NUTS and TransportMaps, and as the record grows.
 
-    python benchmarks/sequential_speed.py lorenz63 | sea_surface | scaling
+    python benchmarks/sequential_speed.py lorenz63 | sea_surface | scaling | update
     python -m venv peer && peer/bin/pip install TransportMaps
     python benchmarks/sequential_speed.py peer peer/bin/python
 
@@ -15,7 +15,7 @@ import json
 import resource
 import subprocess
 import sys
-from time import process_time
+from time import perf_counter, process_time
 
 import numpy as np
 
@@ -100,6 +100,21 @@ def recursion(order):
     return {"step": (process_time() - began) / len(y)}
 
 
+def update():
+    """Milliseconds on the clock for one default `update` of Lorenz-63, once it is compiled."""
+    from ppl_rom import Assimilator
+
+    model, data, _ = load("lorenz63", 0)
+    y, marks = data.pop("y"), []
+    online = Assimilator(model, data)
+    for reading in y:
+        marks.append(perf_counter())
+        online.update(y=reading)
+    times, read = 1e3 * np.diff(marks)[10:], ~np.isnan(y[10:-1, 0])
+    figures = {"median": np.median(times), "median at readings": np.median(times[read]), "mean": times.mean()}
+    return {name: round(float(value), 2) for name, value in figures.items()}
+
+
 def transport_maps(order, derivatives, data):
     """Steps of its `TransportMapsSmoother`, on the smallest Gauss-Hermite grid that determines the map."""
     from TransportMaps.Algorithms.SequentialInference import TransportMapsSmoother
@@ -177,6 +192,8 @@ def main(job, python=None):
     if job in WANTED:
         own, theirs = measure(ours, job), measure(nuts, job)
         print(", ".join(f"{start}: {theirs[start] / own[start]:.1f}x" for start in ("cold", "warm")))
+    elif job == "update":
+        measure(update)
     elif job == "peer":
         _, data, _ = load("lorenz63", 0)
         for order, steps in PEER_STEPS.items():

@@ -3,52 +3,42 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
 from ppl_rom.checks import check_counts
 from ppl_rom.infer import rows
-from ppl_rom.online import checkpoint
+from ppl_rom.online import checkpoint, monitor
 from ppl_rom.online.batches import Batch, on_the_clock, read_batch, read_constants
-from ppl_rom.online.filters import METHODS, Runner
-from ppl_rom.online.monitor import step_diagnostics
+from ppl_rom.online.engine import Lost, Track, follow
+from ppl_rom.online.filters import METHODS
+from ppl_rom.online.ladder import AUTO, Ladder
 from ppl_rom.online.reports import Reporter
 from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.results.store import agree
 from ppl_rom.threads import one_blas_thread
-
-_LEAST_ESS = 5
-_REPLAYED = 50  # at most this many steps are redone on loading, to check that the model is the same
-
-
-@dataclass(frozen=True)
-class _Setup:
-    """What the first data fixes."""
-
-    stepper: Stepper
-    runner: Runner
-    reporter: Reporter
 
 
 class Assimilator:
     """Follows one experiment of a NumPyro program with a `scan`, as its data arrives.
 
-    Every step costs the same and compiles nothing. The results are approximate, except for linear-Gaussian
-    programs; ``sample(method="transport")`` gives exact draws. A call that raises changes nothing.
+    By default it chooses its own filter, checks it at every step, and repairs or replaces one that fails.
+    If none passes, its readers run `sample` on the record. A call that raises changes nothing.
 
     Args:
         model: the program. Its data must reach the steps as the scan's inputs, and in no other way.
         constants: the model's arguments that don't run along time, as a dict or a Dataset.
-        method: "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option `particles`.
+        method: "auto"; "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option
+            `particles`. The last two are never repaired: their readers warn if "auto" gives another answer.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
         time_dim, time_step: the data's name for time, and the length of one step, as in `sample`.
-        **options: for "transport": `order` of the maps (by default 2 for small nonlinear programs, else 1);
-            `rank`, the number of directions that polynomial terms act on; `data_rank`, the number that data
-            updates; `sparsity`, a boolean matrix of the state components that a term may join.
+        **options: for "transport", which they imply: `order` of the maps (by default 2 for small nonlinear
+            programs, else 1); `rank`, the number of directions that polynomial terms act on; `data_rank`, the
+            number that data updates; `sparsity`, a boolean matrix of the components that a term may join.
     """
 
     def __init__(
@@ -56,7 +46,7 @@ class Assimilator:
         model: Callable[..., Any],
         constants: Mapping[Any, Any] | None = None,
         *,
-        method: str = "transport",
+        method: str = "auto",
         seed: int = 0,
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, Any] | None = None,
@@ -65,13 +55,14 @@ class Assimilator:
         time_step: Any = None,
         **options: Any,
     ) -> None:
-        if method not in METHODS:
-            raise ValueError(f"Unknown method {method!r}: choose one of {', '.join(METHODS)}.")
+        if method not in (AUTO, *METHODS):
+            raise ValueError(f"Unknown method {method!r}: choose one of {', '.join([AUTO, *METHODS])}.")
         check_counts(seed=(seed, 0))
         self.model = model
-        self._setup: _Setup | None = None
+        self._setup: Reporter | None = None  # what the first data fixes
         settings = {
-            "method": method,
+            "method": "transport" if options and method == AUTO else method,
+            "impute": True,
             "seed": seed,
             "options": options,
             "dims": dims or {},
@@ -85,6 +76,14 @@ class Assimilator:
             *read_constants(model, given, dims or {}, coords or {}),
         )
 
+    def __copy__(self) -> "Assimilator":
+        """A branch, which goes on without changing this one."""
+        branch, memory = type(self)(self.model), self._memory
+        track = memory.track and Track(*memory.track[:2], *map(list, memory.track[2:]))
+        branch._memory = replace(memory, rows=list(memory.rows), times=list(memory.times), track=track)
+        branch._setup = self._setup and self._setup.fresh()
+        return branch
+
     @property
     def steps(self) -> int:
         """How many have been assimilated."""
@@ -93,7 +92,7 @@ class Assimilator:
     @property
     def log_evidence(self) -> float:
         """log p(all the data so far)."""
-        return float(np.sum(self._memory.log_evidence))
+        return self._setup.log_evidence(self._memory) if self._setup else 0.0
 
     def update(self, data: Mapping[Any, Any] | None = None, /, **arrays: Any) -> float:
         """Assimilate one step, such as ``update(y=y_t)`` or ``update(records.isel(time=t))``.
@@ -116,15 +115,15 @@ class Assimilator:
         With `history`, of every step given the data up to it; the parameters then run along time too, and
         the draws of different steps are unrelated.
         """
-        return self._reporter(draws, seed).filtered(self._memory, draws, history, np.random.default_rng(seed))
+        return self._reporter(draws, seed).filtered(self._memory, draws, history, seed)
 
     def parameters(self, draws: int = 1000, *, seed: int = 0) -> Any:
         """InferenceData of the static parameters, given the data so far."""
-        return self._reporter(draws, seed).parameters(self._memory, draws, np.random.default_rng(seed))
+        return self._reporter(draws, seed).parameters(self._memory, draws, seed)
 
     def smoothed(self, draws: int = 1000, *, seed: int = 0) -> Any:
         """InferenceData of whole paths, given the data so far."""
-        return self._reporter(draws, seed).smoothed(self._memory, draws, np.random.default_rng(seed))
+        return self._reporter(draws, seed).smoothed(self._memory, draws, seed)
 
     def forecast(
         self, steps: int, inputs: Mapping[Any, Any] | None = None, *, draws: int = 1000, seed: int = 0
@@ -137,32 +136,34 @@ class Assimilator:
         ahead, times = on_the_clock(batch, self._values(batch), length, memory, reporter.stepper)
         if len(times) != steps:
             raise ValueError(f"inputs= has {len(times)} steps, but the forecast has {steps}.")
-        return reporter.forecast(memory, ahead, times, draws, np.random.default_rng(seed))
+        return reporter.forecast(memory, ahead, times, draws, seed)
 
     def diagnostics(self, *, seed: int = 0) -> xr.Dataset:
         """The filter's health at each step, along ``time``.
 
         ``observed`` says whether the step had a reading, and ``log_marginal_likelihood`` is log p(its data |
-        earlier data). A particle filter adds ``weight_ess``. Maps add ``variance_diagnostic``, ½ Var of the
-        step's log weights: about the KL divergence that the step added, at the centre of any parameters.
+        earlier data). ``variance_diagnostic`` is about the KL divergence that the step added, and
+        ``weight_ess`` the effective number of particles, or of draws of the parameters.
         """
-        reporter = self._reporter(1, seed)
-        return step_diagnostics(reporter.stepper, reporter.runner, self._memory, seed)
+        reporter, memory = self._reporter(1, seed), self._memory
+        track = memory.track
+        assert track is not None
+        return monitor.step_diagnostics(reporter.stepper, reporter.ladder[track.engine], track, memory, seed)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write everything but the model to a netCDF file. A failed save leaves whatever was there whole."""
-        checkpoint.save(self._memory, path)
+        checkpoint.save(self._memory, self._setup.stepper if self._setup else None, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike, model: Callable[..., Any]) -> "Assimilator":
-        """Go on from a file that `save` wrote for the same `model`."""
-        loaded, memory = cls(model), checkpoint.load(path)
-        loaded._memory = replace(memory, rows=[], times=[], state=None, records=[], log_evidence=[])
-        informed = np.flatnonzero(memory.log_evidence[1 : _REPLAYED + 1])
-        for row in memory.rows[: informed[0] + 1 if informed.size else 1]:
-            variables = {name: xr.Variable(memory.row_dims[name], values) for name, values in row.items()}
-            loaded._assimilate(Batch(variables, {}, None, xr.Dataset()), single=True)
-        loaded._memory = checkpoint.restore(memory, loaded._memory, path)
+        """Go on from a file that `save` wrote for the same `model`. Raises ValueError for another."""
+        loaded, (memory, identity) = cls(model), checkpoint.load(path)
+        if memory.track:
+            loaded._setup = setup = _prepare(model, memory, memory.rows[0])
+            if not (track := _restored(setup, memory.track, memory.rows, identity)):
+                raise ValueError(f"{path} was saved for another model: this one's steps are different.")
+            memory = replace(memory, track=track)
+        loaded._memory = memory
         return loaded
 
     def _batch(self, data: Mapping[Any, Any] | None, arrays: dict[str, Any], single: bool) -> Batch:
@@ -195,42 +196,28 @@ class Assimilator:
             memory, setup = self._begin(memory, batch, given)
         length = 1 if single else batch.length
         series, times = on_the_clock(batch, given, length, memory, setup.stepper)
-        state, added = memory.state, []
-        with one_blas_thread():
-            for t in range(len(times)):
-                row = {name: values[t : t + 1] for name, values in series.items()}
-                update = setup.runner.update(
-                    state, setup.stepper.space.args(row), 0, self._key(self.steps + t + 1)
-                )
-                record, log_evidence = _accepted(update, f"step {self.steps + t}")
-                state = update.state
-                added.append((row, times[t], record, log_evidence))
-        lists: tuple[list[Any], ...] = memory.rows, memory.times, memory.records, memory.log_evidence
-        for kept, new in zip(lists, zip(*added, strict=True), strict=True):
-            kept.extend(new)
+        before = self.steps
+        try:
+            memory.rows.extend(
+                {name: each[t : t + 1] for name, each in series.items()} for t in range(len(times))
+            )
+            with one_blas_thread():
+                track = setup.ladder.follow(memory.track, memory.rows)
+        except BaseException:
+            del memory.rows[before:]
+            raise
+        memory.times.extend(times)
         # Labels that come late still fix the order of what follows them.
         late = {dim: batch.labels[dim] for dim in batch.labels.indexes if dim not in memory.labels.indexes}
         labels = memory.labels.assign_coords(late) if late else memory.labels
-        self._memory, self._setup = replace(memory, state=state, labels=labels), setup
-        return sum(step[3] for step in added)
+        self._memory, self._setup = replace(memory, track=track, labels=labels), setup
+        return sum(track.log_evidence[before + 1 :])
 
     def _begin(
         self, memory: checkpoint.Memory, batch: Batch, given: Rows
-    ) -> tuple[checkpoint.Memory, _Setup]:
+    ) -> tuple[checkpoint.Memory, Reporter]:
         if not given:
             raise ValueError("The first step needs its data, for the shapes: use NaN if it has no readings.")
-        settings = memory.settings
-        constants = {name: checkpoint.plain(value) for name, value in memory.constants.items()}
-        stepper = Stepper(self.model, constants, {name: values[:1] for name, values in given.items()})
-        space, key = stepper.space, json.dumps([settings["method"], settings["options"]], sort_keys=True)
-        args = space.args(stepper.example)
-        if key not in space.kernels:
-            space.kernels[key] = Runner(
-                space, METHODS[settings["method"]](space, args, **settings["options"])
-            )
-        runner = space.kernels[key]
-        update = runner.start(args, self._key(0))
-        record, log_evidence = _accepted(update, "the start")
         memory = replace(
             memory,
             labels=batch.labels.merge(memory.labels, compat="override", join="override"),
@@ -240,33 +227,45 @@ class Assimilator:
             times=[],
             time_attrs={}
             if batch.times is None
-            else batch.times.attrs | rows.described(settings.get("time_step")),
-            state=update.state,
-            records=[record],
-            log_evidence=[log_evidence],
+            else batch.times.attrs | rows.described(memory.settings.get("time_step")),
         )
-        return memory, _Setup(stepper, runner, Reporter(stepper, runner, memory))
-
-    def _key(self, step: int) -> np.ndarray:
-        return np.random.SeedSequence([self._memory.settings["seed"], step]).generate_state(2)
+        return memory, _prepare(self.model, memory, {name: values[:1] for name, values in given.items()})
 
     def _reporter(self, draws: int, seed: int) -> Reporter:
         check_counts(draws=(draws, 1), seed=(seed, 0))
         if self._setup is None:
             raise ValueError("Nothing has been assimilated yet: call `update` or `extend` first.")
-        return self._setup.reporter
+        return self._setup
 
 
-def _accepted(update: Any, where: str) -> tuple[Any, float]:
-    record = jax.tree.map(np.array, update.record)
-    if not np.isfinite(log_evidence := float(update.log_evidence)):
-        raise ValueError(
-            f"The data of {where} was refused, since the model gives it a zero or NaN density. Check that it "
-            "lies in its distribution's support, and that the inputs and the simulator are finite."
-        )
-    if (ess := float(update.ess)) < _LEAST_ESS:
-        raise ValueError(
-            f"The data of {where} was refused, since it collapses the particles to an ESS of {ess:.1f}. "
-            "Raise particles=, use method='transport', or pass NaN for a reading that is wrong."
-        )
-    return record, log_evidence
+def _prepare(model: Callable[..., Any], memory: checkpoint.Memory, example: Rows) -> Reporter:
+    settings, constants = (
+        memory.settings,
+        {name: checkpoint.plain(each) for name, each in memory.constants.items()},
+    )
+    stepper = Stepper(model, constants, example, settings.get("impute", False))
+    reporter = Reporter(Ladder(stepper, settings["seed"], settings["method"], settings["options"]))
+    reporter.check_labels(memory)
+    return reporter
+
+
+def _restored(setup: Reporter, saved: Track, rows: list[Rows], identity: Mapping[str, Any]) -> Track | None:
+    """The `saved` track, ready to go on; None if it is another model's.
+
+    Digests decide where they can. Otherwise the first steps are redone, and must come out the same.
+    """
+    own = checkpoint.identity(setup.stepper) if identity else {}
+    proved = bool(identity) and identity["versions"] == own["versions"]
+    if saved.engine not in setup.ladder.rungs or (proved and not agree(identity["digests"], own["digests"])):
+        return None
+    engine, first = (
+        setup.ladder[saved.engine],
+        rows[: 1 if proved else monitor.steps_to_replay(setup.stepper, rows)],
+    )
+    try:
+        with one_blas_thread():
+            replayed = follow(engine, Track(saved.engine, None, [], []), first)
+    except Lost:
+        return None
+    track = checkpoint.restore(saved, replayed)
+    return track if track and (proved or monitor.behaves_alike(engine, track, replayed, first)) else None

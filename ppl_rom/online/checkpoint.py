@@ -4,21 +4,25 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import xarray as xr
 
 from ppl_rom import tables
 from ppl_rom import times as clock
 from ppl_rom.files import load_tree, save_tree, whole
-from ppl_rom.online.series import Rows
+from ppl_rom.online.engine import Track
+from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.program.digest import digests
 from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
 
-_KIND, _VERSION = "Assimilator", 2
+_KIND, _VERSION = "Assimilator", 3
 _RECENT = 16  # so many steps show the pace of the times
 
 
@@ -32,9 +36,7 @@ class Memory:
     rows: list[Rows] = field(default_factory=list)  # for each step
     times: list[Any] = field(default_factory=list)  # plain labels
     time_attrs: dict[str, Any] = field(default_factory=dict)
-    state: Any = None  # the filter's
-    records: list[Any] = field(default_factory=list)  # the first move's, then each step's
-    log_evidence: list[float] = field(default_factory=list)  # likewise
+    track: Track | None = None  # from the first step on
 
     def series(self, steps: slice = slice(None)) -> Rows:
         rows = self.rows[steps]
@@ -72,7 +74,13 @@ def same(kept: Any, value: xr.Variable) -> bool:
     return np.array_equal(plain(kept), value.values, equal_nan=value.dtype.kind == "f")
 
 
-def save(memory: Memory, path: str | os.PathLike) -> None:
+def identity(stepper: Stepper) -> dict[str, Any]:
+    """The program's digests, which can be compared only between the same versions of what traces it."""
+    versions = {"jax": jax.__version__, "numpyro": numpyro.__version__, "ppl_rom": version("ppl-rom")}
+    return {"versions": versions, "digests": digests([(stepper.program, stepper.example)])[0]}
+
+
+def save(memory: Memory, stepper: Stepper | None, path: str | os.PathLike) -> None:
     arrays = {
         name: value for name, value in memory.constants.items() if isinstance(value, np.ndarray | xr.Variable)
     }
@@ -89,7 +97,8 @@ def save(memory: Memory, path: str | os.PathLike) -> None:
         "constants": _dataset(arrays),
         "labels": _dataset(memory.labels.variables).set_coords(memory.labels.coords).drop_encoding(),
     }
-    if memory.rows:
+    if stepper and (track := memory.track):
+        groups["/"].attrs |= {"engine": track.engine, "program": json.dumps(identity(stepper))}
         series = {
             name: xr.Variable(memory.row_dims[name], values, memory.row_attrs[name])
             for name, values in memory.series().items()
@@ -99,21 +108,24 @@ def save(memory: Memory, path: str | os.PathLike) -> None:
             "clock": _dataset(
                 {
                     "times": clock.packed("step", np.array(memory.times), memory.time_attrs),
-                    "log_evidence": np.array(memory.log_evidence),
+                    "log_evidence": np.array(track.log_evidence),
                 }
             ),
-            "state": _leaves(memory.state),
-            "first_record": _leaves(memory.records[0]),
-            "records": _leaves(jax.tree.map(lambda *leaves: np.stack(leaves), *memory.records[1:])),
+            "state": _leaves(track.state),
+            "first_record": _leaves(track.records[0]),
+            "records": _leaves(jax.tree.map(lambda *leaves: np.stack(leaves), *track.records[1:])),
         }
     save_tree(xr.DataTree.from_dict(groups), path, _KIND, _VERSION)
 
 
-def load(path: str | os.PathLike) -> Memory:
-    """The saved memory, with its state and records as lists of leaves until they are `restore`d."""
+def load(path: str | os.PathLike) -> tuple[Memory, dict[str, Any]]:
+    """The saved memory, and its program's `identity`, which is empty before format 3.
+
+    Its track's state and records are lists of leaves until they are `restore`d.
+    """
     tree = load_tree(path, _KIND, _VERSION)
     with whole(path):
-        return _from_tree(tree, path)
+        return _from_tree(tree, path), json.loads(tree.attrs.get("program", "{}"))
 
 
 def _from_tree(tree: Any, path: str | os.PathLike) -> Memory:
@@ -142,28 +154,26 @@ def _from_tree(tree: Any, path: str | os.PathLike) -> Memory:
         rows=[{name: value.values[t : t + 1] for name, value in series.items()} for t in steps],
         times=list(times),
         time_attrs=time_attrs,
-        state=state,
-        records=[first, *([leaf[t] for leaf in records] for t in steps)],
-        log_evidence=tree["clock"]["log_evidence"].values.tolist(),
+        track=Track(
+            tree.attrs.get("engine", settings["method"]),
+            state,
+            [first, *([leaf[t] for leaf in records] for t in steps)],
+            tree["clock"]["log_evidence"].values.tolist(),
+        ),
     )
 
 
-def restore(saved: Memory, replayed: Memory, path: str | os.PathLike) -> Memory:
-    """`saved` with the pytrees of `replayed`, which has redone its first steps and must agree on them."""
-    if not saved.rows:
-        return saved
-    pairs = (saved.state, replayed.state), *zip(saved.records[:2], replayed.records[:2], strict=True)
-    if not (
-        all(
-            [leaf.shape for leaf in old] == [leaf.shape for leaf in jax.tree.leaves(new)]
-            for old, new in pairs
-        )
-        and np.allclose(saved.log_evidence[: len(replayed.log_evidence)], replayed.log_evidence, 1e-3, 1e-3)
+def restore(saved: Track, replayed: Track) -> Track | None:
+    """`saved` with the pytrees of `replayed`, which has redone its first steps. None if they don't fit."""
+    pairs = list(zip(saved.records[:2], replayed.records[:2], strict=True))
+    if len(saved.state) != len(jax.tree.leaves(replayed.state)) or any(
+        [leaf.shape for leaf in old] != [leaf.shape for leaf in jax.tree.leaves(new)] for old, new in pairs
     ):
-        raise ValueError(f"{path} was saved for another model: this one filters its first steps differently.")
-    state, first, step = (partial(jax.tree.unflatten, jax.tree.structure(new)) for _, new in pairs)
+        return None
+    trees = replayed.state, *replayed.records[:2]
+    state, first, step = (partial(jax.tree.unflatten, jax.tree.structure(tree)) for tree in trees)
     records = [first(saved.records[0]), *map(step, saved.records[1:])]
-    return replace(saved, state=state(saved.state), records=records)
+    return saved._replace(state=state(saved.state), records=records)
 
 
 def _leaves(tree: Any) -> xr.Dataset:

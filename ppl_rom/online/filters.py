@@ -1,19 +1,25 @@
-"""Any `Filter` of a program, compiled once, and the draws of its sites that its records give."""
+"""The filters that `method=` names, as engines. They keep a record of each step, and repair nothing."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.checks import check_counts
 from ppl_rom.device import jit
+from ppl_rom.diagnostics.weights import weight_ess
 from ppl_rom.online.bootstrap import particle_filter
+from ppl_rom.online.engine import START, Path, Step, Track, place, zero_density_error
+from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.stretches import keys
+from ppl_rom.program.imputation import UNOBSERVED
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
-from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.results import layout
+from ppl_rom.transport.quality import Quality
 from ppl_rom.transport.sequential.filtering import Filter, lag_one_filter, lag_one_filter_with_parameters
 from ppl_rom.transport.sequential.lag_one import Recursion
 from ppl_rom.transport.sequential.parameters import nodes_for
@@ -21,6 +27,8 @@ from ppl_rom.transport.sequential.parameters import nodes_for
 MAX_PARAMETERS = 12  # beyond it, the quadratics in θ need too many nodes
 MAX_STATE = 1000
 _SMALL_STATE = 3  # up to here, polynomial terms cost little
+_LEAST_ESS = 5
+_WORKING_COPIES = 8  # of a step's record, which its factorisations and derivatives hold at once
 
 
 def transport_filter(
@@ -35,7 +43,9 @@ def transport_filter(
     """The lag-1 recursion; see `Recursion`. By default the order is 2 for small nonlinear chains, else 1."""
     refuse_discrete(space.sites)
     if names := space.uniform_readings:
-        raise ValueError(f"The readings {names} are uniform, which maps can't follow. Use method='smc'.")
+        raise ValueError(
+            f"The readings {names} are bounded, which maps can't follow. Use method='smc', or none."
+        )
     size = space.state_dim
     sizes = {"order": order, "rank": rank, "data_rank": data_rank}
     check_counts(**{name: (value, 1) for name, value in sizes.items() if value is not None})
@@ -50,13 +60,11 @@ def transport_filter(
     if rank is not None and space.parameter_dim:
         raise ValueError("rank= can't be used with static parameters, since its subspaces jump as they vary.")
     if space.carried and not space.is_linear_gaussian(args):
-        raise ValueError(
-            f"{space.carried} ride in the scan's carry unchanged, where a filter can't learn them. Take them "
-            "out of the carry, and let the step use them directly."
-        )
+        refuse_carried(space)
     if order is None:
         wanted = rank is not None or sparsity is not None
-        small = 0 < size == space.noise_dim <= _SMALL_STATE
+        pinned = any(site.name.endswith(UNOBSERVED) for site in space.sites)  # a reading leaves no density
+        small = 0 < size == space.noise_dim <= _SMALL_STATE and not pinned
         order = 2 if wanted or (small and not space.is_linear_gaussian(args)) else 1
     if order > 1 and size != space.noise_dim:
         raise ValueError(
@@ -70,105 +78,82 @@ def transport_filter(
     return lag_one_filter(space.chain, recursion)
 
 
+def refuse_carried(space: StateSpace) -> None:
+    if space.carried:
+        raise ValueError(
+            f"{space.carried} ride in the scan's carry unchanged, where a filter can't learn them. Take them "
+            "out of the carry, and let the step use them directly."
+        )
+
+
 # Each takes (space, args, **options).
 METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc": particle_filter}
 
 
-class Stretch(NamedTuple):
-    """Draws of consecutive steps. Arrays have the axes (draw, ...), or (draw, time, ...) for steps."""
+class Named:
+    """An `Engine` for one of `METHODS`. Nothing that it compiles depends on the number of steps."""
 
-    theta: np.ndarray
-    first: np.ndarray  # the first move's noise; zero if the stretch doesn't reach back to it
-    noise: np.ndarray
-    last: np.ndarray  # the state at its end
-    steps: dict[str, Any]  # the steps' outputs
-    valid: np.ndarray  # whether the model stayed finite
+    def __init__(self, stepper: Stepper, seed: int, method: str, options: Mapping[str, Any]) -> None:
+        self.space, self.seed, self.method = stepper.space, seed, method
+        args, key = self.space.args(stepper.example), json.dumps([method, options], sort_keys=True)
+        self.filter, self._record_bytes = self.space.kernels.once(
+            key, lambda: _compiled(METHODS[method](self.space, args, **options), args)
+        )
 
+    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> Step:
+        key = np.random.SeedSequence([self.seed, t - START]).generate_state(2)
+        if t == START:
+            update = self.filter.start(self.space.args(rows[0]), key)
+        else:
+            update = self.filter.update(state, self.space.args(rows[t]), 0, key)
+        if not np.isfinite(log_evidence := float(update.log_evidence)):
+            raise zero_density_error(t)
+        if (ess := float(update.ess)) < _LEAST_ESS:
+            raise ValueError(
+                f"The data of {place(t)} was refused, since it collapses the particles to an ESS of "
+                f"{ess:.1f}. Raise particles=, leave method= out, or pass NaN for a reading that is wrong."
+            )
+        return Step(update.state, jax.tree.map(np.array, update.record), log_evidence)
 
-class Runner:
-    """`functions`, compiled for one-step data. Nothing depends on how many steps there have been."""
+    def path(
+        self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
+    ) -> Path:
+        return self._path(track.records[-length - 1 :], 0 < length == len(rows), count, rng)
 
-    def __init__(self, space: StateSpace, functions: Filter) -> None:
-        self.space, self.start, self.update = space, jit(functions.start), jit(functions.update)
-        self._draw, self._back = jit(functions.draw, static_argnums=2), jit(functions.back)
-        self._states = jit(functions.states)
-        self.log_weights = jit(functions.log_weights)
-        self._between = jit(jax.vmap(self._step_between, (0, 0, 0, 0, None)))
-        self._ahead = jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
+    def history(
+        self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
+    ) -> Iterator[Path]:
+        return (self._path(track.records[t : t + 2], t == 0, count, rng) for t in range(len(rows)))
 
-    def past(
-        self, records: Sequence[Any], args: Sequence[Any], count: int, rng: np.random.Generator
-    ) -> Stretch:
-        """The last ``len(args)`` steps, given all the data. `records` starts with the first move's."""
-        theta, cursor = self._draw(records[-1], _keys(rng), count)
-        last = after = self._states(records[-1], theta, cursor)
+    def figures(self, track: Track, rows: Sequence[Rows], rng: np.random.Generator) -> Mapping[str, Any]:
+        each = (
+            np.asarray(self.filter.log_weights(*track.records[t : t + 2], self.space.args(row), key))
+            for t, (row, key) in enumerate(zip(rows, keys(rng, len(rows)), strict=True))
+        )
+        if self.method == "smc":
+            return {layout.WEIGHT_ESS: [weight_ess(log_weights) for log_weights in each]}
+        return {layout.VARIANCE_DIAGNOSTIC: [Quality.of(log_weights).diagnostic for log_weights in each]}
 
-        def visits() -> Iterator[tuple[int, Any]]:
-            nonlocal cursor, after
-            for back in range(1, len(args) + 1):
-                cursor, noise = self._back(records[-back], theta, cursor, _keys(rng))
-                before = self._states(records[-back - 1], theta, cursor)
-                yield -back, self._between(theta, before, noise, after, args[-back])
-                after = before
+    def bytes_for(self, steps: int) -> float:
+        nodes_a_polynomial = 3 if self.space.parameter_dim else 1
+        return (steps + _WORKING_COPIES * nodes_a_polynomial) * self._record_bytes
 
-        noise, steps, valid = _stack(visits(), len(args))
-        first = np.zeros((count, self.space.start_dim), self.space.dtype)
-        if len(records) == len(args) + 1:
-            first = self._back(records[0], theta, cursor, _keys(rng))[1]
-        return Stretch(*jax.device_get((theta, first, noise, last, steps, valid.all(axis=1))))
-
-    def future(self, record: Any, args: Sequence[Any], count: int, rng: np.random.Generator) -> Stretch:
-        """``len(args)`` steps on from `record`, by the model's own transition and without their readings."""
-        theta, cursor = self._draw(record, _keys(rng), count)
-        state = self._states(record, theta, cursor)
-
-        def visits() -> Iterator[tuple[int, Any]]:
-            nonlocal state
-            for t, own in enumerate(args):
-                state, visit = self._ahead(theta, state, _keys(rng, count), own)
-                yield t, visit
-
-        noise, steps, valid = _stack(visits(), len(args))
-        first = np.zeros((count, self.space.start_dim), self.space.dtype)
-        return Stretch(*jax.device_get((theta, first, noise, state, steps, valid.all(axis=1))))
-
-    def _step_between(
-        self, theta: jax.Array, before: jax.Array, noise: jax.Array, after: jax.Array, args: Any
-    ) -> Any:
-        step = partial(self.space.chain(theta, args).step, 0)
-        return _visit(step, before, _steer(step, before, noise, after))[1]
-
-    def _step_ahead(self, theta: jax.Array, before: jax.Array, key: jax.Array, args: Any) -> Any:
-        chain = self.space.chain(theta, args)
-        return _visit(partial(chain.step, 0), before, chain.draw_noise(0, before, key))
+    def _path(self, records: Sequence[Any], whole: bool, count: int, rng: np.random.Generator) -> Path:
+        """The steps between `records`, and if they are the `whole` record, the first move too."""
+        theta, cursor = self.filter.draw(records[-1], keys(rng), count)
+        states, noise = [self.filter.states(records[-1], theta, cursor)], []
+        for back in range(1, len(records)):
+            cursor, own = self.filter.back(records[-back], theta, cursor, keys(rng))
+            states.append(self.filter.states(records[-back - 1], theta, cursor))
+            noise.append(own)
+        first = self.filter.back(records[0], theta, cursor, keys(rng))[1] if whole else None
+        return Path(theta, first, states[::-1], noise[::-1])
 
 
-def _visit(step: Transition, before: jax.Array, noise: jax.Array) -> Any:
-    move = step(before, noise)
-    outputs = {"values": move.outputs["values"], "log_likelihood": {}, "stacks": move.outputs["stacks"]}
-    return move.state, (noise, outputs, jnp.isfinite(move.state).all())
-
-
-def _steer(step: Transition, before: jax.Array, noise: jax.Array, after: jax.Array) -> jax.Array:
-    """`noise`, corrected by least squares so that the step reaches `after`. For additive noise, it does."""
-    jacobian, reached = jax.jacfwd(lambda noise: (step(before, noise).state,) * 2, has_aux=True)(noise)
-    lengths = jnp.linalg.norm(jacobian, axis=1)
-    weights = jnp.where(lengths > 0, 1 / lengths, 0)
-    jacobian = weights[:, None] * jacobian
-    gram = jacobian.T @ jacobian + 100 * jnp.finfo(noise.dtype).eps * jnp.eye(len(noise))
-    return noise + jnp.linalg.solve(gram, jacobian.T @ (weights * (after - reached)))
-
-
-def _stack(visits: Iterator[tuple[int, Any]], length: int) -> Any:
-    """Each visit's arrays ``(draws, ...)`` go to their place in ``(draws, length, ...)``."""
-    stacked: list[np.ndarray] = []
-    for t, visit in visits:
-        leaves, tree = jax.tree.flatten(visit)
-        stacked = stacked or [np.empty((len(leaf), length, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-        for whole, leaf in zip(stacked, leaves, strict=True):
-            whole[:, t] = leaf
-    return jax.tree.unflatten(tree, stacked)
-
-
-def _keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+def _compiled(functions: Filter, args: Any) -> tuple[Filter, int]:
+    """The functions under `jit`, and the size of a step's record, for which nothing is computed."""
+    compiled = Filter._make(map(jit, functions))._replace(draw=jit(functions.draw, static_argnums=2))
+    key = np.zeros(2, np.uint32)
+    state = compiled.start.eval_shape(args, key).state  # type: ignore[attr-defined]
+    record = compiled.update.eval_shape(state, args, 0, key).record  # type: ignore[attr-defined]
+    return compiled, sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))

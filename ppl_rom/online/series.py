@@ -3,16 +3,23 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro import handlers
+from numpyro.distributions import constraints
 
 from ppl_rom.device import jit
+from ppl_rom.program.distributions import core_of, support_of
+from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.flat import Program
+from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.missing import check_gaps
+from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.statespace import StateSpace
 
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
@@ -26,10 +33,13 @@ class Stepper:
     Args:
         constants: the arguments that stay the same.
         example: one step of the others.
+        impute: whether a reading that feeds later steps gets a latent for its gaps.
     """
 
-    def __init__(self, model: Callable[..., Any], constants: Mapping[str, Any], example: Rows) -> None:
-        self.model, self.constants = model, constants
+    def __init__(
+        self, model: Callable[..., Any], constants: Mapping[str, Any], example: Rows, impute: bool = True
+    ) -> None:
+        self.model, self.constants, self._gaps = model, constants, set(example) if impute else set()
         try:
             inspect.signature(model).bind(**constants, **example)
         except TypeError as error:
@@ -48,9 +58,35 @@ class Stepper:
             if site.kind == "observed" and self.example[name].dtype.kind == "f"
         }
 
+    def observes(self, row: Rows) -> bool:
+        """Whether the step has a reading."""
+        return not self.readings or any(not np.isnan(row[name]).all() for name in self.readings)
+
+    @cached_property
+    def discrete_supports(self) -> dict[str, range]:
+        """The values of each discrete latent whose bounds are plain numbers."""
+        supports = {}
+
+        def note(rows: Rows) -> None:
+            with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
+                self.program.model(**self.constants, **rows)
+            for site in (site for site in self.space.sites if site.discrete):
+                support = support_of(core_of(trace[site.name]["fn"]))
+                bounds = [getattr(support, side, None) for side in ("lower_bound", "upper_bound")]
+                low, high = (0, 1) if isinstance(support, type(constraints.boolean)) else bounds
+                if isinstance(low, int) and isinstance(high, int):
+                    supports[site.name] = range(low, high + 1)
+
+        jax.eval_shape(note, self.example)
+        return supports
+
     def space_for(self, rows: Rows) -> StateSpace:
+        return self._trace(rows)[1]
+
+    def _trace(self, rows: Rows) -> tuple[Program, StateSpace]:
         try:
-            return StateSpace(Program(self.model, self.constants, rows), rows)
+            program = Program(self.model, self.constants, rows, gaps=self._gaps)
+            return program, StateSpace(program, rows)
         except NotMarkovError as reason:
             raise ValueError(f"An Assimilator can't follow this program, since {reason}.") from None
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -103,7 +139,7 @@ class Stepper:
             )
         if longer.length != _PROBE:
             raise ValueError(f"Given {_PROBE} steps of data, the program's scan runs for {longer.length}.")
-        self.space = self.space_for(self.example)
+        self.program, self.space = self._trace(self.example)
         if longer.has_rows_without_data() or not self._agrees_with(longer, probe):
             raise ValueError(
                 "The program's steps depend on the length of the data, on their place in it or on other "
@@ -125,8 +161,17 @@ class Stepper:
 
         if longer.step_fingerprint != self.space.step_fingerprint:
             return False
-        compare = longer.kernels.setdefault("step by step", jit(both))
-        results = jax.device_get(compare(probe, self.space.args(probe)[1:], longer.args(probe)[1:]))
+        constants = self.space.args(probe)[1:], longer.args(probe)[1:]
+
+        def build() -> tuple[Callable[..., Any], bool]:
+            hasher = Hasher(exact)
+            Graph.trace(both, probe, *constants).select(lambda outputs: outputs).digest(hasher)
+            return jit(both), bool(hasher.callbacks)
+
+        compare, calls_python = longer.kernels.once("step by step", build)
+        if calls_python:  # the user's own code gets no made-up data
+            probe = {name: row.repeat(_PROBE, axis=0) for name, row in self.example.items()}
+        results = jax.device_get(compare(probe, *constants))
         pairs = zip(*map(jax.tree.leaves, results), strict=True)
         return all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
 

@@ -78,7 +78,7 @@ def test_assimilating_discrete_states(tmp_path):
 
 def test_what_online_filters_refuse():
     with pytest.raises(ValueError, match="'k0' is a discrete"):
-        ppl_rom.Assimilator(hidden_markov.three_regimes().model).update(y=1.0)
+        ppl_rom.Assimilator(hidden_markov.three_regimes().model, method="transport").update(y=1.0)
     with pytest.raises(ValueError, match="static parameters"):
         ppl_rom.Assimilator(local_level.model_with_unknown_noise, method="smc").update(y=1.0)
 

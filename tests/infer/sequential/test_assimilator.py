@@ -215,13 +215,18 @@ def walk(y, first=lambda y: 0.0, inputs=lambda y: 0 * y, reading=dist.Normal):
         (lambda y: walk(y, inputs=lambda y: y * (jnp.arange(len(y)) >= 10)), "their place"),
         (lambda y: walk(y, inputs=lambda y: y - y.mean()), "other steps"),
         (lambda y: walk(y[1:]), "runs for 1008"),
-        (lambda y: walk(y, reading=lambda x: dist.Uniform(x - 1, x + 1)), "method='smc'"),
         (lambda y: numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())), obs=y), "scan"),
     ],
 )
 def test_programs_that_would_be_followed_wrongly_are_refused(model, message):
     with pytest.raises(ValueError, match=message):
         Assimilator(model).update(y=1.0)
+
+
+def test_the_maps_refuse_bounded_readings():
+    online = Assimilator(lambda y: walk(y, reading=lambda x: dist.Uniform(x - 1, x + 1)), method="transport")
+    with pytest.raises(ValueError, match="method='smc'"):
+        online.update(y=1.0)
 
 
 def test_a_scale_in_the_carry_and_a_constant_that_varies_are_refused():

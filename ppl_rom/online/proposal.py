@@ -1,0 +1,74 @@
+"""Where to put a bank's static parameters θ: a Gaussian mixture that follows weighted draws of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from ppl_rom.diagnostics.weights import normalise, pick, weight_ess
+from ppl_rom.transport.gaussian import standard_normal_log_density
+
+_CENTRES = 12  # of the local components, for each size of neighbourhood
+_PRIMES = np.array([n for n in range(2, 320) if all(n % k for k in range(2, n))])
+MAX_PARAMETERS = len(_PRIMES)
+
+
+class Mixture(NamedTuple):
+    shares: np.ndarray  # (components,)
+    means: np.ndarray  # (components, dim)
+    factors: np.ndarray  # (components, dim, dim), lower triangular
+
+    @classmethod
+    def around_prior(cls, dim: int) -> "Mixture":
+        """θ's coordinates put its prior near N(0, I)."""
+        return cls(np.array([0.8, 0.2]), np.zeros((2, dim)), np.array([1, 2])[:, None, None] * np.eye(dim))
+
+    @classmethod
+    def fit(cls, points: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> "Mixture":
+        """Components for the whole cloud, wider ones for its tails, local ones for separate modes and curved
+        ridges, and the prior's for whatever the cloud has missed."""
+        dim, weights = points.shape[1], normalise(log_weights)
+        mean, factor = moments(points[None], weights[None])
+        widths = 1 + np.array([0.2, 1.5, 5]) / dim**0.5
+        whole = cls(np.array([0.4, 0.1, 0.04]), mean.repeat(3, axis=0), widths[:, None, None] * factor)
+        prior = cls.around_prior(dim)
+        parts = [whole, prior._replace(shares=0.04 * prior.shares)]
+        whitened = np.linalg.solve(factor[0], (points - mean).T).T
+        order = whitened[:, 0].argsort()
+        for share, size in ((0.26, len(points) // 4), (0.16, max(len(points) // 16, 4 * dim))):
+            centres = order[pick(weights[order], (rng.random() + np.arange(_CENTRES)) / _CENTRES)]
+            near = np.square(whitened - whitened[centres, None]).sum(axis=2).argsort(axis=1)[:, :size]
+            means, factors = moments(points[near], normalise(log_weights[near]))
+            parts.append(cls(np.full(_CENTRES, share / _CENTRES), means, (1 + 0.7 / dim**0.5) * factors))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """A randomly shifted Kronecker sequence: more even than independent draws, and as unbiased."""
+        index, dim = np.arange(count), self.means.shape[1]
+        component = pick(self.shares, (rng.random() + index) / count)
+        levels = (rng.random(dim) + np.outer(index, np.sqrt(_PRIMES[:dim]))) % 1
+        return self.means[component] + np.einsum("nij,nj->ni", self.factors[component], ndtri(levels))
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        whitened = (points - self.means[:, None]) @ np.linalg.inv(self.factors).mT
+        log_heights = np.log(self.shares) - np.log(self.factors.diagonal(axis1=1, axis2=2)).sum(axis=1)
+        return np.logaddexp.reduce(log_heights[:, None] + standard_normal_log_density(whitened), axis=0)
+
+
+def flattened(log_weights: np.ndarray, ess: float) -> np.ndarray:
+    """The weights to the highest power that leaves them `ess`, so that a fit to them moves by stages."""
+    alive = np.isfinite(log_weights)
+    powers = 0.7 ** np.arange(60)[:, None]
+    enough = weight_ess(powers * log_weights[alive]) >= min(ess, 0.7 * alive.sum())
+    return powers[enough.argmax() if enough.any() else -1] * log_weights
+
+
+def moments(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Means and covariance factors of clouds ``(clouds, points, dim)``. Where a few points have all the
+    weight, the others' spread keeps the covariance from vanishing."""
+    means = np.einsum("cp,cpi->ci", weights, points)
+    deviations = points - means[:, None]
+    weights = weights + np.square(weights).sum(axis=1, keepdims=True) ** 3 / points.shape[1]
+    covariances = (weights[..., None] * deviations).mT @ deviations
+    floor = 1e-6 * covariances.diagonal(axis1=1, axis2=2) + 1e-24
+    return means, np.linalg.cholesky(covariances + floor[..., None] * np.eye(points.shape[2]))
