@@ -107,7 +107,9 @@ class Transition:
 
     def _jump(self, chain: Chain, key: jax.Array, args: Any, proposal: Proposal) -> Chain:
         draw_key, accept_key = jax.random.split(key)
-        return self._metropolis(chain, proposal.sample_one(draw_key), accept_key, args, proposal.log_prob)
+        # A hop between modes keeps the point's place within its mode, so it needs a local move beside it.
+        x = proposal.sample_one(draw_key, None if self.move == "independent" else chain.point.x)
+        return self._metropolis(chain, x, accept_key, args, proposal.log_prob)
 
     def _crank_nicolson(self, chain: Chain, key: jax.Array, args: Any) -> Chain:
         draw_key, accept_key = jax.random.split(key)
