@@ -121,7 +121,7 @@ def log_prob(fn: dist.Distribution, value: Any, *, masks: bool = True, inside: b
         inside: whether `value` was made to lie in the support, which only rounding could then deny.
     """
 
-    def score(core: Any, value: Any, kept: Any, gaps: bool) -> jax.Array:
+    def score(core: Any, value: Any, kept: Any, gaps: Any) -> jax.Array:
         return _core_log_prob(core, value, kept if masks else True, gaps, inside)
 
     shape = jnp.broadcast_shapes(jnp.shape(value), fn.shape())
@@ -133,10 +133,10 @@ def log_prob(fn: dist.Distribution, value: Any, *, masks: bool = True, inside: b
 def gaussian_residuals(fn: dist.Distribution, value: Any) -> tuple[jax.Array, Any] | None:
     """For a Gaussian observation, r with log p = -½|r|² + c, and what c depends on. Otherwise None."""
 
-    def residuals(core: Any, value: Any, kept: Any, gaps: bool) -> tuple[jax.Array, Any]:
+    def residuals(core: Any, value: Any, kept: Any, gaps: Any) -> tuple[jax.Array, Any]:
         present = _present(core, value, kept, gaps)
         if isinstance(core, GaussianVector):
-            return whiten(core, value, present)
+            return whiten(core, value, present, False if gaps is None else gaps)
         return jnp.where(present, (value - core.loc) / core.scale, 0), core.scale
 
     # A subclass may have a density of its own.
@@ -144,16 +144,17 @@ def gaussian_residuals(fn: dist.Distribution, value: Any) -> tuple[jax.Array, An
     return _on_core(residuals, fn, value) if gaussian else None
 
 
-def parameter_penalty(fn: dist.Distribution, value: Any, nan: bool) -> list[jax.Array]:
-    """A term that is 0, or -inf if a parameter is out of its range; none if that can't happen.
+def latent_penalties(fn: dist.Distribution, value: Any, may_fail: bool) -> list[jax.Array]:
+    """What a latent's density adds to that of its standard normal coordinates: scalars that are mostly 0.
 
-    With `nan`, it is NaN if a parameter is.
+    One is -inf if a parameter is out of its range. If its parameters `may_fail`, one is NaN if `value` is.
     """
 
     def total(core: Any, *_: Any) -> list[jax.Array]:
-        return [] if isinstance(penalty := _penalty(core, nan), int) else [penalty.sum()]
+        return [] if isinstance(penalty := _penalty(core), int) else [penalty.sum()]
 
-    return [term.sum() for term in _on_core(total, fn, value)]
+    terms = [term.sum() for term in _on_core(total, fn, value)]
+    return [*terms, jnp.where(jnp.isnan(jnp.sum(value)), jnp.nan, 0)] if may_fail else terms
 
 
 def support_bounds(fn: dist.Distribution) -> list[Any]:
@@ -178,13 +179,20 @@ def _last(count: int) -> tuple[int, ...]:
     return tuple(range(-count, 0))
 
 
-def _on_core(visit: Callable[..., Any], fn: Any, value: Any, kept: Any = True, gaps: bool = False) -> Any:
-    """``visit(core, value, kept, gaps)`` for each step. `kept` is the masks, over the core's batch axes."""
+def _on_core(visit: Callable[..., Any], fn: Any, value: Any, kept: Any = True, gaps: Any = None) -> Any:
+    """``visit(core, value, kept, gaps)`` for each step.
+
+    `kept` is the masks, over the core's batch axes. `gaps` is None unless NaN means missing, and then says
+    whether any vector of any step is partly missing: shared by all steps, it stays a branch under `vmap`.
+    """
     own = core_of(fn).event_dim
     value = jnp.asarray(value)
     value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, fn.shape()))
     for layer in layers(fn):
-        gaps |= isinstance(layer, Gappy)
+        if gaps is None and isinstance(layer, Gappy):
+            gaps = (
+                (jnp.isnan(value).any(_last(own)) != jnp.isnan(value).all(_last(own))).any() if own else False
+            )
         if isinstance(layer, dist.MaskedDistribution):
             kept = kept & jnp.expand_dims(layer._mask, _last(layer.event_dim - own))
         if isinstance(layer, PerStep) and layer.steps.ndim:
@@ -192,7 +200,7 @@ def _on_core(visit: Callable[..., Any], fn: Any, value: Any, kept: Any = True, g
     return visit(core_of(fn), value, kept, gaps)
 
 
-def _each_step(visit: Callable[..., Any], fn: PerStep, value: jax.Array, kept: Any, gaps: bool) -> Any:
+def _each_step(visit: Callable[..., Any], fn: PerStep, value: jax.Array, kept: Any, gaps: Any) -> Any:
     leaves, tree = jax.tree.flatten(fn)
 
     def one(leaves: list[jax.Array], value: jax.Array, kept: Any) -> Any:
@@ -204,19 +212,19 @@ def _each_step(visit: Callable[..., Any], fn: PerStep, value: jax.Array, kept: A
     return jax.vmap(one)(leaves, value, None if kept is True else jnp.broadcast_to(kept, batch_shape))
 
 
-def _present(fn: Any, value: jax.Array, kept: Any, gaps: bool) -> jax.Array:
+def _present(fn: Any, value: jax.Array, kept: Any, gaps: Any) -> jax.Array:
     present = jnp.broadcast_to(jnp.expand_dims(kept, _last(fn.event_dim)), value.shape)
-    return present & ~jnp.isnan(value) if gaps else present
+    return present if gaps is None else present & ~jnp.isnan(value)
 
 
-def _core_log_prob(fn: Any, value: jax.Array, kept: Any, gaps: bool, inside: bool) -> jax.Array:
-    if kept is True and not gaps:
+def _core_log_prob(fn: Any, value: jax.Array, kept: Any, gaps: Any, inside: bool) -> jax.Array:
+    if kept is True and gaps is None:
         return _enforced_log_prob(fn, value, inside)
     if isinstance(fn, dist.Unit):
         return jnp.where(kept, fn.log_prob(value), 0)
     present = _present(fn, value, kept, gaps)
-    if gaps and type(fn) in GaussianVector.__args__:
-        residuals, log_norm = whiten(fn, value, present)
+    if gaps is not None and type(fn) in GaussianVector.__args__:
+        residuals, log_norm = whiten(fn, value, present, gaps)
         return log_norm - (residuals**2).sum(-1) / 2
     axes = _last(fn.event_dim)
     if not axes:
@@ -232,7 +240,7 @@ def _enforced_log_prob(fn: Any, value: jax.Array, inside: bool) -> jax.Array:
     fractions = support.is_discrete and vars(fn).get("_validate_args") is False
     if not (inside or _is_real(support) or isinstance(fn, _MIXTURES) or (fractions and fn.event_dim)):
         terms = jnp.where(support(jnp.round(value) if fractions else value), terms, -jnp.inf)
-    penalty = _penalty(fn, nan=False)
+    penalty = _penalty(fn)
     return terms if isinstance(penalty, int) else jnp.where(penalty == 0, terms, penalty)
 
 
@@ -264,11 +272,11 @@ def _parts(fn: Any) -> list[Any]:
     return [fn.base_dist] if isinstance(getattr(fn, "base_dist", None), dist.Distribution) else []
 
 
-def _penalty(fn: Any, nan: bool) -> Any:
+def _penalty(fn: Any) -> Any:
     """Over the batch axes: 0, or -inf where a parameter lies beyond an end of its range.
 
-    The ends themselves count as valid, since rounding reaches them. NaN, which marks a failed solve, is
-    passed on from every parameter if `nan`, and else from the bounds, where the support would hide it.
+    The ends themselves count as valid, since rounding reaches them. A bound that is NaN gives NaN, which
+    marks a failed solve and which the support would hide.
     """
     penalty: Any = 0
     for name, rule in fn.arg_constraints.items():
@@ -279,12 +287,12 @@ def _penalty(fn: Any, nan: bool) -> Any:
         for beyond in _beyond(parameter if traced else np.asarray(parameter), rule):
             if traced or beyond.any():
                 penalty += jnp.where(beyond.any(axes), -jnp.inf, 0)
-        if traced and (name in ("low", "high") or (nan and not dependent)):
+        if traced and name in ("low", "high"):
             penalty += jnp.where(jnp.isnan(parameter).any(axes), jnp.nan, 0)
     if all(vars(fn).get(name) is not None for name in ("low", "high")):
         penalty += jnp.where(fn.low > fn.high, -jnp.inf, 0)
     for part in _parts(fn):
-        if not isinstance(inner := _penalty(part, nan), int):
+        if not isinstance(inner := _penalty(part), int):
             components = isinstance(fn, dist.MixtureSameFamily) and part is fn.component_distribution
             extra = 1 if components else len(part.batch_shape) - len(fn.batch_shape)
             penalty += (inner + jnp.zeros(part.batch_shape)).sum(_last(extra))

@@ -15,7 +15,7 @@ from numpyro import handlers
 from ppl_rom.device import block_size, jit, precise
 from ppl_rom.program import coordinates
 from ppl_rom.program.cache import Kernels, compiled_once, refresh_constants
-from ppl_rom.program.distributions import gaussian_residuals, parameter_penalty
+from ppl_rom.program.distributions import gaussian_residuals, latent_penalties
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import impute_gaps
 from ppl_rom.program.markov import site_log_prob
@@ -192,7 +192,7 @@ class Program:
             message = trace[site.name]
             if site.name in log_prior:
                 return [log_prior[site.name], coordinates.attached(message)]
-            penalty = parameter_penalty(message["fn"], message["value"], nan=site.dependent)
+            penalty = latent_penalties(message["fn"], message["value"], may_fail=site.dependent)
             return [-(blocks[site.key] ** 2 + LOG_TWO_PI) / 2, *penalty]
 
         priors = {site.name: prior_terms(site) for site in self.latents}

@@ -12,14 +12,19 @@ from jax.typing import ArrayLike
 GaussianVector = dist.MultivariateNormal | dist.LowRankMultivariateNormal
 
 
-def whiten(fn: Any, value: ArrayLike, present: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """r and c, such that the `present` components of `value` have the log density c - ½|r|²."""
+def whiten(
+    fn: Any, value: ArrayLike, present: ArrayLike, partial: ArrayLike = True
+) -> tuple[jax.Array, jax.Array]:
+    """r and c, such that the `present` components of `value` have the log density c - ½|r|².
+
+    `partial` is False if every vector is whole or wholly missing, which saves a factorisation.
+    """
     present = jnp.broadcast_to(present, jnp.shape(present)[:-1] + fn.event_shape)
     difference = jnp.where(present, value - fn.loc, 0)
     if isinstance(fn, dist.LowRankMultivariateNormal):
         residuals, log_det = _whiten_low_rank(fn, difference, present)
     else:
-        factor = _marginal_factor(jnp.asarray(fn.scale_tril, float), present)
+        factor = _marginal_factor(jnp.asarray(fn.scale_tril, float), present, partial)
         residuals = solve_triangular(factor, difference[..., None], lower=True)[..., 0]
         log_det = _log_det(factor)
     return residuals, -log_det - present.sum(-1) * np.log(2 * np.pi) / 2
@@ -40,17 +45,15 @@ def condition(fn: Any, draw: jax.Array, value: jax.Array) -> jax.Array:
     return draw + jnp.einsum("...ij,...j->...i", fn.scale_tril, noise)
 
 
-def _marginal_factor(factor: jax.Array, present: jax.Array) -> jax.Array:
+def _marginal_factor(factor: jax.Array, present: jax.Array, partial: ArrayLike) -> jax.Array:
     """A lower triangular root of the covariance in which missing components are independent unit noise."""
-    factor = jnp.broadcast_to(factor, jnp.broadcast_shapes(factor.shape, present[..., None].shape))
+    kept = jnp.where(present[..., None], jnp.tril(factor), 0)
+    units = jnp.broadcast_to(jnp.where(present[..., None], 0, jnp.eye(factor.shape[-1])), kept.shape)
 
-    def triangularise(factor: jax.Array, rows: jax.Array, units: jax.Array) -> jax.Array:
-        root = jnp.concatenate([jnp.where(rows, jnp.tril(factor), 0), units], axis=-1)
-        return jnp.linalg.qr(root.mT, mode="r").mT
+    def triangularise(kept: jax.Array, units: jax.Array) -> jax.Array:
+        return jnp.linalg.qr(jnp.concatenate([kept, units], axis=-1).mT, mode="r").mT
 
-    rows = present[..., None]
-    units = jnp.broadcast_to(jnp.where(rows, 0, jnp.eye(factor.shape[-1])), factor.shape)
-    return jax.lax.cond(present.all(), lambda factor, *_: factor, triangularise, factor, rows, units)
+    return jax.lax.cond(partial, triangularise, jnp.add, kept, units)
 
 
 def _whiten_low_rank(fn: Any, difference: jax.Array, present: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -15,8 +15,8 @@ from ppl_rom.program import coordinates
 from ppl_rom.program.distributions import (
     core_of,
     gaussian_residuals,
+    latent_penalties,
     log_prob,
-    parameter_penalty,
     stacked_shape,
     support_bounds,
 )
@@ -209,7 +209,7 @@ def _site_outputs(trace: Trace, blocks: Blocks, sites: Sequence[Site]) -> dict[s
         fn, value = message["fn"], message["value"]
         if site.normal:
             # NaN before the scan reaches its state; testing for it there would tie fed noise to the start.
-            log_prior += sum(parameter_penalty(fn, value, nan=site.dependent and site.in_scan))
+            log_prior += sum(latent_penalties(fn, value, may_fail=site.dependent and site.in_scan))
             continue
         own, change = site_log_prob(message).sum(), coordinates.attached(message)[1].sum()
         log_prior, log_priors[site.name] = log_prior + own + change, own

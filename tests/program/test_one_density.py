@@ -143,12 +143,7 @@ def observe_without_gaps(fn, y, feeds):
             numpyro.sample("y", part, obs=y[seen])
         return y
     cells = fn.base_dist if fn.event_dim else fn
-    if isinstance(cells, Bare):  # NumPyro can't mask it
-        numpyro.factor(
-            "y", jnp.where(seen, cells.log_prob(np.nan_to_num(y)), 0).sum(-1 if fn.event_dim else ())
-        )
-    else:
-        numpyro.sample("y", cells.mask(np.asarray(seen)).to_event(fn.event_dim), obs=jnp.nan_to_num(y))
+    numpyro.sample("y", cells.mask(np.asarray(seen)).to_event(fn.event_dim), obs=jnp.nan_to_num(y))
     if not feeds:
         return y
     unseen = np.asarray(~seen.any() if fn.event_dim else ~seen)
@@ -174,6 +169,8 @@ def write(recipe, unrolled):
 
     def law(family, m, s):
         fn = FAMILIES[family](m, s)
+        if unrolled and family == "bare":  # NumPyro can't mask it otherwise
+            fn._support = dist.constraints.real
         fn = fn.to_event(1) if recipe.grouping == "event" and family not in VECTORS else fn
         return (
             jax.tree.map(lambda leaf: leaf, fn)
@@ -319,7 +316,7 @@ def assert_same(found, expected):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 @settings(
-    max_examples=int(os.environ.get("PPL_ROM_EXAMPLES", 6)), suppress_health_check=["function_scoped_fixture"]
+    max_examples=int(os.environ.get("PPL_ROM_EXAMPLES", 8)), suppress_health_check=["function_scoped_fixture"]
 )
 @given(recipes())
 def test_every_reading_has_numpyros_density(recipe):
