@@ -61,15 +61,16 @@ def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
         raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
     if (size := max(space.state_dim, space.noise_dim, space.start_dim)) > MAX_STATE:
         raise NotMarkovError(f"its state or noise has {size} components, over {MAX_STATE}")
-    if "paths" not in space.kernels:
-        space.kernels["paths"] = _Paths(space, space.args(experiment.data), bytes_per_draw(experiment))
-    return partial(space.kernels["paths"].fit, space)
+    build = partial(_Paths, space, space.args(experiment.data), bytes_per_draw(experiment))
+    return partial(space.kernels.once("paths", build).fit, space)
 
 
 def path_fitter(space: StateSpace, args: Any) -> PathFitter:
     """One for each structure, shared by maps and twisted filters. Raises if it lacks derivatives."""
-    fitter = PathFitter(space.chain, zero_path(space, space.dtype), space.is_linear_gaussian(args))
-    return space.kernels.setdefault("fitter", fitter)
+    linear = space.is_linear_gaussian(args)
+    return space.kernels.once(
+        "fitter", lambda: PathFitter(space.chain, zero_path(space, space.dtype), linear)
+    )
 
 
 def _proposal(dim: int, parameter_dim: int, exact: bool) -> Proposal:
@@ -121,7 +122,6 @@ class _Paths:
             # A map of order 3 would flatten out in the tails, and put them beyond any proposal's reach.
             self.nodes = nodes_for(space.parameter_dim, 4, 2, _MAP_ELEMENTS // self.rule_size)
         self.outputs = self._outputs  # one object, by which samplers find their compilations
-        self._compiled: dict[Any, tuple[Density, Batched]] = {}  # by the map's structure
 
     def fit(self, space: StateSpace, job: Job) -> PulledBack:
         copies = 4 * (len(self.nodes.points) if space.parameter_dim else 1)
@@ -167,9 +167,9 @@ class _Paths:
         block = int(2 ** np.clip(np.log2(_BLOCK_BYTES // self.draw_bytes + 1) // 1, 3, 7))
         batch = max(2**20 // dim, 32)  # about what a sampler weighs at a time: blocks should divide it
         weighed = block_size(ceil(batch / ceil(batch / 128)), 32 * dim + self.draw_bytes)
-        density, sites = self._compiled.setdefault(
-            signature(path_map),
-            (
+        density, sites = self.space.kernels.once(
+            ("path map", signature(path_map)),
+            lambda: (
                 Density(lambda x, args: self._trace(x, args)[0], dim, weighed),
                 Batched(lambda x, args: self._trace(x, args)[1], block_size(block, self.draw_bytes)),
             ),

@@ -118,16 +118,18 @@ def _temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
         step = next_step(population.log_ratio, 1 - beta)
         beta = 1.0 if step == 1 - beta else beta + step
         log_weights = step * population.log_ratio
-        log_evidence += float(weights.log_mean_weight(log_weights))
-        variance += weights.log_mean_error(log_weights) ** 2
+        log_evidence += (log_mean := float(weights.log_mean_weight(log_weights)))
         # The spread of the final weight over first ancestors also sees moves that failed to mix.
         by_origin = np.bincount(origins, weights.normalise(log_weights), count)
         chosen = weights.resample(job.rng, log_weights, count)
         population, origins = population.take(chosen), origins[chosen]
         population, memory = mover.mix(population, beta, local, _FINAL_MEMORY if beta == 1 else _MEMORY)
         worst_memory = max(worst_memory, memory)
+        # The weights' relative variance is their mean after the stage, less 1; and moves reach more tails.
+        after = np.expm1(weights.log_mean_weight(step * population.log_ratio) - log_mean) / count
+        variance += max(weights.log_mean_error(log_weights) ** 2, min(after, 1))
         job.advance(0.7 * step)
-    variance = max(variance, worst_memory * np.square(by_origin - 1 / count).sum())
+    variance = max(variance, np.square(by_origin - 1 / count).sum())
     z = population.z[np.linspace(0, count - 1, settings.chains * settings.draws).astype(int)]
     stats = {
         layout.LOG_EVIDENCE: log_evidence,

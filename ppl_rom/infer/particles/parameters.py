@@ -67,7 +67,7 @@ def temper(filters: Filters, first: StudentT, particles: int) -> np.ndarray:
         stage = first, beta, thetas[chosen], log_ratio[chosen]
         if on_accelerator():
             filters.check()
-            compiled = space.kernels.setdefault(("renew", particles), jit(renew))
+            compiled = space.kernels.once(("renew", particles), lambda: jit(renew))
             moved = jax.device_get(compiled(filters.args, Random(rng), *stage))
             thetas, log_ratio = (part.astype(np.float64) for part in moved)
         else:

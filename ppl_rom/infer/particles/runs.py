@@ -78,7 +78,7 @@ class Filters:
         side_by_side = np.clip(HISTORY_BYTES // (block * self.history_bytes(particles)), 1, CORES)
         compiled = kind in space.kernels
         heavy = self.work(particles) > _HEAVY_WORK
-        kernel = space.kernels.setdefault(kind, jit(_together(space, particles, paths), heavy))
+        kernel = space.kernels.once(kind, lambda: jit(_together(space, particles, paths), heavy))
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
         waiting = list(padded.reshape(len(padded) // block, block, space.parameter_dim))
         blocks: list[Any] = []
@@ -110,7 +110,7 @@ class Filters:
     def sites(self, paths: np.ndarray) -> dict[str, Any]:
         """What `Program.evaluate` gives, for rows of `Runs.paths`."""
         block = block_size(2 ** int(np.log2(np.clip(2**18 // paths.shape[1], 4, 256))), 32 * paths.shape[1])
-        evaluate = self.space.kernels.setdefault("path sites", Batched(partial(_sites, self.space), block))
+        evaluate = self.space.kernels.once("path sites", lambda: Batched(partial(_sites, self.space), block))
         return evaluate(paths, self.args)
 
 

@@ -54,7 +54,7 @@ class Twister:
 
 
 def twister(space: StateSpace, args: Any) -> Twister:
-    return space.kernels.setdefault("twister", Twister(space, args))
+    return space.kernels.once("twister", lambda: Twister(space, args))
 
 
 def fit_twists(space: StateSpace, args: Any) -> Moves | None:
