@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from ppl_rom.infer.experiments import Experiment
+from ppl_rom.infer.failures import check_failures, only_cut_off
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.nuts import sample_nuts
 from ppl_rom.infer.particles import prepare_particles
 from ppl_rom.infer.path import prepare_paths
+from ppl_rom.infer.resolution import check_factorisations
 from ppl_rom.infer.second_opinion import filters_find_more, is_linear, search_finds_more
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
@@ -60,9 +62,11 @@ def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
 
 def _checked(sampler: Sampler, opinion: Callable[[StateSpace, Job, Draws], bool] | None, job: Job) -> Draws:
     """The sampler's draws, after the checks that all methods share."""
+    check_factorisations(job.experiment)
     draws, total = sampler(job), job.settings.chains * job.settings.draws
     if not draws.doubts and (ess := draws.stats[layout.ESS]) < min(_LEAST_ESS, _LEAST_ESS_SHARE * total):
         draws.doubts.append(f"the worst ESS is {ess:.0f} of {total} draws")
+    check_failures(job.experiment, draws)
     space = _noisy_space(job.experiment) if opinion and not draws.doubts else None
     if opinion and space and opinion(space, job, draws):
         draws.multimodal = True
@@ -88,7 +92,7 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
             draws.stats[layout.METHOD] = method
             if _misses_known_mass(draws, failures):
                 draws.doubts.append("its evidence is below what an earlier method found, so it missed a mode")
-            if not draws.doubts:
+            if not draws.doubts or only_cut_off(draws):
                 return draws
             logger.info("%r failed its checks%s: %s.", method, job.experiment.where, "; ".join(draws.doubts))
             failures.append(draws)
@@ -125,7 +129,7 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
         reason = f"a Gaussian fit to its {program.dim} latent values is cheap, and tempering corrects it"
         return [("smc", 1), ("smc", 4), ("nuts", 4)], reason
     reason = f"its {program.dim} latent values call for a map on the directions that the data informs"
-    return [("transport", 1), ("nuts", 4)], reason
+    return [("transport", 1), ("smc", 1), ("nuts", 4)], reason
 
 
 def _run(sampler: Sampler, job: Job, effort: int) -> Draws:

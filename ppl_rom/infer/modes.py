@@ -9,9 +9,9 @@ import numpy as np
 
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Job
+from ppl_rom.infer.resolution import check_resolution
 from ppl_rom.program.flat import Program
 from ppl_rom.threads import run_together
-from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.laplace import DENSE_LIMIT, LaplaceFit, laplace_fits
 from ppl_rom.transport.search import STARTS, Landscape, Modes, search_modes
 from ppl_rom.transport.target import Target
@@ -54,8 +54,8 @@ def find_modes(job: Job, target: Target) -> Modes:
 
     def climb(starts: np.ndarray, known: Sequence[LaplaceFit]) -> list[LaplaceFit]:
         fits = laplace_fits(target, starts, known)
-        if fits and not known and job.experiment.program.dtype == np.float32:
-            _check_resolution(job, target, fits[0].gaussian)
+        if fits and not known:
+            check_resolution(job.experiment, target, fits[0].gaussian)
         return fits
 
     landscape = Landscape(
@@ -81,25 +81,3 @@ def _starts_and_sites(job: Job, target: Target, count: int) -> Any:
     starts = find_starts(job, target, count)
     job.experiment.program.evaluate(starts[:1], job.experiment.data)
     return starts
-
-
-def _check_resolution(job: Job, target: Target, gaussian: Gaussian) -> None:
-    """Refuse a posterior so narrow that rounding, not the model, shapes its density.
-
-    On lines through the fit, rounding shows as plateaus a standard deviation wide, or as noise over far less.
-    """
-    directions = job.rng.standard_normal((2, 1, gaussian.dim))
-    lines = np.linspace(-1, 1, 8)[:, None] * directions / np.linalg.norm(directions, axis=-1, keepdims=True)
-    points = gaussian(np.stack([lines, lines / 50]).reshape(-1, gaussian.dim))
-    wide, narrow = target.log_density(points).reshape(2, 2, -1)
-    with np.errstate(invalid="ignore"):
-        plateaus, noise = (
-            np.median(np.abs(np.diff(wide))) < 1e-3,
-            2 < np.median(np.abs(np.diff(narrow, 3))) < np.inf,
-        )
-    spacing = np.spacing(np.abs(gaussian.mean).astype(np.float32)) * job.rng.choice([-1, 1], gaussian.dim)
-    if plateaus or noise or np.linalg.norm(gaussian.stretch(spacing, -1)) > 1:
-        raise ValueError(
-            f"The posterior{job.experiment.where} is too narrow for float32 to resolve. Call "
-            "numpyro.enable_x64() first."
-        )

@@ -105,7 +105,7 @@ def hamiltonian(stage: Stage, walk: Walk) -> Walk:
         tempered = either(
             beta < 1, lambda: beta * gradient + (1 - beta) * stage.proposal.score(z), lambda: gradient
         )
-        return value, frame.stretch(tempered)
+        return value, frame.pull(tempered)
 
     def leapfrog(state: tuple[Array, ...]) -> tuple[Array, ...]:
         z, momentum, _, push = state

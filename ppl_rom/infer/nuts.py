@@ -6,6 +6,7 @@ from ppl_rom.infer.chains import run_chains
 from ppl_rom.infer.evidence import evidence_from_draws
 from ppl_rom.infer.job import Draws, Job
 from ppl_rom.infer.modes import find_starts
+from ppl_rom.infer.resolution import check_resolution_above
 from ppl_rom.infer.transitions import transition
 
 
@@ -15,7 +16,9 @@ def sample_nuts(job: Job) -> Draws:
     if not target.differentiable:
         raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use method='smc'.")
     nuts = transition(program.compiled.outputs, "nuts", job.settings.warmup, record=False)
-    draws = run_chains(job, nuts, find_starts(job, target, job.settings.chains), target.args)
+    starts = find_starts(job, target, job.settings.chains)
+    check_resolution_above(experiment, starts[0])
+    draws = run_chains(job, nuts, starts, target.args)
     draws.stats |= evidence_from_draws(job, target, draws.z)
     draws.sites = lambda z: program.evaluate(z, experiment.data)
     return draws

@@ -65,9 +65,9 @@ def sample_smc(job: Job) -> Draws:
         if draws.stats[layout.LOG_EVIDENCE] < found.fits[0].log_evidence - 3:
             draws.doubts.append("tempering missed a narrow mode that the optimiser found; raise particles=")
         if draws.doubts and found.complete:
-            draws = _temper(job, mover, weighed, sites)
+            draws = temper(job, mover, weighed, sites)
     else:
-        draws = _temper(job, mover, weighed, sites)
+        draws = temper(job, mover, weighed, sites)
     draws.multimodal = several or not found.complete
     return draws
 
@@ -84,7 +84,7 @@ def _from_prior(job: Job) -> Draws:
     for runs in _RUNS:
         while len(parts) < runs:
             mover, weighed, _ = _start(own, Modes([], True))
-            parts.append(_temper(own, replace(mover, rugged=True), weighed, None))
+            parts.append(temper(own, replace(mover, rugged=True), weighed, None))
         evidence = np.array([part.stats[layout.LOG_EVIDENCE] for part in parts])
         z = np.concatenate([part.z for part in parts])
         spread = np.var([part.z.mean(axis=0) for part in parts], axis=0, ddof=1) / weights.weight_ess(
@@ -102,7 +102,7 @@ def _from_prior(job: Job) -> Draws:
     return Draws(z[chosen], stats, doubts=doubts if evidence.std(ddof=1) > 0.5 else [])
 
 
-def _temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
+def temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
     settings, count = job.settings, job.settings.particles
     population = Population(weighed.z, weighed.log_target, weighed.log_proposal)
     # Fresh draws from q suffice only if q covers the posterior; otherwise they stick in its tails.

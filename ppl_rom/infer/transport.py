@@ -13,8 +13,10 @@ from ppl_rom.infer.chains import run_chains
 from ppl_rom.infer.evidence import bridge_evidence, importance_evidence
 from ppl_rom.infer.experiments import zero_density_error
 from ppl_rom.infer.job import Draws, Job
+from ppl_rom.infer.mixing import Mover
 from ppl_rom.infer.proposal import Weighed
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
+from ppl_rom.infer.smc import temper
 from ppl_rom.infer.transitions import transition
 from ppl_rom.results import layout
 from ppl_rom.threads import thread_map
@@ -74,6 +76,9 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
     pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
     if pulled.covers and weights.weight_ess(pilot.log_weights) > _PROMISING * len(pilot.z):
         draws, pilot = _independence_draws(job, pulled, pilot)
+    if draws is None and pulled.dense:  # a population shares each product with the map's matrix
+        mover = Mover(pulled.host, pulled.proposal, job.rng, lambda: pulled.differentiable)
+        draws = temper(job, mover, weigh_proposals(job, pulled, job.settings.particles), pulled.sites)
     if draws is None:
         move = _local_move(pulled)
         logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())

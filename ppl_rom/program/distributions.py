@@ -175,6 +175,13 @@ def support_bounds(fn: dist.Distribution) -> list[Any]:
     return bounds
 
 
+def may_vanish(fn: dist.Distribution) -> bool:
+    """Whether finite, valid parameters can give a possible reading zero density. A user's class may."""
+    if not type(core_of(fn)).__module__.startswith("numpyro.") or support_of(fn).is_discrete:
+        return True
+    return any(isinstance(bound, jax.core.Tracer) for bound in support_bounds(fn))
+
+
 def _last(count: int) -> tuple[int, ...]:
     return tuple(range(-count, 0))
 

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from numpyro import handlers
 
 from ppl_rom.program import coordinates
-from ppl_rom.program.distributions import core_of, stacked_shape
+from ppl_rom.program.distributions import core_of, may_vanish, stacked_shape
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
 from ppl_rom.program.missing import indivisible_dims, is_observation
@@ -44,6 +44,7 @@ class Site:
     # Observations:
     arguments: tuple[str, ...] = ()  # the traced arguments that its value depends on
     indivisible: int = 0  # see `missing.indivisible_dims`
+    may_vanish: bool = False  # see `distributions.may_vanish`
     feeds: str = (
         ""  # if a density uses the value that `sample` returns for it, its name before any outer scope
     )
@@ -173,7 +174,11 @@ def _describe(site: dict[str, Any], blocks: Mapping[str, dict[str, Any]]) -> dic
     if not is_observation(site):  # a factor, or a latent that a handler has fixed
         return fields | {"kind": "factor"}
     _check_shape(site["name"], jnp.shape(value), site["fn"].shape(), fields["in_scan"])
-    return fields | {"kind": "observed", "indivisible": indivisible_dims(site["fn"])}
+    return fields | {
+        "kind": "observed",
+        "indivisible": indivisible_dims(site["fn"]),
+        "may_vanish": may_vanish(site["fn"]),
+    }
 
 
 def _check_shape(name: str, given: tuple[int, ...], expected: tuple[int, ...], in_scan: bool) -> None:

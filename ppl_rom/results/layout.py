@@ -57,6 +57,7 @@ ACCEPTANCE = "acceptance_rate"
 VARIANCE_DIAGNOSTIC = "variance_diagnostic"
 PARETO_K = "pareto_k"
 STAGES = "tempering_stages"
+FAILED_SOLVES = "failed_solves"  # ([experiment]): their share, a standard deviation from the draws
 RELIABLE = "reliable"  # ([experiment]): whether the draws passed their checks
 METHOD = "method"  # ([experiment]): the one that "auto" ended with
 JOINT_EVIDENCE = "joint_log_marginal_likelihood"  # of all experiments, where they share parameters

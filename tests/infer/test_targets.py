@@ -159,9 +159,11 @@ def test_simulators_that_lack_derivatives(decay, method, misfit):
     assert misfit(idata.posterior.rate, *summary) < 4
 
 
-def test_a_simulator_that_fails_on_part_of_the_prior(misfit):
+def test_a_simulator_that_fails_on_a_part_of_the_prior_that_is_ruled_out(misfit):
     def model(y):
-        numpyro.sample("y", dist.Normal(jnp.sqrt(numpyro.sample("x", dist.Normal())), 0.5), obs=y)
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.factor("defined", jnp.where(x < 0, -jnp.inf, 0))  # without this, the cut is a failed check
+        numpyro.sample("y", dist.Normal(jnp.sqrt(x), 0.5), obs=y)
 
     idata = run(model, {"y": 0.2})
     summary, log_evidence = quadrature(
