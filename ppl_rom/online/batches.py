@@ -59,6 +59,8 @@ def read_constants(model: Callable[..., Any], data: Any, dims: Any, coords: Any)
 def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: bool) -> Batch:
     """`data` holds one step if `single`, or else several, along time or a plain array's first axis."""
     settings = memory.settings
+    if single and memory.rows and (bare := _bare_step(data, settings["dims"])) is not None:
+        return Batch(bare, {}, None, memory.labels)
     stated = {} if settings.get("time_dim") is None else {settings["time_dim"]: TIME}
     if single and isinstance(data, pd.Series):
         data = _as_frame(data)
@@ -99,6 +101,18 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
     labels = record.labels.assign_coords(record.coords()).isel({TIME: 0}, missing_dims="ignore")
     labels, selected = labels.drop_vars(TIME, errors="ignore"), single and len(arrays) < len(given)
     return Batch(series, constants, record.coord(TIME), labels, record.filled, selected)
+
+
+def _bare_step(data: Any, dims: Collection[str]) -> dict[str, xr.Variable] | None:
+    """A later step of plain numbers, which has no labels to line up: that would take as long as filtering."""
+    if type(data) is not dict or any(name in dims for name in data):
+        return None
+    if not all(type(value) is np.ndarray or np.isscalar(value) for value in data.values()):
+        return None
+    arrays = {name: np.asarray(value)[None] for name, value in data.items()}
+    if any(array.dtype.kind not in "fiub" for array in arrays.values()):
+        return None
+    return {name: checkpoint.as_variable(name, array) for name, array in arrays.items()}
 
 
 def _as_frame(row: pd.Series) -> pd.DataFrame:

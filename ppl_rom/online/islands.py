@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.online.bank import HOPELESS, Bank, Snapshot, State, origin_of
@@ -14,7 +15,7 @@ _GROWTH = 4
 _WINDOW = 16  # steps between marks
 _LEAST_WEIGHTS = 400  # the ESS of all the particles' weights
 _LEAST_AGREEMENT = 150  # the ESS of the worst state, by how the islands differ: a noisy estimate
-_PATHS, _LEAST_PATHS = 512, 50  # smoothed draws that are checked at least, and the worst of their many ESS
+_PATHS, _LEAST_PATHS = 512, 40  # smoothed draws that are checked at least, and the worst of their many ESS
 
 
 class Islands(Bank):
@@ -33,11 +34,12 @@ class Islands(Bank):
             path = self._path(state, rows, length, chosen, rng)
             weights = np.equal.outer(np.arange(_COUNT), chosen) / len(chosen)
             bulk = (np.clip(each, *np.quantile(each, [0.025, 0.975], axis=0)) for each in path.states)
-            if min(_agreement(weights, each[None]) for each in bulk) >= _LEAST_PATHS:
+            poor = np.array([_agreement(weights, each[None]) < _LEAST_PATHS for each in bulk])
+            if not poor.any():
                 first = None if path.first is None else path.first[:count]
                 states, noise = ([each[:count] for each in part] for part in (path.states, path.noise))
                 return Path(path.theta[:count], first, states, noise)
-            state = self._redone(state, origin_of(_COUNT), state.sizes * [1, _GROWTH], rows, length - 1)
+            state = self._redone(state, origin_of(_COUNT), _grown(state.sizes, poor), rows, length - 1)
 
     def _log_weights(self, state: State) -> np.ndarray:
         """The filters forget their older errors. So do the weights, or one island would get them all."""
@@ -95,6 +97,14 @@ class Islands(Bank):
         weights = np.exp(clouds.log_weights) * normalise(self._log_weights(state))[:, None]
         weights /= weights.sum()
         return float(1 / np.vdot(weights, weights)), _agreement(weights, clouds.states)
+
+
+def _grown(sizes: np.ndarray, poor: np.ndarray) -> np.ndarray:
+    """`sizes` with more particles within a window of the moves that are `poor`, which start at `START`."""
+    moves = np.arange(len(poor)) + START
+    near = maximum_filter1d(poor, 2 * _WINDOW + 1)
+    each = sizes[np.searchsorted(sizes[:, 0], moves, "right") - 1, 1] * np.where(near, _GROWTH, 1)
+    return np.column_stack([moves, each])[np.diff(each, prepend=0) != 0]
 
 
 def _agreement(weights: np.ndarray, states: np.ndarray) -> float:

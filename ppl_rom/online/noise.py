@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.online.proposal import moments
@@ -27,22 +28,34 @@ class Tails(NamedTuple):
     reach: np.ndarray
     lowest: np.ndarray
     values: np.ndarray  # how many a discrete coordinate has; zero for the others
+    student: np.ndarray  # whether the coordinate's prior is Student's t
 
     @classmethod
     def of(cls, stepper: Stepper, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
         """For the latents in `shapes`. None if there are none, or a discrete one's support isn't known."""
         sites, columns = {site.name: site for site in stepper.space.sites}, []
         for name, shape in shapes.items():
-            support = stepper.discrete_supports.get(name) if sites[name].discrete else range(0)
+            support = stepper.families[name].values if sites[name].discrete else range(0)
             if support is None:
                 return None
             reach = _NORMAL_REACH if sites[name].normal else _HEAVY_REACH
-            columns += [(reach, support.start, len(support))] * prod(shape)
+            student = not sites[name].normal and stepper.families[name].kind is dist.StudentT
+            columns += [(reach, support.start, len(support), student)] * prod(shape)
         return cls(*np.array(columns).T) if columns else None
 
     @property
     def can_aim(self) -> bool:
         return len(self.reach) <= _LARGEST_AIMED and not self.values.any()
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the bulk comes from `log_stand_in` and not the prior. JAX draws a t far more slowly than
+        a normal, so where no other latent needs it, NumPy draws a t of four degrees."""
+        return bool(self.student.any() and (self.student == (self.reach > _NORMAL_REACH)).all())
+
+    def log_stand_in(self, noise: jax.Array) -> jax.Array:
+        student, normal = np.log(3 / 8) - 2.5 * jnp.log1p(noise**2 / 4), -(noise**2 + LOG_TWO_PI) / 2
+        return jnp.where(self.student, student, normal).sum()
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         shape = count, len(self.reach)
@@ -87,7 +100,7 @@ class Aim(NamedTuple):
 def propose(
     tails: Tails | None, aim: Aim, shape: tuple[int, int], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Noise ``(*shape, dim)``, and where it is from `tails` or `aim`. The rest is N(0, I), mirrored."""
+    """Noise ``(*shape, dim)``, and where it is from `tails` or `aim`. The rest is in mirrored pairs."""
     half = rng.standard_normal((shape[0], shape[1] // 2, len(aim.mean)), np.float32)
     noise, wide = np.hstack([half, -half], dtype=aim.mean.dtype), np.zeros(shape, bool)
     if tails is not None:
@@ -97,13 +110,16 @@ def propose(
         if aim.share:
             aimed = np.s_[:, 1 - first % 2 :: 2]
             wide[aimed], noise[aimed] = True, aim.mean + noise[aimed] @ aim.factor.T
+        if tails.stands_in:
+            heavy = ~wide[..., None] & (tails.student > 0)
+            noise[heavy] /= np.sqrt(rng.chisquare(4, heavy.sum()) / 4)
     return noise, wide
 
 
-def log_density_ratio(tails: Tails, aim: Aim, noise: jax.Array, log_prior: jax.Array) -> jax.Array:
-    """The log density of the whole mixture at `noise`, less that of the prior."""
-    ratio = 1 - aim.share + (jnp.exp(tails.log_density(noise) - log_prior) - 1) / _EVERY
+def log_density_ratio(tails: Tails, aim: Aim, noise: jax.Array, log_bulk: jax.Array) -> jax.Array:
+    """The log density of the whole mixture at `noise`, less that of its bulk."""
+    ratio = 1 - aim.share + (jnp.exp(tails.log_density(noise) - log_bulk) - 1) / _EVERY
     if tails.can_aim:
         log_aim = standard_normal_log_density(aim.inverse @ (noise - aim.mean))
-        ratio += jnp.exp(jnp.log(aim.share) + jnp.log(jnp.diag(aim.inverse)).sum() + log_aim - log_prior)
+        ratio += jnp.exp(jnp.log(aim.share) + jnp.log(jnp.diag(aim.inverse)).sum() + log_aim - log_bulk)
     return jnp.log(ratio)

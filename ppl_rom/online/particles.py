@@ -190,7 +190,7 @@ def _move_rows(
     """The states, the noise and the log weights. `wide` marks the noise that isn't from the prior."""
 
     def one(mover: forward.Mover, before: jax.Array, noise: jax.Array, wide: jax.Array, key: Any) -> Any:
-        if mover.drawn:
+        if mover.drawn and not (tails and tails.stands_in):
             noise = jnp.where(wide, noise, mover.draw(before, key))
         move = mover.transition(before, noise)
         drawn = sum(move.outputs["log_drawn"][name] for name in mover.drawn)
@@ -199,7 +199,9 @@ def _move_rows(
         rest = jnp.where(abs(rest) < 8 * jnp.finfo(noise.dtype).eps * abs(drawn), 0, rest)
         log_weight = rest + sum(terms.sum() for terms in move.outputs["log_likelihood"].values())
         if tails is not None:
-            log_weight -= log_density_ratio(tails, aim, noise, standard_normal_log_density(noise) + drawn)
+            log_prior = standard_normal_log_density(noise) + drawn
+            log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
+            log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
         alive = jnp.isfinite(log_weight) & jnp.isfinite(move.state).all()
         return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf)
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,11 @@ from ppl_rom.program.statespace import StateSpace
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
 _PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to be a parameter's size
+
+
+class Family(NamedTuple):
+    kind: type  # of a latent's distribution
+    values: range | None  # of a discrete one, if its bounds are plain numbers
 
 
 class Stepper:
@@ -63,22 +68,23 @@ class Stepper:
         return not self.readings or any(not np.isnan(row[name]).all() for name in self.readings)
 
     @cached_property
-    def discrete_supports(self) -> dict[str, range]:
-        """The values of each discrete latent whose bounds are plain numbers."""
-        supports = {}
+    def families(self) -> dict[str, Family]:
+        """Of each latent."""
+        families = {}
 
         def note(rows: Rows) -> None:
             with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
                 self.program.model(**self.constants, **rows)
-            for site in (site for site in self.space.sites if site.discrete):
-                support = support_of(core_of(trace[site.name]["fn"]))
+            for site in self.program.latents:
+                core = core_of(trace[site.name]["fn"])
+                support = support_of(core)
                 bounds = [getattr(support, side, None) for side in ("lower_bound", "upper_bound")]
                 low, high = (0, 1) if isinstance(support, type(constraints.boolean)) else bounds
-                if isinstance(low, int) and isinstance(high, int):
-                    supports[site.name] = range(low, high + 1)
+                listed = site.discrete and isinstance(low, int) and isinstance(high, int)
+                families[site.name] = Family(type(core), range(low, high + 1) if listed else None)
 
         jax.eval_shape(note, self.example)
-        return supports
+        return families
 
     def space_for(self, rows: Rows) -> StateSpace:
         return self._trace(rows)[1]
