@@ -15,12 +15,15 @@ from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
 from ppl_rom.device import precise
+from ppl_rom.diagnostics.weights import resample
 from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations, idle_latents
-from ppl_rom.infer.job import Job, Settings
+from ppl_rom.infer.failures import check_failures
+from ppl_rom.infer.job import Draws, Job, Settings
 from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
+from ppl_rom.infer.resolution import check_factorisations
 from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
 from ppl_rom.infer.transport import choose_move, pilot_size, weigh_proposals
 from ppl_rom.program.closures import sha
@@ -31,6 +34,7 @@ from ppl_rom.program.imputation import impute_masked
 from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.threads import one_blas_thread, run_together
 
+_CHECKED = 1024  # of the pilot's points, drawn by weight, from which failed solves are looked for
 _STARTS = 64
 
 
@@ -155,14 +159,20 @@ class TransportKernel(MCMCKernel):
                 return last
         check_observations(experiment)
         job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
+        check_factorisations(experiment)
         pulled = (prepare_paths([experiment]) or [fit_flat])[0](job)
         for doubt in pulled.doubts:
             warnings.warn(f"The draws are unreliable: {doubt} in ppl_rom.sample.", stacklevel=2)
         pilot = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
+        likely = Draws(pilot.z[resample(job.rng, pilot.log_weights, _CHECKED)], {}, sites=pulled.sites)
+        check_failures(experiment, likely)
+        for doubt in likely.doubts:
+            warnings.warn(f"The draws are unreliable: {doubt}.", stacklevel=2)
         move = choose_move(pulled, pilot) if self.move == "auto" else self.move
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
         self.diagnostics = {"move": move, **pilot.summary(), **importance_evidence(pilot.log_weights)}
+        self.diagnostics |= likely.stats
         step = transition(pulled.outputs, move, warmup, record=True, whitened=True)
         if step not in self._transitions:
             self._transitions.append(step)

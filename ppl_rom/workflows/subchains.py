@@ -140,7 +140,7 @@ class Subchain:
         """With `slope` added to the error model's, and each Gaussian moved to where that takes it."""
         shifts = [gaussian.stretch(slope, 2) for gaussian in self.moves.gaussians]
         pairs = list(zip(self.moves.gaussians, shifts, strict=True))
-        moved = [Gaussian(old.mean + shift, old.directions, old.scales) for old, shift in pairs]
+        moved = [old.centred_at(old.mean + shift) for old, shift in pairs]
         errors = self.errors._replace(slope=self.errors.slope + slope)
         return replace(self, errors=errors, moves=self.moves._replace(gaussians=moved))
 
