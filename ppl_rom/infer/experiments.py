@@ -106,7 +106,8 @@ def idle_latents(experiments: list[Experiment]) -> set[str]:
 
     NumPyro leaves such entries flat, and the posterior without an integral.
     """
-    idle, used = set(), set()
+    idle: set[str] = set()
+    used: set[str] = set()
     for experiment in experiments:
         for site in experiment.program.latents:
             if site.masked and (changes := _masked_entries_matter(experiment, site)) is not None:

@@ -211,7 +211,7 @@ def _each_step(visit: Callable[..., Any], fn: PerStep, value: jax.Array, kept: A
     leaves, tree = jax.tree.flatten(fn)
 
     def one(leaves: list[jax.Array], value: jax.Array, kept: Any) -> Any:
-        step = tree.unflatten(leaves)
+        step = jax.tree.unflatten(tree, leaves)
         step._batch_shape = step.steps.shape + step.base_dist.batch_shape
         return _on_core(visit, step, value, True if kept is None else kept, gaps)
 

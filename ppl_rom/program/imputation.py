@@ -53,7 +53,8 @@ class replace_readings(primitives.Messenger):
 
     def _run_body(self, body: Callable[[], Any], _: None) -> Any:
         inner = replace_readings(self.replace)
-        inner.replaced = pairs = []
+        pairs: list[tuple[Any, Any]] = []
+        inner.replaced = pairs
         with inner:
             result = body()
         return jax.tree.map(lambda leaf: next((new for old, new in pairs if old is leaf), leaf), result)
