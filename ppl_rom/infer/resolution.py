@@ -19,7 +19,7 @@ from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.laplace import DENSE_LIMIT, laplace_fits
 from ppl_rom.transport.target import Density, Target
 
-_FACTORISATIONS = ("cholesky", "eigh", "lu", "svd")
+_FACTORISATIONS = ("cholesky", "eigh", "lu", "svd", "triangular_solve")
 _SMALL_MATRIX = 4  # rows: the covariance of a few states, which is no reason to compile anything more
 _MOST_WORK = 2**26  # elements in one evaluation of a noisy chain as a whole, which its samplers never make
 _POINTS = 32

@@ -52,7 +52,8 @@ def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian | None
 
     None if the probes find no density around that point.
     """
-    fit, complete = last, False
+    fit: Gaussian | None = last
+    complete = False
     if not last.factor:
         fit, complete = _low_rank(target, last)
     if fit and not complete and not (last.factor and last.factor.is_dense):
@@ -85,7 +86,7 @@ def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian | None, bool
         keep = np.abs(excess) > 0.02
         # Beside the prior, a flat direction means a poor point; beside a diagonal, a shared unknown.
         curvatures = np.abs(1 + excess[keep]).clip(1e-8 if fit.factor else 1e-2)
-        fit = Gaussian(z, basis.T @ axes[:, keep], curvatures**-0.5, fit.factor)
+        fit = Gaussian(z, basis.T @ axes[:, keep], curvatures**-0.5, factor=fit.factor)
         complete = (keep.sum() < width - 2 and not fit.factor) or mismatch(target, fit) < MATCHED
         if complete or width == MAX_RANK:
             return fit, bool(complete)

@@ -54,13 +54,13 @@ class Gaussian(Transform):
     domain = constraints.real_vector
     codomain = constraints.real_vector
 
-    def __init__(self, mean: Any, directions: Any, scales: Any, factor: Factor | None = None) -> None:
+    def __init__(self, mean: Any, directions: Any, scales: Any, *, factor: Factor | None = None) -> None:
         self.mean, self.directions, self.scales, self.factor = mean, directions, scales, factor
 
     @classmethod
     def standard(cls, mean: np.ndarray, factor: Factor | None = None) -> "Gaussian":
         """N(mean, I), or N(mean, L Lᵀ)."""
-        return cls(mean, np.empty((len(mean), 0)), np.empty(0), factor)
+        return cls(mean, np.empty((len(mean), 0)), np.empty(0), factor=factor)
 
     @classmethod
     def from_factor(cls, mean: np.ndarray, factor: np.ndarray) -> "Gaussian":
@@ -78,7 +78,7 @@ class Gaussian(Transform):
         return log_det + self.factor.log_det if self.factor else log_det
 
     def centred_at(self, mean: Array) -> "Gaussian":
-        return Gaussian(mean, self.directions, self.scales, self.factor)
+        return Gaussian(mean, self.directions, self.scales, factor=self.factor)
 
     @precise
     def stretch(self, v: Any, power: int = 1) -> Any:

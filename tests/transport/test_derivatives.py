@@ -5,9 +5,13 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.experimental.ode import odeint
+from jax.extend.core import Primitive
 
 import ppl_rom
 from ppl_rom.transport.target import Density, Target
+
+FOREIGN = Primitive("foreign")
+FOREIGN.def_abstract_eval(lambda x: x)
 
 
 def _with_rule(rule):
@@ -27,7 +31,7 @@ SIMULATORS = {  # each with whether it has derivatives in forward mode, and in r
     "callback": (lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims"), False, False),
     "while loop": (lambda x: jax.lax.while_loop(lambda x: x.sum() < 3, lambda x: x + 1, x), True, False),
     "odeint": (lambda x: odeint(lambda x, _: -x, x, jnp.arange(2.0))[1], False, True),
-    "no rule": (lambda x: jnp.nextafter(x, 1), False, False),
+    "no rule": (FOREIGN.bind, False, False),
     "special function": (lambda x: jax.scipy.special.betainc(1 + x**2, 2.0, 0.5), False, False),
     "own refusal": (_refuse(NotImplementedError()), False, False),
     "library's refusal": (
