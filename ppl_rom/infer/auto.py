@@ -15,7 +15,7 @@ from ppl_rom.infer.nuts import sample_nuts
 from ppl_rom.infer.particles import prepare_particles
 from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.resolution import check_factorisations
-from ppl_rom.infer.second_opinion import filters_find_more, is_linear, search_finds_more
+from ppl_rom.infer.second_opinion import CHANCE_SURPLUS, filters_find_more, is_linear, search_finds_more
 from ppl_rom.infer.sis import first_data_targets, sample_sis
 from ppl_rom.infer.smc import sample_smc
 from ppl_rom.infer.transport import sample_transport
@@ -103,8 +103,7 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
 
 
 def _misses_known_mass(draws: Draws, earlier: list[Draws]) -> bool:
-    """By Markov's inequality, an unbiased estimate is e⁶ times too large in under 0.25% of runs."""
-    least = max((each.least_log_evidence for each in earlier), default=-np.inf) - 6
+    least = max((each.least_log_evidence for each in earlier), default=-np.inf) - CHANCE_SURPLUS
     return bool(draws.stats[layout.LOG_EVIDENCE] + 3 * draws.stats[layout.LOG_EVIDENCE_ERROR] < least)
 
 

@@ -23,13 +23,15 @@ _MAX_NOISE = 8  # components a step; beyond it bootstrap filters collapse
 _PARTICLES, _PATHS, _FILTERS = 512, 16, 8
 _LOCATED = 64  # draws whose θ is worked out
 _MISSED = 0.02
+CHANCE_SURPLUS = 6.0  # an unbiased evidence is e⁶ times too large in under 0.25% of runs (Markov)
 
 
 def filters_find_more(space: StateSpace, job: Job, draws: Draws) -> bool:
     """Whether bootstrap filters, at one draw's parameters θ, find weight far from all the draws."""
     program, data = job.experiment.program, job.experiment.data
     args = jax.device_put(space.args(data))
-    if space.noise_dim > _MAX_NOISE or is_linear(space, args):
+    log_evidence = draws.stats[layout.LOG_EVIDENCE]  # without it, what the filters find can't be weighed
+    if space.noise_dim > _MAX_NOISE or np.isnan(log_evidence) or is_linear(space, args):
         return False
     thinned = draws.z[:: -(-len(draws.z) // 500)]
     own = job.experiment.crop(draws.evaluate(job.experiment, thinned)["values"], leading=1)
@@ -42,12 +44,13 @@ def filters_find_more(space: StateSpace, job: Job, draws: Draws) -> bool:
         return False
     other = filters.sites(runs.paths.reshape(_FILTERS * _PATHS, -1))["values"]
     other = job.experiment.crop(other, leading=1)
-    far = np.any([_beyond(own[site.name], other[site.name]) for site in program.latents], axis=0)
-    far_share = normalise(runs.log_evidence) @ far.reshape(_FILTERS, _PATHS).mean(axis=1)
+    far = np.hstack([_beyond(own[site.name], other[site.name]) for site in program.latents])
     # Filters that have lost the track are far from the draws too, but hold little of the evidence.
-    found = log_mean_weight(runs.log_evidence) + _log_volume(thetas)
-    known = np.fmax(draws.stats[layout.LOG_EVIDENCE], draws.least_log_evidence)
-    return bool(far_share * np.exp(min(found - known, 0)) > _MISSED)
+    surplus = log_mean_weight(runs.log_evidence) + _log_volume(thetas) - log_evidence
+    shares = np.exp(min(surplus, 0)) * normalise(runs.log_evidence)[:, None]
+    shares = shares * far.reshape(_FILTERS, _PATHS, -1).mean(axis=1)
+    # A long path with heavy tails is always far somewhere, so two filters must be far at the same entry.
+    return bool(surplus > CHANCE_SURPLUS or (shares.sum(axis=0) - shares.max(axis=0)).max() > _MISSED)
 
 
 def _log_volume(thetas: np.ndarray) -> float:
@@ -69,7 +72,7 @@ def search_finds_more(space: StateSpace, job: Job, draws: Draws) -> bool:
     if not modes:
         return False
     log_evidence = np.array([mode.log_evidence for mode in modes])
-    far = _beyond(own.states[:, :-1], np.array([mode.path.steps.before for mode in modes]))
+    far = _beyond(own.states[:, :-1], np.array([mode.path.steps.before for mode in modes])).any(axis=1)
     # Without parameters, the filters' evidence also counts the mass that the search didn't find.
     found = np.logaddexp.reduce(log_evidence)
     total = found if space.parameter_dim else np.fmax(found, draws.stats[layout.LOG_EVIDENCE])
@@ -84,7 +87,7 @@ def is_linear(space: StateSpace, args: Any) -> bool:
 
 
 def _beyond(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """For each of the `other` draws, whether any entry lies well outside the range of the `own` ones."""
+    """``(draws, entries)``: where the `other` draws lie well outside the range of the `own` ones."""
     low, high = own.min(axis=0), own.max(axis=0)
     reach = 1.2 * (high - low) + 1e-4 * abs(high)  # an entry without noise still has rounding
-    return (np.abs(other - (low + high) / 2) > reach).reshape(len(other), -1).any(axis=1)
+    return (np.abs(other - (low + high) / 2) > reach).reshape(len(other), -1)
