@@ -256,6 +256,17 @@ def _kinks(site: dict[str, Any]) -> jax.Array:
     return jnp.where(slope != 0, core.loc / jax.lax.stop_gradient(core.variance) ** 0.5, 0)  # 0 in gaps
 
 
+def as_state(carry: Sequence[Any], dtype: Any) -> jax.Array:
+    """A carry's leaves, end to end. A whole number that `dtype` would round becomes NaN."""
+
+    def exactly(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.integer):
+            return leaf
+        return jnp.where(leaf.astype(dtype).astype(leaf.dtype) == leaf, leaf.astype(dtype), jnp.nan)
+
+    return join((exactly(jnp.asarray(leaf)) for leaf in carry), dtype)
+
+
 def join(arrays: Iterable[Any], dtype: Any) -> jax.Array:
     parts = [jnp.ravel(array).astype(dtype) for array in arrays]
     return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)

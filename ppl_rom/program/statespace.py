@@ -16,7 +16,7 @@ from ppl_rom.program.cache import Kernels
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.pieces import Blocks, given_scan, join, reach_scan, run_sites
+from ppl_rom.program.pieces import Blocks, as_state, given_scan, join, reach_scan, run_sites
 from ppl_rom.transport.sequential.chain import Chain, Move
 from ppl_rom.transport.sequential.structure import is_linear_gaussian
 
@@ -290,7 +290,7 @@ class StateSpace:
             returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
             _check_real(returned)
             stacks, self._stacked_tree = jax.tree.flatten(stacked)
-            return outputs | {"state": join(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
+            return outputs | {"state": as_state(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
 
         rows = [jax.ShapeDtypeStruct(jnp.shape(leaf)[1:], jnp.result_type(leaf)) for leaf in xs]
         inputs = jax.ShapeDtypeStruct((_size(shapes),), self.dtype), self._abstract(self._own_noise), rows
@@ -300,7 +300,7 @@ class StateSpace:
             graph = Graph.trace(step, *inputs)
         self._step, self._drawing = replace(graph, constants=[]), None
         outputs |= {
-            "state": join(leaves, self.dtype),
+            "state": as_state(leaves, self.dtype),
             "closure": graph.constants,
             "drawing_closure": [],
             "held": held,

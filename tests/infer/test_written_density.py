@@ -220,6 +220,8 @@ def test_steps_that_differ_from_the_whole_program_are_not_used():
 
     idata = sample(model, {"y": np.array([3.0, 0.0])})
     assert_evidence(idata, stats.multivariate_normal(cov=[[2, 1], [1, 3]]).logpdf([0, 0]))
+    with pytest.raises(ValueError, match="NaN"):
+        ppl_rom.Assimilator(model, method="smc").extend(y=np.array([3.0, 0.0]))
 
 
 @pytest.mark.parametrize("loop", [jax.lax.scan, lambda step, x, y: jax.vmap(step, (None, 0))(x, y)])
