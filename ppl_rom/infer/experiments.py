@@ -318,4 +318,6 @@ def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
         else "Check that the data lies in its distribution's support, that scales are positive, and that the "
         "simulator stays finite; or give a feasible start with init=."
     )
+    if not suspect and experiment.program.dtype == np.float32:
+        advice += " If a matrix is nearly singular, as with a tiny jitter, call numpyro.enable_x64() first."
     return ValueError(f"{cause} is zero or NaN at all {len(tried)} points tried{experiment.where}. {advice}")
