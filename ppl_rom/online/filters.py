@@ -28,7 +28,7 @@ MAX_PARAMETERS = 12  # beyond it, the quadratics in θ need too many nodes
 MAX_STATE = 1000
 _SMALL_STATE = 3  # up to here, polynomial terms cost little
 _LEAST_ESS = 5
-_WORKING_COPIES = 8  # of a step's record, which its factorisations and derivatives hold at once
+_WORKING_COPIES = 16  # of a step's record, which its factorisations and derivatives hold at once
 
 
 def transport_filter(
@@ -135,7 +135,7 @@ class Named:
         return {layout.VARIANCE_DIAGNOSTIC: [Quality.of(log_weights).diagnostic for log_weights in each]}
 
     def bytes_for(self, steps: int) -> float:
-        nodes_a_polynomial = 3 if self.space.parameter_dim else 1
+        nodes_a_polynomial = 5 if self.space.parameter_dim else 1
         return (steps + _WORKING_COPIES * nodes_a_polynomial) * self._record_bytes
 
     def _path(self, records: Sequence[Any], whole: bool, count: int, rng: np.random.Generator) -> Path:

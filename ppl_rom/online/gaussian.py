@@ -30,6 +30,7 @@ from ppl_rom.transport.sequential.quadratic import lower_root
 _SHADOWS = 4096  # in all members together
 _LEVELS = np.array([-1.4, -0.5, 0, 0.5, 1.4])  # in standard deviations, at which their CDF is compared
 _LARGEST_GAP = 0.13  # between that CDF and the normal one, beyond Monte Carlo error; two modes give more
+_TAIL_RATIO = 5  # between the number of shadows beyond the updated state, and the Gaussian's number
 _LARGEST_SHIFT = 5  # of a state by one reading, in standard deviations: no point was run further out
 _CURVED_SHARE = 0.5  # of a forecast reading's variance, that may come from the even part
 _CURVED_READING = 0.1  # of a reading's noise variance, that the curvature of the sensor itself may add
@@ -41,6 +42,7 @@ class Beliefs(NamedTuple):
     mean: Any
     factor: Any
     shadows: Any  # (shadows, state_dim)
+    tails: Any  # the shares of the forecast that lie beyond the mean: by the Gaussian, and of the shadows
     link: Any  # (zₜ₋₁, uₜ) = link @ (1, zₜ, v) for a standard normal v; empty unless linked
 
 
@@ -65,7 +67,7 @@ class Gaussians:
         self, thetas: np.ndarray, beliefs: Any, args: Any, size: int, rng: np.random.Generator, linked: bool
     ) -> tuple[Beliefs, np.ndarray]:
         count, later, dtype = len(thetas), beliefs is not None, self.space.dtype
-        mean, factor, shadows, _ = beliefs or self._empty(count)
+        mean, factor, shadows, *_ = beliefs or self._empty(count)
         shadows = shadows[:, :0] if linked else shadows
         dim = (self.space.noise_dim if later else self.space.start_dim) + self._readings[later]
         chance = rng.standard_normal((*shadows.shape[:2], dim), np.float32).astype(dtype, copy=False)
@@ -85,7 +87,11 @@ class Gaussians:
         varies = (sd > 100 * np.finfo(sd.dtype).eps * abs(mean)).all(axis=(0, 1))
         below = np.array([weights @ (shadows < mean + float(z) * sd).mean(axis=1) for z in _LEVELS])
         gap = float(abs(below - ndtr(_LEVELS)[:, None])[:, varies].max(initial=0))
-        gap -= 3 * 0.5 * float(np.sqrt(weights @ weights / self._shadows))  # three standard errors
+        count = self._shadows / float(weights @ weights)
+        gap -= 3 * 0.5 / count**0.5  # three standard errors
+        tails = count * np.tensordot(weights, after.tails[held], 1)[:, varies]
+        if (tails.max(axis=0) > _TAIL_RATIO * (tails.min(axis=0) + 2)).any():
+            raise Lost("a reading fell in a tail of the forecast that is far from Gaussian")
         if gap > _LARGEST_GAP:
             raise Lost("the state is far from Gaussian")
         return max(gap, 0)
@@ -115,7 +121,7 @@ class Gaussians:
         return both[:, :size], both[:, size:]
 
     def _empty(self, count: int) -> Beliefs:
-        shapes = (0,), (0, 0), (self._shadows, 0), (0, 0)
+        shapes = (0,), (0, 0), (self._shadows, 0), (2, 0), (0, 0)
         return Beliefs(*(np.zeros((count, *shape), self.space.dtype) for shape in shapes))
 
     def _at_points(self, theta: Any, mean: Any, factor: Any, args: Any, later: bool) -> tuple[Any, Any]:
@@ -161,8 +167,9 @@ class Gaussians:
         moved = jax.vmap(transition)(shadows, chance[:, :noise_dim])
         gain = crossed[:size] @ _solve(innovation, jnp.eye(read))
         shadows = moved.state - (moved.residuals + chance[:, noise_dim:]) @ gain.T
+        tails = _tail_shares(state, centre, moved.state)
         link = jnp.column_stack([lagged, root[read + size :, read:]]) if linked else jnp.zeros((0, 0))
-        after = Beliefs(centre, root[read : read + size, read : read + size], shadows, link)
+        after = Beliefs(centre, root[read : read + size, read : read + size], shadows, tails, link)
         alive = jnp.isfinite(log_evidence + centre.sum() + after.factor.sum())
         return after, jnp.where(alive, log_evidence, -jnp.inf)
 
@@ -207,6 +214,14 @@ def _points(dim: int, state_dim: int, linear: bool) -> np.ndarray:
         return np.eye(max(dim, 1), dim) * dim**0.5
     pairs = max(dim, 2 * state_dim, 16)
     return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
+
+
+def _tail_shares(forecast: _Parts, updated: jax.Array, shadows: jax.Array) -> jax.Array:
+    """``(2, state_dim)``; see `Beliefs`."""
+    sd = jnp.linalg.norm(jnp.hstack([forecast.odd, forecast.even]), axis=1)
+    shift = updated - forecast.mean
+    beyond = jnp.where(shift < 0, shadows < updated, shadows > updated).sum(axis=0) / max(len(shadows), 1)
+    return jnp.stack([jax.scipy.special.ndtr(-abs(shift) / jnp.where(sd > 0, sd, 1)), beyond])
 
 
 def _solve(lower: jax.Array, values: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ _ROWS, _PATHS = 128, 512  # in a block of a move, and of a backward step
 _EVEN = 0.1  # the share of its ESS that a move should keep
 _JUMPED = 0.2  # a share of the squared weights in the wide tails, which shows that they need more particles
 _SETTLED = 10  # an ESS below which the weights can't tell one try from another
-_AIMS = 6  # tries at it, at most
+_AIMS = 12  # tries at it, at most
 _SPARED = 0.25  # about the chance that resampling keeps a particle of almost no weight
 _RIVALS = backward.LEVELS - 1
 
@@ -54,6 +54,7 @@ class Particles:
         self.space = space = stepper.space
         self.width = space.state_dim + space.noise_dim
         self._tails = [Tails.of(stepper, shapes) for shapes in (space.initial, space.noise)]
+        self._unaimed = [Aim.none(dim, space.dtype) for dim in (space.start_dim, space.noise_dim)]
         movers = partial(forward.first_mover, space), partial(_step_mover, space)
         self._moves = [jit(partial(_move_rows, *pair)) for pair in zip(movers, self._tails, strict=True)]
         self._steering, self._parents = jit(partial(_steering, space)), jit(partial(_choose_parents, space))
@@ -87,18 +88,19 @@ class Particles:
         args: Any,
         rng: np.random.Generator,
     ) -> list[np.ndarray]:
-        """The states, noise and log weights of a move, which is aimed anew for as long as that evens it."""
-        shape, tails = log_weights.shape, self._tails[later]
-        rows, dim = prod(shape) // ROW, self.space.noise_dim if later else self.space.start_dim
-        given = thetas.repeat(shape[1] // ROW, axis=0), before.reshape(rows, ROW, before.shape[-1])
-        aim, wanted = Aim.none(dim, self.space.dtype), _EVEN * _evenness(_weights(log_weights))
+        """The states, noise and log weights of a move, which is aimed anew for as long as that evens it.
+
+        The first move is judged by a trial of the step after it, whose reading may be far sharper than it.
+        """
+        tails, wanted = self._tails[later], _EVEN * _evenness(_weights(log_weights))
+        aim, reached = self._unaimed[later], 0.0
         best: list[np.ndarray] = []
-        reached = 0.0
         for _ in range(_AIMS):
-            noise, wide = propose(tails, aim, (rows, ROW), rng)
-            moved = in_blocks(self._moves[later], _ROWS, (*given, noise, wide, keys(rng, rows)), aim, args)
-            moved = [part.reshape(*shape, *part.shape[2:]) for part in moved]
-            weights = _weights(log_weights + moved[2])
+            *moved, wide = self._tried(later, thetas, before, aim, args, rng)
+            judged = log_weights + moved[2]
+            if not later:
+                judged += self._tried(True, thetas, moved[0], self._unaimed[True], args, rng)[2]
+            weights = _weights(judged)
             if tails is None or not tails.can_aim or not weights.any():
                 return best or moved
             squares, evenness = np.square(weights).ravel(), _evenness(weights)
@@ -109,8 +111,31 @@ class Particles:
             if not (jumped or 1.5 * reached < evenness < wanted):
                 return moved
             best, reached = moved, evenness * settled
-            aim = Aim.at(_flat(moved[1]), (log_weights + moved[2]).ravel())
+            aim = Aim.at(_flat(moved[1]), judged.ravel())
         return best
+
+    def _tried(
+        self,
+        later: bool,
+        thetas: np.ndarray,
+        before: np.ndarray,
+        aim: Aim,
+        args: Any,
+        rng: np.random.Generator,
+    ) -> list[np.ndarray]:
+        """One try's states, noise and log weights, and which noise is not from the prior."""
+        count, size, width = before.shape
+        rows = count * size // ROW
+        noise, wide = propose(self._tails[later], aim, (rows, ROW), rng)
+        inputs = (
+            thetas.repeat(size // ROW, axis=0),
+            before.reshape(rows, ROW, width),
+            noise,
+            wide,
+            keys(rng, rows),
+        )
+        moved = in_blocks(self._moves[later], _ROWS, inputs, aim, args)
+        return [part.reshape(count, size, *part.shape[2:]) for part in (*moved, wide)]
 
     def misfit(self, thetas: np.ndarray, before: Any, after: Any, args: Any, weights: np.ndarray) -> float:
         return 0.0

@@ -63,13 +63,13 @@ class Population(Bank):
     def _refit(self, state: State, rows: Sequence[Rows], t: int) -> State:
         """Adaptive importance sampling. If a better proposal doesn't help, the bank grows."""
         wanted, reason = 0.35 * self.members.count, "the parameters' weights stay uneven"
-        count, size = len(state.thetas), int(state.sizes[0, 1])
+        count, size = self.members.count, int(state.sizes[0, 1])
         proposal, rounds, failures = None, 0, 0
         while _ess(state) < wanted:
             rng = np.random.default_rng([self.seed, int(state.attempt), 0, 1])
             moving = False
             if _ess(state):
-                log_weights = flattened(self._log_weights(state), count / 5)
+                log_weights = flattened(self._log_weights(state), self.members.count / 5)
                 proposal = Mixture.fit(state.thetas.astype(float), log_weights, rng)
                 old = standard_normal_log_density(state.thetas) - state.log_shares
                 moving = normalise(log_weights) @ (proposal.log_density(state.thetas) - old) > 0.3
