@@ -27,6 +27,8 @@ from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.sequential.chain import Transition
 from ppl_rom.transport.sequential.quadratic import lower_root
 
+_BLOCK = 64  # members in a compiled call
+_USUAL_WORK = 3e6  # of all members' factorisations in a step
 _SHADOWS = 4096  # in all members together
 _LEVELS = np.array([-1.4, -0.5, 0, 0.5, 1.4])  # in standard deviations, at which their CDF is compared
 _LARGEST_GAP = 0.13  # between that CDF and the normal one, beyond Monte Carlo error; two modes give more
@@ -57,10 +59,12 @@ class Gaussians:
         rows, dim = space.state_dim + max(self._readings), space.state_dim + space.noise_dim
         columns = (1 if linear else 2) * len(_points(dim, space.state_dim, linear)) + max(self._readings)
         self.width = 4 * columns * (rows + dim)
-        blocks = np.clip(3e6 / (rows**2 * columns) // 64, 3, 8) * max(space.parameter_dim / 4, 1)
-        self._block, self.count = (64, 64 * int(blocks)) if space.parameter_dim else (1, 1)
+        affordable = int(_USUAL_WORK / (rows**2 * columns))
+        least = 2 * _BLOCK if space.parameter_dim == 1 else 3 * _BLOCK
+        count = np.clip(affordable, least, 8 * _BLOCK) * max(space.parameter_dim / 4, 1)
+        self._block, self.count = (_BLOCK, _BLOCK * int(count // _BLOCK)) if space.parameter_dim else (1, 1)
         self._shadows = 0 if linear else max(_SHADOWS // self.count, 8)
-        self._move = jit(self._move_block, static_argnums=(2, 3))
+        self._move = jit(self._move_block, heavy=affordable < _BLOCK, static_argnums=(2, 3))
         self._outcomes = jit(self._at_points, static_argnums=4)
 
     def move(

@@ -22,28 +22,26 @@ class Population(Bank):
 
     _ROUNDS = 12  # of refitting, before the bank grows whether or not the proposal is still moving
     _LARGEST = 16  # times its first count
-    _MISFIT, _MISFIT_SHARE = 0.05, 0.1  # a step that is worse, as after a vague start, may be so common
+    _MISFIT = 0.05  # a worse step, as after a vague start, may take up these shares of the record:
+    _IN_PATHS, _IN_PARAMETERS = 0.1, 0.25
 
     def path(
         self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
     ) -> Path:
         """The last state alone needs only the last step to fit, since its check holds all earlier errors."""
-        self._check_fit(track.records[-1:])
+        self._check_fit(track.records[-1:], 0)
         if length > 1 or self.space.parameter_dim:
-            self._check_fit(track.records)
+            self._check_fit(track.records, self._IN_PATHS if length > 1 else self._IN_PARAMETERS)
         return super().path(track, rows, length, count, rng)
 
     def history(
         self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
     ) -> Iterator[Path]:
-        self._check_fit(track.records)
+        self._check_fit(track.records, self._IN_PATHS)
         return super().history(track, rows, count, rng)
 
-    def _check_fit(self, records: Sequence[np.ndarray]) -> None:
-        if (
-            self.members.approximate
-            and np.mean([misfit > self._MISFIT for _, misfit in records]) > self._MISFIT_SHARE
-        ):
+    def _check_fit(self, records: Sequence[np.ndarray], share: float) -> None:
+        if self.members.approximate and np.mean([misfit > self._MISFIT for _, misfit in records]) > share:
             raise Lost("the state isn't near enough to Gaussian")
 
     def _advance(self, state: State | None, rows: Sequence[Rows], t: int) -> tuple[State, float]:
