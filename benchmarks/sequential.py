@@ -57,7 +57,7 @@ def mean_path(idata):
 
 def recursion_errors(problem, seed, draws, **options):
     records = problem.simulate(seed)
-    online = ppl_rom.Assimilator(problem.model, **options)
+    online = ppl_rom.Assimilator(problem.model, method="transport", **options)
     online.extend(records)
     filtered, smoothed = mean_path(online.filtered(draws, history=True)), mean_path(online.smoothed(draws))
     return errors(problem, records, filtered, "filter") | errors(problem, records, smoothed, "smoother")
