@@ -24,7 +24,7 @@ from scipy import stats
 
 import ppl_rom
 
-REPLICATIONS, DRAWS, KEPT, LENGTH = 400, 250, 99, 8
+REPLICATIONS, DRAWS, KEPT, LENGTH = 400, 500, 99, 8
 
 
 def heavy_tails(y=None, length=None):

@@ -64,6 +64,7 @@ class Bank(ABC):
     def _log_weights(self, state: State) -> np.ndarray:
         return state.log_shares + state.now.log_evidence
 
+    @np.errstate(over="ignore", invalid="ignore")  # in members that have failed
     def advance(self, state: State | None, rows: Sequence[Rows], t: int) -> Step:
         new, ess = self._advance(state, rows, t)
         before, weights = None if t == START else new.before.beliefs, normalise(self._log_weights(new))
@@ -110,6 +111,7 @@ class Bank(ABC):
     def _args(self, rows: Sequence[Rows], t: int) -> Any:
         return self.space.args(rows[max(t, 0)])
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _moved(self, state: State, at: Snapshot, rows: Sequence[Rows], linked: bool = False) -> Snapshot:
         t = int(at.t)
         size = int(state.sizes[np.searchsorted(state.sizes[:, 0], t, "right") - 1, 1])

@@ -47,6 +47,10 @@ class Beliefs(NamedTuple):
     tails: Any  # the shares of the forecast that lie beyond the mean: by the Gaussian, and of the shadows
     link: Any  # (zₜ₋₁, uₜ) = link @ (1, zₜ, v) for a standard normal v; empty unless linked
 
+    @property
+    def failed(self) -> np.ndarray:
+        return ~np.isfinite(self.mean).all(axis=1)
+
 
 class Gaussians:
     """A cursor is the reference point z."""

@@ -6,9 +6,15 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from ppl_rom.online.engine import Lost
+
+_NEIGHBOURED = 64  # failed points whose likelihood is guessed
+_TRUNCATED = 0.02  # the share of the posterior that failures may hide
+
 
 class Members(Protocol):
-    """Beliefs are pytrees of arrays that start with the axis of members.
+    """Beliefs are pytrees of arrays that start with the axis of members. Their field `failed` marks
+    the members that were lost because the simulator wasn't finite.
 
     Draws come in batches. `chosen` is each draw's member, and a cursor says where the draw is in that member.
     """
@@ -45,6 +51,26 @@ class Members(Protocol):
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cursor in `before`, and the noise of the move from there."""
+
+
+def check_failures(
+    points: np.ndarray, log_prior: np.ndarray, log_likelihood: np.ndarray, failed: np.ndarray
+) -> None:
+    """Raise `Lost` if the posterior presses against the `points` where the simulator `failed`.
+
+    Each of those is given the likelihood of the nearest point where it didn't.
+    """
+    if not failed.any() or not np.isfinite(
+        kept := np.logaddexp.reduce((log_prior + log_likelihood)[~failed])
+    ):
+        return
+    points = points / np.maximum(points.std(axis=0), 1e-30)
+    stride = -(-failed.sum() // _NEIGHBOURED)
+    some, others = np.flatnonzero(failed)[::stride], points[~failed]
+    nearest = [np.square(others - point).sum(axis=1).argmin() for point in points[some]]
+    hidden = np.logaddexp.reduce(log_prior[some] + log_likelihood[~failed][nearest]) + np.log(stride)
+    if hidden - kept > np.log(_TRUNCATED):
+        raise Lost("the posterior presses against a region where the simulator isn't finite")
 
 
 def in_blocks(kernel: Callable[..., Any], block: int, rows: Any, *shared: Any) -> Any:

@@ -87,11 +87,11 @@ class Aim(NamedTuple):
     @classmethod
     def at(cls, noise: np.ndarray, log_weights: np.ndarray) -> "Aim":
         """Around the `noise` with the largest squared weights, which is what a proposal lacks most."""
-        squares = normalise(2 * log_weights)
+        squares = normalise(2 * log_weights.astype(float))
         count = min(16 * noise.shape[1] + int(4 / (squares @ squares)), len(noise))
         heavy = np.argpartition(log_weights, -count)[-count:]
         (mean,), (factor,) = moments(
-            noise[None, heavy].astype(float), normalise(2 * log_weights[None, heavy])
+            noise[None, heavy].astype(float), squares[None, heavy] / squares[heavy].sum()
         )
         parts = 0.5, mean, 2 * factor, np.linalg.inv(2 * factor)
         return cls(*(np.asarray(part, noise.dtype) for part in parts))

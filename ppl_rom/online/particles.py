@@ -18,7 +18,7 @@ import numpy as np
 from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.infer.particles import backward, forward
-from ppl_rom.online.members import in_blocks
+from ppl_rom.online.members import check_failures, in_blocks
 from ppl_rom.online.noise import Aim, Tails, log_density_ratio, propose
 from ppl_rom.online.series import Stepper
 from ppl_rom.online.stretches import keys
@@ -43,6 +43,7 @@ class Clouds(NamedTuple):
     log_weights: np.ndarray  # whose weights have the mean 1 in each member
     noise: np.ndarray  # of the last move; empty unless linked, as is the next
     parents: np.ndarray  # flat indices into the clouds before
+    failed: np.ndarray  # (members,)
 
 
 class Particles:
@@ -69,14 +70,18 @@ class Particles:
         else:
             parents, log_weights = np.zeros(shape, int), np.zeros(shape, space.dtype)
             before = np.zeros((*shape, 0), space.dtype)
-        states, noise, terms = self._aimed(later, thetas, before, log_weights, args, rng)
-        log_weights = log_weights + terms
+        states, noise, terms, broken, wide = self._aimed(later, thetas, before, log_weights, args, rng)
+        if broken.any() and not space.parameter_dim:  # otherwise it is θ that is checked
+            usual = ~wide & (log_weights > -np.inf)
+            check_failures(np.dstack([before, noise])[usual], log_weights[usual], terms[usual], broken[usual])
+        log_weights, broken = log_weights + terms, broken & (log_weights > -np.inf)
         top = np.nan_to_num(log_weights.max(axis=1, keepdims=True), neginf=0)
         with np.errstate(divide="ignore"):
             log_mean = np.log(np.exp(log_weights - top).mean(axis=1, keepdims=True))
         log_weights = log_weights - top - np.nan_to_num(log_mean, neginf=0)
+        failed = (broken.any(axis=1) & (log_mean[:, 0] == -np.inf)) | (later and beliefs.failed)
         kept = slice(None if linked else 0)
-        clouds = Clouds(states, log_weights, noise[:, kept].copy(), parents[:, kept].astype(np.int32))
+        clouds = Clouds(states, log_weights, noise[:, kept].copy(), parents[:, kept].astype(np.int32), failed)
         return clouds, (top.astype(float) + log_mean)[:, 0]
 
     def _aimed(
@@ -88,7 +93,7 @@ class Particles:
         args: Any,
         rng: np.random.Generator,
     ) -> list[np.ndarray]:
-        """The states, noise and log weights of a move, which is aimed anew for as long as that evens it.
+        """What `_tried` gives for a move, which is aimed anew for as long as that evens it.
 
         The first move is judged by a trial of the step after it, whose reading may be far sharper than it.
         """
@@ -96,7 +101,7 @@ class Particles:
         aim, reached = self._unaimed[later], 0.0
         best: list[np.ndarray] = []
         for _ in range(_AIMS):
-            *moved, wide = self._tried(later, thetas, before, aim, args, rng)
+            moved = self._tried(later, thetas, before, aim, args, rng)
             judged = log_weights + moved[2]
             if not later:
                 judged += self._tried(True, thetas, moved[0], self._unaimed[True], args, rng)[2]
@@ -107,7 +112,7 @@ class Particles:
             settled = weights.sum() ** 2 > _SETTLED * squares.sum()
             if evenness < 0.3 * reached:  # an aim takes only half the particles from the prior
                 return best
-            jumped = not best and squares @ wide.ravel() > _JUMPED * squares.sum()
+            jumped = not best and squares @ moved[-1].ravel() > _JUMPED * squares.sum()
             if not (jumped or 1.5 * reached < evenness < wanted):
                 return moved
             best, reached = moved, evenness * settled
@@ -123,7 +128,7 @@ class Particles:
         args: Any,
         rng: np.random.Generator,
     ) -> list[np.ndarray]:
-        """One try's states, noise and log weights, and which noise is not from the prior."""
+        """States, noise and log weights; where the simulator failed; and which noise isn't the prior's."""
         count, size, width = before.shape
         rows = count * size // ROW
         noise, wide = propose(self._tails[later], aim, (rows, ROW), rng)
@@ -211,8 +216,8 @@ def _step_mover(space: StateSpace, theta: jax.Array, args: Any) -> forward.Mover
 
 def _move_rows(
     make_mover: Callable[..., forward.Mover], tails: Tails | None, rows: Any, aim: Aim, args: Any
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The states, the noise and the log weights. `wide` marks the noise that isn't from the prior."""
+) -> tuple[jax.Array, ...]:
+    """The states, noise, log weights and failures. `wide` marks the noise that isn't from the prior."""
 
     def one(mover: forward.Mover, before: jax.Array, noise: jax.Array, wide: jax.Array, key: Any) -> Any:
         if mover.drawn and not (tails and tails.stands_in):
@@ -227,8 +232,9 @@ def _move_rows(
             log_prior = standard_normal_log_density(noise) + drawn
             log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
             log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
-        alive = jnp.isfinite(log_weight) & jnp.isfinite(move.state).all()
-        return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf)
+        finite = jnp.isfinite(move.state).all()
+        alive = finite & jnp.isfinite(log_weight)
+        return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf), ~finite
 
     def row(theta: jax.Array, before: jax.Array, noise: jax.Array, wide: jax.Array, key: jax.Array) -> Any:
         return jax.vmap(partial(one, make_mover(theta, args)))(

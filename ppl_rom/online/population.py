@@ -7,6 +7,7 @@ import numpy as np
 from ppl_rom.diagnostics.weights import normalise, weight_ess
 from ppl_rom.online.bank import HOPELESS, Bank, State, origin_of
 from ppl_rom.online.engine import START, Lost, Path, Track, zero_density_error
+from ppl_rom.online.members import check_failures
 from ppl_rom.online.particles import ROW
 from ppl_rom.online.proposal import Mixture, flattened
 from ppl_rom.online.series import Rows
@@ -56,6 +57,7 @@ class Population(Bank):
             return state, np.inf
         if _ess(state) < self.members.count / 4:
             state = self._refit(state, rows, t)
+        check_failures(state.thetas, state.log_shares, state.now.log_evidence, state.now.beliefs.failed)
         return state, _ess(state)
 
     def _refit(self, state: State, rows: Sequence[Rows], t: int) -> State:

@@ -254,6 +254,26 @@ def test_readers_turn_to_sample_when_every_filter_is_lost():
         online.filtered(history=True)
 
 
+@pytest.mark.parametrize("unknown", ["parameter", "state"])
+def test_a_simulator_that_fails_matters_only_beside_the_posterior(unknown):
+    def model(y):
+        size = numpyro.sample("size", dist.Normal())
+
+        def step(x, y_t):
+            x = jnp.sqrt(size if unknown == "parameter" else x) ** 2
+            numpyro.sample("y", dist.Uniform(x - 0.5, x + 0.5), obs=y_t)
+            return x, None
+
+        scan(step, size if unknown == "state" else 0.0, y)
+
+    with pytest.raises(ValueError, match="presses against a region where the simulator"):
+        followed(model, [0.1])
+    exact = stats.norm.pdf(LINE) * (abs(LINE - 1) < 0.5)
+    assert_follows(
+        followed(model, [1.0]).smoothed().posterior["size"].values.T, LINE, exact[None] / exact.sum()
+    )
+
+
 def test_a_record_that_cannot_fit_in_memory_is_refused_before_it_starts(monkeypatch):
     monkeypatch.setattr(cgroups, "memory_left", lambda: 10**8)
     online = Assimilator(linear_gaussian.random_system(200, 1).model)
