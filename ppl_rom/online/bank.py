@@ -149,7 +149,8 @@ class Bank(ABC):
             kept, chosen = np.unique(chosen, return_inverse=True)
             state = state._replace(thetas=state.thetas[kept])
             start = Snapshot(start.t, *jax.tree.map(lambda leaf: leaf[kept], start[1:]))
-        states, noise = [], []
+        states: list[np.ndarray] = []
+        noise: list[np.ndarray] = []
         for before, after in self._backwards(state, start, rows):
             if not states:
                 cursor = members.draw(after.beliefs, chosen, rng)

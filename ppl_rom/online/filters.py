@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -150,10 +151,10 @@ class Named:
         return Path(theta, first, states[::-1], noise[::-1])
 
 
-def _compiled(functions: Filter, args: Any) -> tuple[Filter, int]:
+def _compiled(functions: Filter, args: Any) -> tuple[SimpleNamespace, int]:
     """The functions under `jit`, and the size of a step's record, for which nothing is computed."""
-    compiled = Filter._make(map(jit, functions))._replace(draw=jit(functions.draw, static_argnums=2))
-    key = np.zeros(2, np.uint32)
-    state = compiled.start.eval_shape(args, key).state  # type: ignore[attr-defined]
-    record = compiled.update.eval_shape(state, args, 0, key).record  # type: ignore[attr-defined]
+    compiled = SimpleNamespace(**{name: jit(function) for name, function in functions._asdict().items()})
+    compiled.draw, key = jit(functions.draw, static_argnums=2), np.zeros(2, np.uint32)
+    state = compiled.start.eval_shape(args, key).state
+    record = compiled.update.eval_shape(state, args, 0, key).record
     return compiled, sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))

@@ -88,7 +88,8 @@ class Gaussians:
             return 0.0
         best, (mean, factor, *_) = weights.argmax(), before or self._empty(len(thetas))
         outcomes = self._outcomes(thetas[best], mean[best], factor[best], args, before is not None)
-        _check_linearisation(*jax.tree.map(partial(np.asarray, dtype=float), outcomes), after.mean[best])
+        residuals, state = jax.tree.map(partial(np.asarray, dtype=float), outcomes)
+        _check_linearisation(residuals, state, after.mean[best])
         held = weights > 1e-4 / len(weights)
         mean, shadows, weights = after.mean[held, None], after.shadows[held], weights[held]
         sd = np.linalg.norm(after.factor[held], axis=2)[:, None]
@@ -170,7 +171,7 @@ class Gaussians:
         centre, lagged = jnp.split(jnp.concatenate([state.mean, w.mean]) - crossed @ surprise, [size])
         # The readings' normalising constant is taken where their residuals are small, and so round least.
         near = transition(mean + factor @ lagged[:old], lagged[old:])
-        constant = near.log_weight + near.residuals @ near.residuals / 2
+        constant = near.log_weight + jnp.square(jnp.asarray(near.residuals)).sum() / 2
         log_evidence = constant - surprise @ surprise / 2 - jnp.log(jnp.diag(innovation)).sum()
         moved = jax.vmap(transition)(shadows, chance[:, :noise_dim])
         gain = crossed[:size] @ _solve(innovation, jnp.eye(read))
@@ -190,7 +191,7 @@ class _Parts(NamedTuple):
     even: Any
 
     @classmethod
-    def of(cls, values: jax.Array) -> "_Parts":
+    def of(cls, values: Any) -> "_Parts":
         """From its `values` at the points w, and then at -w."""
         ahead, behind = jnp.split(values - values[0], 2)  # so that constants stay exact
         middle, scale = (ahead + behind) / 2, len(ahead) ** -0.5

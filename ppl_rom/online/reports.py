@@ -198,7 +198,9 @@ class Reporter:
         except Lost as reason:
             logger.info("The Assimilator runs `sample` on its record, since %s.", reason)
             values, log_evidence = resort()
-            ends = {name: (..., *(slice(-size, None) for size in shape)) for name, shape in shapes.items()}
+            ends: dict[str, Any] = {
+                name: (..., *(slice(-size, None) for size in shape)) for name, shape in shapes.items()
+            }
             return _Reading(
                 {name: values[name][ends[name]] for name in values if name in ends}, log_evidence, "sample"
             )

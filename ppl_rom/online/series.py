@@ -80,8 +80,8 @@ class Stepper:
                 support = support_of(core)
                 bounds = [getattr(support, side, None) for side in ("lower_bound", "upper_bound")]
                 low, high = (0, 1) if isinstance(support, type(constraints.boolean)) else bounds
-                listed = site.discrete and isinstance(low, int) and isinstance(high, int)
-                families[site.name] = Family(type(core), range(low, high + 1) if listed else None)
+                values = range(low, high + 1) if isinstance(low, int) and isinstance(high, int) else None
+                families[site.name] = Family(type(core), values if site.discrete else None)
 
         jax.eval_shape(note, self.example)
         return families
