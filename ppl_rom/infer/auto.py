@@ -83,12 +83,13 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
     def climb(index: int, job: Job) -> Draws:
         failures: list[Draws] = []
         for rung, (method, effort) in enumerate(ladder):
-            if method == "nuts" and any(draws.multimodal for draws in failures):
+            if method == "nuts" and not _nuts_may_help(job.experiment, failures):
                 continue
+            own = _starting_at(job, failures) if method == "nuts" else job
             with HANDLER_LOCK:
                 sampler = prepared(method)[index]
             thorough = all(method != later for later, _ in ladder[rung + 1 :])
-            draws = _run(sampler, replace(job, thorough=thorough), effort)
+            draws = _run(sampler, replace(own, thorough=thorough), effort)
             draws.stats[layout.METHOD] = method
             if _misses_known_mass(draws, failures):
                 draws.doubts.append("its evidence is below what an earlier method found, so it missed a mode")
@@ -100,6 +101,19 @@ def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
         return max(failures, key=lambda draws: np.nan_to_num(draws.stats[layout.ESS]))
 
     return ladder[0][0], [partial(climb, index) for index in range(len(experiments))]
+
+
+def _nuts_may_help(experiment: Experiment, failures: list[Draws]) -> bool:
+    """It needs gradients; and among several modes, a chain that stays in one would pass every check."""
+    return not any(draws.multimodal for draws in failures) and experiment.target.differentiable
+
+
+def _starting_at(job: Job, failures: list[Draws]) -> Job:
+    """NUTS has no search of its own, so it starts at a draw of the method that found the most evidence."""
+    best = max(failures, key=lambda draws: draws.least_log_evidence)
+    values = best.evaluate(job.experiment, best.z[-1:])["values"]
+    init = {site.name: values[site.name][0] for site in job.experiment.program.latents}
+    return replace(job, settings=replace(job.settings, init=init))
 
 
 def _misses_known_mass(draws: Draws, earlier: list[Draws]) -> bool:
@@ -126,7 +140,7 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
         return [("transport", 1), ("smc", 1), ("nuts", 4)], "its noisy steps suit a map of the whole path"
     if program.dim <= DENSE_LIMIT:
         reason = f"a Gaussian fit to its {program.dim} latent values is cheap, and tempering corrects it"
-        return [("smc", 1), ("smc", 4), ("nuts", 4)], reason
+        return [("smc", 1), ("nuts", 4), ("smc", 4)], reason
     reason = f"its {program.dim} latent values call for a map on the directions that the data informs"
     return [("transport", 1), ("smc", 1), ("nuts", 4)], reason
 

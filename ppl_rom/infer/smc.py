@@ -25,6 +25,7 @@ _RUNS = (6, 12, 24)  # from the prior, until their pooled ESS fixes a mode's wei
 _POOLED_ESS = 600
 _KEPT_SHARE = 0.5  # of the ESS, at each stage
 _MEMORY, _FINAL_MEMORY = 0.3, 0.15  # correlation with the resampled points that moves may leave
+_STUCK = 0.7  # such a correlation fails the check
 
 
 def _start(job: Job, found: Modes) -> tuple[Mover, Weighed, Any]:
@@ -115,7 +116,8 @@ def temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
                 f"SMC reached only β = {beta:.2g} in {MAX_STAGES} stages{job.experiment.where}. Try "
                 "method='nuts', or give a start near the posterior with init=."
             )
-        step = next_step(population.log_ratio, 1 - beta)
+        give_up = worst_memory > _STUCK and not job.thorough  # the check has failed, whatever follows
+        step = 1 - beta if give_up else next_step(population.log_ratio, 1 - beta)
         beta = 1.0 if step == 1 - beta else beta + step
         log_weights = step * population.log_ratio
         log_evidence += (log_mean := float(weights.log_mean_weight(log_weights)))
@@ -123,6 +125,8 @@ def temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
         by_origin = np.bincount(origins, weights.normalise(log_weights), count)
         chosen = weights.resample(job.rng, log_weights, count)
         population, origins = population.take(chosen), origins[chosen]
+        if give_up:
+            break
         population, memory = mover.mix(population, beta, local, _FINAL_MEMORY if beta == 1 else _MEMORY)
         worst_memory = max(worst_memory, memory)
         # The weights' relative variance is their mean after the stage, less 1; and moves reach more tails.
@@ -139,10 +143,10 @@ def temper(job: Job, mover: Mover, weighed: Weighed, sites: Any) -> Draws:
         layout.STAGES: stages,
         **weighed.summary(),
     }
-    doubts = [f"SMC's moves left a correlation of {worst_memory:.2f}; try method='nuts'"] * (
-        worst_memory > 0.7
-    )
-    return Draws(z, stats, doubts=doubts, sites=sites)
+    draws = Draws(z, stats, least_log_evidence=log_evidence, sites=sites)
+    if worst_memory > _STUCK:
+        draws.doubts.append(f"SMC's moves left a correlation of {worst_memory:.2f}; try method='nuts'")
+    return draws
 
 
 def next_step(log_ratio: np.ndarray, remaining: float) -> float:
