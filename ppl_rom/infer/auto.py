@@ -133,6 +133,8 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
     program = experiment.program
     if any(site.discrete for site in program.latents):
         return [("smc", 1), ("smc", 4)], "only particle filters can draw its discrete latents"
+    if space and space.uniform_readings:
+        return [("smc", 1), ("smc", 4), ("transport", 1)], "derivatives don't see the edges of its readings"
     small = space and space.noise_dim <= 2 and not space.parameter_dim
     if space and small and not is_linear(space, space.args(experiment.data)):
         return [("smc", 1), ("transport", 1), ("smc", 4)], "particle filters keep every mode of its state"

@@ -46,7 +46,8 @@ class Shortfall:
         self._map, self._missed = transport, missed
         self._x, self._excess = xp.where(missed[:, None], x, 0), xp.where(missed, excess, 0)
         self._mass = _PRICE * xp.exp(xp.minimum(log_mass - log_evidence, np.log(_MAX_MASS)))
-        self.value = self._mass @ (self._excess - xp.log1p(self._excess))
+        with np.errstate(invalid="ignore"):  # at a hard edge the excess is infinite, and the step is refused
+            self.value = self._mass @ (self._excess - xp.log1p(self._excess))
 
     @cached_property
     def _jacobian(self) -> Array:
