@@ -144,7 +144,7 @@ def _ladder(experiment: Experiment, space: StateSpace | None) -> tuple[list[tupl
         reason = f"a Gaussian fit to its {program.dim} latent values is cheap, and tempering corrects it"
         return [("smc", 1), ("nuts", 4), ("smc", 4)], reason
     reason = f"its {program.dim} latent values call for a map on the directions that the data informs"
-    return [("transport", 1), ("smc", 1), ("nuts", 4)], reason
+    return [("transport", 1), ("nuts", 4), ("smc", 1)], reason
 
 
 def _run(sampler: Sampler, job: Job, effort: int) -> Draws:
