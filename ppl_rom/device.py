@@ -5,7 +5,8 @@ function over an array namespace `xp`, and `loop` is Python's for NumPy and `lax
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ _LARGEST_BLOCK = 1024
 _QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 _backend = cache(jax.default_backend)
+_trace_key, _generation = jax.make_user_context(), object()
 
 prevent_deadlocks()  # here, since all that compiles imports this module
 
@@ -48,13 +50,27 @@ def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
     return at_full_precision
 
 
+@contextmanager
+def current_traces() -> Iterator[None]:
+    """While tracing, reuse only those of JAX's traces that were made here since `retire_traces`."""
+    with _trace_key(_generation):
+        yield
+
+
+def retire_traces() -> None:
+    """Unlike `jax.clear_caches`, this keeps all compiled code, the user's too."""
+    global _generation
+    _generation = object()
+
+
 def jit(fn: Callable[..., Any], heavy: bool = False, **options: Any) -> Any:
     """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace.
 
     A `heavy` function runs for long enough to repay the slower compilation.
     """
     quick = _backend() == "cpu" and not heavy
-    return jax.jit(precise(fn), compiler_options=_QUICK_ON_CPU if quick else None, **options)
+    traced = current_traces()(precise(fn))  # JAX traces a user's derivative rules as late as this
+    return jax.jit(traced, compiler_options=_QUICK_ON_CPU if quick else None, **options)
 
 
 jit_once = cache(jit)  # for a module's functions: calling `jit` on import would start JAX's back end

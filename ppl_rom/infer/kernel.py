@@ -14,7 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
-from ppl_rom.device import precise
+from ppl_rom.device import current_traces, precise
 from ppl_rom.diagnostics.weights import resample
 from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations, idle_latents
@@ -108,6 +108,7 @@ class TransportKernel(MCMCKernel):
         if init_params is not None and pulled.locate is None:
             raise ValueError("This model's chains start from the fitted path map: leave out init_params.")
 
+        @current_traces()
         @precise
         def start(key: jax.Array, params: Any, starts: jax.Array, args: Any) -> Chain:
             key, pick = jax.random.split(key)
@@ -124,6 +125,7 @@ class TransportKernel(MCMCKernel):
         chain = jax.jit(starter)(rng_key, init_params, fit.starts, (pulled.args[0], arrays[0]))
         return _state(chain, step, arrays, _checksum(pulled.args[0]), fit.recipe)
 
+    @current_traces()
     @precise
     def sample(self, state: TransportState, model_args: tuple, model_kwargs: dict) -> TransportState:
         _refuse_if(self._last is None or state.recipe.program != self._last[1].recipe.program)

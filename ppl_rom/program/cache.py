@@ -4,25 +4,28 @@ import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
-from types import FunctionType
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import on_accelerator
+from ppl_rom.device import on_accelerator, retire_traces
 from ppl_rom.program.closures import Describer
+from ppl_rom.program.fingerprint import as_array, exact
 from ppl_rom.program.graph import Graph
 
 T = TypeVar("T")
 
 _KEPT = 8
+_LARGEST_HASHED = 2**24  # bytes; past this, tracing again is quicker than proving that nothing has changed
 _recent: OrderedDict[Hashable, tuple[Graph, Any]] = OrderedDict()
-_last_read: weakref.WeakKeyDictionary[FunctionType, str] = weakref.WeakKeyDictionary()
+_last_read: dict[int, tuple[weakref.ref, str]] = {}  # the hashes of live objects, by their identity
 _lock = Lock()
 
 
@@ -57,33 +60,44 @@ def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:
 def refresh_constants(*roots: object) -> None:
     """Call before tracing the functions among `roots`, so that the trace sees what they read as it is now.
 
-    JAX keeps its trace of a function that was given to `jit`, `lax.scan` or `odeint`, whatever becomes of
-    that function's globals. So its caches are cleared if a function reads other values than last time.
+    JAX keeps its trace of whatever was given to `jit`, `lax.scan` or `odeint`, no matter what becomes of the
+    values that it read. So those traces are retired unless each object met before is provably unchanged.
     """
     _start_afresh(jnp.result_type(float))
-    describer = Describer(_refresh_array)
+    unknown = uuid4().hex
+    describer = Describer(partial(_describe_array, unknown), blank=unknown)
     describer(roots)
-    # JAX never keeps the trace of a function that has sample sites.
-    now = {fn: text for fn, text in describer.functions().items() if "sample" not in fn.__code__.co_names}
-    if any(_last_read.get(function, text) != text for function, text in now.items()):
-        jax.clear_caches()
-    _last_read.update(now)
+    for key, (value, text) in {id(value): (value, text) for value, text in describer.described()}.items():
+        if key in _last_read and _last_read[key][1] != text:
+            retire_traces()
+        with suppress(TypeError):  # a list or a dict has no weak references, and counts through its holder
+            _last_read[key] = weakref.ref(value, partial(_last_read.pop, key)), text
 
 
-def _refresh_array(value: object) -> str | None:
-    """Bring JAX's copy of a NumPy array up to date. Arrays are described by their identity.
+def _describe_array(unknown: str, value: object) -> str | None:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+        return None
+    _refresh_conversion(value)
+    readable = value.nbytes <= _LARGEST_HASHED and value.dtype != object and not np.ma.isMaskedArray(value)
+    return exact(as_array(value)) if readable else unknown
+
+
+def _refresh_conversion(value: object) -> None:
+    """Bring JAX's copy of a NumPy array up to date.
 
     JAX converts an array once, and reuses the result for as long as any trace holds it, even after an edit in
     place. Nothing clears that cache, so its entry is overwritten.
     """
-    if type(value) is np.ndarray and value.dtype.kind in "fiuc" and weakref.getweakrefcount(value):
+    if type(value) is np.ndarray and value.dtype.kind in "fiuc" and _has_other_watchers(value):
         traced = jax.make_jaxpr(lambda: value)()
         converted = traced.consts[0] if traced.consts else traced.jaxpr.outvars[0].val
         if isinstance(converted, np.ndarray) and not np.may_share_memory(converted, value):
             converted[...] = value
-    if isinstance(value, np.generic):
-        return repr(value)
-    return str(id(value)) if isinstance(value, np.ndarray | jax.Array) else None
+
+
+def _has_other_watchers(array: np.ndarray) -> bool:
+    """Whether it has a weak reference besides ours, as each array that JAX has converted does."""
+    return weakref.getweakrefcount(array) > (id(array) in _last_read)
 
 
 @lru_cache(maxsize=1)  # so it runs whenever the precision has changed

@@ -60,19 +60,20 @@ class Describer:
 
     Args:
         special: the hash of an array or a jaxpr, and None for anything else.
+        blank: stands in for each thing that is left out or can't be read.
 
     Attributes:
         opaque: the objects met so far that don't show their state.
     """
 
-    def __init__(self, special: Callable[[object], str | None]) -> None:
-        self.special, self.opaque = special, list[object]()
+    def __init__(self, special: Callable[[object], str | None], blank: str = "") -> None:
+        self.special, self.blank, self.opaque = special, blank, list[object]()
         self._open: list[int] = []  # the objects that are being described, outermost first
         self._done: dict[tuple[int, _Usage], tuple[object, str]] = {}
 
     def __call__(self, value: object, usage: _Usage = _Usage()) -> str:
         if issubclass(type(value), str | PurePath) and str(value).startswith(os.sep):
-            return "a path"
+            return "a path" + self.blank
         if value is None or issubclass(type(value), int | float | complex | str | bytes | np.dtype):
             return repr(value)
         if id(value) in self._open:
@@ -88,13 +89,9 @@ class Describer:
             self._done[key] = value, text  # holding the value keeps its id from being reused
         return self._done[key][1]
 
-    def functions(self) -> dict[FunctionType, str]:
-        """The user's functions among all that has been described, with their hashes."""
-        return {
-            value: text
-            for value, text in self._done.values()
-            if type(value) is FunctionType and not value.__code__.co_filename.startswith(_LIBRARIES)
-        }
+    def described(self) -> list[tuple[object, str]]:
+        """Each object that has been met, with its hash."""
+        return list(self._done.values())
 
     def _parts(self, value: Any, usage: _Usage) -> list[object]:
         kind = type(value)
@@ -128,7 +125,9 @@ class Describer:
         return self._instance(value, usage)
 
     def _variables(self, variables: Mapping[str, object], usage: _Usage) -> list[object]:
-        return [f"{name}={self(variables[name], usage)}" for name in sorted(variables.keys() - usage.written)]
+        read = sorted(name for name in variables if name.lstrip(".") not in usage.written)
+        blanks = [self.blank] if self.blank and len(read) < len(variables) else []
+        return [*(f"{name}={self(variables[name], usage)}" for name in read), *blanks]
 
     def _function(self, function: FunctionType) -> list[object]:
         code = function.__code__
@@ -137,7 +136,6 @@ class Describer:
         if code.co_filename.startswith(_LIBRARIES):  # following its calls would read the whole library
             variables = {name: v for name, v in variables.items() if isinstance(v, float | np.ndarray)}
         variables |= {f".{name}": vars(function)[name] for name in usage.names & vars(function).keys()}
-        variables = {name: v for name, v in variables.items() if name.lstrip(".") not in usage.written}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned
                 variables[name] = cell.cell_contents
@@ -175,7 +173,7 @@ class Describer:
 
     def _unknown(self, value: object) -> list[object]:
         self.opaque.append(value)
-        return [type(value).__qualname__]
+        return [type(value).__qualname__ + self.blank]
 
 
 def _in_library(module: str) -> bool:

@@ -20,7 +20,7 @@ from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import impute_gaps
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import mask_missing
-from ppl_rom.program.scan import HANDLER_LOCK, Trace, limit_steps
+from ppl_rom.program.scan import HANDLER_LOCK, Trace, isolated, limit_steps
 from ppl_rom.program.sites import Site, find_sites, refuse_discrete
 from ppl_rom.transport.gaussian import LOG_TWO_PI
 from ppl_rom.transport.target import Batched, Density, Target
@@ -160,7 +160,7 @@ class Program:
     def _trace(self, data: Mapping[str, Any], setter: handlers.Messenger) -> Trace:
         # Where an observed value depends on latents, its NaN may be a failed solve, and not a gap.
         exempt = [site.name for site in self.sites_of("observed") if site.dependent]
-        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
+        with isolated(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
             self._run(data)
         return trace
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ppl_rom.device import precise
+from ppl_rom.device import current_traces, precise
 from ppl_rom.program.closures import sha
 from ppl_rom.program.fingerprint import Hasher, as_array, exact
 from ppl_rom.program.rewriting import detached
@@ -28,7 +28,8 @@ class Graph:
     @classmethod
     def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
         """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
-        closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)  # a new function: never cached
+        with current_traces():  # `precise` makes a new function, so the outermost trace is always new
+            closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)
         closed = detached(closed)
         constants = [value if isinstance(value, jax.Array) else np.asarray(value) for value in closed.consts]
         return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_rom.device import jit
 from ppl_rom.program.flat import Program
 from ppl_rom.transport.derivatives import lacks_derivative
 
@@ -20,7 +21,7 @@ def gradient_needs_values(program: Program, data: Mapping[str, Any]) -> bool:
         return False
     gradient = jax.grad(lambda z, data: program.graph(z, data)["terms"].sum())
     try:
-        jax.jit(gradient).lower(np.zeros(program.dim, program.dtype), data)
+        jit(gradient).lower(np.zeros(program.dim, program.dtype), data)
     except (TypeError, ValueError, NotImplementedError) as error:
         return not lacks_derivative(error)
     return False

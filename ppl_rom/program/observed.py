@@ -12,7 +12,7 @@ from numpyro import handlers
 
 from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.graph import Graph
-from ppl_rom.program.scan import HANDLER_LOCK, is_latent
+from ppl_rom.program.scan import is_latent, isolated
 
 Part = tuple[str, str]  # an observed site or a factor, and "value" or "fn"
 
@@ -79,7 +79,7 @@ def _trace(model: Callable[..., Any], arguments: Mapping[str, Any], traced: Mapp
         return jnp.zeros(site["fn"].shape(site["kwargs"]["sample_shape"]), int if discrete else float)
 
     def parts(traced: Mapping[str, Any]) -> dict[Part, Any]:
-        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
+        with isolated(), handlers.trace() as trace, handlers.seed(rng_seed=0):
             handlers.substitute(model, substitute_fn=zeros)(**{**arguments, **traced})
         sites = {name: site for name, site in trace.items() if site.get("is_observed")}
         return {(name, key): jax.tree.leaves(sites[name][key]) for name in sites for key in ("value", "fn")}

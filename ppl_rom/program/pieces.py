@@ -23,7 +23,7 @@ from ppl_rom.program.distributions import (
 from ppl_rom.program.imputation import replace_readings
 from ppl_rom.program.markov import NotMarkovError, site_log_prob
 from ppl_rom.program.missing import mask_missing
-from ppl_rom.program.scan import HANDLER_LOCK, ScanCall, Trace, scan_call, substituted
+from ppl_rom.program.scan import ScanCall, Trace, isolated, scan_call, substituted
 from ppl_rom.program.sites import Site
 from ppl_rom.transport.gaussian import standard_normal_log_density
 
@@ -192,7 +192,7 @@ def run_sites(
 
     given = {name: (blocks[site.name], keys.get(site.name)) for name, site in latents.items()}
     exempt = [site.name for site in sites if site.kind == "observed" and site.dependent]
-    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, ExitStack() as stack:
+    with isolated(), handlers.trace() as trace, ExitStack() as stack:
         for handler in (mask_missing(exempt=exempt), *around, coordinates.set_latents(choose, given, place)):
             stack.enter_context(handler)
         result = run()

@@ -1,6 +1,7 @@
 """Handlers that reach into NumPyro's `scan`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
@@ -12,11 +13,19 @@ from numpyro.contrib.control_flow.cond import cond_wrapper
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
+from ppl_rom.device import current_traces
 from ppl_rom.program.centres import centre
 
 Trace = dict[str, dict[str, Any]]
 
 HANDLER_LOCK = RLock()  # NumPyro's handler stack is global, so one thread at a time may run a model
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Around a run of a model: apart from other threads, outer handlers and JAX's outdated traces."""
+    with HANDLER_LOCK, handlers.block(), current_traces():
+        yield
 
 
 class ScanCall(NamedTuple):
@@ -120,7 +129,7 @@ def run_to_scan(
     """
     tracer = handlers.trace()
     try:
-        with HANDLER_LOCK, handlers.block(), _stop_at_scan(), tracer, _given_or_centre(values):
+        with isolated(), _stop_at_scan(), tracer, _given_or_centre(values):
             model(**arguments)
     except _ReachedScan as reached:
         return reached.args[0], tracer.trace
@@ -132,7 +141,7 @@ def run_step(call: ScanCall, carry: Any, x: Any, values: Mapping[str, Any]) -> t
 
     Returns the next carry, the step's stacked output, and its sites.
     """
-    with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, _given_or_centre(values):
+    with isolated(), handlers.trace() as trace, _given_or_centre(values):
         carry, output = call.step(carry, x)
     return carry, output, trace
 

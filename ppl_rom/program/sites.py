@@ -17,7 +17,7 @@ from ppl_rom.program.distributions import core_of, may_vanish, stacked_shape
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
 from ppl_rom.program.missing import indivisible_dims, is_observation
-from ppl_rom.program.scan import HANDLER_LOCK, is_latent
+from ppl_rom.program.scan import is_latent, isolated
 
 _DENSITIES = "ppl_rom_densities"  # among a graph's outputs: all that the log density is computed from
 
@@ -98,7 +98,7 @@ def _abstract_run(
 
     def abstract_run(latent: jax.Array, data: Mapping[str, Any], probe: jax.Array) -> dict[Any, Any]:
         setter = coordinates.set_latents(partial(choose, latent), {})
-        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, setter:
+        with isolated(), handlers.trace() as trace, setter:
             replace_readings(partial(add, probe), run)(data)
         lengths.extend(setter.lengths)
         outputs: dict[str, Any] = {_DENSITIES: []}

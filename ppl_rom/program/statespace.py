@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import jit
+from ppl_rom.device import current_traces, jit
 from ppl_rom.program.cache import Kernels
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.graph import Graph
@@ -181,6 +181,7 @@ class StateSpace:
         context = self._evaluate(_CONTEXT, self._blocks(theta), args)
         return context["closure"], context["xs"]
 
+    @current_traces()
     def is_linear_gaussian(self, args: Any) -> bool:
         """Whether the chain is, given θ. Raises if JAX can't differentiate it."""
         theta = np.zeros(self.parameter_dim, self.dtype)

@@ -13,13 +13,14 @@ from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
+from ppl_rom.device import current_traces
 from ppl_rom.infer.experiments import Experiment
 from ppl_rom.program import coordinates
 from ppl_rom.program.distributions import support_bounds
 from ppl_rom.program.graph import Graph
 from ppl_rom.program.markov import site_log_prob
 from ppl_rom.program.missing import mask_missing
-from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.scan import isolated
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
 
@@ -46,7 +47,7 @@ class Params:
 
         @jax.jit  # which leaves out the simulator
         def read(data: Arrays) -> dict[str, Any]:
-            with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
+            with isolated(), handlers.trace() as trace, handlers.seed(rng_seed=0):
                 program.model(**program.fixed, **data)
             found = {name: site for name, site in trace.items() if site["type"] == "param"}
             if not found:
@@ -144,7 +145,8 @@ class _Group:
                 (self.kept if on_draw and not on_params else self.moving).append((name, index))
         self._keep = jax.jit(_over_draws(partial(self._arrays, self.kept)))
         self.values = jax.jit(_over_draws(self._log_joint))
-        self._backward, self._forward = jax.jit(jax.grad(self._weighted)), jax.jit(self._slope_along)
+        self._backward = jax.jit(current_traces()(jax.grad(self._weighted)))
+        self._forward = jax.jit(current_traces()(self._slope_along))
 
     def gradient(self, u: np.ndarray, inputs: Any, weights: np.ndarray) -> np.ndarray:
         """Reverse mode lets in NaN from terms that don't count, such as a gap's error bar in ``k * bars``.
@@ -179,7 +181,7 @@ class _Group:
         program = self.experiments[0].program
         exempt = [site.name for site in program.sites_of("observed") if site.dependent]
         setter = coordinates.set_latents(lambda key, site, block: block, latents)
-        with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
+        with isolated(), handlers.trace() as trace, mask_missing(exempt=exempt), setter:
             with_params(program.model, values)(**program.fixed, **data)
         arrays, supports = {}, {}
         for name, site in trace.items():

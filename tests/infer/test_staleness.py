@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,55 @@ def test_a_function_that_jax_has_traced_before_sees_its_new_globals():
     model = reading(lambda a: jax.lax.scan(scale, a, length=1)[0])
     for gain in (1.0, 4.0):
         assert gain_seen_by(model) == pytest.approx(gain, rel=0.01)
+
+
+class Sensor:
+    def __init__(self):
+        self.settings = np.ones(2)
+        self.compiled = jax.jit(self.read)
+
+    def read(self, a):
+        return self.settings.prod() * a
+
+    @partial(jax.jit, static_argnums=0)
+    def static(self, a):
+        return self.read(a)
+
+    def rate(self, x, _, a):
+        return self.read(a)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [Sensor.static, lambda s, a: s.compiled(a), lambda s, a: odeint(s.rate, 0.0, jnp.arange(2.0), a)[1]],
+    ids=["static self", "jitted method", "odeint"],
+)
+def test_a_method_that_jax_has_traced_before_sees_its_edited_object(read):
+    sensor = Sensor()
+    for gain in (2.0, 4.0):
+        read(sensor, jnp.ones(()))  # the user's own call leaves a trace too
+        sensor.settings[0] = gain
+        assert gain_seen_by(reading(partial(read, sensor))) == pytest.approx(gain, rel=0.01)
+
+
+def test_a_derivative_rule_sees_the_new_globals_of_a_jitted_function():
+    inner = jax.jit(lambda a: gain * a)
+    scale = jax.custom_jvp(lambda a: inner(a))
+    scale.defjvp(lambda primals, tangents: (inner(*primals), inner(*tangents)))
+    for gain in (1.0, 4.0):
+        online = ppl_rom.Assimilator(walk(scale), method="transport")
+        online.extend(y=np.array([2.0]))
+        assert online.log_evidence == pytest.approx(norm.logpdf(2, scale=np.hypot(gain, 0.5)), abs=1e-3)
+
+
+def test_a_changed_model_leaves_the_users_compiled_functions_alone():
+    traces = []
+    own = jax.jit(lambda x: traces.append(x) or x)
+    model = reading(jax.jit(lambda a: gain * a))
+    for gain in (1.0, 4.0):
+        assert gain_seen_by(model) == pytest.approx(gain, rel=0.01)
+        own(1.0)
+    assert len(traces) == 1
 
 
 def test_a_corrected_derivative_rule_is_used():
