@@ -18,6 +18,7 @@ from ppl_rom.infer.engines import Keep, run_here, run_on_cluster
 from ppl_rom.infer.experiments import Experiment, read_experiments
 from ppl_rom.infer.identity import identities
 from ppl_rom.infer.job import Settings
+from ppl_rom.infer.migration import stored_difference
 from ppl_rom.infer.records import bytes_per_draw, draw_prior, draws_per_slice, label_results
 from ppl_rom.infer.request import Campaign, Choose, Request, seed_sequence
 from ppl_rom.memory import require_memory
@@ -119,6 +120,8 @@ def sample(
     records: dict[int, write.Record] = {}
     described = {"method": campaign.method}
     with nullcontext() if store is None else _draft(store, campaign, labels) as draft:
+        if draft:
+            draft.adopt(partial(stored_difference, campaign, partial(_rerun, campaign, client, progress)))
         keep: Keep = draft.save if draft else records.__setitem__
         errors = _run(campaign, draft.doubts if draft else (), keep, client, progress)
         doubts = draft.doubts if draft else {index: record.doubts for index, record in records.items()}
@@ -184,6 +187,14 @@ def _run(
     done = total - len(tasks)
     with tqdm(total=total, initial=done, desc=campaign.method, disable=not progress, bar_format=_BAR) as bar:
         return engine(campaign, tasks, keep, lambda share: bar.update(min(share, total - bar.n)))
+
+
+def _rerun(campaign: Campaign, client: Any, progress: bool, chosen: list[int]) -> dict[int, write.Record]:
+    records: dict[int, write.Record] = {}
+    others = set(range(len(campaign.experiments))) - set(chosen)
+    for error in _run(campaign, others, records.__setitem__, client, progress).values():
+        raise error
+    return records
 
 
 def _draft(path: str | os.PathLike, campaign: Campaign, labels: Labels) -> "Draft":

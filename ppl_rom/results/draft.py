@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -109,9 +109,9 @@ class Draft:
         for index, note in notes.items():
             require_format(self.path, note["format"], store.STORE_FORMAT)
             wanted = self.identities[min(index, len(self.identities) - 1)]
+            if note["format"] == 1:  # its model is left to `adopt`
+                wanted = {key: value for key, value in wanted.items() if not isinstance(value, Mapping)}
             if changed := _first_difference(note["identity"], wanted):
-                if note["format"] == 1 and isinstance(wanted.get(changed), Mapping):
-                    raise ValueError(self._from_format_1(finished))
                 raise ValueError(
                     f"{self.path} was made by another call: experiment number {index} differs in its "
                     f"{changed}. It was left as it is. Choose another store=, or delete this one."
@@ -123,12 +123,23 @@ class Draft:
                 shutil.rmtree(self.path / group, ignore_errors=True)
         self._notes = notes
 
-    def _from_format_1(self, finished: bool) -> str:
-        way = "Pass its path to build_rom or xarray" if finished else "Finish it with that version"
-        return (
-            f"{self.path} was made by an earlier ppl_rom, whose fingerprint can't show that this is the same "
-            f"model. It was left as it is. {way}, or choose another store= to sample again."
-        )
+    def adopt(self, difference: Callable[[dict[int, dict[str, xr.Dataset]]], str | None]) -> None:
+        """Take over the experiments of format 1, unless `difference` finds another model in their groups."""
+        if not (earlier := [index for index, note in self._notes.items() if note["format"] == 1]):
+            return
+        finished = store.is_finished(self.path)
+        groups, stored = self.finish({}) if finished else self.datasets({}), {}
+        for index in earlier:
+            own = {EXPERIMENT: sorted(self._notes).index(index)}
+            stored[index] = {name: group.isel(own, missing_dims="ignore") for name, group in groups.items()}
+        if found := difference(stored):
+            raise ValueError(
+                f"{self.path} was made with another model, or sampled wrongly by an earlier ppl_rom: "
+                f"{found}. It was left as it is. Choose another store=, or delete this one."
+            )
+        for index in [] if finished else earlier:
+            with self._naming():
+                self._write_note(index, self._notes[index])
 
     def save(self, index: int, record: Record) -> None:
         """Write one experiment. Any thread may call it."""
@@ -145,15 +156,17 @@ class Draft:
             with disk.replacing(self._folder / f"{index}.npz") as file:
                 np.savez(file, **{f"{part}/{k}": v for part in parts for k, v in parts[part].items()})
             note = {
-                "format": store.STORE_FORMAT,
-                "identity": self.identities[index],
                 "doubts": record.doubts,
                 "names": {part: list(getattr(record, part)) for part in (*DRAW_GROUPS, *_WAITING)},
                 "points": {name: (v.shape, v.dtype.str) for name, v in record.log_likelihood.items()},
             }
-            with disk.replacing(self._folder / f"{index}.json") as file:
-                file.write(json.dumps(note).encode())
-            self._notes[index] = note
+            self._write_note(index, note)
+
+    def _write_note(self, index: int, contents: dict[str, Any]) -> None:
+        note = contents | {"format": store.STORE_FORMAT, "identity": self.identities[index]}
+        with disk.replacing(self._folder / f"{index}.json") as file:
+            file.write(json.dumps(note).encode())
+        self._notes[index] = note
 
     def _write_draws(self, group: str, name: str, index: int, values: np.ndarray) -> None:
         split = self._is_split(name)

@@ -23,6 +23,8 @@ from ppl_rom.results.labels import variable_name
 from ppl_rom.transport.target import Batched
 
 LOG_LIKELIHOOD = "ppl_rom_log_likelihood"  # may be asked for like a site: the total, with any factors
+LOG_PRIOR = "ppl_rom_log_prior"  # likewise: of all latents
+_TOTALS = {LOG_LIKELIHOOD: ("observed", "factor"), LOG_PRIOR: ("latent",)}
 
 _BLOCK_ELEMENTS = 2**18
 _SEED_BITS = 24  # two such numbers ride along with each draw's latents, exactly in float32
@@ -109,7 +111,7 @@ class _Traced:
             sites = find_sites(run, data)[0]
         self.latents, self.takes = [site for site in sites if site.kind == "latent"], list(data)
         known = {variable_name(site.name): site.name for site in sites}
-        wanted = [name for name in replay.names if name != LOG_LIKELIHOOD]
+        wanted = [name for name in replay.names if name not in _TOTALS]
         if not self.latents or not all(variable_name(name) in known for name in wanted):
             raise ValueError(
                 f"The draws need latents and the sites {wanted}, but the model's sites are "
@@ -129,9 +131,9 @@ class _Traced:
             with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key), setter, observe:
                 run(data)
             found = {name: trace[known[variable_name(name)]]["value"] for name in wanted}
-            if LOG_LIKELIHOOD in replay.names:
-                scored = [trace[site.name] for site in sites if site.kind in ("observed", "factor")]
-                found[LOG_LIKELIHOOD] = sum((site_log_prob(site).sum() for site in scored), jnp.zeros(()))
+            for total in [name for name in replay.names if name in _TOTALS]:
+                scored = [trace[site.name] for site in sites if site.kind in _TOTALS[total]]
+                found[total] = sum((site_log_prob(site).sum() for site in scored), jnp.zeros(()))
             return found
 
         point = jax.ShapeDtypeStruct((ends[-1] + 2,), jnp.result_type(float))

@@ -337,6 +337,11 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     assert posterior.start.shape == (2, 20, 3, 2) and posterior.experiment.values.tolist() == list("abc")
     rom = ppl_rom.build_rom(tmp_path, model=make_model(), method="dmd", rank=2)  # its "x" is omitted
     np.testing.assert_allclose(rom.predict(np.array([1.0, 2.0]), 1), [[0.8, 1.6]], rtol=1e-4)
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
+    assert_same(run(omit="x", store=tmp_path), tmp_path)
+    with pytest.raises(ValueError, match="another model"):
+        run(model=make_model(rate=0.801), omit="x", store=tmp_path)
+    assert written == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     (tmp_path / ".zattrs").write_text(json.dumps({store.FORMAT: store.STORE_FORMAT + 1}))
     with pytest.raises(ValueError, match="Upgrade ppl_rom"):
         ppl_rom.build_rom(tmp_path)

@@ -74,7 +74,6 @@ def test_a_kept_store_has_its_verdict(version, tmp_path):
         Path(__file__).parents[1] / "files" / f"store_unreliable_format_{version}.zip", tmp_path
     )
     if version == 1:
-        with pytest.raises(ValueError, match=r"earlier ppl_rom.*Pass its path to build_rom"):
-            sample(walk, DATA, method="sis", draws=25, progress=False, store=tmp_path)
+        assert doubtful(store=tmp_path)["sample_stats"]["reliable"].values.tolist() == [True, False]
     with pytest.warns(UserWarning, match="unreliable"):
         assert build_rom(tmp_path, rank=1).summary()["reliable"].values.tolist() == [True, False]
