@@ -95,7 +95,8 @@ def _from_prior(job: Job) -> Draws:
         if pooled_ess > _POOLED_ESS or evidence.std(ddof=1) > 2:  # enough, or hopeless
             break
     job.advance(0.7)
-    stats = evidence_stats(float(weights.log_mean_weight(evidence)), evidence.std(ddof=1) / np.sqrt(runs))
+    error = evidence.std(ddof=3) / np.sqrt(runs)  # the sd of Student's t, since so few runs give the spread
+    stats = evidence_stats(float(weights.log_mean_weight(evidence)), error)
     stats[layout.ESS] = 1 / (1 / pooled_ess + 1 / total)
     stats[layout.STAGES] = max(part.stats[layout.STAGES] for part in parts)
     doubts = [f"independent runs differ by {np.ptp(evidence):.1f} in log evidence; raise particles="]

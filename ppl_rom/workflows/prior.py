@@ -37,7 +37,7 @@ class LearntPrior:
         history: a row for each round; round 0 is the initial prior. ``held_out_gain`` is the round's rise in
             log evidence over all experiments, each scored by a prior learnt without it, and ``gain_se`` its
             standard error from their spread. ``ess`` is what reweighting left of the earlier draws, and
-            ``sampled`` whether new ones were made. ``reliable`` is whether all draws so far passed their checks.
+            ``sampled`` whether new ones were made. ``reliable`` is whether all draws passed their checks.
     """
 
     params: dict[str, np.ndarray]
