@@ -34,6 +34,8 @@ _MUTATORS = ("append", "appendleft", "extend", "add", "update", "setdefault", "p
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 # JAX's notes on a trace. They change as it is used, and change no result.
 _BOOKKEEPING = ("Store", "EqualStore", "DebugInfo", "SourceInfo", "Traceback", "DynamicJaxprTrace")
+# How each line of a formatted traceback starts. Equinox, and so diffrax, keeps one for its error messages.
+_FRAME = '  File "'
 
 
 def sha(*parts: object) -> str:
@@ -111,6 +113,8 @@ class Describer:
             return self._class(value)
         if isinstance(value, property):
             return [self(value.fget)]
+        if kind is list and any(isinstance(item, str) and item.startswith(_FRAME) for item in value):
+            return []
         if kind in (list, tuple) and set(map(type, value)) <= {int, float}:  # quicker for a long one
             return [value]
         if isinstance(value, list | tuple):

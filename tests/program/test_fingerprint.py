@@ -1,7 +1,9 @@
 """Programs share compiled code, and digests, only if they compute the same thing."""
 
+import os
 import tempfile
 import threading
+import traceback
 from functools import partial
 
 import cloudpickle
@@ -134,3 +136,11 @@ def test_a_callback_that_reads_a_file_is_known_by_its_answers(tmp_path):
     assert digest(cloudpickle.loads(cloudpickle.dumps(read))) == first
     file.write_text("3")
     assert not first & digest(read)
+
+
+def test_a_traceback_kept_for_error_messages_is_no_part_of_a_callback():
+    def checking():
+        stack = [os.urandom(16), *traceback.format_stack()]  # as diffrax's checks keep
+        return calling(lambda x: x if np.isfinite(x).all() else print(stack))
+
+    assert digest(checking()) == digest(checking())
