@@ -340,7 +340,7 @@ def _feasible_component(fn: Any, value: jax.Array) -> Any:
 
 
 def _finite_in_gaps(fn: Any, present: jax.Array) -> Any:
-    """Under a gap a parameter may be NaN too (that reading's error bar), which would spoil gradients."""
+    """Under a gap a parameter may be NaN or 0 (that reading's error bar), which would spoil gradients."""
     if isinstance(fn, _MIXTURES) or any(
         not constraints.is_dependent(rule) and rule.event_dim for rule in fn.arg_constraints.values()
     ):
@@ -348,6 +348,6 @@ def _finite_in_gaps(fn: Any, present: jax.Array) -> Any:
 
     def fill(leaf: Any) -> Any:
         pointwise = jnp.shape(leaf) == present.shape and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.where(present | jnp.isfinite(leaf), leaf, 0.5) if pointwise else leaf
+        return jnp.where(present | (jnp.isfinite(leaf) & (leaf != 0)), leaf, 0.5) if pointwise else leaf
 
     return jax.tree.map(fill, PerStep(fn)).base_dist

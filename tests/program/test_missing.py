@@ -54,10 +54,11 @@ def test_other_families(fn, value, expected):
     assert traced_log_likelihood(fn, np.array(value)) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_missing_error_bar_under_a_gap_leaves_the_gradient_finite():
+@pytest.mark.parametrize("bar", [np.nan, 0.0])
+def test_a_missing_error_bar_under_a_gap_leaves_the_gradient_finite(bar):
     def density(mean, y, sd):
         return log_likelihood(dist.Normal(mean, sd), y)
 
-    assert jax.jit(jax.grad(density))(
-        0.0, jnp.array([2.0, np.nan]), jnp.array([1.0, np.nan])
-    ) == pytest.approx(2)
+    assert jax.jit(jax.grad(density))(0.0, jnp.array([2.0, np.nan]), jnp.array([1.0, bar])) == pytest.approx(
+        2
+    )
