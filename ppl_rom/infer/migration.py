@@ -56,7 +56,7 @@ def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups)
     nudged = {k: draws[k] * (1 + size * rng.normal(size=draws[k].shape)) for k, size in nudges.items()}
     found, moved = _run(experiment, replay, draws), _run(experiment, replay, nudged)
     for name in [name for name in found if name in draws]:
-        expected, drift = draws[name].astype(float), _finite(moved[name] - found[name].astype(float))
+        expected, drift = draws[name].astype(float), _finite(moved[name]) - _finite(found[name].astype(float))
         rounding = eps**0.5 * _finite(expected).std(0) + 100 * eps * abs(_finite(expected)).max(initial=0)
         if not np.isclose(found[name], expected, 0, rounding + 10 * abs(drift).max(0), equal_nan=True).all():
             return "its likelihood" if name == LOG_LIKELIHOOD else repr(name)
@@ -82,9 +82,9 @@ def _sampled_difference(experiment: Experiment, prior: Replay, groups: Groups, f
         scores = np.hstack([ranks, abs(ranks - ranks.mean(0))])
         scores = scores[:, scores.std(0) > 0]
         first, second = np.split(scores / scores.std(0), 2)
-        sizes = [len(first), stats.get(layout.ESS, np.nan), worst_ess(first - first.mean(0), chains)]
+        sizes = [len(first), float(stats.get(layout.ESS, np.nan)), worst_ess(first - first.mean(0), chains)]
         if not fresh.doubts:  # or else a run that went badly would agree with anything
-            sizes += [fresh.stats.get(layout.ESS, np.nan), worst_ess(second - second.mean(0), chains)]
+            sizes += [float(fresh.stats.get(layout.ESS, np.nan)), worst_ess(second - second.mean(0), chains)]
         if (abs(first.mean(0) - second.mean(0)) > _SIGMAS * np.sqrt(2 / np.nanmin(sizes))).any():
             return "the prior density of its draws" if name == LOG_PRIOR else f"the posterior of {name!r}"
     return None
