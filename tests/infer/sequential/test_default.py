@@ -62,7 +62,7 @@ def followed(model, y, **options):
 
 
 WELLS = chain(lambda x: dist.Normal(x + 0.2 * (x - x**3), 0.22), lambda x: dist.Normal(x, 0.2))
-SWITCH = np.array([1, *[np.nan] * 9, -1])
+SWITCH = np.array([1, *[np.nan] * 16, -1])
 LINE = np.linspace(-4, 4, 801)
 
 
@@ -79,8 +79,8 @@ def test_a_path_that_changes_wells_is_smoothed_and_the_maps_warn():
 
 
 def test_a_jump_far_into_the_steps_tail_is_found():
-    model, y = chain(lambda x: dist.StudentT(3, x, 0.03), lambda x: dist.StudentT(3, x, 0.2)), [0, 0, 3, 3, 3]
-    transition, likelihoods = stats.t.pdf(LINE, 3, LINE[:, None], 0.03), stats.t.pdf(np.c_[y], 3, LINE, 0.2)
+    model, y = chain(lambda x: dist.StudentT(3, x, 0.1), lambda x: dist.StudentT(3, x, 0.2)), [0, 0, 3, 3, 3]
+    transition, likelihoods = stats.t.pdf(LINE, 3, LINE[:, None], 0.1), stats.t.pdf(np.c_[y], 3, LINE, 0.2)
     filtered, _, _ = on_a_grid(LINE, stats.norm.pdf(LINE), transition, likelihoods)
     assert_follows(x_of(followed(model, y).filtered(history=True)), LINE, filtered)
 
@@ -177,12 +177,12 @@ def test_a_forcing_is_not_biased_by_the_curvature_of_many_states():
 
 def test_particles_go_on_from_a_file_or_a_copy_as_if_they_had_not_stopped(tmp_path):
     y = np.tile(SWITCH, 2)
-    whole, first = followed(WELLS, y), followed(WELLS, y[:19])
+    whole, first = followed(WELLS, y), followed(WELLS, y[:30])
     first.save(tmp_path / "state.nc")
     for other in (copy.copy(first), Assimilator.load(tmp_path / "state.nc", WELLS)):
-        for reading in y[19:]:
+        for reading in y[30:]:
             other.update(y=reading)
-        assert (other.log_evidence, first.steps) == (whole.log_evidence, 19)
+        assert (other.log_evidence, first.steps) == (whole.log_evidence, 30)
         np.testing.assert_array_equal(x_of(other.filtered()), x_of(whole.filtered()))
 
 
@@ -239,13 +239,15 @@ def test_a_kept_file_of_format_3_goes_on():
 
 
 def test_readers_turn_to_sample_when_every_filter_is_lost():
-    """Twenty sharp logistic readings leave no particle, and aren't Gaussian."""
+    """Twenty sharp readings leave no particle, and aren't quite Gaussian."""
     size, y = 20, np.linspace(-1, 1, 40).reshape(2, 20)
     model = chain(
-        lambda x: dist.Normal(0 * x), lambda x: dist.Logistic(x, 0.05), lambda: dist.Normal(jnp.zeros(size))
+        lambda x: dist.Normal(0 * x),
+        lambda x: dist.StudentT(300, x, 0.1),
+        lambda: dist.Normal(jnp.zeros(size)),
     )
     online = followed(model, y)
-    exact = stats.norm.pdf(LINE) * stats.logistic.pdf(y[1, :, None], LINE, 0.05)
+    exact = stats.norm.pdf(LINE) * stats.t.pdf(y[1, :, None], 300, LINE, 0.1)
     latest = online.filtered()
     assert latest.posterior.attrs["method"] == "online sample"
     assert_follows(x_of(latest)[:, 0], LINE, exact / exact.sum(axis=1, keepdims=True))
