@@ -268,4 +268,8 @@ def _restored(setup: Reporter, saved: Track, rows: list[Rows], identity: Mapping
     except Lost:
         return None
     track = checkpoint.restore(saved, replayed)
-    return track if track and (proved or monitor.behaves_alike(engine, track, replayed, first)) else None
+    return (
+        track
+        if track and (proved or monitor.behaves_alike(setup.stepper, engine, track, replayed, first))
+        else None
+    )

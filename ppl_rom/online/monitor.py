@@ -1,10 +1,13 @@
 """An `Assimilator`'s health at each step, and whether two sets of draws agree."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 
+from ppl_rom.device import jit
 from ppl_rom.online.checkpoint import Memory
 from ppl_rom.online.engine import Engine, Track
 from ppl_rom.online.series import Rows, Stepper
@@ -52,19 +55,41 @@ def steps_to_replay(stepper: Stepper, rows: Sequence[Rows]) -> int:
     return next((t + 1 for count, t in enumerate(observed, 1) if count == _REPLAYED), len(rows))
 
 
-def behaves_alike(engine: Engine, saved: Track, replayed: Track, rows: Sequence[Rows]) -> bool:
+def behaves_alike(
+    stepper: Stepper, engine: Engine, saved: Track, replayed: Track, rows: Sequence[Rows]
+) -> bool:
     """Whether the `saved` track began as the one `replayed` on its first `rows` does.
 
     Rounding differs between machines, and once it has changed a resampling, particles agree only on average.
+    So do they from the start if some latent isn't normal, since its sampler differs between versions.
     """
     old, new = np.array(saved.log_evidence[: len(rows) + 1]), np.array(replayed.log_evidence)
     ess = engine.figures(replayed, rows, np.random.default_rng(0)).get(layout.WEIGHT_ESS, np.inf)
-    late = (abs(old[1:]) > 1e-2).cumsum() > 2
+    normal = all(site.normal for site in stepper.program.latents)
+    late = (abs(old[1:]) > 1e-2).cumsum() > (2 if normal else -1)
     tolerance = 1e-3 * (1 + abs(old)) + np.append(0, late * (1e-2 + 8 / np.sqrt(ess)))
     if (abs(old - new) > tolerance).any():
         return False
+    if saved.engine == "smc":
+        return _moves_alike(stepper, engine, saved._replace(records=saved.records[: len(rows) + 1]), rows)
     if len(saved.records) > len(replayed.records):
         return True
     # No reading has seen the last move yet.
     paths = (engine.path(track, rows, 0, _DRAWS, np.random.default_rng(0)) for track in (saved, replayed))
     return not differing(*({"state": np.asarray(path.states[0])} for path in paths))
+
+
+def _moves_alike(stepper: Stepper, engine: Engine, saved: Track, rows: Sequence[Rows]) -> bool:
+    """Whether the saved particles' noise takes them to their saved states."""
+    space, path = stepper.space, engine.path(saved, rows, len(rows), _DRAWS, np.random.default_rng(0))
+
+    def move(theta: jax.Array, before: jax.Array, noise: jax.Array, args: Any) -> jax.Array:
+        return space.chain(theta, args).step(0, before, noise).state
+
+    moves = space.kernels.once("moves", lambda: jit(jax.vmap(move, (0, 0, 0, None))))
+    for t, row in enumerate(rows):
+        after = np.asarray(path.states[t + 1])
+        reached = np.asarray(moves(path.theta, path.states[t], path.noise[t], space.args(row)))
+        if (abs(reached - after) > 1e-2 * after.std(axis=0) + 1e-4 * abs(after)).any(axis=1).mean() > 0.1:
+            return False
+    return True

@@ -218,6 +218,17 @@ def test_a_file_of_other_dynamics_is_refused(tmp_path, steps, digest):
         Assimilator.load(path, other)
 
 
+def test_released_particles_with_heavy_tailed_steps_open_for_their_own_model_alone():
+    """The file holds 100 particles of this model after 0.5, -0.2, 0.9 and 1.4, in format 2."""
+
+    def model(memory):
+        return chain(lambda x: dist.StudentT(3, memory * x, 0.5), dist.Normal)
+
+    assert Assimilator.load(FILES / "assimilator_student_format_2.nc", model(1.0)).steps == 4
+    with pytest.raises(ValueError, match="another model"):
+        Assimilator.load(FILES / "assimilator_student_format_2.nc", model(0.9))
+
+
 def test_a_constant_keeps_its_value_whatever_its_units(tmp_path):
     def model(dt, y):
         decay(lambda x: x * jnp.exp(-0.1 * dt))(y)
