@@ -181,4 +181,5 @@ def mode_shares(log_evidence: list[float]) -> np.ndarray:
 
 def _is_standard(gaussian: Gaussian) -> bool:
     """Spares several passes over a large batch."""
-    return isinstance(gaussian.mean, np.ndarray) and not len(gaussian.scales) and not gaussian.mean.any()
+    unscaled = not len(gaussian.scales) and not gaussian.factor
+    return isinstance(gaussian.mean, np.ndarray) and unscaled and not gaussian.mean.any()

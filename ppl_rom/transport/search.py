@@ -6,6 +6,7 @@ static parameters.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -42,28 +43,40 @@ class Modes(NamedTuple):
 
 
 def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Generator) -> Modes:
-    """Climb from `starts`, then from peaks on lines through the best mode, and from beyond known valleys."""
+    """Climb from `starts`, then from peaks on lines through the modes, and from beyond known valleys."""
     fits = landscape.climb(starts, [])
     if not fits:
         return Modes([], True)
-    lines, scanned = _Lines(landscape), None
-    for _ in range(_ROUNDS):
-        known = [fit.gaussian for fit in fits]
+    lines, conclusive = _Lines(landscape), {}  # for each mode whose lines were scanned
+    for rounds_left in reversed(range(_ROUNDS)):
+        known, best = set(map(_name, fits)), fits[0].log_evidence
         parts = [_beyond_valleys(landscape, fits, rng)]
-        if scanned is not fits[0].gaussian:
-            scanned = fits[0].gaussian
-            parts.append(lines.other_peaks(fits))
-        if fits[0].reached < 2:
+        # No climb from the prior reaches a narrow mode again, but the lines through a lesser mode may.
+        eligible = _heavy(fits) if _confirmed(fits) else fits
+        if centre := next((fit for fit in eligible if _name(fit) not in conclusive), None):
+            others = [fit for fit in fits if fit is not centre]
+            peaks, conclusive[_name(centre)] = lines.other_peaks([centre, *others])
+            parts.append(peaks)
+        if not _confirmed(fits):
             parts.append(landscape.draw_starts())
         if len(starts := np.vstack(parts)):
             fits = landscape.climb(starts, fits)
         heavy = _heavy(fits)
-        nothing_new = all(any(fit.gaussian is old for old in known) for fit in heavy)
-        if nothing_new and fits[0].reached > 1:
-            return Modes(heavy, lines.conclusive)
-        if len(heavy) > MOST_MODES:
+        names = set(map(_name, heavy))
+        if names <= known and _confirmed(fits) and (names <= set(conclusive) or not rounds_left):
+            return Modes(heavy, len(heavy) <= MOST_MODES and conclusive.get(_name(fits[0]), False))
+        if len(heavy) > MOST_MODES and fits[0].log_evidence < best + 1:
             break
     return Modes(_heavy(fits), False)
+
+
+def _name(fit: LaplaceFit) -> bytes:
+    return bytes(fit.gaussian.mean.tobytes())
+
+
+def _confirmed(fits: list[LaplaceFit]) -> bool:
+    """Whether two climbs have reached the best mode, or one that is as good, such as its mirror image."""
+    return any(fit.reached > 1 and fit.log_evidence > fits[0].log_evidence - 1 for fit in fits)
 
 
 def _heavy(fits: list[LaplaceFit]) -> list[LaplaceFit]:
@@ -73,8 +86,9 @@ def _heavy(fits: list[LaplaceFit]) -> list[LaplaceFit]:
 def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random.Generator) -> np.ndarray:
     """The highest few candidates from which the straight way to the nearest known mode goes down first.
 
-    Candidates are prior draws, and known modes with one coordinate mirrored or drawn afresh: among many
-    well-measured coordinates, a prior draw's gains in the rest would hide a valley in one.
+    Candidates are prior draws, and known modes with one coordinate mirrored or drawn afresh, or with two
+    swapped, as labels are. Among many well-measured coordinates, a prior draw's gains in the rest would hide
+    a valley in one.
     """
     peaks, count = np.array([fit.gaussian.mean for fit in fits]), landscape.candidates
     dim = peaks.shape[1]
@@ -83,7 +97,9 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     changed[rows, axes] = np.where(
         rows < min(dim, count // 2), -changed[rows, axes], rng.normal(0, 1.5, count)
     )
-    candidates = np.vstack([changed, rng.standard_normal(changed.shape)])
+    held = peaks[: min(len(_heavy(fits)), MOST_MODES)]
+    swapped = [_swapped(held, *pair) for pair in combinations(landscape.axes, 2)]
+    candidates = np.vstack([changed, *swapped, rng.standard_normal(changed.shape)])
     distances = [np.linalg.norm(fit.gaussian.inv(candidates), axis=-1) for fit in fits]
     ways = candidates + _WAY[:, None, None] * (peaks[np.argmin(distances, axis=0)] - candidates)
     heights = landscape.log_density(ways.reshape(-1, dim)).reshape(len(_WAY), -1)
@@ -93,22 +109,28 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     return candidates[order[parted[order]][:STARTS]]
 
 
+def _swapped(points: np.ndarray, first: int, second: int) -> np.ndarray:
+    swapped = points.copy()
+    swapped[:, [first, second]] = points[:, [second, first]]
+    return swapped
+
+
 class _Lines:
     """Scans each axis through a mode, on a grid that doubles until it resolves the ripples on that line.
 
     A narrow mode, such as a frequency's, is about as wide as the side lobes around it. So a grid that
     resolves those has a point on it too.
-
-    Attributes:
-        conclusive: False if the budget left ripples unresolved that the last mode doesn't tower over.
     """
 
     def __init__(self, landscape: Landscape) -> None:
-        self.landscape, self.conclusive = landscape, True
+        self.landscape = landscape
         self._heights: dict[tuple[int, bytes], np.ndarray] = {}  # by the axis and the other coordinates
 
-    def other_peaks(self, fits: list[LaplaceFit]) -> np.ndarray:
-        """``(N, d)``: the highest few peaks on the lines through the first mode, but for the known modes."""
+    def other_peaks(self, fits: list[LaplaceFit]) -> tuple[np.ndarray, bool]:
+        """``(N, d)``: the highest few peaks on the lines through the first mode, but for the known modes.
+
+        With them comes False if the budget left ripples unresolved that the mode doesn't tower over.
+        """
         best, axes = fits[0], list(self.landscape.axes)
         centre, least = best.gaussian.mean, _RUGGED_GRID if len(fits) > 1 else _FIRST_GRID
         names = {axis: (axis, np.delete(centre, axis).tobytes()) for axis in axes}
@@ -123,15 +145,15 @@ class _Lines:
             for axis, new in zip(rough, np.split(heights, ends[:-1]), strict=True):
                 lines[axis] = self._heights[names[axis]] = _interleave(lines[axis], new)
 
-        found, self.conclusive = [], True
+        found, conclusive = [], True
         for axis, line in lines.items():
             peaks = _other_peaks(line, axis, fits)
             found += zip(line[peaks], _points(centre, axis, _grid(len(line) + 1)[peaks]), strict=True)
             if axis in rough and len(peaks) > MOST_MODES:
                 highest = np.sort(line[peaks])[-MOST_MODES:]
-                self.conclusive &= bool(best.log_peak - highest[-1] > np.ptp(highest))
+                conclusive &= bool(best.log_peak - highest[-1] > np.ptp(highest))
         found.sort(key=lambda peak: -peak[0])
-        return np.reshape([point for _, point in found[:STARTS]], (-1, len(centre)))
+        return np.reshape([point for _, point in found[:STARTS]], (-1, len(centre))), conclusive
 
 
 def _grid(intervals: int) -> np.ndarray:

@@ -171,7 +171,10 @@ def _same_track(path: Moves, other: Moves) -> bool:
     """Whether two filters agree, to a small part of the noise and of each state's range."""
     with np.errstate(invalid="ignore"):
         close = abs(path.steps.before - other.steps.before) <= 0.01 * np.ptp(other.steps.before, axis=0)
-        return bool(close.all() and (abs(path.steps.noise - other.steps.noise) < 0.1).all())
+        alike = (
+            (abs(ours.noise - theirs.noise) < 0.1).all() for ours, theirs in zip(path, other, strict=True)
+        )
+        return bool(close.all() and all(alike))
 
 
 def _splice(base: PathFit, donor: PathFit, moves: np.ndarray) -> PathFit:

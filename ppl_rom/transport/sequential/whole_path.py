@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ppl_rom.device import choose
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move, Transition
 from ppl_rom.transport.sequential.layer import Layer, full_layer
@@ -124,7 +125,8 @@ class Start(NamedTuple):
 def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
     """The lag-1 means of an iterated extended Kalman filter, with log evidences for log densities.
 
-    Its moves don't join up, which `plan` allows for. Other `starts` may lead it to other modes.
+    Its moves don't join up, which `plan` allows for. Other `starts` may lead it to other modes: they also
+    displace the first move from its mode, by that many standard deviations.
     """
 
     def visit(transition: Transition, belief: Any, start: Start) -> Any:
@@ -138,6 +140,11 @@ def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
         if noise_dim and jax.eval_shape(move, point).residuals is None:  # Gaussian tails leave no far peaks
             point = jax.lax.cond(start.leap, lambda: leap(move, start.point, noise_dim), lambda: start.point)
         mode = find_mode(move, size, start=point)
+        if transition is chain.start:  # only later readings tell a first state's modes apart
+            moved = mode.mean + mode.scale @ start.point
+            state = move(moved).state
+            usable = start.point.any() & jnp.isfinite(state).all()
+            mode = choose(usable, mode._replace(mean=moved, state=state), mode)
         lagged = Visit(mean + factor @ mode.mean[noise_dim:], mode.mean[:noise_dim], mode.log_evidence)
         return (mode.state, lower_root(mode.spread, chain.state_dim)), lagged
 
