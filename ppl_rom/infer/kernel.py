@@ -15,7 +15,7 @@ from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
 from ppl_rom.device import current_traces, precise
-from ppl_rom.diagnostics.weights import resample
+from ppl_rom.diagnostics.weights import resample, weight_ess
 from ppl_rom.infer.evidence import importance_evidence
 from ppl_rom.infer.experiments import NEEDS_VALUES, Experiment, check_observations, idle_latents
 from ppl_rom.infer.failures import check_failures
@@ -24,6 +24,7 @@ from ppl_rom.infer.path import prepare_paths
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.infer.pulled_back import PulledBack, fit_flat
 from ppl_rom.infer.resolution import check_factorisations
+from ppl_rom.infer.second_opinion import filters_find_more
 from ppl_rom.infer.transitions import MOVES, Chain, Transition, transition
 from ppl_rom.infer.transport import choose_move, pilot_size, weigh_proposals
 from ppl_rom.program.closures import sha
@@ -35,6 +36,7 @@ from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.threads import one_blas_thread, run_together
 
 _CHECKED = 1024  # of the pilot's points, drawn by weight, from which failed solves are looked for
+_LEAST_ESS = 100  # of the pilot, for those points to show the posterior's range
 _STARTS = 64
 
 
@@ -162,19 +164,24 @@ class TransportKernel(MCMCKernel):
         check_observations(experiment)
         job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
         check_factorisations(experiment)
-        pulled = (prepare_paths([experiment]) or [fit_flat])[0](job)
+        paths = prepare_paths([experiment])
+        pulled = (paths or [fit_flat])[0](job)
         for doubt in pulled.doubts:
             warnings.warn(f"The draws are unreliable: {doubt} in ppl_rom.sample.", stacklevel=2)
         pilot = weigh_proposals(job, pulled, pilot_size(pulled.host.dim))
-        likely = Draws(pilot.z[resample(job.rng, pilot.log_weights, _CHECKED)], {}, sites=pulled.sites)
+        picks = resample(job.rng, pilot.log_weights, _CHECKED)
+        likely = Draws(pilot.z[picks], importance_evidence(pilot.log_weights), sites=pulled.sites)
+        likely.multimodal = pulled.proposal.has_several_modes
         check_failures(experiment, likely)
+        comparable = paths and not pulled.doubts and weight_ess(pilot.log_weights) > _LEAST_ESS
+        if comparable and filters_find_more(experiment.noisy_space(), job, likely):
+            likely.doubts.append("particle filters found a mode that the map misses; use ppl_rom.sample")
         for doubt in likely.doubts:
             warnings.warn(f"The draws are unreliable: {doubt}.", stacklevel=2)
         move = choose_move(pulled, pilot) if self.move == "auto" else self.move
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
-        self.diagnostics = {"move": move, **pilot.summary(), **importance_evidence(pilot.log_weights)}
-        self.diagnostics |= likely.stats
+        self.diagnostics = {"move": move, **pilot.summary(), **likely.stats}
         step = transition(pulled.outputs, move, warmup, record=True, whitened=True)
         if step not in self._transitions:
             self._transitions.append(step)

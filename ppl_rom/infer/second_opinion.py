@@ -22,6 +22,7 @@ from ppl_rom.transport.sequential.path_modes import search_paths
 _MAX_NOISE = 8  # components a step; beyond it bootstrap filters collapse
 _PARTICLES, _PATHS, _FILTERS = 512, 16, 8
 _LOCATED = 64  # draws whose θ is worked out
+_FEWEST = 10  # draws whose range says anything
 _MISSED = 0.02
 CHANCE_SURPLUS = 6.0  # an unbiased evidence is e⁶ times too large in under 0.25% of runs (Markov)
 
@@ -49,8 +50,11 @@ def filters_find_more(space: StateSpace, job: Job, draws: Draws) -> bool:
     surplus = log_mean_weight(runs.log_evidence) + _log_volume(thetas) - log_evidence
     shares = np.exp(min(surplus, 0)) * normalise(runs.log_evidence)[:, None]
     shares = shares * far.reshape(_FILTERS, _PATHS, -1).mean(axis=1)
+    # The spread of θ's draws over several modes overstates its volume, and so the surplus.
+    if surplus > CHANCE_SURPLUS and not (draws.multimodal and space.parameter_dim):
+        return True
     # A long path with heavy tails is always far somewhere, so two filters must be far at the same entry.
-    return bool(surplus > CHANCE_SURPLUS or (shares.sum(axis=0) - shares.max(axis=0)).max() > _MISSED)
+    return bool((shares.sum(axis=0) - shares.max(axis=0)).max() > _MISSED)
 
 
 def _log_volume(thetas: np.ndarray) -> float:
@@ -90,4 +94,4 @@ def _beyond(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     """``(draws, entries)``: where the `other` draws lie well outside the range of the `own` ones."""
     low, high = own.min(axis=0), own.max(axis=0)
     reach = 1.2 * (high - low) + 1e-4 * abs(high)  # an entry without noise still has rounding
-    return (np.abs(other - (low + high) / 2) > reach).reshape(len(other), -1)
+    return (np.abs(other - (low + high) / 2) > reach).reshape(len(other), -1) & (len(own) >= _FEWEST)

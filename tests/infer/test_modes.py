@@ -82,6 +82,35 @@ def test_a_frequency_is_found_without_noisy_steps():
         assert abs(run(wave, data, seed=seed).posterior.frequency.mean() - 1.7) < 4 * sd
 
 
+def test_two_tones_get_both_orders(z_score):
+    """By symmetry, each order has half of the posterior."""
+
+    def chord(t, y):
+        frequencies = numpyro.sample("frequencies", dist.Uniform(0, 3).expand([2]))
+        heights = numpyro.sample("heights", dist.HalfNormal(2).expand([2]))
+        numpyro.sample("y", dist.Normal(jnp.sin(frequencies * t[:, None]) @ heights, 0.5), obs=y)
+
+    t = np.arange(150.0)
+    data = {"t": t, "y": np.random.default_rng(0).normal(np.sin(0.7 * t) + 0.6 * np.sin(1.9 * t), 0.5)}
+    for seed in range(3):
+        frequencies = run(chord, data, method="transport", seed=seed).posterior.frequencies.values
+        assert z_score(frequencies[..., 0] > frequencies[..., 1], 0.5) < 4
+        np.testing.assert_allclose(np.sort(frequencies).mean(axis=(0, 1)), [0.7, 1.9], atol=0.005)
+
+
+def test_a_sign_that_the_first_state_loses_gets_its_weight(z_score):
+    def energy(y):
+        def step(x, y_t):
+            x = numpyro.sample("x", dist.Normal(x, 0.1).expand([9]))  # too many for a second opinion
+            numpyro.sample("y", dist.Normal(x, 0.1), obs=y_t)
+            return x, None
+
+        scan(step, jnp.full(9, numpyro.sample("speed", dist.Normal(0.3)) ** 2), y)
+
+    speed = run(energy, {"y": np.full((4, 9), 1.5**2)}).posterior.speed
+    assert z_score(speed > 0, softmax(stats.norm(0.3).logpdf([1.5, -1.5]))[0]) < 4
+
+
 def test_two_modes_of_a_parameter_get_their_weights(z_score):
     def squared_drift(y):
         drift = numpyro.sample("drift", dist.Normal(1, 2))
@@ -175,6 +204,10 @@ def test_filters_notice_a_mode_that_the_search_missed(monkeypatch):
 
         scan(step, numpyro.sample("x0", dist.Normal(0.5, 2)), y)
 
+    data = {"y": np.full(6, 4.0)}
+    assert run(unsigned, data, method="transport", chains=1, draws=1).sample_stats["reliable"]
     monkeypatch.setattr(path, "find_chain_modes", one_mode)
     with pytest.warns(UserWarning, match="found a mode that the draws miss"):
-        run(unsigned, {"y": np.full(6, 4.0)}, method="transport")
+        run(unsigned, data, method="transport")
+    with pytest.warns(UserWarning, match="found a mode that the map misses"):
+        kernel_draws(unsigned, data)
