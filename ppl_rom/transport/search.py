@@ -54,8 +54,8 @@ def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Genera
         # No climb from the prior reaches a narrow mode again, but the lines through a lesser mode may.
         eligible = _heavy(fits) if _confirmed(fits) else fits
         if centre := next((fit for fit in eligible if _name(fit) not in conclusive), None):
-            others = [fit for fit in fits if fit is not centre]
-            peaks, conclusive[_name(centre)] = lines.other_peaks([centre, *others])
+            passed_over = [fit for fit in (fits if _confirmed(fits) else fits[1:]) if fit is not centre]
+            peaks, conclusive[_name(centre)] = lines.other_peaks([centre, *passed_over])
             parts.append(peaks)
         if not _confirmed(fits):
             parts.append(landscape.draw_starts())
