@@ -223,11 +223,7 @@ def _move_rows(
         if mover.drawn and not (tails and tails.stands_in):
             noise = jnp.where(wide, noise, mover.draw(before, key))
         move = mover.transition(before, noise)
-        drawn = sum(move.outputs["log_drawn"][name] for name in mover.drawn)
-        # Far out in a heavy tail both terms are huge, and their rounding would swamp the likelihood.
-        rest = move.outputs["log_prior"] - drawn
-        rest = jnp.where(abs(rest) < 8 * jnp.finfo(noise.dtype).eps * abs(drawn), 0, rest)
-        log_weight = rest + sum(terms.sum() for terms in move.outputs["log_likelihood"].values())
+        log_weight, drawn = forward.prior_draw_weights(mover, move)
         if tails is not None:
             log_prior = standard_normal_log_density(noise) + drawn
             log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior

@@ -132,10 +132,11 @@ class Ascent:
             trial = log_weights + boldness * (pool.values(u) - before)
             gains = logsumexp(trial, axis=-1) / boldness
             if not np.isfinite(gains).all():
-                return 1e30, np.zeros_like(v)
+                # Just above the start's loss: from a huge one, L-BFGS backs off until it seems to be done.
+                return self.anchor * np.log1p(here**2).sum() + 1, np.zeros_like(v)
             tilted, slope = trial, pool.gradient(u, normalise(trial) * self.training[:, None])
             value = self.anchor * np.log1p(v**2).sum() - gains[self.training].sum()
-            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(slope) * self.widths
+            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(slope, posinf=0, neginf=0) * self.widths
 
         def trusted() -> bool:
             ess = typical_ess(tilted[self.training])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.program.statespace import StateSpace
-from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.transport.sequential.chain import Move, Transition
 from ppl_rom.transport.sequential.quadratic import Quadratic
 from ppl_rom.transport.sequential.whole_path import Rule
 
@@ -70,6 +70,15 @@ def step_movers(space: StateSpace, theta: jax.Array, args: Any) -> Callable[[Any
     return lambda t: Mover(partial(chain.step, t), space.noise_dim, partial(chain.draw_noise, t), drawn)
 
 
+def prior_draw_weights(mover: Mover, move: Move) -> tuple[jax.Array, jax.Array]:
+    """The log weight of a move whose noise came from its prior, and that prior's log density over N(0, I)."""
+    drawn = sum((move.outputs["log_drawn"][name] for name in mover.drawn), jnp.zeros(()))
+    # Far out in a heavy tail both terms are huge, and their rounding would swamp the likelihood.
+    rest = move.outputs["log_prior"] - drawn
+    rest = jnp.where(abs(rest) < 8 * jnp.finfo(drawn.dtype).eps * abs(drawn), 0, rest)
+    return rest + sum(terms.sum() for terms in move.outputs["log_likelihood"].values()), drawn
+
+
 def start(mover: Mover, count: int, key: jax.Array, twist: Twist | None = None) -> tuple[Cloud, jax.Array]:
     """The first cloud and its log evidence."""
     empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
@@ -108,8 +117,7 @@ def _move(mover: Mover, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tu
     def one(before: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
         if twist is None:
             move = mover.transition(before, x)
-            drawn = sum(move.outputs["log_drawn"][name] for name in mover.drawn)
-            return move.state, x, move.log_weight - drawn, jnp.zeros(())
+            return move.state, x, prior_draw_weights(mover, move)[0], jnp.zeros(())
         noise, log_det = twist.rule.draw(before, x)
         move = mover.transition(before, noise)
         log_ratio = log_det + (x - noise) @ (x + noise) / 2
