@@ -16,6 +16,7 @@ from collections import Counter
 from functools import partial
 
 import calibration_evidence
+import calibration_online
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,6 +197,7 @@ def calibrate_kernel(model):
 if __name__ == "__main__":
     studies = {model.__name__: [partial(calibrate, model)] for model in CASES}
     studies["kernel"] = [partial(calibrate_kernel, model) for model in KERNEL_CASES]
+    studies["online"] = [calibration_online.calibrate_online]
     results = [study() for name in sys.argv[1:] or studies for study in studies[name]]
     print("passed" if all(results) else "FAILED")
     sys.exit(not all(results))

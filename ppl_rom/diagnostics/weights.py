@@ -58,9 +58,9 @@ def well_covered(log_weights: ArrayLike, largest_k: float, thin: int = 1) -> boo
     """Whether a proposal covers its target: a light tail or no weight of any size, and an ESS that is high
     for one draw in `thin`."""
     count = np.size(log_weights)
-    light_tail = (
-        normalise(log_weights).max() * count < max(3, count / 500) or pareto_k(log_weights) < largest_k
-    )
+    # A longer run has seen further into the tail, so its largest weight may hold a larger share.
+    harmless = normalise(log_weights).max() < max(3 / count, np.sqrt(thin) / 500)
+    light_tail = harmless or pareto_k(log_weights) < largest_k
     return bool(weight_ess(log_weights) > 0.3 * count / thin and light_tail)
 
 

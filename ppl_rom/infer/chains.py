@@ -88,13 +88,11 @@ def _compiled(
     functions: Any = transition.start, advance
     if x.ndim > 1:
         functions = jax.vmap(transition.start, (0, 0, None)), jax.vmap(advance, (0, None, None, None), (0, 1))
-    kind = signature((x, args, proposal))
+
+    def build() -> tuple[Any, Any]:
+        start = jit(functions[0]).lower(x, key, args).compile()
+        chain = jax.device_get(start(x, key, args))
+        return start, jit(functions[1]).lower(chain, np.int32(0), args, proposal).compile()
+
     with _lock:  # or each thread would compile for itself
-        if kind not in transition.compiled:
-            start = jit(functions[0]).lower(x, key, args).compile()
-            chain = jax.device_get(start(x, key, args))
-            transition.compiled[kind] = (
-                start,
-                jit(functions[1]).lower(chain, np.int32(0), args, proposal).compile(),
-            )
-    return transition.compiled[kind]
+        return transition.compiled.once(signature((x, args, proposal)), build)

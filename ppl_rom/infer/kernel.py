@@ -182,7 +182,7 @@ class TransportKernel(MCMCKernel):
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
         self.diagnostics = {"move": move, **pilot.summary(), **likely.stats}
-        step = transition(pulled.outputs, move, warmup, record=True, whitened=True)
+        step = transition(program, pulled.outputs, move, warmup, record=True, whitened=True)
         if step not in self._transitions:
             self._transitions.append(step)
         recipe = Recipe(

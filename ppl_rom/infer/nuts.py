@@ -15,7 +15,7 @@ def sample_nuts(job: Job) -> Draws:
     job, target, program = replace(job, experiment=experiment), experiment.target, experiment.program
     if not target.differentiable:
         raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use method='smc'.")
-    nuts = transition(program.compiled.outputs, "nuts", job.settings.warmup, record=False)
+    nuts = transition(program, program.compiled.outputs, "nuts", job.settings.warmup, record=False)
     starts = find_starts(job, target, job.settings.chains)
     check_resolution_above(experiment, starts[0])
     draws = run_chains(job, nuts, starts, target.args)

@@ -97,12 +97,12 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> tuple[P
     def locate(values: Any, args: Any) -> jax.Array:
         return args[1][1].inv(program.traceable_locate(jnp.zeros((1, program.dim)), values, args[0])[0])
 
-    outputs = program.compiled.kernels.setdefault("pulled back", _through_map(program.compiled))
+    outputs = program.compiled.kernels.once("pulled back", lambda: _through_map(program.compiled))
     host: HostDensity = PullBack(target, transport)
     args = data, (program.constants, pad_maps(transport) if on_accelerator() else transport)
     if on_accelerator():  # the map runs there too
-        density = Density(lambda x, args: outputs(x, args)["terms"], program.dim, target.density.block)
-        density = program.compiled.kernels.setdefault(("pulled back", signature(args)), density)
+        fresh = Density(lambda x, args: outputs(x, args)["terms"], program.dim, target.density.block)
+        density = program.compiled.kernels.once(("pulled back", signature(args)), lambda: fresh)
         host = Target(density, args).near(np.zeros(program.dim))
     pulled = PulledBack(
         host=host,

@@ -9,6 +9,7 @@ from numpyro.infer.hmc import hmc
 
 from ppl_rom.infer.proposal import Proposal
 from ppl_rom.program.cache import Kernels
+from ppl_rom.program.flat import Program
 
 MOVES = ("independent", "pcn", "nuts")
 
@@ -126,9 +127,13 @@ class Transition:
 
 
 def transition(
-    outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool, whitened: bool = False
+    program: Program,
+    outputs: Callable[..., dict[str, Any]],
+    move: str,
+    warmup: int,
+    record: bool,
+    whitened: bool = False,
 ) -> Transition:
-    """One object for one kind of step, kept with `outputs`, so that its compilations are found again."""
-    owner = getattr(outputs, "__self__", outputs)  # a bound method's own `vars` are those of its function
+    """One object for one kind of step, kept with the program, so that its compilations are found again."""
     key = outputs, move, warmup, record, whitened
-    return vars(owner).setdefault("transitions", {}).setdefault(key, Transition(*key))
+    return program.compiled.kernels.once(key, lambda: Transition(*key))

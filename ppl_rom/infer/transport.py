@@ -83,7 +83,14 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
         move = _local_move(pulled)
         logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
         thin = _PCN_THINNING if move == "pcn" else 1
-        local = transition(pulled.outputs, move, job.settings.warmup * thin, record=False, whitened=True)
+        local = transition(
+            job.experiment.program,
+            pulled.outputs,
+            move,
+            job.settings.warmup * thin,
+            record=False,
+            whitened=True,
+        )
         args = pad_maps(pulled.args)  # or each experiment's terms would compile the chains again
         draws = run_chains(job, local, pilot.starts(job.rng, chains), args, pulled.proposal, thin)
         draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal) | pilot.summary()

@@ -29,14 +29,20 @@ _last_read: dict[int, tuple[weakref.ref, str]] = {}  # the hashes of live object
 _lock = Lock()
 
 
-class Kernels(dict[Hashable, Any]):
+class Kernels:
     """What has been built for one graph, whatever the values of its data and constants."""
+
+    def __init__(self) -> None:
+        self._built: dict[Hashable, Any] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._built
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """``build()``, or what it gave before. `key` must name all that it depends on, besides the graph."""
         if key not in self:
-            self.setdefault(key, build())  # of threads that build at once, all get the first result
-        return self[key]
+            self._built.setdefault(key, build())  # of threads that build at once, all get the first result
+        return self._built[key]
 
 
 def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:

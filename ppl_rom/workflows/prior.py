@@ -32,7 +32,7 @@ class LearntPrior:
     """What `learn_prior` found.
 
     Attributes:
-        params: the learnt values by site name, from the round with the most held-out evidence.
+        params: the learnt values by site name, from the round that held-out evidence chose.
         model: the program with those values, for `sample`, `build_rom` or NumPyro itself.
         history: a row for each round; round 0 is the initial prior. ``held_out_gain`` is the round's rise in
             log evidence over all experiments, each scored by a prior learnt without it, and ``gain_se`` its
@@ -163,7 +163,7 @@ def _take_rounds(
     rounds: int,
     bar: Any,
 ) -> tuple[np.ndarray, pd.DataFrame]:
-    """The parameters of the round with the most held-out evidence, and every round's figures."""
+    """The parameters of the round that is kept, and every round's figures."""
     count, widths = len(pool.log_evidence(start)), pool.widths(start)
     fold = np.arange(count) * min(FOLDS, count) // count
     main, *others = (
@@ -198,8 +198,21 @@ def _take_rounds(
             warnings.warn(f"The held-out evidence was still rising after {rounds} round(s).", stacklevel=3)
     history = pd.DataFrame(rows).rename_axis("round")
     history.insert(2, "total_gain", totals)
-    history["kept"] = history.index == np.argmax(totals)
-    return path[int(np.argmax(totals))], history
+    kept = _round_to_keep(history)
+    history["kept"] = history.index == kept
+    return path[kept], history
+
+
+def _round_to_keep(history: pd.DataFrame) -> int:
+    """The round with the most held-out evidence; or the next one, if that polished it at no clear loss.
+
+    A round that had to sample again took its step on few effective draws. Held-out evidence can't see the
+    noise that this leaves in directions to which the data is blind.
+    """
+    best = int(history["total_gain"].argmax())
+    if 0 < best < len(history) - 1 and history["sampled"][best]:
+        return best + int(history["held_out_gain"][best + 1] > -2 * history["gain_se"][best + 1])
+    return best
 
 
 def _check_settings(rounds: int, anchor: float, seed: int, options: Mapping[str, Any]) -> None:

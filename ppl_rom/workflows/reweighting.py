@@ -136,7 +136,9 @@ class Ascent:
                 return self.anchor * np.log1p(here**2).sum() + 1, np.zeros_like(v)
             tilted, slope = trial, pool.gradient(u, normalise(trial) * self.training[:, None])
             value = self.anchor * np.log1p(v**2).sum() - gains[self.training].sum()
-            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(slope, posinf=0, neginf=0) * self.widths
+            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(
+                slope, posinf=0, neginf=0
+            ) * self.widths
 
         def trusted() -> bool:
             ess = typical_ess(tilted[self.training])
