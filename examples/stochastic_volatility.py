@@ -25,7 +25,7 @@ def model(return_pct):
 # Each row is a step: no time passes at weekends and on holidays.
 online = ppl_rom.Assimilator(model, time_step="row")
 online.extend(records)
-idata = ppl_rom.sample(model, records, time_step="row", method="transport", draws=2500)
+idata = ppl_rom.sample(model, records, time_step="row")
 
 for label, draws in (("online", online.parameters().posterior), ("exact", idata.posterior)):
     figures = (

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+GOOD_SHARE = 0.3  # of the draws: the ESS of a proposal that covers its target
+
 
 def log_mean_weight(log_weights: ArrayLike) -> np.ndarray:
     """log(mean w): the log evidence, when w = target / proposal."""
@@ -61,7 +63,7 @@ def well_covered(log_weights: ArrayLike, largest_k: float, thin: int = 1) -> boo
     # A longer run has seen further into the tail, so its largest weight may hold a larger share.
     harmless = normalise(log_weights).max() < max(3 / count, np.sqrt(thin) / 500)
     light_tail = harmless or pareto_k(log_weights) < largest_k
-    return bool(weight_ess(log_weights) > 0.3 * count / thin and light_tail)
+    return bool(weight_ess(log_weights) > GOOD_SHARE * count / thin and light_tail)
 
 
 def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np.ndarray:

@@ -178,7 +178,7 @@ class TransportKernel(MCMCKernel):
             likely.doubts.append("particle filters found a mode that the map misses; use ppl_rom.sample")
         for doubt in likely.doubts:
             warnings.warn(f"The draws are unreliable: {doubt}.", stacklevel=2)
-        move = choose_move(pulled, pilot) if self.move == "auto" else self.move
+        move = choose_move(job, pulled, pilot) if self.move == "auto" else self.move
         if move == "nuts" and not pulled.differentiable:
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
         self.diagnostics = {"move": move, **pilot.summary(), **likely.stats}

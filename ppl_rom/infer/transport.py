@@ -27,7 +27,7 @@ logger = logging.getLogger("ppl_rom")
 _BATCH_ELEMENTS = 2**18  # proposals are drawn and weighed in batches of about this many numbers
 _FIRST_PROPOSALS = 128
 _PROMISING, _LEAST_SHARE = 0.05, 0.015  # least ESS per proposal: of the first few, and of the later ones
-_MOST_THINNING = 32
+_MOST_THINNING, _MOST_PILOTS = 32, 8
 _PCN_THINNING = 10
 
 
@@ -56,12 +56,18 @@ def pilot_size(dim: int) -> int:
     return int(np.clip(2**22 // dim, 256, 4096))
 
 
-def choose_move(pulled: PulledBack, pilot: Weighed) -> str:
+def choose_move(job: Job, pulled: PulledBack, pilot: Weighed) -> str:
     """Independent proposals if their weights have a good ESS and a light tail; otherwise local moves too.
 
     The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
+    A doubtful tail gets a longer pilot, which costs far less than the local moves would.
     """
-    covered = pulled.covers and weights.well_covered(pilot.log_weights, 0.7)
+    batches, covered = [pilot.log_weights], False
+    if pulled.covers and weights.weight_ess(pilot.log_weights) > weights.GOOD_SHARE * len(pilot.z):
+        while not (covered := weights.well_covered(np.concatenate(batches), 0.7, len(batches))):
+            if len(batches) == _MOST_PILOTS:
+                break
+            batches += [weigh_proposals(job, pulled, len(pilot.z)).log_weights for _ in batches]
     move = "independent" if covered else _local_move(pulled)
     logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
     return move
