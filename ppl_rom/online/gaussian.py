@@ -34,6 +34,7 @@ _LEVELS = np.array([-1.4, -0.5, 0, 0.5, 1.4])  # in standard deviations, at whic
 _LARGEST_GAP = 0.13  # between that CDF and the normal one, beyond Monte Carlo error; two modes give more
 _TAIL_RATIO = 5  # between the number of shadows beyond the updated state, and the Gaussian's number
 _LARGEST_SHIFT = 5  # of a state by one reading, in standard deviations: no point was run further out
+_LARGEST_SURPRISE = 6  # of a reading, in its forecast's deviations: a mode too rare to hold may explain it
 _CURVED_SHARE = 0.5  # of a forecast reading's variance, that may come from the even part
 _CURVED_READING = 0.1  # of a reading's noise variance, that the curvature of the sensor itself may add
 
@@ -248,13 +249,15 @@ def _apply(matrices: np.ndarray, chosen: np.ndarray, vectors: np.ndarray) -> np.
 
 
 def _check_linearisation(residuals: _Parts, state: _Parts, updated: np.ndarray) -> None:
-    """Raise `Lost` unless the readings are near linear in the state, and left it where the points were."""
+    """Raise `Lost` unless the readings are near linear in the state, and fall where the points were."""
     curved = np.square(residuals.even).sum(axis=1)
-    share = curved / (1 + curved + np.square(residuals.odd).sum(axis=1))
+    variance = 1 + curved + np.square(residuals.odd).sum(axis=1)
+    if (abs(residuals.mean) > _LARGEST_SURPRISE * np.sqrt(variance)).any():
+        raise Lost("a reading fell far out of its forecast")
     if curved.max(initial=0) > _CURVED_READING:  # the part that the state doesn't share is the sensor's own
         shared = np.linalg.qr(state.even.T)[0]
         own = curved - np.square(residuals.even @ shared).sum(axis=1)
-        if share.max() > _CURVED_SHARE or own.max() > _CURVED_READING:
+        if (curved / variance).max() > _CURVED_SHARE or own.max() > _CURVED_READING:
             raise Lost("the readings are far from linear in the state")
     sd = np.linalg.norm(np.hstack([state.odd, state.even]), axis=1)
     if (abs(updated - state.mean) > _LARGEST_SHIFT * sd + 1e-5 * abs(updated)).any():

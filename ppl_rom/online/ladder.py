@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ppl_rom.online.engine import Engine, Lost, Track, follow
-from ppl_rom.online.filters import Named, refuse_carried
+from ppl_rom.online.filters import MAX_STATE, Named, refuse_carried
 from ppl_rom.online.gaussian import Gaussians, count_residuals
 from ppl_rom.online.islands import Islands
 from ppl_rom.online.particles import Particles
@@ -78,7 +78,9 @@ class Ladder:
                 "Use `sample`."
             )
         if self._linear:
-            return ["gaussian", GUIDE] if space.parameter_dim else ["transport"]
+            if space.parameter_dim:
+                return ["gaussian", GUIDE]
+            return ["transport" if space.state_dim + space.noise_dim <= 2 * MAX_STATE else "gaussian"]
         refuse_carried(space)
         if not count_residuals(self.stepper):
             return ["many particles", GUIDE]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ppl_rom.diagnostics.weights import normalise, weight_ess
+from ppl_rom.memory import require_memory
 from ppl_rom.online.bank import HOPELESS, Bank, State, origin_of
 from ppl_rom.online.engine import START, Lost, Path, Track, zero_density_error
 from ppl_rom.online.members import check_failures
@@ -19,6 +20,9 @@ class Population(Bank):
 
     The posterior narrows as 1/√t, so these refits come at times that grow geometrically, and the mean cost of
     a step stays the same. Without parameters there is one member, which must then be Gaussian.
+
+    A refit draws twice its count, since half come from the prior. Those weigh nothing until later data
+    favours a mode that the others have left, which no ESS of theirs would show.
     """
 
     _ROUNDS = 12  # of refitting, before the bank grows whether or not the proposal is still moving
@@ -82,12 +86,13 @@ class Population(Bank):
                     raise Lost(reason)
                 self._check_affordable(count, np.array([[START, size]]), t + 1, reason)
             proposal = proposal or Mixture.around_prior(self.space.parameter_dim)
-            state, rounds = self._drawn(proposal, count, size, state.attempt + 1, rows, t), rounds + 1
+            state, rounds = self._drawn(proposal, 2 * count, size, state.attempt + 1, rows, t), rounds + 1
         return state
 
     def _drawn(
         self, proposal: Mixture, count: int, size: int, attempt: int, rows: Sequence[Rows], t: int
     ) -> State:
+        require_memory(self._bytes(count, size), f"A bank of {count:,} filters", "Use `sample`.")
         thetas = proposal.draw(np.random.default_rng([self.seed, int(attempt), 0, 2]), count)
         thetas, origin = thetas.astype(self.space.dtype), origin_of(count)
         log_shares = standard_normal_log_density(thetas.astype(float)) - proposal.log_density(thetas)

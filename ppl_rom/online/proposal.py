@@ -26,16 +26,16 @@ class Mixture(NamedTuple):
     @classmethod
     def fit(cls, points: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> "Mixture":
         """Components for the whole cloud, wider ones for its tails, local ones for separate modes and curved
-        ridges, and the prior's for whatever the cloud has missed."""
+        ridges, and the prior's, which take half, for a mode that only later data will show."""
         dim, weights = points.shape[1], normalise(log_weights)
         mean, factor = moments(points[None], weights[None])
         widths = 1 + np.array([0.2, 1.5, 5]) / dim**0.5
-        whole = cls(np.array([0.4, 0.1, 0.04]), mean.repeat(3, axis=0), widths[:, None, None] * factor)
+        whole = cls(np.array([0.21, 0.05, 0.02]), mean.repeat(3, axis=0), widths[:, None, None] * factor)
         prior = cls.around_prior(dim)
-        parts = [whole, prior._replace(shares=0.04 * prior.shares)]
+        parts = [whole, prior._replace(shares=0.5 * prior.shares)]
         whitened = np.linalg.solve(factor[0], (points - mean).T).T
         order = whitened[:, 0].argsort()
-        for share, size in ((0.26, len(points) // 4), (0.16, max(len(points) // 16, 4 * dim))):
+        for share, size in ((0.135, len(points) // 8), (0.085, max(len(points) // 32, 4 * dim))):
             centres = order[pick(weights[order], (rng.random() + np.arange(_CENTRES)) / _CENTRES)]
             near = np.square(whitened - whitened[centres, None]).sum(axis=2).argsort(axis=1)[:, :size]
             means, factors = moments(points[near], normalise(log_weights[near]))

@@ -239,7 +239,8 @@ class Reporter:
         return [self.space.args({name: values[t : t + 1] for name, values in rows.items()}) for t in steps]
 
     def _past(self, path: Path, space: StateSpace, rows: Rows, rng: np.random.Generator) -> Arrays:
-        return self._values(self._visitor.past(path, self._args(rows)), space, rows, rng)
+        stretch = self._visitor.past(path, self._args(rows), self.ladder.is_exact("transport"))
+        return self._values(stretch, space, rows, rng)
 
     def _values(self, stretch: Stretch, space: StateSpace, rows: Rows, rng: np.random.Generator) -> Arrays:
         """All the sites over the steps of `rows`, for which `space` is `_over`'s."""

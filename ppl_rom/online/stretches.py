@@ -10,9 +10,12 @@ import numpy as np
 
 from ppl_rom.device import jit
 from ppl_rom.online.engine import Path
+from ppl_rom.online.members import in_blocks
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Transition
+
+_JACOBIANS = 2**24  # numbers in those of the draws that are steered together
 
 
 class Stretch(NamedTuple):
@@ -31,14 +34,21 @@ class Visitor:
 
     def __init__(self, space: StateSpace) -> None:
         self.space = space
-        self._between = jit(jax.vmap(self._step_between, (0, 0, 0, 0, None)))
+        self._between = jit(jax.vmap(self._step_between, (0, None)))
         self._ahead = jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
 
-    def past(self, path: Path, args: Sequence[Any]) -> Stretch:
-        """The steps of `path`."""
+    def past(self, path: Path, args: Sequence[Any], one_jacobian: bool) -> Stretch:
+        """The steps of `path`. Unless its draws share `one_jacobian`, a large state's go in blocks."""
+        block = _JACOBIANS // (max(self.space.state_dim, self.space.noise_dim, 1) ** 2) + 1
+
+        def visit(*move: Any, own: Any) -> Any:
+            if one_jacobian or block >= len(path.theta):
+                return self._between(move, own)
+            return in_blocks(self._between, block, move, own)
+
         moves = zip(path.states[:-1], path.noise, path.states[1:], args, strict=True)
-        noise, steps, valid = _stack((self._between(path.theta, *move) for move in moves), len(args))
-        return self._stretch(path, noise, steps, valid)
+        visits = (visit(path.theta, *move, own=own) for *move, own in moves)
+        return self._stretch(path, *_stack(visits, len(args)))
 
     def future(self, path: Path, args: Sequence[Any], rng: np.random.Generator) -> Stretch:
         """The steps after `path`, by the model's own transition and without their readings."""
@@ -58,9 +68,8 @@ class Visitor:
             first = np.zeros((len(noise), self.space.start_dim), self.space.dtype)
         return Stretch(*jax.device_get((path.theta, first, noise, path.states[-1], steps, valid.all(axis=1))))
 
-    def _step_between(
-        self, theta: jax.Array, before: jax.Array, noise: jax.Array, after: jax.Array, args: Any
-    ) -> Any:
+    def _step_between(self, move: Sequence[jax.Array], args: Any) -> Any:
+        theta, before, noise, after = move
         step = partial(self.space.chain(theta, args).step, 0)
         with if_differentiable():
             noise = _steer(step, before, noise, after)

@@ -151,6 +151,44 @@ def test_both_signs_of_a_gain_keep_their_weight():
     assert_follows(followed(model, y).parameters().posterior["gain"].values.T, grid, exact[None])
 
 
+def test_a_frequency_that_only_later_readings_show_is_found():
+    def model(t, y):
+        frequency = numpyro.sample("frequency", dist.Uniform(0, 3))
+
+        def step(x, row):
+            x = numpyro.sample("x", dist.Normal(0 * x, 0.3))
+            numpyro.sample("y", dist.Normal(x + jnp.sin(frequency * row[0]), 0.4), obs=row[1])
+            return x, None
+
+        scan(step, 0.0, (t, y))
+
+    t, grid = np.arange(100.0), np.linspace(0, 3, 30001)
+    y = (t >= 30) * np.sin(1.83 * t) + 0.5 * np.random.default_rng(0).normal(size=100)
+    exact = special.softmax(stats.norm.logpdf(y, np.sin(np.outer(grid, t)), 0.5).sum(axis=1))
+    online = Assimilator(model)
+    online.extend(t=t, y=y)
+    assert_follows(online.parameters().posterior["frequency"].values.T, grid, exact[None])
+
+
+def test_a_gaussian_gives_way_when_a_reading_shows_the_sign_that_it_dropped(caplog):
+    model = chain(
+        lambda x: dist.Normal(x, 0.05),
+        lambda x: dist.Normal(jnp.stack([abs(x[0]), x[0]]), 0.2),
+        lambda: dist.Normal(jnp.ones(9), 0.3),
+    )
+    online = followed(model, np.tile([1, np.nan], (6, 1)))
+    with caplog.at_level("INFO", "ppl_rom"):
+        online.update(y=np.array([1.0, -1.0]))
+    assert "gives up its engine 'gaussian', since a reading fell far out" in caplog.text
+
+
+def test_a_linear_state_too_large_for_the_maps_has_its_kalman_evidence():
+    model = chain(
+        lambda x: dist.Normal(x, 0.3), lambda x: dist.Normal(x[0], 0.5), lambda: dist.Normal(jnp.zeros(1024))
+    )
+    assert followed(model, [1.0]).log_evidence == pytest.approx(log_kalman([1.0], 0.3), abs=1e-3)
+
+
 def test_a_forcing_is_not_biased_by_the_curvature_of_many_states():
     """Readings see a sum of squared states, whose mean is far from its value at their mode."""
     size, sd, noise = 12, 0.2, np.hypot(0.4, 0.3)
