@@ -192,7 +192,7 @@ class _Paths:
 
     def _fit_with_parameters(self, job: Job, args: Any, mode: ChainMode, bend: bool) -> _Fitted:
         """θ's marginal near a mode comes from the path fit's evidence at the nodes."""
-        frame: Any = Frame(mode.parameters.mean, mode.parameters.cholesky())
+        frame: Any = Frame._make((mode.parameters.mean, mode.parameters.cholesky()))
 
         def fit_node(theta: np.ndarray) -> list[PathFit]:
             job.advance(0)

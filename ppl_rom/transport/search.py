@@ -145,7 +145,8 @@ class _Lines:
             for axis, new in zip(rough, np.split(heights, ends[:-1]), strict=True):
                 lines[axis] = self._heights[names[axis]] = _interleave(lines[axis], new)
 
-        found, conclusive = [], True
+        found: list[tuple[float, np.ndarray]] = []
+        conclusive = True
         for axis, line in lines.items():
             peaks = _other_peaks(line, axis, fits)
             found += zip(line[peaks], _points(centre, axis, _grid(len(line) + 1)[peaks]), strict=True)

@@ -158,7 +158,7 @@ def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.
     With heavy tails, a surprising reading is an outlier or a jump. A search from the centre finds only the
     first, and one from a random point crawls.
     """
-    rays = jnp.outer(jnp.array([-1, 1]), _LEAPS)
+    rays = jnp.array([-_LEAPS, _LEAPS], point.dtype)
 
     def along(axis: jax.Array) -> jax.Array:
         def height(distance: jax.Array) -> jax.Array:

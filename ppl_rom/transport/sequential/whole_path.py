@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ppl_rom.device import choose
+from ppl_rom.device import Array, choose
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move, Transition
 from ppl_rom.transport.sequential.layer import Layer, full_layer
@@ -118,8 +118,8 @@ def transport(
 class Start(NamedTuple):
     """Where a filter's search for one move's mode begins."""
 
-    point: jax.Array  # the noise, then the whitened state before the move
-    leap: jax.Array  # whether the noise first leaps to any far peak; see `leap`
+    point: Array  # the noise, then the whitened state before the move
+    leap: Array  # whether the noise first leaps to any far peak; see `leap`
 
 
 def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
