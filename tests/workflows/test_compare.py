@@ -175,13 +175,17 @@ class Driven:
 
 
 @pytest.mark.parametrize("advance_first", [False, True])
-def test_readings_are_forecast_from_earlier_readings_alone_and_rank_roms_as_the_truth_does(advance_first):
+def test_readings_are_forecast_from_earlier_readings_alone_and_rank_roms_as_the_truth_does(
+    advance_first, monkeypatch
+):
+    # The errors below have a Monte Carlo sd of 1.4% with the usual 64 starts, and so of 0.35% with these.
+    monkeypatch.setattr("ppl_rom.workflows.held_out.STARTS", 1024)
     system, ranks = Driven(advance_first), [1, 2, 3]
     records, lean = system.simulate(4, seed=0), {"omit": "x"} if advance_first else {}
     idata = ppl_rom.sample(system.model, records, draws=16, prior_draws=16, progress=False, **lean)
     options = {"model": system.model, "ranks": ranks, "methods": "galerkin"}
     sources = ["posterior"] if advance_first else ["posterior", "prior"]
-    result = compare(idata, sources=sources, folds=2, sampling=lean, **options)
+    result = compare(idata, sources=sources, folds=2, sampling=lean | {"draws": 256}, **options)
 
     y, push = records["y"].values, records["push"].values
     early = np.where(np.arange(6)[:, None] < 3, y, np.nan)
