@@ -182,7 +182,7 @@ def test_readings_are_forecast_from_earlier_readings_alone_and_rank_roms_as_the_
     monkeypatch.setattr("ppl_rom.workflows.held_out.STARTS", 1024)
     system, ranks = Driven(advance_first), [1, 2, 3]
     records, lean = system.simulate(4, seed=0), {"omit": "x"} if advance_first else {}
-    idata = ppl_rom.sample(system.model, records, draws=16, prior_draws=16, progress=False, **lean)
+    idata = ppl_rom.sample(system.model, records, draws=16, prior_draws=512, progress=False, **lean)
     options = {"model": system.model, "ranks": ranks, "methods": "galerkin"}
     sources = ["posterior"] if advance_first else ["posterior", "prior"]
     result = compare(idata, sources=sources, folds=2, sampling=lean | {"draws": 256}, **options)
