@@ -217,7 +217,7 @@ class _Paths:
             for kind in usable
         )
         pairs = zip(log_densities[usable], stacked, strict=True)
-        return _Fitted([self._map_through_nodes(frame, *pair) for pair in pairs], log_evidence)
+        return _Fitted([self._map_through_nodes(frame, *pair) for pair in pairs], float(log_evidence))
 
     def _map_through_nodes(self, frame: Frame, log_density: Any, rules: Moves) -> PathMap:
         with np.errstate(all="ignore"):  # at failed nodes

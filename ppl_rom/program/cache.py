@@ -14,6 +14,7 @@ from uuid import uuid4
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from ppl_rom.device import on_accelerator, retire_traces
 from ppl_rom.program.closures import Describer
@@ -96,7 +97,8 @@ def _refresh_conversion(value: object) -> None:
     """
     if type(value) is np.ndarray and value.dtype.kind in "fiuc" and _has_other_watchers(value):
         traced = jax.make_jaxpr(lambda: value)()
-        converted = traced.consts[0] if traced.consts else traced.jaxpr.outvars[0].val
+        result = traced.jaxpr.outvars[0]
+        converted = result.val if isinstance(result, Literal) else traced.consts[0]
         if isinstance(converted, np.ndarray) and not np.may_share_memory(converted, value):
             converted[...] = value
 

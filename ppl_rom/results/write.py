@@ -137,7 +137,7 @@ def _dataset(
     sizes = {
         dim: size for variable in variables.values() for dim, size in variable.sizes.items()
     } | more_sizes
-    coords = {dim: xr.Variable(dim, np.arange(size)) for dim, size in sizes.items()}
+    coords = {dim: xr.Variable((dim,), np.arange(size)) for dim, size in sizes.items()}
     for name, coord in labels.coords.items():
         if coord.dims == (name,) and name in sizes:
             coords[name] = cf.descriptive(xr.Variable(coord.dims, coord.data, storable(coord.attrs)))

@@ -181,7 +181,7 @@ def _resolved(line: np.ndarray, least: int) -> bool:
     peaks = _peaks(line)
     if len(peaks) < 2:
         return len(line) + 1 >= least
-    return len(line) + 1 >= _RUGGED_GRID and np.median(np.diff(peaks)) >= _RESOLVED_GAP
+    return len(line) + 1 >= _RUGGED_GRID and bool(np.median(np.diff(peaks)) >= _RESOLVED_GAP)
 
 
 def _peaks(line: np.ndarray) -> np.ndarray:
