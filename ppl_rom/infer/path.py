@@ -56,7 +56,7 @@ def _prepare(experiment: Experiment) -> Callable[[Job], PulledBack]:
     refuse_discrete(experiment.program.latents)
     space = experiment.noisy_space()
     if space.uniform_readings:
-        raise NotMarkovError(f"its readings {space.uniform_readings} are uniform")
+        raise NotMarkovError(f"its readings {space.uniform_readings} have a moving support")
     if space.parameter_dim > MAX_PARAMETERS:
         raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
     if (size := max(space.state_dim, space.noise_dim, space.start_dim)) > MAX_STATE:
