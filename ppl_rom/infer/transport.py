@@ -107,7 +107,7 @@ def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> D
 
 
 def _independence_draws(job: Job, pulled: PulledBack, first: Weighed) -> tuple[Draws | None, Weighed]:
-    """Independence Metropolis, and its last batch of proposals. No draws if the proposals fail their checks.
+    """Independence Metropolis, and all its proposals' weights; or None and `first`, if those fail.
 
     The chains' own proposals are the pilot. While their weights have a low ESS or a doubtful tail, the chains
     double in length and are thinned. So the cost rises by steps, until local moves would be as cheap.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from ppl_rom.infer.second_opinion import is_linear
 from ppl_rom.online.engine import Engine, Lost, Track, follow
 from ppl_rom.online.filters import MAX_STATE, Named, refuse_carried
 from ppl_rom.online.gaussian import Gaussians, count_residuals
@@ -64,10 +65,8 @@ class Ladder:
     @cached_property
     def _linear(self) -> bool:
         """Whether the chain is linear-Gaussian, given θ."""
-        if not any(site.discrete for site in self.space.sites):
-            with if_differentiable():
-                return self.space.is_linear_gaussian(self.space.args(self.stepper.example))
-        return False
+        discrete = any(site.discrete for site in self.space.sites)
+        return not discrete and is_linear(self.space, self.space.args(self.stepper.example))
 
     def _choose(self) -> list[str]:
         space = self.space

@@ -31,20 +31,16 @@ class Twister:
 
     def likely_modes(self, args: Any, starts: Path) -> np.ndarray:
         """``(modes, length, state_dim)``: where fits from other `starts` end, if they have any real mass."""
-        modes = [path.steps.before for path in self.refit(args, starts, self.theta)]
-        return np.reshape(modes, (len(modes), self.space.length, self.space.state_dim))
-
-    def refit(self, args: Any, starts: Path, theta: np.ndarray) -> list[Moves]:
-        """The paths at which fits from `starts` end, given θ, if they have any real mass."""
-        least, paths = self.fitter.affine(theta, args).log_evidence - _NEGLIGIBLE, []
+        theta, modes = self.theta, []
+        least = self.fitter.affine(theta, args).log_evidence - _NEGLIGIBLE
         zeros: Any = np.zeros(self.space.length, self.space.dtype)
         for _, first, states, noise in zip(*starts, strict=True):
             path = Moves(Visit(zeros[:0], first, zeros[0]), Visit(states[:-1], noise, zeros))
             rules = Moves(*(twist.rule for twist in self._twists(theta, path, args)))
             fit = self.fitter.affine(theta, args, PathFit(rules, path, -np.inf))
             if fit.log_evidence > least:
-                paths.append(fit.path)
-        return paths
+                modes.append(fit.path.steps.before)
+        return np.reshape(modes, (len(modes), self.space.length, self.space.state_dim))
 
     def _around(self, theta: np.ndarray, path: Moves, args: Any) -> Moves:
         chain = self.space.chain(theta, args)
