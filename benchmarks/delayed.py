@@ -19,13 +19,13 @@ from numpyro.diagnostics import effective_sample_size
 from scipy.special import ndtr, ndtri
 
 import ppl_rom
-from ppl_rom.infer.data import read_data
-from ppl_rom.infer.experiments import read_experiments
-from ppl_rom.infer.sampling import sample_prior
+from ppl_rom.data.records import read_data
 from ppl_rom.models import rayleigh_benard
+from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.sample import sample_prior
 from ppl_rom.threads import one_blas_thread, thread_map
 from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.laplace import laplace_fits
+from ppl_rom.transport.modes.laplace import laplace_fits
 
 CHAINS, RANK, ROM_DRAWS = 4, 20, 40
 PLAIN_ANGLES, LAPLACE_ANGLES, TRIALS = (0.002, 0.004, 0.008, 0.016), (0.6, 1.0, np.pi / 2), 32

@@ -22,7 +22,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 from ppl_rom import build_rom, device, sample
-from ppl_rom.rom.streaming import snapshots
+from ppl_rom.rom.subspace import snapshots
 from ppl_rom.transport import Target, fit_map
 
 Z = 4.5  # Monte Carlo errors allowed

@@ -10,10 +10,10 @@ import numpy as np
 
 import ppl_rom
 from ppl_rom.diagnostics.chains import worst_ess
-from ppl_rom.infer.particles.runs import Filters
 from ppl_rom.models import local_level
 from ppl_rom.program.flat import Program
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.samplers.particles.runs import Filters
 
 CHAINS, STEPS = 32, 300
 

@@ -16,11 +16,11 @@ import jax
 import numpy as np
 from particles_peer import measure
 
-from ppl_rom.infer.particles.runs import Filters
-from ppl_rom.infer.particles.twisting import fit_twists
 from ppl_rom.models import lorenz
 from ppl_rom.program.flat import Program
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.samplers.particles.runs import Filters
+from ppl_rom.samplers.particles.twisting import fit_twists
 
 
 def report(name: str, result: dict) -> None:

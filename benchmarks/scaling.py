@@ -72,7 +72,7 @@ def measure(grid, length, draws, experiments):
     """Cold seconds, warm seconds and peak megabytes of one size, in this process."""
     import arviz  # noqa: F401
 
-    import ppl_rom.infer.sampling  # noqa: F401
+    import ppl_rom.sampling.sample  # noqa: F401
 
     problem = replace(setup("iv", tuple(grid)), length=length)
     records = [problem.simulate(seed, experiments) for seed in (0, 1)]

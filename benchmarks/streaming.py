@@ -24,7 +24,7 @@ import xarray as xr
 import zarr
 
 from ppl_rom import build_rom
-from ppl_rom.rom.streaming import subspace
+from ppl_rom.rom.subspace import subspace
 
 RANK, LATENT, NOISE = 30, 64, 1e-3
 DIMS = ("draw", "experiment", "time", "cell")

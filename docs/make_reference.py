@@ -16,7 +16,7 @@ import ppl_rom
 import ppl_rom.transport
 from ppl_rom.rom import ROM
 from ppl_rom.rom.summary import Summary
-from ppl_rom.workflows.prior import LearntPrior
+from ppl_rom.workflows.prior_learning.em import LearntPrior
 
 PAGE = Path(__file__).with_name("api.md")
 HEAD = "# API reference\n\nBuilt from the docstrings by `python docs/make_reference.py`."

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppl_rom import plots
-    from ppl_rom.infer.auto import SamplingError
-    from ppl_rom.infer.kernel import TransportKernel
-    from ppl_rom.infer.sampling import sample
     from ppl_rom.online.assimilator import Assimilator
-    from ppl_rom.program.missing import mask_missing
+    from ppl_rom.program.likelihood.missing import mask_missing
     from ppl_rom.program.rates import right_hand_side
     from ppl_rom.rom import build_rom, load_rom
-    from ppl_rom.workflows.compare import compare_roms
-    from ppl_rom.workflows.delayed import delayed_acceptance
+    from ppl_rom.samplers.auto import SamplingError
+    from ppl_rom.samplers.kernel import TransportKernel
+    from ppl_rom.sampling.sample import sample
+    from ppl_rom.workflows.comparison.compare import compare_roms
+    from ppl_rom.workflows.delayed_acceptance.sampler import delayed_acceptance
     from ppl_rom.workflows.information import uninformed_directions
     from ppl_rom.workflows.predictive import posterior_predictive
-    from ppl_rom.workflows.prior import learn_prior
+    from ppl_rom.workflows.prior_learning.em import learn_prior
     from ppl_rom.workflows.stability import basis_stability
 
 __all__ = [
@@ -40,18 +40,18 @@ __all__ = [
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "Assimilator": "ppl_rom.online.assimilator",
-    "SamplingError": "ppl_rom.infer.auto",
-    "TransportKernel": "ppl_rom.infer.kernel",
+    "SamplingError": "ppl_rom.samplers.auto",
+    "TransportKernel": "ppl_rom.samplers.kernel",
     "basis_stability": "ppl_rom.workflows.stability",
     "build_rom": "ppl_rom.rom",
-    "compare_roms": "ppl_rom.workflows.compare",
-    "delayed_acceptance": "ppl_rom.workflows.delayed",
-    "learn_prior": "ppl_rom.workflows.prior",
+    "compare_roms": "ppl_rom.workflows.comparison.compare",
+    "delayed_acceptance": "ppl_rom.workflows.delayed_acceptance.sampler",
+    "learn_prior": "ppl_rom.workflows.prior_learning.em",
     "load_rom": "ppl_rom.rom",
-    "mask_missing": "ppl_rom.program.missing",
+    "mask_missing": "ppl_rom.program.likelihood.missing",
     "posterior_predictive": "ppl_rom.workflows.predictive",
     "right_hand_side": "ppl_rom.program.rates",
-    "sample": "ppl_rom.infer.sampling",
+    "sample": "ppl_rom.sampling.sample",
     "uninformed_directions": "ppl_rom.workflows.information",
 }
 

@@ -17,8 +17,8 @@ import numpy as np
 from ppl_rom.deadlocks import prevent_deadlocks
 
 Array = Any  # NumPy's or JAX's
-Kind = TypeVar("Kind", bound=type)
-State = TypeVar("State")
+_Class = TypeVar("_Class", bound=type)
+_State = TypeVar("_State")
 
 FORCE = "PPL_ROM_FORCE_ACCELERATOR"  # set to 1, it takes the accelerator's path on any device
 
@@ -91,8 +91,12 @@ def namespace(*arrays: Array) -> Any:
 
 
 def loop(
-    xp: Any, unfinished: Callable[[State], Any], step: Callable[[State], State], state: State, rng: Any = None
-) -> State:
+    xp: Any,
+    unfinished: Callable[[_State], Any],
+    step: Callable[[_State], _State],
+    state: _State,
+    rng: Any = None,
+) -> _State:
     """``while unfinished(state): state = step(state)``. If `step` draws numbers, give their generator."""
     if xp is np:
         while unfinished(state):
@@ -101,7 +105,7 @@ def loop(
     if rng is None:
         return jax.lax.while_loop(unfinished, step, state)
 
-    def with_key(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+    def with_key(carry: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
         rng.key = carry[1]
         return step(carry[0]), rng.key
 
@@ -109,17 +113,17 @@ def loop(
     return state
 
 
-def repeat(xp: Any, count: Any, step: Callable[[State], State], state: State, rng: Any = None) -> State:
+def repeat(xp: Any, count: Any, step: Callable[[_State], _State], state: _State, rng: Any = None) -> _State:
     """`step`, `count` times over."""
     return loop(xp, lambda at: at[0] < count, lambda at: (at[0] + 1, step(at[1])), (0, state), rng)[1]
 
 
-def choose(condition: Any, first: State, second: State) -> State:
+def choose(condition: Any, first: _State, second: _State) -> _State:
     """``first if condition else second``, for pytrees of one structure."""
     return either(condition, lambda: first, lambda: second)
 
 
-def either(condition: Any, first: Callable[[], State], second: Callable[[], State]) -> State:
+def either(condition: Any, first: Callable[[], _State], second: Callable[[], _State]) -> _State:
     """``first() if condition else second()``. For a traced condition, both are computed."""
     if not isinstance(condition, jax.Array):
         return first() if condition else second()
@@ -147,10 +151,10 @@ def signature(tree: Any) -> Any:
     return structure, tuple(map(np.shape, leaves))
 
 
-def pytree(*leaves: str, static: tuple[str, ...] = ()) -> Callable[[Kind], Kind]:
+def pytree(*leaves: str, static: tuple[str, ...] = ()) -> Callable[[_Class], _Class]:
     """Let a class pass through `jit` and `loop`, with these attributes alone and without `__init__`."""
 
-    def register(cls: Kind) -> Kind:
+    def register(cls: _Class) -> _Class:
         def flatten(instance: Any) -> tuple[list[Any], tuple[Any, ...]]:
             return [getattr(instance, n) for n in leaves], tuple(getattr(instance, n) for n in static)
 

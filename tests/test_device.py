@@ -13,11 +13,11 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 from ppl_rom import TransportKernel, device, sample
-from ppl_rom.infer import moves
-from ppl_rom.infer.mixing import Mover
-from ppl_rom.infer.proposal import Prior, Proposal
+from ppl_rom.samplers.mcmc import moves
+from ppl_rom.samplers.mcmc.mixing import Mixer
+from ppl_rom.samplers.proposal import Prior, Proposal
 from ppl_rom.transport import Gaussian, Target, Terms, TriangularMap, fit_terms, quasi_monte_carlo
-from ppl_rom.transport.laplace import LaplaceFit
+from ppl_rom.transport.modes.laplace import LaplaceFit
 from ppl_rom.transport.padding import pad_maps
 from ppl_rom.transport.triangular import Linearisation
 
@@ -37,7 +37,7 @@ def test_a_stage_of_moves_is_one_call_and_reaches_a_skewed_target(fetches, diffe
     target = Target.of(lambda z: jnp.append(2 * z - jnp.exp(z), -1e8), 2).near(np.zeros(2))
     proposal = Proposal.mix([LaplaceFit(Gaussian.standard(np.zeros(2)), 0.0)], Prior(np.ones(2, bool)))
     rng = np.random.default_rng(0)
-    mover, start = Mover(target, proposal, rng, lambda: differentiable), rng.normal(size=(1024, 2)) - 1
+    mover, start = Mixer(target, proposal, rng, lambda: differentiable), rng.normal(size=(1024, 2)) - 1
     fetches.clear()
     end = mover.explore(start, 20)
     assert len(fetches) == 2  # the start's density, and the end

@@ -14,10 +14,10 @@ import pytest
 import xarray as xr
 
 from ppl_rom import load_rom, sample
-from ppl_rom.rom.streaming.scratch import zeros_on_disk
+from ppl_rom.rom.subspace.scratch import zeros_on_disk
 
 resource = pytest.importorskip("resource")
-ROM = Path(__file__).parent / "rom" / "files" / "dmd_format_2.nc"
+ROM = Path(__file__).parent / "files" / "dmd_format_2.nc"
 
 SAVE_WITH_LESS_AND_LESS_ROOM = """
 import gc, os, resource, sys

@@ -10,14 +10,14 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.checks import check_counts
-from ppl_rom.infer import rows
+from ppl_rom.data import rows
 from ppl_rom.online import checkpoint, monitor
-from ppl_rom.online.batches import Batch, on_the_clock, read_batch, read_constants
+from ppl_rom.online.batches import Delivery, on_the_clock, read_batch, read_constants
 from ppl_rom.online.engine import Lost, Track, follow
 from ppl_rom.online.filters import METHODS
 from ppl_rom.online.ladder import AUTO, Ladder
 from ppl_rom.online.reports import Reporter
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.results.store import agree
 from ppl_rom.threads import one_blas_thread
 
@@ -166,12 +166,12 @@ class Assimilator:
         loaded._memory = memory
         return loaded
 
-    def _batch(self, data: Mapping[Any, Any] | None, arrays: dict[str, Any], single: bool) -> Batch:
+    def _batch(self, data: Mapping[Any, Any] | None, arrays: dict[str, Any], single: bool) -> Delivery:
         if data is not None and arrays:
             raise TypeError("Give the data as one dict or Dataset, or as keywords, not both.")
         return read_batch(self.model, arrays if data is None else data, self._memory, single)
 
-    def _values(self, batch: Batch) -> Rows:
+    def _values(self, batch: Delivery) -> Rows:
         """The batch's series, with their axes in the order that they first had."""
         memory, values = self._memory, {}
         for name, variable in batch.rows.items():
@@ -182,7 +182,7 @@ class Assimilator:
                 ).values
         return values
 
-    def _assimilate(self, batch: Batch, single: bool) -> float:
+    def _assimilate(self, batch: Delivery, single: bool) -> float:
         memory, setup, given = self._memory, self._setup, self._values(batch)
         repeated = [
             (name, row) for name, rows in batch.rows.items() if name in memory.constants for row in rows
@@ -214,7 +214,7 @@ class Assimilator:
         return sum(track.log_evidence[before + 1 :])
 
     def _begin(
-        self, memory: checkpoint.Memory, batch: Batch, given: Rows
+        self, memory: checkpoint.Memory, batch: Delivery, given: Rows
     ) -> tuple[checkpoint.Memory, Reporter]:
         if not given:
             raise ValueError("The first step needs its data, for the shapes: use NaN if it has no readings.")
@@ -243,7 +243,7 @@ def _prepare(model: Callable[..., Any], memory: checkpoint.Memory, example: Rows
         memory.settings,
         {name: checkpoint.plain(each) for name, each in memory.constants.items()},
     )
-    stepper = Stepper(model, constants, example, settings.get("impute", False))
+    stepper = TracedStep(model, constants, example, settings.get("impute", False))
     reporter = Reporter(Ladder(stepper, settings["seed"], settings["method"], settings["options"]))
     reporter.check_labels(memory)
     return reporter

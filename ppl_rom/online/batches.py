@@ -8,19 +8,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import tables, times
-from ppl_rom.infer import frames, names, rows
-from ppl_rom.infer.arguments import Arguments, aligned, arguments_of, read_arguments, with_time_labels
-from ppl_rom.infer.axes import named_time
-from ppl_rom.infer.data import check_precision
+from ppl_rom.data import frames, names, rows, tables, times
+from ppl_rom.data.arguments import Arguments, aligned, arguments_of, read_arguments, with_time_labels
+from ppl_rom.data.axes import named_time
+from ppl_rom.data.records import check_precision
 from ppl_rom.online import checkpoint
 from ppl_rom.online.checkpoint import Memory
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.results.layout import EXPERIMENT, TIME
 
 
 @dataclass(frozen=True)
-class Batch:
+class Delivery:
     """Some steps' data."""
 
     rows: dict[str, xr.Variable]
@@ -56,11 +55,11 @@ def read_constants(model: Callable[..., Any], data: Any, dims: Any, coords: Any)
     return constants, tables.plain_labels(record.coords().assign(coords).to_dataset())
 
 
-def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: bool) -> Batch:
+def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: bool) -> Delivery:
     """`data` holds one step if `single`, or else several, along time or a plain array's first axis."""
     settings = memory.settings
     if single and memory.rows and (bare := _bare_step(data, settings["dims"])) is not None:
-        return Batch(bare, {}, None, memory.labels)
+        return Delivery(bare, {}, None, memory.labels)
     stated = {} if settings.get("time_dim") is None else {settings["time_dim"]: TIME}
     if single and isinstance(data, pd.Series):
         data = _as_frame(data)
@@ -100,7 +99,7 @@ def read_batch(model: Callable[..., Any], data: Any, memory: Memory, single: boo
     constants = {name: array.variable for name, array in record.arrays.items() if name not in series}
     labels = record.labels.assign_coords(record.coords()).isel({TIME: 0}, missing_dims="ignore")
     labels, selected = labels.drop_vars(TIME, errors="ignore"), single and len(arrays) < len(given)
-    return Batch(series, constants, record.coord(TIME), labels, record.filled, selected)
+    return Delivery(series, constants, record.coord(TIME), labels, record.filled, selected)
 
 
 def _bare_step(data: Any, dims: Collection[str]) -> dict[str, xr.Variable] | None:
@@ -191,7 +190,7 @@ def _earlier_names(record: Arguments, memory: Memory) -> dict[Hashable, Hashable
 
 
 def on_the_clock(
-    batch: Batch, given: Rows, length: int, memory: Memory, stepper: Stepper
+    batch: Delivery, given: Rows, length: int, memory: Memory, stepper: TracedStep
 ) -> tuple[Rows, np.ndarray]:
     """The program's rows for the series `given`, with a blank one for each skipped step; and their times."""
     readings, checked = stepper.readings, stepper.checked(given, length)

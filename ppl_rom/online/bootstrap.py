@@ -7,14 +7,14 @@ import jax.numpy as jnp
 
 from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.infer.particles import backward, forward
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.samplers.particles import backward, forward
 from ppl_rom.transport.sequential.filtering import Filter, Update
 
 _PARENTS = 2  # as in Olsson and Westerborn's PaRIS: with one, the paths would merge
 
 
-class Record(NamedTuple):
+class CloudRecord(NamedTuple):
     """A cloud, with backward draws for each particle. A cursor is a particle's index."""
 
     states: jax.Array
@@ -33,7 +33,7 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
     theta = jnp.zeros(0)
 
     def settle(cloud: forward.Cloud, parents: jax.Array, noise: jax.Array, log_evidence: jax.Array) -> Update:
-        record = Record(cloud.states, cloud.weights, parents, noise)
+        record = CloudRecord(cloud.states, cloud.weights, parents, noise)
         return Update(cloud.without_noise(), record, log_evidence, particles**2 / (cloud.weights**2).sum())
 
     def start(args: Any, key: jax.Array) -> Update:
@@ -55,18 +55,20 @@ def particle_filter(space: StateSpace, args: Any, *, particles: int = 4000) -> F
         shape = particles, _PARENTS
         return settle(cloud, parents.reshape(shape), noise.reshape(*shape, space.noise_dim), log_evidence)
 
-    def draw(record: Record, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    def draw(record: CloudRecord, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         levels = (jax.random.uniform(key) + jnp.arange(count)) / count
         return jnp.zeros((count, 0)), pick(record.weights, levels)
 
-    def states(record: Record, _: jax.Array, cursor: jax.Array) -> jax.Array:
+    def states(record: CloudRecord, _: jax.Array, cursor: jax.Array) -> jax.Array:
         return record.states[cursor]
 
-    def back(record: Record, _: jax.Array, cursor: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def back(
+        record: CloudRecord, _: jax.Array, cursor: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         which = jax.random.randint(key, cursor.shape, 0, record.parents.shape[1])
         return record.parents[cursor, which], record.noise[cursor, which]
 
-    def log_weights(before: Record, record: Record, args: Any, key: jax.Array) -> jax.Array:
+    def log_weights(before: CloudRecord, record: CloudRecord, args: Any, key: jax.Array) -> jax.Array:
         return jnp.log(record.weights)
 
     return Filter(start, update, draw, states, back, log_weights)

@@ -13,11 +13,11 @@ import numpy as np
 import numpyro
 import xarray as xr
 
-from ppl_rom import tables
-from ppl_rom import times as clock
+from ppl_rom.data import tables
+from ppl_rom.data import times as clock
 from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.online.engine import Track
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.program.digest import digests
 from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
@@ -74,13 +74,13 @@ def same(kept: Any, value: xr.Variable) -> bool:
     return np.array_equal(plain(kept), value.values, equal_nan=value.dtype.kind == "f")
 
 
-def identity(stepper: Stepper) -> dict[str, Any]:
+def identity(stepper: TracedStep) -> dict[str, Any]:
     """The program's digests, which can be compared only between the same versions of what traces it."""
     versions = {"jax": jax.__version__, "numpyro": numpyro.__version__, "ppl_rom": version("ppl-rom")}
     return {"versions": versions, "digests": digests([(stepper.program, stepper.example)])[0]}
 
 
-def save(memory: Memory, stepper: Stepper | None, path: str | os.PathLike) -> None:
+def save(memory: Memory, stepper: TracedStep | None, path: str | os.PathLike) -> None:
     arrays = {
         name: value for name, value in memory.constants.items() if isinstance(value, np.ndarray | xr.Variable)
     }

@@ -15,7 +15,7 @@ class Lost(Exception):
     """An engine failed its checks and can't repair itself. The message says why."""
 
 
-class Step(NamedTuple):
+class FilterStep(NamedTuple):
     state: Any  # what the next step needs: a pytree of arrays
     record: Any  # what is kept of every step: a pytree of arrays whose shapes stay the same
     log_evidence: float  # of this step's data, given all before it
@@ -30,7 +30,7 @@ class Track(NamedTuple):
     log_evidence: list[float]
 
 
-class Path(NamedTuple):
+class RecentSteps(NamedTuple):
     """Joint draws of the last few steps. Each array starts with the axis of draws."""
 
     theta: np.ndarray
@@ -42,17 +42,17 @@ class Path(NamedTuple):
 class Engine(Protocol):
     """`rows` is always the whole record. Any method may raise `Lost`."""
 
-    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> Step:
+    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> FilterStep:
         """Assimilate step `t`. At `START` there is no state yet."""
 
     def path(
         self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
-    ) -> Path:
+    ) -> RecentSteps:
         """`count` draws of the last `length` steps, which are none, one or all."""
 
     def history(
         self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
-    ) -> Iterator[Path]:
+    ) -> Iterator[RecentSteps]:
         """Draws of each step, given the data up to it."""
 
     def figures(self, track: Track, rows: Sequence[Rows], rng: np.random.Generator) -> Mapping[str, Any]:

@@ -13,10 +13,10 @@ from ppl_rom.checks import check_counts
 from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import weight_ess
 from ppl_rom.online.bootstrap import particle_filter
-from ppl_rom.online.engine import START, Path, Step, Track, place, zero_density_error
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.engine import START, FilterStep, RecentSteps, Track, place, zero_density_error
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.online.stretches import keys
-from ppl_rom.program.imputation import UNOBSERVED
+from ppl_rom.program.likelihood.imputation import UNOBSERVED
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
@@ -94,14 +94,14 @@ METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc
 class Named:
     """An `Engine` for one of `METHODS`. Nothing that it compiles depends on the number of steps."""
 
-    def __init__(self, stepper: Stepper, seed: int, method: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, stepper: TracedStep, seed: int, method: str, options: Mapping[str, Any]) -> None:
         self.space, self.seed, self.method = stepper.space, seed, method
         args, key = self.space.args(stepper.example), json.dumps([method, options], sort_keys=True)
         self.filter, self._record_bytes = self.space.kernels.once(
             key, lambda: _compiled(METHODS[method](self.space, args, **options), args)
         )
 
-    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> Step:
+    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> FilterStep:
         key = np.random.SeedSequence([self.seed, t - START]).generate_state(2)
         if t == START:
             update = self.filter.start(self.space.args(rows[0]), key)
@@ -114,16 +114,16 @@ class Named:
                 f"The data of {place(t)} was refused, since it collapses the particles to an ESS of "
                 f"{ess:.1f}. Raise particles=, leave method= out, or pass NaN for a reading that is wrong."
             )
-        return Step(update.state, jax.tree.map(np.array, update.record), log_evidence)
+        return FilterStep(update.state, jax.tree.map(np.array, update.record), log_evidence)
 
     def path(
         self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
-    ) -> Path:
+    ) -> RecentSteps:
         return self._path(track.records[-length - 1 :], 0 < length == len(rows), count, rng)
 
     def history(
         self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
-    ) -> Iterator[Path]:
+    ) -> Iterator[RecentSteps]:
         return (self._path(track.records[t : t + 2], t == 0, count, rng) for t in range(len(rows)))
 
     def figures(self, track: Track, rows: Sequence[Rows], rng: np.random.Generator) -> Mapping[str, Any]:
@@ -139,7 +139,7 @@ class Named:
         nodes_a_polynomial = 5 if self.space.parameter_dim else 1
         return (steps + _WORKING_COPIES * nodes_a_polynomial) * self._record_bytes
 
-    def _path(self, records: Sequence[Any], whole: bool, count: int, rng: np.random.Generator) -> Path:
+    def _path(self, records: Sequence[Any], whole: bool, count: int, rng: np.random.Generator) -> RecentSteps:
         """The steps between `records`, and if they are the `whole` record, the first move too."""
         theta, cursor = self.filter.draw(records[-1], keys(rng), count)
         states, noise = [self.filter.states(records[-1], theta, cursor)], []
@@ -148,7 +148,7 @@ class Named:
             states.append(self.filter.states(records[-back - 1], theta, cursor))
             noise.append(own)
         first = self.filter.back(records[0], theta, cursor, keys(rng))[1] if whole else None
-        return Path(theta, first, states[::-1], noise[::-1])
+        return RecentSteps(theta, first, states[::-1], noise[::-1])
 
 
 def _compiled(functions: Filter, args: Any) -> tuple[SimpleNamespace, int]:

@@ -6,16 +6,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ppl_rom.infer.second_opinion import is_linear
+from ppl_rom.online.bank.islands import Islands
+from ppl_rom.online.bank.particles import Particles
+from ppl_rom.online.bank.population import ParameterBank
+from ppl_rom.online.bank.proposal import MAX_PARAMETERS
+from ppl_rom.online.bank.sigma_points import Gaussians, count_residuals
 from ppl_rom.online.engine import Engine, Lost, Track, follow
 from ppl_rom.online.filters import MAX_STATE, Named, refuse_carried
-from ppl_rom.online.gaussian import Gaussians, count_residuals
-from ppl_rom.online.islands import Islands
-from ppl_rom.online.particles import Particles
-from ppl_rom.online.population import Population
-from ppl_rom.online.proposal import MAX_PARAMETERS
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.program.sites import refuse_discrete
+from ppl_rom.samplers.checks.cross_check import is_linear
 from ppl_rom.transport.derivatives import if_differentiable
 
 logger = logging.getLogger("ppl_rom")
@@ -30,7 +30,7 @@ _SMALL_STATE = 8  # up to here, particles are tried before a Gaussian
 class Ladder:
     """The engines of one program, by name. A named `method` is a ladder of one rung."""
 
-    def __init__(self, stepper: Stepper, seed: int, method: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, stepper: TracedStep, seed: int, method: str, options: Mapping[str, Any]) -> None:
         self.stepper, self.space, self.seed, self.options = stepper, stepper.space, seed, options
         self.rungs = self._choose() if method == AUTO else [method]
         self._engines: dict[str, Engine] = {}
@@ -94,12 +94,12 @@ class Ladder:
     def _make(self, name: str) -> Engine:
         space, kernels = self.space, self.space.kernels
         if name == "gaussian":
-            return Population(
+            return ParameterBank(
                 space, self.seed, kernels.once(name, lambda: Gaussians(self.stepper, self._linear)), 0
             )
         if name in _ALLOWANCES:
             members = kernels.once("bank of particles", lambda: Particles(self.stepper))
-            return (Population if space.parameter_dim else Islands)(
+            return (ParameterBank if space.parameter_dim else Islands)(
                 space, self.seed, members, _ALLOWANCES[name]
             )
         return Named(self.stepper, self.seed, "transport" if name == GUIDE else name, self.options)

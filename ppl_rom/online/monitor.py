@@ -10,7 +10,7 @@ import xarray as xr
 from ppl_rom.device import jit
 from ppl_rom.online.checkpoint import Memory
 from ppl_rom.online.engine import Engine, Track
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.results import layout
 from ppl_rom.threads import one_blas_thread
 
@@ -20,7 +20,9 @@ _REPLAYED = 20  # steps with readings that are redone, to check that a file's mo
 _DRAWS = 1000
 
 
-def step_diagnostics(stepper: Stepper, engine: Engine, track: Track, memory: Memory, seed: int) -> xr.Dataset:
+def step_diagnostics(
+    stepper: TracedStep, engine: Engine, track: Track, memory: Memory, seed: int
+) -> xr.Dataset:
     with one_blas_thread():
         figures = engine.figures(track, memory.rows, np.random.default_rng(seed))
     observed = [stepper.observes(row) for row in memory.rows]
@@ -49,14 +51,14 @@ def differing(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray])
     return names
 
 
-def steps_to_replay(stepper: Stepper, rows: Sequence[Rows]) -> int:
+def steps_to_replay(stepper: TracedStep, rows: Sequence[Rows]) -> int:
     """Enough for the dynamics to show."""
     observed = (t for t, row in enumerate(rows) if stepper.observes(row))
     return next((t + 1 for count, t in enumerate(observed, 1) if count == _REPLAYED), len(rows))
 
 
 def behaves_alike(
-    stepper: Stepper, engine: Engine, saved: Track, replayed: Track, rows: Sequence[Rows]
+    stepper: TracedStep, engine: Engine, saved: Track, replayed: Track, rows: Sequence[Rows]
 ) -> bool:
     """Whether the `saved` track began as the one `replayed` on its first `rows` does.
 
@@ -79,7 +81,7 @@ def behaves_alike(
     return not differing(*({"state": np.asarray(path.states[0])} for path in paths))
 
 
-def _moves_alike(stepper: Stepper, engine: Engine, saved: Track, rows: Sequence[Rows]) -> bool:
+def _moves_alike(stepper: TracedStep, engine: Engine, saved: Track, rows: Sequence[Rows]) -> bool:
     """Whether the saved particles' noise takes them to their saved states."""
     space, path = stepper.space, engine.path(saved, rows, len(rows), _DRAWS, np.random.default_rng(0))
 

@@ -16,7 +16,7 @@ import xarray as xr
 from ppl_rom.device import jit
 from ppl_rom.memory import require_memory
 from ppl_rom.online.checkpoint import Memory, as_variable
-from ppl_rom.online.engine import Engine, Lost, Path, Track
+from ppl_rom.online.engine import Engine, Lost, RecentSteps, Track
 from ppl_rom.online.ladder import AUTO, GUIDE, Ladder
 from ppl_rom.online.monitor import differing
 from ppl_rom.online.series import Rows
@@ -42,7 +42,7 @@ class _Reading:
     values: Arrays
     log_evidence: float
     engine: str
-    doubts: list[str] = field(default_factory=list)
+    failed_checks: list[str] = field(default_factory=list)
 
 
 class Reporter:
@@ -215,7 +215,7 @@ class Reporter:
         except (Lost, ValueError, MemoryError) as reason:
             doubt = f"the default can't confirm them ({str(reason).partition('. ')[0]})"
         if doubt:
-            reading.doubts.append(
+            reading.failed_checks.append(
                 f"The draws of method={track.engine!r} are unreliable: {doubt}. Leave out method= and its "
                 "options."
             )
@@ -238,7 +238,7 @@ class Reporter:
         steps = range(_length(rows))
         return [self.space.args({name: values[t : t + 1] for name, values in rows.items()}) for t in steps]
 
-    def _past(self, path: Path, space: StateSpace, rows: Rows, rng: np.random.Generator) -> Arrays:
+    def _past(self, path: RecentSteps, space: StateSpace, rows: Rows, rng: np.random.Generator) -> Arrays:
         stretch = self._visitor.past(path, self._args(rows), self.ladder.is_exact("transport"))
         return self._values(stretch, space, rows, rng)
 
@@ -322,17 +322,17 @@ class Reporter:
             dims=labels.dims | {name: tuple(map(str, value.dims)) for name, value in observed.items()},
             attrs=labels.attrs | {name: {} for name in observed},
         )
-        record = write.Record(
+        record = write.ExperimentResults(
             posterior={name: value[None] for name, value in values.items()},
             log_likelihood={},
             observations={name: value.values for name, value in observed.items()},
             stats={layout.LOG_EVIDENCE: np.asarray(reading.log_evidence)},
             particles={},
             prior={},
-            doubts=reading.doubts,
+            failed_checks=reading.failed_checks,
         )
         described = {"method": f"online {reading.engine}"}
-        for doubt in reading.doubts:
+        for doubt in reading.failed_checks:
             described[layout.UNRELIABLE] = doubt
             warnings.warn(doubt, stacklevel=4)
         return write.to_inference_data([record], labels, described)

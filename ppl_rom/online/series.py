@@ -13,12 +13,12 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from ppl_rom.device import jit
-from ppl_rom.program.distributions import core_of, support_of
-from ppl_rom.program.fingerprint import Hasher, exact
 from ppl_rom.program.flat import Program
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.likelihood.distributions import core_of, support_of
+from ppl_rom.program.likelihood.missing import check_gaps
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.missing import check_gaps
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.statespace import StateSpace
 
@@ -32,7 +32,7 @@ class Family(NamedTuple):
     values: range | None  # of a discrete one, if its bounds are plain numbers
 
 
-class Stepper:
+class TracedStep:
     """A program traced for one step of data. Raises ValueError if steps on their own would be another model.
 
     Args:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import jit
-from ppl_rom.online.engine import Path
-from ppl_rom.online.members import in_blocks
+from ppl_rom.online.bank.members import in_blocks
+from ppl_rom.online.engine import RecentSteps
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Transition
@@ -37,7 +37,7 @@ class Visitor:
         self._between = jit(jax.vmap(self._step_between, (0, None)))
         self._ahead = jit(jax.vmap(self._step_ahead, (0, 0, 0, None)))
 
-    def past(self, path: Path, args: Sequence[Any], one_jacobian: bool) -> Stretch:
+    def past(self, path: RecentSteps, args: Sequence[Any], one_jacobian: bool) -> Stretch:
         """The steps of `path`. Unless its draws share `one_jacobian`, a large state's go in blocks."""
         block = _JACOBIANS // (max(self.space.state_dim, self.space.noise_dim, 1) ** 2) + 1
 
@@ -50,7 +50,7 @@ class Visitor:
         visits = (visit(path.theta, *move, own=own) for *move, own in moves)
         return self._stretch(path, *_stack(visits, len(args)))
 
-    def future(self, path: Path, args: Sequence[Any], rng: np.random.Generator) -> Stretch:
+    def future(self, path: RecentSteps, args: Sequence[Any], rng: np.random.Generator) -> Stretch:
         """The steps after `path`, by the model's own transition and without their readings."""
         states = path.states[-1:]
 
@@ -62,7 +62,7 @@ class Visitor:
         noise, steps, valid = _stack(visits(), len(args))
         return self._stretch(path._replace(first=None, states=states), noise, steps, valid)
 
-    def _stretch(self, path: Path, noise: np.ndarray, steps: Any, valid: np.ndarray) -> Stretch:
+    def _stretch(self, path: RecentSteps, noise: np.ndarray, steps: Any, valid: np.ndarray) -> Stretch:
         first = path.first
         if first is None:
             first = np.zeros((len(noise), self.space.start_dim), self.space.dtype)

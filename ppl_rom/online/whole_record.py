@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.infer.auto import SamplingError
-from ppl_rom.infer.sampling import sample
-from ppl_rom.online.series import Rows, Stepper
+from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.results import layout
+from ppl_rom.samplers.auto import SamplingError
+from ppl_rom.sampling.sample import sample
 
 _CHAINS, _LEAST_DRAWS = 4, 250
 
@@ -18,7 +18,7 @@ class Answer(NamedTuple):
     log_evidence: float
 
 
-def sample_record(stepper: Stepper, rows: Rows, draws: int, seed: int) -> Answer:
+def sample_record(stepper: TracedStep, rows: Rows, draws: int, seed: int) -> Answer:
     """Raises `SamplingError` if no method passes its checks."""
     model, each = partial(stepper.model, **stepper.constants), max(-(-draws // _CHAINS), _LEAST_DRAWS)
     try:

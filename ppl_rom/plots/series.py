@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ppl_rom import times as time_axis
+from ppl_rom.data import times as time_axis
 from ppl_rom.plots.axes import axes_or_new, label_axis, positions, quantity, selection, text
 from ppl_rom.results import layout
 

@@ -17,9 +17,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ppl_rom.device import on_accelerator, retire_traces
-from ppl_rom.program.closures import Describer
-from ppl_rom.program.fingerprint import as_array, exact
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.jaxpr.closures import Describer
+from ppl_rom.program.jaxpr.fingerprint import as_array, exact
+from ppl_rom.program.jaxpr.graph import Graph
 
 T = TypeVar("T")
 

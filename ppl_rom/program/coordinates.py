@@ -13,9 +13,9 @@ from numpyro import handlers
 from numpyro.distributions import constraints, transforms
 from numpyro.primitives import Messenger
 
-from ppl_rom.program.distributions import core_of, has_layer, support_of
-from ppl_rom.program.missing import per_step
-from ppl_rom.program.quantiles import Quantile, has_quantiles
+from ppl_rom.program.likelihood.distributions import core_of, has_layer, support_of
+from ppl_rom.program.likelihood.missing import per_step
+from ppl_rom.program.likelihood.quantiles import Quantile, has_quantiles
 from ppl_rom.program.scan import is_latent, scan_call, wrap_bodies
 
 KEY = "ppl_rom_key"  # in a latent site's `infer`: its name here, before any scope renames it

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_rom.program.closures import sha
-from ppl_rom.program.fingerprint import Hasher, chirp, exact, rounded
 from ppl_rom.program.flat import Program
+from ppl_rom.program.jaxpr.closures import sha
+from ppl_rom.program.jaxpr.fingerprint import Hasher, chirp, exact, rounded
 
 
 def digests(runs: Sequence[tuple[Program, Mapping[str, Any]]]) -> list[dict[str, str]]:

@@ -1,7 +1,7 @@
 """A program's step as a pure function of (state, parameters, inputs), with noise at its mean.
 
-`ppl_rom.program.carry` reads a `Transition` off a program. It holds what it takes to run the program up to
-its scan again: values where the step needs them, and only shapes for the rest, observations included.
+`rom.galerkin.analysis.carry` reads a `ProgramStep` off a program. It holds what it takes to run the program
+up to its scan again: values where the step needs them, and only shapes for the rest, observations included.
 """
 
 import json
@@ -49,7 +49,7 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Transition:
+class ProgramStep:
     """A *slot* is a position among the leaves of (carry, one step's xs)."""
 
     model: Callable[..., Any] | None
@@ -115,7 +115,7 @@ class Transition:
         return xr.Dataset(arrays, attrs={"transition": description})
 
     @classmethod
-    def from_dataset(cls, dataset: xr.Dataset, model: Callable[..., Any] | None) -> "Transition":
+    def from_dataset(cls, dataset: xr.Dataset, model: Callable[..., Any] | None) -> "ProgramStep":
         saved = json.loads(dataset.attrs["transition"])
         saved["stored"] = {name: dataset[f"stored_{i}"].values for i, name in enumerate(saved["stored"])}
         saved["specs"] = {name: Spec(tuple(shape), kind) for name, (shape, kind) in saved["specs"].items()}

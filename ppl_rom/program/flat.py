@@ -15,11 +15,11 @@ from numpyro import handlers
 from ppl_rom.device import block_size, jit, precise
 from ppl_rom.program import coordinates
 from ppl_rom.program.cache import Kernels, compiled_once, refresh_constants
-from ppl_rom.program.distributions import gaussian_residuals, latent_penalties
-from ppl_rom.program.graph import Graph
-from ppl_rom.program.imputation import impute_gaps
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.likelihood.distributions import gaussian_residuals, latent_penalties
+from ppl_rom.program.likelihood.imputation import impute_gaps
+from ppl_rom.program.likelihood.missing import mask_missing
 from ppl_rom.program.markov import site_log_prob
-from ppl_rom.program.missing import mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK, Trace, isolated, limit_steps
 from ppl_rom.program.sites import Site, find_sites, refuse_discrete
 from ppl_rom.transport.gaussian import LOG_TWO_PI

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from ppl_rom.program.coordinates import IMPUTED, KEY
-from ppl_rom.program.distributions import log_prob
-from ppl_rom.program.graph import Graph
-from ppl_rom.program.missing import is_observation
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.likelihood.distributions import log_prob
+from ppl_rom.program.likelihood.missing import is_observation
 from ppl_rom.program.scan import run_step, run_to_scan
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from ppl_rom.program.fingerprint import Hasher, exact
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
+from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.scan import is_latent, isolated
 
 Part = tuple[str, str]  # an observed site or a factor, and "value" or "fn"

@@ -12,7 +12,7 @@ from numpyro import handlers, primitives
 from numpyro.ops.pytree import PytreeTrace
 
 from ppl_rom.program import coordinates
-from ppl_rom.program.distributions import (
+from ppl_rom.program.likelihood.distributions import (
     core_of,
     gaussian_residuals,
     latent_penalties,
@@ -20,9 +20,9 @@ from ppl_rom.program.distributions import (
     stacked_shape,
     support_bounds,
 )
-from ppl_rom.program.imputation import replace_readings
+from ppl_rom.program.likelihood.imputation import replace_readings
+from ppl_rom.program.likelihood.missing import mask_missing
 from ppl_rom.program.markov import NotMarkovError, site_log_prob
-from ppl_rom.program.missing import mask_missing
 from ppl_rom.program.scan import ScanCall, Trace, isolated, scan_call, substituted
 from ppl_rom.program.sites import Site
 from ppl_rom.transport.gaussian import standard_normal_log_density

@@ -14,10 +14,10 @@ STATE, RATE = "ppl_rom_state", "ppl_rom_rate"  # the names that the marks have i
 # Part of the key of JAX's caches, so a function that was traced without the marks is traced again.
 marking = jax.make_user_context(False)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def right_hand_side(f: Function) -> Function:
+def right_hand_side(f: _Function) -> _Function:
     """Mark `f(state, ...)` as the dx/dt that a program's sub-steps or Runge-Kutta stages evaluate.
 
     `build_rom` then projects `f`, and runs the program's integrator in reduced coordinates. Anywhere else the
@@ -33,7 +33,7 @@ def right_hand_side(f: Function) -> Function:
     def marked(*args: Any, **kwargs: Any) -> Any:
         return _call(f, args, kwargs)  # apart, so that cloudpickle needn't take `marking` to a worker
 
-    return cast(Function, marked)
+    return cast(_Function, marked)
 
 
 def _call(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -13,10 +13,10 @@ import numpyro.distributions as dist
 from numpyro import handlers
 
 from ppl_rom.program import coordinates
-from ppl_rom.program.distributions import core_of, may_vanish, stacked_shape
-from ppl_rom.program.graph import Graph
-from ppl_rom.program.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
-from ppl_rom.program.missing import indivisible_dims, is_observation
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.likelihood.distributions import core_of, may_vanish, stacked_shape
+from ppl_rom.program.likelihood.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
+from ppl_rom.program.likelihood.missing import indivisible_dims, is_observation
 from ppl_rom.program.scan import is_latent, isolated
 
 _DENSITIES = "ppl_rom_densities"  # among a graph's outputs: all that the log density is computed from

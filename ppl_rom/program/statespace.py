@@ -14,11 +14,11 @@ import numpy as np
 from ppl_rom.device import current_traces, jit
 from ppl_rom.program.cache import Kernels
 from ppl_rom.program.flat import N_STEPS, Program
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.pieces import Blocks, as_state, given_scan, join, reach_scan, run_sites
+from ppl_rom.program.structure import is_linear_gaussian
 from ppl_rom.transport.sequential.chain import Chain, Move
-from ppl_rom.transport.sequential.structure import is_linear_gaussian
 
 Shapes = dict[str, tuple[int, ...]]
 

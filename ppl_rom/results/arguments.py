@@ -9,11 +9,11 @@ import xarray as xr
 
 from ppl_rom.results import layout
 from ppl_rom.results.labels import variable_name
-from ppl_rom.results.read import Draws, Groups, for_draws
+from ppl_rom.results.read import Groups, Trajectories, for_draws
 
 
 @dataclass(frozen=True)
-class Arguments:
+class StoredArguments:
     """By keyword."""
 
     static: dict[str, Any]  # plain Python numbers and strings
@@ -29,11 +29,11 @@ class Arguments:
         return {name: a.isel(position, missing_dims="ignore").values for name, a in self.arrays.items()}
 
 
-def read_arguments(groups: Groups, draws: Draws, keywords: Collection[str]) -> Arguments:
+def read_arguments(groups: Groups, draws: Trajectories, keywords: Collection[str]) -> StoredArguments:
     return arguments_of(groups, draws.group, keywords)
 
 
-def arguments_of(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -> Arguments:
+def arguments_of(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -> StoredArguments:
     """What `sample` stored. In other data, variables that are named like one of the program's `keywords`."""
     holders = {name: groups[name] for name in ("observed_data", "constant_data") if name in groups}
     holders = holders or {"draws": draws.drop_dims([layout.CHAIN, layout.DRAW], errors="ignore")}
@@ -51,10 +51,10 @@ def arguments_of(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -
             arrays[keyword] = for_draws(variable, draws)
             if holder == "observed_data":
                 observed.add(keyword)
-    return Arguments(static, arrays, observed)
+    return StoredArguments(static, arrays, observed)
 
 
-def sites_of(draws: Draws, trajectory: int, names: Collection[str]) -> dict[str, np.ndarray]:
+def sites_of(draws: Trajectories, trajectory: int, names: Collection[str]) -> dict[str, np.ndarray]:
     """One draw's value of each of these sites."""
     position, variables = draws.position(trajectory), draws.group.variables
     return {
@@ -62,13 +62,13 @@ def sites_of(draws: Draws, trajectory: int, names: Collection[str]) -> dict[str,
     }
 
 
-def site_names(draws: Draws) -> list[str]:
+def site_names(draws: Trajectories) -> list[str]:
     """What the draws' numeric variables may be called in the program, where a scope gives "a/b"."""
     names = [str(name) for name, variable in draws.group.items() if variable.dtype.kind in "fiub"]
     return list(dict.fromkeys(names + [name.replace(".", "/") for name in names]))
 
 
-def mean_sites(draws: Draws, experiment: int, names: Collection[str]) -> Mapping[str, np.ndarray]:
+def mean_sites(draws: Trajectories, experiment: int, names: Collection[str]) -> Mapping[str, np.ndarray]:
     """One experiment's weighted mean of each of these sites."""
     weights = np.where(draws.experiment == experiment, draws.weights * draws.n_experiments, 0)
     labelled = xr.DataArray(weights.reshape(draws.batch_shape), dims=draws.batch_dims)

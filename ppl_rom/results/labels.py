@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from ppl_rom import times as clock
+from ppl_rom.data import times as clock
 from ppl_rom.results import layout
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT, PATH_TIME, TIME
 

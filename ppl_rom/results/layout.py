@@ -12,6 +12,8 @@ Groups (a flat tree):
   the latents of its first draw, and under each omitted site's name a sketch of that draw's value.
 """
 
+from ppl_rom.data import names
+
 LAYOUT_VERSION = 2
 
 # Groups.
@@ -19,7 +21,7 @@ DRAW_GROUPS = ("posterior", "particles", "prior")
 OMITTED = "omitted"
 
 # Dimensions.
-CHAIN, DRAW, EXPERIMENT, TIME = "chain", "draw", "experiment", "time"
+CHAIN, DRAW, EXPERIMENT, TIME = "chain", "draw", names.EXPERIMENT, names.TIME
 PATH_TIME = "path_time"  # the scan axis with the first state in front: one longer than TIME
 SKETCH = "omitted_sketch"
 
@@ -34,7 +36,7 @@ NOT_DATES = (
 TIME_DIM = "time_dim"  # the variable's time dimension, where it has one
 ARGUMENT = "argument"  # on data: the model's keyword argument that this variable holds
 READING = "reading"  # in constant_data: 1 where a site observes a function of the argument
-STATIC = "static"  # on data: 1 where the argument was a plain Python number or string
+STATIC = names.STATIC  # on data: 1 where the argument was a plain Python number or string
 SITE_DIMS, SITE_DTYPE = "site_dims", "site_dtype"  # on a sketch: of the omitted site; dims as a JSON list
 ROLE = "role"  # on draws: one of the three below
 PARAMETER = "parameter"  # sampled outside the scan
@@ -50,7 +52,7 @@ LOG_EVIDENCE = "log_marginal_likelihood"  # ([experiment]); NaN where it can't b
 LOG_EVIDENCE_ERROR = "log_marginal_likelihood_se"  # its Monte Carlo standard error
 TOTAL_LOG_LIKELIHOOD = "total_log_likelihood"  # log p(y | draw), in sample_stats and in particles
 LENGTH = "n_steps"  # in constant_data, (experiment): steps that count, where lengths differ; NaN follows
-STEP_TIMES = "step_times"  # a coordinate (experiment, time), where experiments run on different clocks
+STEP_TIMES = names.STEP_TIMES  # a coordinate (experiment, time), where experiments run on different clocks
 ESS = "ess"  # ([experiment]), as are the next five: the worst coordinate's, or the weights'
 WEIGHT_ESS = "weight_ess"
 ACCEPTANCE = "acceptance_rate"

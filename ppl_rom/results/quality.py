@@ -4,10 +4,10 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.results import layout
-from ppl_rom.results.read import Draws, Groups, for_draws
+from ppl_rom.results.read import Groups, Trajectories, for_draws
 
 
-def experiment_figures(groups: Groups, draws: Draws, *, posterior: bool) -> dict:
+def experiment_figures(groups: Groups, draws: Trajectories, *, posterior: bool) -> dict:
     """Variables by experiment: `weight_ess`; and for a `posterior`, any `reliable`, `ess`, `kl`, `kl_se`."""
     weights = draws.weights * draws.n_experiments
     figures = {"weight_ess": 1 / np.bincount(draws.experiment, weights**2)}

@@ -30,7 +30,7 @@ Groups = Mapping[str, xr.Dataset]
 
 
 @dataclass(frozen=True)
-class Draws:
+class Trajectories:
     """P weighted trajectories, numbered in C order over `batch_dims`. The variables may still be on disk."""
 
     group: xr.Dataset  # every site of these draws
@@ -144,7 +144,7 @@ def group_name(groups: Groups, source: str) -> str:
 
 def read_draws(
     groups: Groups, source: str, var_names: str | Sequence[str] | None, time_dim: str | None
-) -> Draws:
+) -> Trajectories:
     """The trajectories of `var_names` in the group `source`. Both names and time are found if None."""
     found = group_name(groups, source)
     group = _with_labels(groups[found], groups)
@@ -165,7 +165,7 @@ def read_draws(
     experiment = _per_trajectory(numbers, sizes)
     weights = _weights(_per_trajectory(_log_weights(groups, found), sizes), experiment)
     lengths = _per_trajectory(_lengths(groups, group, time), sizes)
-    return Draws(group, names, batch_dims, time, weights, experiment, lengths)
+    return Trajectories(group, names, batch_dims, time, weights, experiment, lengths)
 
 
 def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:

@@ -12,11 +12,11 @@ from numpyro import handlers
 
 from ppl_rom.program.cache import compiled_once, refresh_constants
 from ppl_rom.program.coordinates import set_latents
-from ppl_rom.program.fingerprint import chirp
-from ppl_rom.program.graph import Graph
-from ppl_rom.program.imputation import UNOBSERVED, impute_gaps
+from ppl_rom.program.jaxpr.fingerprint import chirp
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.likelihood.imputation import UNOBSERVED, impute_gaps
+from ppl_rom.program.likelihood.missing import is_observation, mask_missing
 from ppl_rom.program.markov import site_log_prob
-from ppl_rom.program.missing import is_observation, mask_missing
 from ppl_rom.program.scan import HANDLER_LOCK
 from ppl_rom.program.sites import find_sites
 from ppl_rom.results.labels import variable_name

@@ -1,4 +1,4 @@
-"""Opening a Zarr store of draws. `ppl_rom.results.draft` writes one.
+"""Opening a Zarr store of draws. `ppl_rom.results.store_writer` writes one.
 
 A store is InferenceData in Zarr's format 2, beside a folder `NOTES` that says which experiments are finished,
 and for which call. Its root group is written last, so no reader takes an unfinished store for data.

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ppl_rom.data.tables import from_pandas, level_names
+from ppl_rom.data.times import is_dated, plain
 from ppl_rom.results import layout
-from ppl_rom.tables import from_pandas, level_names
-from ppl_rom.times import is_dated, plain
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ _CHUNK_BYTES = 2**24
 
 
 @dataclass
-class Record:
+class ExperimentResults:
     """One experiment's results. Draws have the axes (chain, draw, *site's shape)."""
 
     posterior: Arrays
@@ -31,10 +31,10 @@ class Record:
     particles: Arrays  # empty unless weights are unequal; then with LOG_WEIGHTS and TOTAL_LOG_LIKELIHOOD
     prior: Arrays
     omitted: Arrays = field(default_factory=dict)  # one draw's latents, and sketches of its omitted sites
-    doubts: list[str] = field(default_factory=list)
+    failed_checks: list[str] = field(default_factory=list)
 
 
-def to_inference_data(records: Sequence[Record], labels: Labels, attrs: Mapping[str, Any]) -> Any:
+def to_inference_data(records: Sequence[ExperimentResults], labels: Labels, attrs: Mapping[str, Any]) -> Any:
     """The results of all experiments. The records' draws are moved into them, not copied."""
     return as_inference_data(to_datasets(dict(enumerate(records)), labels, attrs))
 
@@ -49,7 +49,7 @@ def as_inference_data(groups: Mapping[str, Any]) -> Any:
 
 
 def to_datasets(
-    finished: Mapping[int, Record],
+    finished: Mapping[int, ExperimentResults],
     labels: Labels,
     attrs: Mapping[str, Any],
     shared: Sequence[str] = (),
@@ -67,7 +67,7 @@ def to_datasets(
     omitted, omitted_sizes = _omitted(records, labels)
     for record in records:
         if record.stats:  # draws of the prior alone have none, and no checks
-            record.stats = {**record.stats, layout.RELIABLE: np.asarray(not record.doubts)}
+            record.stats = {**record.stats, layout.RELIABLE: np.asarray(not record.failed_checks)}
     groups = {
         **{group: _draws(stacked[group], labels) for group in DRAW_GROUPS},
         "sample_stats": _stats([record.stats for record in records], labels),
@@ -186,7 +186,9 @@ def _draws(
     }
 
 
-def _omitted(records: Sequence[Record], labels: Labels) -> tuple[dict[str, xr.Variable], dict[Any, int]]:
+def _omitted(
+    records: Sequence[ExperimentResults], labels: Labels
+) -> tuple[dict[str, xr.Variable], dict[Any, int]]:
     """The examples, and the sizes of the omitted sites' dimensions."""
     examples, sketches, sizes = [dict(record.omitted) for record in records], {}, dict[Any, int]()
     for site in [labels.sites[name] for name in examples[0] if labels.sites[name].kind != "latent"]:
@@ -212,7 +214,7 @@ def _stats(arrays: Sequence[Arrays], labels: Labels) -> dict[str, xr.Variable]:
     return stats
 
 
-def _log_likelihood(records: Sequence[Record]) -> dict[str, xr.Variable]:
+def _log_likelihood(records: Sequence[ExperimentResults]) -> dict[str, xr.Variable]:
     """The observed points of all experiments, end to end, in the order of ``observed_data``."""
     variables: dict[str, xr.Variable] = {}
     for name in list(records[0].log_likelihood):
@@ -222,7 +224,7 @@ def _log_likelihood(records: Sequence[Record]) -> dict[str, xr.Variable]:
     return variables
 
 
-def _observed_data(records: Sequence[Record], labels: Labels) -> dict[str, xr.Variable]:
+def _observed_data(records: Sequence[ExperimentResults], labels: Labels) -> dict[str, xr.Variable]:
     variables: dict[str, xr.Variable] = {}
     observations = [dict(record.observations) for record in records]
     for name in _names(observations):

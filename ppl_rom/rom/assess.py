@@ -6,14 +6,14 @@ Figures come as dicts of the variables of an xarray Dataset.
 import numpy as np
 
 from ppl_rom.diagnostics.errors import lemma_1_constant, relative_error
+from ppl_rom.rom.dmd.dmd import LowRankMap
+from ppl_rom.rom.dmd.dynamics import powers
 from ppl_rom.rom.dynamics import ForcingOf, Predictor
-from ppl_rom.rom.linear.dmd import LowRankMap
-from ppl_rom.rom.linear.dynamics import powers
-from ppl_rom.rom.states import Batch
-from ppl_rom.rom.streaming.linalg import squared_lengths
-from ppl_rom.rom.streaming.snapshots import averaging_matrix
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.states import BatchLabels
 from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.subspace.linalg import squared_lengths
+from ppl_rom.rom.subspace.snapshots import averaging_matrix
+from ppl_rom.rom.subspace.subspace import Subspace
 
 BATCHES = 20  # of consecutive draws, for the Monte Carlo error within one experiment
 ROLL_OUTS = 64  # trajectories behind a nonlinear model's roll-out error
@@ -71,7 +71,7 @@ class Assessment:
         if draws.n_times > 1:
             steps, (params, inputs) = draws.n_times - 1, forcing(chosen)
             inputs = {name: series[:, :steps] for name, series in inputs.items()}
-            batch = Batch(("trajectory",), chosen.shape, {})
+            batch = BatchLabels(("trajectory",), chosen.shape, {})
             with np.errstate(over="ignore", invalid="ignore"):
                 path = dynamics.roll_out(
                     self.reduced[chosen, 0], batch, steps, params or None, inputs or None

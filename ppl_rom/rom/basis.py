@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.subspace.subspace import Subspace
 
 
 def product(left: Any, right: Any) -> Any:

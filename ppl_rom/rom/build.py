@@ -12,21 +12,21 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
-from ppl_rom.results.read import Draws, Groups, open_groups, read_draws
+from ppl_rom.results.read import Groups, Trajectories, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.held_out.bands import ErrorModel
-from ppl_rom.rom.held_out.folds import step_folds
-from ppl_rom.rom.held_out.rank import default_rank, highest_candidate
-from ppl_rom.rom.held_out.trials import Trials
-from ppl_rom.rom.learnt.covariates import varying_arguments
 from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
 from ppl_rom.rom.model import ROM
+from ppl_rom.rom.opinf.covariates import varying_arguments
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.streaming.geometry import measure
-from ppl_rom.rom.streaming.recompute import with_omitted
-from ppl_rom.rom.streaming.snapshots import Snapshots, mean_trajectories
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.subspace.geometry import measure
+from ppl_rom.rom.subspace.recompute import with_omitted
+from ppl_rom.rom.subspace.snapshots import Snapshots, mean_trajectories
+from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.summary import Summary
+from ppl_rom.rom.validation.bands import ErrorModel
+from ppl_rom.rom.validation.folds import step_folds
+from ppl_rom.rom.validation.rank import default_rank, highest_candidate
+from ppl_rom.rom.validation.trials import Trials
 from ppl_rom.threads import one_blas_thread
 
 METHODS = ("dmd", "galerkin", "opinf", "pod")
@@ -116,7 +116,7 @@ def build_rom(
         if unasked:
             _warn_of_ignored_inputs(groups, draws, method)
         if method == "opinf" or params or inputs or stable:
-            from ppl_rom.rom.learnt.learning import Learning
+            from ppl_rom.rom.opinf.learning import Learning
 
             options: dict = {"params": params, "inputs": inputs, "stable": stable, "cutoff": cutoff}
             learning = Learning(
@@ -136,7 +136,7 @@ def build_rom(
 
 
 def span(
-    draws: Draws,
+    draws: Trajectories,
     center: bool = False,
     scales: Mapping[str, float] | None = None,
     inner_product: Any = None,
@@ -195,7 +195,7 @@ def _check_size(rank: int | None, energy: float | None) -> None:
         raise ValueError(f"energy is a share of the variance, so in (0, 1]; not {energy!r}.")
 
 
-def _warn_of_ignored_inputs(groups: Groups, draws: Draws, method: str) -> None:
+def _warn_of_ignored_inputs(groups: Groups, draws: Trajectories, method: str) -> None:
     if names := list(varying_arguments(groups, draws)):
         warnings.warn(
             f"The program's arguments {names} vary along time, and method={method!r} ignores them. If they "
@@ -204,7 +204,7 @@ def _warn_of_ignored_inputs(groups: Groups, draws: Draws, method: str) -> None:
         )
 
 
-def _check_times(draws: Draws, clock: Clock, method: str) -> None:
+def _check_times(draws: Trajectories, clock: Clock, method: str) -> None:
     if method in ("dmd", "opinf"):
         if draws.lengths.max() < 2:
             raise ValueError(

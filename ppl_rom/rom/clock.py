@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import times as axis
+from ppl_rom.data import times as axis
 from ppl_rom.results.layout import STEP_TIMES, TIME
-from ppl_rom.results.read import Draws
-from ppl_rom.rom.states import Batch
+from ppl_rom.results.read import Trajectories
+from ppl_rom.rom.states import BatchLabels
 
 
 def in_order(labels: Any) -> bool:
@@ -20,7 +20,7 @@ def in_order(labels: Any) -> bool:
     return index.is_unique and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
 
 
-class Start(NamedTuple):
+class StartTimes(NamedTuple):
     """A coordinate that tells when the states of a batch are."""
 
     name: Hashable
@@ -50,7 +50,7 @@ class Clock:
         return cls(str(times.name), labels.values if usable else np.empty(0), attrs)
 
     @classmethod
-    def of_draws(cls, draws: Draws) -> "Clock":
+    def of_draws(cls, draws: Trajectories) -> "Clock":
         clock = cls.of(draws.group[draws.time_dim][: draws.lengths.max()])
         if STEP_TIMES not in draws.group.coords:
             return clock
@@ -106,7 +106,7 @@ class Clock:
                 f"apart. Use .sortby({self.dim!r}) and .drop_duplicates({self.dim!r})."
             )
 
-    def starts(self, batch: Batch) -> list[Start]:
+    def starts(self, batch: BatchLabels) -> list[StartTimes]:
         found = []
         for name in (name for name in self.names if name in batch.coords):
             coord = batch.coords[name].variable
@@ -114,10 +114,10 @@ class Clock:
             if labels.size and axis.kind(labels) != "text" and not np.any(pd.isnull(labels)):
                 counts = name == self.dim and labels.dtype.kind in "iu" and np.isin(labels, self.times).all()
                 clock = self.real if self.real and not counts else self
-                found.append(Start(name, xr.Variable(coord.dims, labels.reshape(coord.shape)), clock))
+                found.append(StartTimes(name, xr.Variable(coord.dims, labels.reshape(coord.shape)), clock))
         return found
 
-    def ahead(self, batch: Batch, steps: int) -> Batch:
+    def ahead(self, batch: BatchLabels, steps: int) -> BatchLabels:
         """`batch` followed by the time axis, which is labelled if the start is one known time.
 
         Starts at several times get theirs in the coordinate `STEP_TIMES`.
@@ -127,7 +127,7 @@ class Clock:
             coords = xr.Dataset(coords=batch.coords)
             coords = coords.rename({self.dim: renamed}) if self.dim in coords else coords
             dims = tuple(renamed if dim == self.dim else dim for dim in batch.dims)
-            return Batch(dims, batch.shape, coords.coords).then(self.dim, steps)
+            return BatchLabels(dims, batch.shape, coords.coords).then(self.dim, steps)
         starts = self.starts(batch)
         used = {STEP_TIMES, *(start.name for start in starts if not start.times.ndim)}
         kept = {key: coord.variable for key, coord in batch.coords.items() if key not in used}

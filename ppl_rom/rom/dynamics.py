@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.states import Batch
+from ppl_rom.rom.states import BatchLabels
 
 # Trajectories' numbers (B,) to their params {name: (B, ...)} and inputs {name: (B, T - 1, ...)}.
 ForcingOf = Callable[[np.ndarray], tuple[dict[str, Any], dict[str, Any]]]
@@ -16,7 +16,9 @@ ForcingOf = Callable[[np.ndarray], tuple[dict[str, Any], dict[str, Any]]]
 class Predictor(Protocol):
     """A map of reduced states. `params` and `inputs` are as users give them, and None if there are none."""
 
-    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+    def roll_out(
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+    ) -> np.ndarray:
         """Reduced states (B, k) to those that follow them, (B, steps, k)."""
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom import cf
-from ppl_rom.program.dynamics import Input, Spec, Transition
+from ppl_rom.program.dynamics import Input, ProgramStep, Spec
 from ppl_rom.results.labels import variable_name
-from ppl_rom.rom.states import Batch
+from ppl_rom.rom.states import BatchLabels
 
 
 class Forcing(NamedTuple):
@@ -23,7 +23,7 @@ class Forcing(NamedTuple):
 
 
 def arrange(
-    transition: Transition, batch: Batch, steps: int | None, params: Any, inputs: Any, library: Any
+    transition: ProgramStep, batch: BatchLabels, steps: int | None, params: Any, inputs: Any, library: Any
 ) -> tuple[Forcing, Forcing]:
     """The values that differ between the B states, as (B, ...), and those that all share.
 
@@ -54,14 +54,14 @@ def arrange(
     return own, shared
 
 
-def known_specs(transition: Transition) -> list[tuple[int, str, Spec]]:
+def known_specs(transition: ProgramStep) -> list[tuple[int, str, Spec]]:
     """The required parameters and then the inputs, each with its part of a `Forcing` and its name."""
     params = [(0, name, transition.specs[name]) for name in transition.required]
     return params + [(1, name, each.spec) for name, each in transition.inputs.items()]
 
 
 def known_values(
-    transition: Transition, own: Forcing, shared: Forcing, count: int, steps: int | None, library: Any
+    transition: ProgramStep, own: Forcing, shared: Forcing, count: int, steps: int | None, library: Any
 ) -> Any:
     """What `arrange` gives, end to end as floats: (B, steps, K), or (B, K) if `steps` is None."""
     outer = (count,) if steps is None else (count, steps)
@@ -73,7 +73,7 @@ def known_values(
     return columns[0] if len(columns) == 1 else library.concatenate([zeros[..., :0], *columns], axis=-1)
 
 
-def overridden(transition: Transition, params: Any) -> list[str]:
+def overridden(transition: ProgramStep, params: Any) -> list[str]:
     """The stored arguments to which `params` gives another value, or one that JAX is tracing."""
     if not transition.stored:
         return []
@@ -89,7 +89,7 @@ def overridden(transition: Transition, params: Any) -> list[str]:
     return [name for name in names if differs(given[name], transition.stored[name])]
 
 
-def refuse_missing(transition: Transition, params: Any, inputs: Any) -> None:
+def refuse_missing(transition: ProgramStep, params: Any, inputs: Any) -> None:
     """For a forecast that came out NaN. Not before, since a program may mask the NaN in what it is given."""
     given = {"parameter": _params(transition, params), "input": inputs_by_name(transition.inputs, inputs)}
     for what, values in given.items():
@@ -100,7 +100,7 @@ def refuse_missing(transition: Transition, params: Any, inputs: Any) -> None:
                 )
 
 
-def in_batch_order(value: xr.DataArray, batch: Batch) -> xr.DataArray:
+def in_batch_order(value: xr.DataArray, batch: BatchLabels) -> xr.DataArray:
     labels = {
         dim: batch.coords[dim].values for dim in batch.dims if dim in batch.coords and dim in value.indexes
     }
@@ -111,7 +111,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
-def _batch_first(value: xr.DataArray, batch: Batch) -> np.ndarray:
+def _batch_first(value: xr.DataArray, batch: BatchLabels) -> np.ndarray:
     """A labelled value's batch dims, matched to the states' by name and by label."""
     if not cf.PACKING.isdisjoint(value.attrs):
         value = value.copy(False, cf.unpacked(value.variable).values)
@@ -122,7 +122,7 @@ def _batch_first(value: xr.DataArray, batch: Batch) -> np.ndarray:
     return value.expand_dims(absent).transpose(*batch.dims, ...).values
 
 
-def _params(transition: Transition, params: Mapping | None) -> dict[str, Any]:
+def _params(transition: ProgramStep, params: Mapping | None) -> dict[str, Any]:
     """Those that the step uses. A whole posterior group may be passed."""
     params = {} if params is None else params
     if not isinstance(params, Mapping):

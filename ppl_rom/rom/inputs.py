@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import times as axis
+from ppl_rom.data import times as axis
 from ppl_rom.program.dynamics import Input
 from ppl_rom.results.layout import PATH_TIME
-from ppl_rom.rom.clock import Clock, Start, in_order
+from ppl_rom.rom.clock import Clock, StartTimes, in_order
 from ppl_rom.rom.forcing import in_batch_order, inputs_by_name
-from ppl_rom.rom.states import Batch
+from ppl_rom.rom.states import BatchLabels
 
 _STEP = "_step"  # the picked rows' dim, since the batch may have one called time
 _SLACK = 0.1  # the share of a step by which a label may be off
@@ -25,7 +25,7 @@ class Timetable:
     """The steps of one forecast."""
 
     clock: Clock
-    batch: Batch
+    batch: BatchLabels
     steps: int
     lead: int | None  # 0 if an input drives the step from its time, 1 if the step to it; None if unknown
 
@@ -132,7 +132,7 @@ class Timetable:
             )
         return xr.Variable((*start.times.dims, _STEP), rows)
 
-    def _locate(self, start: Start, labels: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    def _locate(self, start: StartTimes, labels: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         """The start's time and those that follow, (*starts, 1 + steps), and their rows, or -1.
 
         Where the draws don't tell the times that follow, each row after the start is one step.

@@ -9,19 +9,19 @@ import numpy as np
 
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
+from ppl_rom.rom.dmd.cutoff import held_out_maps, settle_cutoff
+from ppl_rom.rom.dmd.dmd import LowRankMap, fit_dmd
+from ppl_rom.rom.dmd.dynamics import FactoredMap, LinearDynamics
 from ppl_rom.rom.dynamics import Dynamics, ForcingOf
-from ppl_rom.rom.held_out.folds import held_out_axes
-from ppl_rom.rom.held_out.rank import held_out_loss
-from ppl_rom.rom.held_out.trials import Model, Trials
-from ppl_rom.rom.linear.cutoff import held_out_maps, settle_cutoff
-from ppl_rom.rom.linear.dmd import LowRankMap, fit_dmd
-from ppl_rom.rom.linear.dynamics import FactoredMap, LinearDynamics
-from ppl_rom.rom.states import Batch
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.states import BatchLabels
+from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.rom.validation.folds import held_out_axes
+from ppl_rom.rom.validation.rank import held_out_loss
+from ppl_rom.rom.validation.trials import ReducedModel, Trials
 
 if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
-    from ppl_rom.rom.learnt.learning import Learning
+    from ppl_rom.rom.opinf.learning import Learning
 
 HORIZON = 8  # of the roll-outs that choose a rank. On long ones, a chaotic system defeats every rank alike.
 
@@ -30,7 +30,7 @@ class Fit(NamedTuple):
     basis: Basis
     dynamics: Dynamics | None
     figures: dict
-    held_out: Sequence[Model]  # one for each fold
+    held_out: Sequence[ReducedModel]  # one for each fold
 
 
 def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
@@ -38,7 +38,7 @@ def unforced(chosen: np.ndarray) -> tuple[dict, dict]:
 
 
 def _refine(*arguments: Any) -> tuple[Any, dict]:
-    from ppl_rom.rom.held_out.refine import refine  # POD and DMD load JAX for nothing else
+    from ppl_rom.rom.validation.refine import refine  # POD and DMD load JAX for nothing else
 
     return refine(*arguments)
 
@@ -112,7 +112,7 @@ class Dmd(Pod):
         figures = assessment.basis_figures() | assessment.dmd_figures(found) | figures
         return Fit(basis, dynamics, figures, self._held_out(rank, found.cutoff))
 
-    def _held_out(self, rank: int, cutoff: float) -> list[Model]:
+    def _held_out(self, rank: int, cutoff: float) -> list[ReducedModel]:
         maps = held_out_maps(self.subspace, rank, cutoff)
         return [(each.basis, LinearDynamics(Basis.within(each.basis), each.reader)) for each in maps]
 
@@ -176,7 +176,7 @@ class Galerkin(Pod):
         final, figures = self._finished(dynamics, assessment, refine)  # refinement sees every fold
         return Fit(basis, final, own | figures, self._held_out(rank, dynamics))
 
-    def _held_out(self, rank: int, dynamics: Dynamics) -> list[Model]:
+    def _held_out(self, rank: int, dynamics: Dynamics) -> list[ReducedModel]:
         return [(axes[:rank], _Borrowed(dynamics, axes[:rank, :rank])) for axes in self._fold_axes]
 
     @cached_property
@@ -191,7 +191,9 @@ class _Borrowed:
     dynamics: Dynamics
     overlap: np.ndarray  # (k, k): the fold's modes in the other basis
 
-    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+    def roll_out(
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+    ) -> np.ndarray:
         start = reduced @ self.overlap
         changes = self.dynamics.roll_out(start, batch, steps, params, inputs) - start[:, None]
         return reduced[:, None] + changes @ self.overlap.T

@@ -14,13 +14,13 @@ from ppl_rom.memory import require_memory
 from ppl_rom.rom import traced
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
+from ppl_rom.rom.dmd.dynamics import follow, spectrum
 from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.held_out.bands import ErrorModel
-from ppl_rom.rom.held_out.ensembles import pool, refuse_weighted
-from ppl_rom.rom.linear.dynamics import follow, spectrum
-from ppl_rom.rom.states import NO_BATCH, Batch, State, StateLayout
+from ppl_rom.rom.states import NO_BATCH, BatchLabels, State, StateLayout
 from ppl_rom.rom.storage import Parts, load_parts, save_parts
 from ppl_rom.rom.summary import Summary
+from ppl_rom.rom.validation.bands import ErrorModel
+from ppl_rom.rom.validation.ensembles import pool, refuse_weighted
 
 BANDS = ("lower", "center", "upper")
 
@@ -159,7 +159,9 @@ class ROM:
         ahead = self._clock.ahead(groups, steps)
         calibrated = (ahead.dims[-1], np.arange(steps) < errors.leads[-1])
         labels = {**ahead.coords, "band": list(BANDS), "calibrated": calibrated}
-        ahead = Batch(("band", *ahead.dims), (len(BANDS), *ahead.shape), xr.Dataset(coords=labels).coords)
+        ahead = BatchLabels(
+            ("band", *ahead.dims), (len(BANDS), *ahead.shape), xr.Dataset(coords=labels).coords
+        )
         return self._layout.unflatten(np.stack(bands, axis=1).reshape(-1, starts.shape[-1]), ahead)
 
     def roll_out(self, z0: Any, steps: int, *, params: Mapping | None = None, inputs: Any = None) -> Any:
@@ -171,7 +173,7 @@ class ROM:
         else:
             starts = np.asarray(z0)
             self._check_reduced(starts.shape)
-            batch = Batch(tuple(range(starts.ndim - 1)), starts.shape[:-1], {})
+            batch = BatchLabels(tuple(range(starts.ndim - 1)), starts.shape[:-1], {})
         require_memory(
             16 * starts.size * steps, f"{steps:,} steps", "Ask for fewer starts or steps at a time."
         )
@@ -225,14 +227,14 @@ class ROM:
         needs = ", ".join((*self.parameters, *self.inputs))
         return f"{self.method}, rank {self.rank}, of {', '.join(fields)}" + f", given {needs}" * bool(needs)
 
-    def _reduced(self, z: Any) -> tuple[np.ndarray, Batch]:
+    def _reduced(self, z: Any) -> tuple[np.ndarray, BatchLabels]:
         """A user's reduced coordinates as (B, k), with the labels of their batch axes."""
         z = z if isinstance(z, xr.DataArray) else xr.DataArray(np.asarray(z))
         z = z.transpose(..., self._layout.mode_dim, missing_dims="ignore")
         self._check_reduced(z.shape)
-        return z.values.reshape(-1, self.rank), Batch.of(z, z.dims[-1:])
+        return z.values.reshape(-1, self.rank), BatchLabels.of(z, z.dims[-1:])
 
-    def _rows_of(self, inputs: Any, batch: Batch, steps: int) -> Any:
+    def _rows_of(self, inputs: Any, batch: BatchLabels, steps: int) -> Any:
         transition = None if inputs is None else self._transition
         if not (transition and transition.inputs):
             return inputs
@@ -249,10 +251,10 @@ class ROM:
 
             refuse_missing(transition, params, inputs)
 
-    def _with_modes(self, batch: Batch) -> Batch:
+    def _with_modes(self, batch: BatchLabels) -> BatchLabels:
         return batch.then(self._layout.mode_dim, self.rank, np.arange(self.rank))
 
-    def _expand(self, reduced: np.ndarray, batch: Batch) -> State:
+    def _expand(self, reduced: np.ndarray, batch: BatchLabels) -> State:
         """Decode straight into each field's output, which is the only large array."""
         self._require_memory(prod(batch.shape))
         reduced, arrays = reduced.reshape(-1, self.rank), []

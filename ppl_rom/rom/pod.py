@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 
-from ppl_rom.rom.streaming.linalg import row_blocks, squared_lengths
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.subspace.linalg import row_blocks, squared_lengths
+from ppl_rom.rom.subspace.subspace import Subspace
 
 DEFAULT_LOSS, DEFAULT_MOST = 1e-3, 200
 

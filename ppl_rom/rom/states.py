@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import tables, times
+from ppl_rom.data import tables, times
 from ppl_rom.results.layout import TIME
 
 State = xr.DataArray | xr.Dataset
@@ -19,7 +19,7 @@ _LEVELS = "multi_indexes"  # in a file: the levels of each stacked dimension
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchLabels:
     """The labels of the axes in front of a state."""
 
     dims: tuple[Hashable, ...]
@@ -27,18 +27,18 @@ class Batch:
     coords: Mapping[Hashable, Any]
 
     @classmethod
-    def of(cls, array: xr.DataArray, inner_dims: Sequence[Hashable]) -> "Batch":
+    def of(cls, array: xr.DataArray, inner_dims: Sequence[Hashable]) -> "BatchLabels":
         outer = array.isel(dict.fromkeys(inner_dims, 0), drop=True)
         return cls(outer.dims, outer.shape, outer.coords)
 
-    def then(self, dim: Hashable, size: int, labels: Any = None) -> "Batch":
+    def then(self, dim: Hashable, size: int, labels: Any = None) -> "BatchLabels":
         """With one more axis at the end."""
         coords = xr.Dataset(coords=self.coords).drop_vars([dim], errors="ignore")
         coords = coords if labels is None else coords.assign_coords({dim: labels})
-        return Batch((*self.dims, dim), (*self.shape, size), coords.coords)
+        return BatchLabels((*self.dims, dim), (*self.shape, size), coords.coords)
 
 
-NO_BATCH = Batch((), (), {})
+NO_BATCH = BatchLabels((), (), {})
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Field:
         rows[:, self.live] = vectors[:, self.columns]
         return rows
 
-    def label(self, rows: np.ndarray, batch: Batch) -> xr.DataArray:
+    def label(self, rows: np.ndarray, batch: BatchLabels) -> xr.DataArray:
         template = self.template
         values = rows.reshape(batch.shape + template.shape)
         labelled = xr.DataArray(values, dims=(*batch.dims, *template.dims), name=template.name)
@@ -158,7 +158,7 @@ def _at_its_time(array: xr.DataArray, row: tables.Table) -> xr.DataArray:
     return array if times.kind(time.values) == "text" else array.assign_coords({TIME: time})
 
 
-def _in_order_of(batch: Batch, array: xr.DataArray, name: str) -> xr.DataArray:
+def _in_order_of(batch: BatchLabels, array: xr.DataArray, name: str) -> xr.DataArray:
     """One variable's states, paired with the first variable's by label."""
     for dim in batch.dims:
         given, wanted = array.indexes.get(dim), batch.coords[dim].to_index() if dim in batch.coords else None
@@ -192,7 +192,7 @@ class StateLayout:
         taken = {name for template in templates for name in (template.name, *template.dims, *template.coords)}
         self.mode_dim = "rom_mode" if "mode" in taken else "mode"
 
-    def flatten(self, state: Any) -> tuple[np.ndarray, Batch]:
+    def flatten(self, state: Any) -> tuple[np.ndarray, BatchLabels]:
         """A user's states as (B, n) in float64, with the labels of their batch axes."""
         if isinstance(state, tables.Table) and all(name in state.keys() for name in self.fields):  # noqa: SIM118
             state = {name: _column(state, name) for name in self.fields}
@@ -203,7 +203,7 @@ class StateLayout:
         parts, batch = [], None
         for name, field in self.fields.items():
             array = field.arrange(state[name])
-            own = Batch.of(array, array.dims[array.ndim - field.template.ndim :])
+            own = BatchLabels.of(array, array.dims[array.ndim - field.template.ndim :])
             batch = batch or own
             if set(own.dims) == set(batch.dims):
                 array = _in_order_of(batch, array.transpose(*batch.dims, ...), name)
@@ -214,7 +214,7 @@ class StateLayout:
                 raise ValueError(_not_finite(name, parts[-1]))
         return np.concatenate(parts, axis=1, dtype=np.float64), batch or NO_BATCH
 
-    def unflatten(self, vectors: np.ndarray, batch: Batch = NO_BATCH) -> State:
+    def unflatten(self, vectors: np.ndarray, batch: BatchLabels = NO_BATCH) -> State:
         """Flat vectors (..., n) as labelled fields."""
         vectors = vectors.reshape(-1, self.size)
         return self.collect([field.label(field.scatter(vectors), batch) for field in self.fields.values()])

@@ -9,11 +9,11 @@ import xarray as xr
 from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
+from ppl_rom.rom.dmd.dynamics import LinearDynamics
 from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.held_out.bands import ErrorModel
-from ppl_rom.rom.linear.dynamics import LinearDynamics
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.summary import Summary
+from ppl_rom.rom.validation.bands import ErrorModel
 
 KIND, FORMAT = "ROM", 3
 
@@ -70,6 +70,6 @@ def _load_dynamics(
         from ppl_rom.rom.galerkin import exact  # POD and DMD don't wait for NumPyro to load
 
         return exact.load_dynamics(saved, layout, basis, model)
-    from ppl_rom.rom.learnt import learning
+    from ppl_rom.rom.opinf import learning
 
     return learning.load_dynamics(saved, basis)

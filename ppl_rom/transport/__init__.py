@@ -2,9 +2,9 @@
 
 from ppl_rom.transport.fitting import MapFit, fit_map, fit_terms
 from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.laplace import laplace_fits
 from ppl_rom.transport.lazy import PullBack, Spectrum
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, InverseMap, LazyMap, Map, load_map
+from ppl_rom.transport.modes.laplace import laplace_fits
 from ppl_rom.transport.points import Points, gauss_hermite, monte_carlo, quasi_monte_carlo
 from ppl_rom.transport.quality import log_weights
 from ppl_rom.transport.samples import SampleFit, fit_samples

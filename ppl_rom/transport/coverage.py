@@ -19,23 +19,23 @@ _PRICE = 2.0
 _MAX_MASS = 0.02  # of one witness, since importance weights can be wild
 
 
-class Witnesses(NamedTuple):
+class TailPoints(NamedTuple):
     z: np.ndarray  # (N, dim)
     log_density: np.ndarray  # (N,), the target's
     log_mass: np.ndarray  # (N,), of the unnormalised target that each stands for
 
     @classmethod
-    def none(cls, dim: int) -> "Witnesses":
+    def none(cls, dim: int) -> "TailPoints":
         return cls(np.empty((0, dim)), np.empty(0), np.empty(0))
 
-    def join(self, other: "Witnesses") -> "Witnesses":
-        return Witnesses(*map(np.concatenate, zip(self, other, strict=True)))
+    def join(self, other: "TailPoints") -> "TailPoints":
+        return TailPoints(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Shortfall:
     """The charge: it grows as Σ mass · (e - log(1 + e)), where e > 0 is a witness's excess log weight."""
 
-    def __init__(self, transport: TriangularMap, witnesses: Witnesses, log_evidence: Array) -> None:
+    def __init__(self, transport: TriangularMap, witnesses: TailPoints, log_evidence: Array) -> None:
         x, log_det = transport.inverse(witnesses.z)
         excess = (
             witnesses.log_density - log_evidence - standard_normal_log_density(x) - log_det - _FREE_EXCESS

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.transport.coverage import Witnesses
+from ppl_rom.transport.coverage import TailPoints
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.growth import grow
-from ppl_rom.transport.laplace import laplace_fits
 from ppl_rom.transport.lazy import PullBack, Section, Spectrum, separating_rotation
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, LazyMap, Map
-from ppl_rom.transport.points import Points, Seed
+from ppl_rom.transport.modes.laplace import laplace_fits
+from ppl_rom.transport.points import Points, RandomSource
 from ppl_rom.transport.quality import Counted, HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Problem, Trial, minimise
+from ppl_rom.transport.solver import Problem, TrialMap, minimise
 from ppl_rom.transport.target import Target
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
@@ -95,7 +95,7 @@ def fit_map(
     target: Target,
     start: Gaussian | None = None,
     *,
-    seed: Seed = 0,
+    seed: RandomSource = 0,
     tolerance: float = 0.05,
     max_order: int = 5,
     max_layers: int = 4,
@@ -140,7 +140,7 @@ def fit_map(
 
 
 def fit_terms(
-    target: Target, terms: Terms, points: Points, start: Gaussian | None = None, *, seed: Seed = 0
+    target: Target, terms: Terms, points: Points, start: Gaussian | None = None, *, seed: RandomSource = 0
 ) -> MapFit:
     """The triangular map with these terms that minimises KL(map ‖ target), as estimated on `points`.
 
@@ -154,7 +154,9 @@ def fit_terms(
     start = start or _laplace(target)
     counted = Counted(target.near(start.mean))
     base = AffineMap(start.mean, start.cholesky())
-    trial = Trial(TriangularMap(terms), Problem(PullBack(counted, base), points, Witnesses.none(target.dim)))
+    trial = TrialMap(
+        TriangularMap(terms), Problem(PullBack(counted, base), points, TailPoints.none(target.dim))
+    )
     trial = minimise(trial, tolerance=1e-8, max_steps=200, precision=1e-6)
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.

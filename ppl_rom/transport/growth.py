@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppl_rom.transport.coverage import Shortfall, Witnesses
+from ppl_rom.transport.coverage import Shortfall, TailPoints
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Problem, Trial, minimise
+from ppl_rom.transport.solver import Problem, TrialMap, minimise
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
 from ppl_rom.transport.triangular import RADIUS, TriangularMap
 
@@ -33,7 +33,7 @@ def grow(
     check = rng.standard_normal((_CHECK_POINTS, target.dim))
     x = _wide_draws(_BATCH, target.dim, rng)
     best = current = TriangularMap(Terms.diagonal(target.dim))
-    trial = Trial(current, Problem(target, _weighted(x), Witnesses.none(target.dim)))
+    trial = TrialMap(current, Problem(target, _weighted(x), TailPoints.none(target.dim)))
     witnesses = trial.as_witnesses(_BATCH)
     quality = Quality(np.inf, 1, -np.inf)
     stalls, stalled = 0, False
@@ -43,9 +43,9 @@ def grow(
         count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
         x = np.vstack([x, _wide_draws(count - len(x), target.dim, rng)])
         bends = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't flatten
-        trial = Trial(
+        trial = TrialMap(
             current.with_terms(terms),
-            Problem(target, _weighted(x), witnesses if bends else Witnesses.none(target.dim)),
+            Problem(target, _weighted(x), witnesses if bends else TailPoints.none(target.dim)),
         )
         trial = minimise(trial, tolerance, _MAX_STEPS, precision=0.01)
         witnesses = witnesses.join(trial.as_witnesses(_WITNESSES))
@@ -78,7 +78,7 @@ def _weighted(x: np.ndarray) -> Points:
     return Points(x, weights / weights.sum())
 
 
-def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) -> list[Term]:
+def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: bool) -> list[Term]:
     """The absent terms that promise most, among those that stand out from the sampling noise.
 
     Near the identity, the term (k, β) changes the log weight ℓ by a multiple of ψ_β with one more degree in
@@ -109,7 +109,7 @@ def _promising_terms(trial: Trial, order: int, tolerance: float, lenient: bool) 
     return chosen + [(k, used[1:]) for k, used in chosen if len(set(used)) == 1]
 
 
-def _tamed_residuals(trial: Trial) -> np.ndarray:
+def _tamed_residuals(trial: TrialMap) -> np.ndarray:
     """∇ℓ ``(N, dim)``, centred and weighted. It is clipped, since one wild point would hide every signal."""
     residuals = trial.residuals()
     residuals -= trial.weights @ residuals
@@ -143,7 +143,7 @@ def _projections(
     return [(tuple(sorted((*parents[row], j))), means[row, j]) for row, j in found]
 
 
-def _pruned(trial: Trial, tolerance: float) -> TriangularMap:
+def _pruned(trial: TrialMap, tolerance: float) -> TriangularMap:
     """The map without the terms that do next to nothing, or no more than fit the sampling noise."""
     transport, terms = trial.map, trial.map.terms
     curvatures = trial.jacobian**2 @ trial.weights + np.diag(trial.shortfall.curvature())

@@ -7,7 +7,7 @@ import numpy as np
 
 MAX_GRID = 1_000_000
 
-Seed = int | np.random.Generator
+RandomSource = int | np.random.Generator
 
 
 class Points(NamedTuple):
@@ -19,12 +19,12 @@ class Points(NamedTuple):
         return cls(x, np.full(len(x), 1 / len(x)))
 
 
-def monte_carlo(dim: int, count: int, seed: Seed = 0) -> Points:
+def monte_carlo(dim: int, count: int, seed: RandomSource = 0) -> Points:
     """Independent draws."""
     return Points.equal(np.random.default_rng(seed).standard_normal((count, dim)))
 
 
-def quasi_monte_carlo(dim: int, count: int, seed: Seed = 0) -> Points:
+def quasi_monte_carlo(dim: int, count: int, seed: RandomSource = 0) -> Points:
     """Scrambled Sobol' points; `count` is rounded up to a power of two."""
     from scipy.stats import qmc  # slow to import
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from ppl_rom.device import Array, choose, either, jit_once, loop, namespace, on_accelerator, pytree
-from ppl_rom.transport.coverage import Shortfall, Witnesses
+from ppl_rom.transport.coverage import Shortfall, TailPoints
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.padding import fill, pad_maps, standard_size
 from ppl_rom.transport.points import Points
@@ -35,7 +35,7 @@ class Problem:
 
     target: HostDensity
     points: Points
-    witnesses: Witnesses
+    witnesses: TailPoints
 
 
 @pytree(
@@ -43,7 +43,7 @@ class Problem:
     *("_values", "_gradient", "_all_weights", "_log_evidence"),
     static=("problem",),
 )
-class Trial:
+class TrialMap:
     """A map on the training points, for one batch of the target's gradients. In NumPy, or under a JAX trace.
 
     If some points have no density, the objective is that of the map cut down to the target's support.
@@ -75,14 +75,14 @@ class Trial:
     def xp(self) -> Any:
         return namespace(self.map.coefficients)
 
-    def at(self, coefficients: Array) -> "Trial":
-        return Trial(type(self.map)(self.map.terms, coefficients), self.problem)
+    def at(self, coefficients: Array) -> "TrialMap":
+        return TrialMap(type(self.map)(self.map.terms, coefficients), self.problem)
 
-    def as_witnesses(self, count: int) -> Witnesses:
+    def as_witnesses(self, count: int) -> TailPoints:
         """The `count` images of highest log weight. For NumPy alone."""
         rows = np.argsort(np.where(self.inside, -self.errors, np.inf))[: min(count, self.inside.sum())]
         log_mass = self._log_evidence + self.errors[rows] + np.log(self.weights[rows])
-        return Witnesses(self._local.z[rows], self._values[rows], log_mass)
+        return TailPoints(self._local.z[rows], self._values[rows], log_mass)
 
     @cached_property
     def _local(self) -> Linearisation:
@@ -157,7 +157,7 @@ def _gram_within(rows: Array, groups: Array) -> Array:
     return matrix
 
 
-def minimise(trial: Trial, tolerance: float, max_steps: int, precision: float) -> Trial:
+def minimise(trial: TrialMap, tolerance: float, max_steps: int, precision: float) -> TrialMap:
     """Step until the next step promises to gain less than `precision` times min(divergence, 1).
 
     Below `tolerance`, go on only while the steps head for an exact map, and to a millionth of it at most.
@@ -170,7 +170,7 @@ def minimise(trial: Trial, tolerance: float, max_steps: int, precision: float) -
     points = Points(np.resize(points.x, (rows, target.dim)), fill(points.weights, (rows,)))
     shape = (standard_size(len(witnesses.z), _LEAST_ROWS),)
     logs = (fill(values - target.offset, shape, -np.inf) for values in witnesses[1:])
-    witnesses = Witnesses(fill(witnesses.z, shape), *logs)
+    witnesses = TailPoints(fill(witnesses.z, shape), *logs)
     found, trials = jax.device_get(
         jit_once(_descend_on_device)(*pad_maps((trial.map, target)), points, witnesses, limits)
     )
@@ -179,21 +179,21 @@ def minimise(trial: Trial, tolerance: float, max_steps: int, precision: float) -
 
 
 def _descend_on_device(
-    start: TriangularMap, target: HostDensity, points: Points, witnesses: Witnesses, limits: Any
+    start: TriangularMap, target: HostDensity, points: Points, witnesses: TailPoints, limits: Any
 ) -> tuple[Array, Array]:
-    end = _descend(Trial(start, Problem(target, points, witnesses)), *limits)
+    end = _descend(TrialMap(start, Problem(target, points, witnesses)), *limits)
     return end.trial.map.coefficients, end.trials
 
 
 class _Descent(NamedTuple):
-    trial: Trial
+    trial: TrialMap
     secants: Array  # (2, _MEMORY, terms): the last steps, and their changes in the gradient; zeros at first
     before: tuple[Array, Array, Array]  # the last trial's coefficients, gradient and λ
     steps_left: Any
     trials: Any
 
 
-def _descend(start: Trial, tolerance: Any, max_steps: Any, precision: Any) -> _Descent:
+def _descend(start: TrialMap, tolerance: Any, max_steps: Any, precision: Any) -> _Descent:
     xp = start.xp
 
     def unfinished(state: _Descent) -> Array:
@@ -235,14 +235,14 @@ def _solve(curvature: Array, secants: Array, vector: Array) -> Array:
 
 
 def _line_search(
-    trial: Trial, step: Array, gradient: Array, trust: Array, allowed: Any
-) -> tuple[Any, Any, Trial]:
+    trial: TrialMap, step: Array, gradient: Array, trust: Array, allowed: Any
+) -> tuple[Any, Any, TrialMap]:
     """How many of the `allowed` lengths were tried, whether the last one lowered the loss, and its trial."""
     xp, start = trial.xp, trial.map.coefficients
     step = step / xp.maximum(1, abs(step * (trial.map.terms.part > 0)).max() / _MAX_SLOPE_STEP)
     loss = trial.loss(trust)
 
-    def attempt(search: tuple[Any, Any, Trial]) -> tuple[Any, Any, Trial]:
+    def attempt(search: tuple[Any, Any, TrialMap]) -> tuple[Any, Any, TrialMap]:
         length = 0.3 ** search[0]
         other = trial.at(start + length * step)
         return search[0] + 1, other.loss(trust) < loss + 0.01 * length * gradient @ step, other

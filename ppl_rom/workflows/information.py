@@ -17,12 +17,12 @@ from scipy import sparse
 
 from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
-from ppl_rom.results.read import Draws, open_groups, read_draws
+from ppl_rom.results.read import Trajectories, open_groups, read_draws
 from ppl_rom.rom.build import span
 from ppl_rom.rom.states import NO_BATCH, State
-from ppl_rom.rom.streaming.recompute import with_omitted
-from ppl_rom.rom.streaming.snapshots import Snapshots
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.subspace.recompute import with_omitted
+from ppl_rom.rom.subspace.snapshots import Snapshots
+from ppl_rom.rom.subspace.subspace import Subspace
 
 BATCHES = 20  # the even ones find, and the odd ones measure
 DEFAULT_LOSS, DEFAULT_MOST = 0.01, 100
@@ -94,7 +94,7 @@ def uninformed_directions(
 class _Halves:
     """One group's draws, in batches of which half find directions and half measure them."""
 
-    def __init__(self, draws: Draws, name: str) -> None:
+    def __init__(self, draws: Trajectories, name: str) -> None:
         self.draws, self.batches = draws, draw_batches(draws.experiment, BATCHES)
         self.finding = self.batches % 2 == 0
         least = min(self._ess(half).min() for half in (self.finding, ~self.finding))

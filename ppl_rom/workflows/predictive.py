@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ppl_rom.infer.request import seed_sequence
 from ppl_rom.memory import require_memory
 from ppl_rom.results import layout
 from ppl_rom.results.layout import EXPERIMENT
@@ -16,6 +15,7 @@ from ppl_rom.results.read import Groups, for_draws, open_groups
 from ppl_rom.results.replay import LOG_LIKELIHOOD
 from ppl_rom.results.rerun import Rerun
 from ppl_rom.results.write import as_inference_data, padded
+from ppl_rom.sampling.plan import seed_sequence
 
 _MOST_STRAYS = 0.005  # the share of an experiment's draws that may not be reproduced
 

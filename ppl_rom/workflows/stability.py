@@ -9,11 +9,11 @@ import xarray as xr
 from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
 from ppl_rom.memory import require_memory
-from ppl_rom.results.read import Draws, open_groups, read_draws
+from ppl_rom.results.read import Trajectories, open_groups, read_draws
 from ppl_rom.rom.build import span
 from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.streaming.recompute import with_omitted
-from ppl_rom.rom.streaming.subspace import Subspace
+from ppl_rom.rom.subspace.recompute import with_omitted
+from ppl_rom.rom.subspace.subspace import Subspace
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
 MOST_RANKS = 30  # that are reported, since each costs an eigenproblem in every replicate
@@ -73,7 +73,7 @@ def basis_stability(
     return result.assign_coords(rank=ranks)
 
 
-def _schemes(draws: Draws) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+def _schemes(draws: Trajectories) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     """What can be resampled, with each snapshot's stratum (N,) and its unit within that stratum."""
     count, length = len(draws.weights), draws.lengths.max()
     experiment = draws.experiment.repeat(draws.n_times)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from ppl_rom import build_rom, load_rom
 from ppl_rom.files import save_tree
 
-FORMAT_1 = Path(__file__).parent / "files" / "dmd_format_1.nc"
+FORMAT_1 = Path(__file__).parents[1] / "files" / "dmd_format_1.nc"
 
 
 def halving():

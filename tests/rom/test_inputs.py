@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from ppl_rom import build_rom
-from ppl_rom.rom.streaming import tiles
+from ppl_rom.rom.subspace import tiles
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_round_trip_is_exact(tmp_path):
 
 def test_format_1_still_means_the_same_map():
     """The file is `every_kind()`, and the figures are what it gave when the file was written."""
-    z, log_det = load_map(Path(__file__).parent / "data" / "map_format_1.nc").forward(X)
+    z, log_det = load_map(Path(__file__).parents[1] / "files" / "map_format_1.nc").forward(X)
     np.testing.assert_allclose(
         z,
         [[2.68030324976, 3.84078283511, 10.92656846618], [9.32108434256, 12.874486403, -11.57225248845]],

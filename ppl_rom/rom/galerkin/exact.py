@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ppl_rom.program.dynamics import Transition
+from ppl_rom.program.dynamics import ProgramStep
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.forcing import arrange
 from ppl_rom.rom.galerkin.fast import FastDynamics
 from ppl_rom.rom.galerkin.frozen import FullStep
 from ppl_rom.rom.galerkin.polynomial import block_size, padded_blocks
-from ppl_rom.rom.states import Batch, StateLayout
+from ppl_rom.rom.states import BatchLabels, StateLayout
 
 BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
 
@@ -32,19 +32,21 @@ class GalerkinDynamics:
     signature_forcing: np.ndarray  # the parameters and inputs of that step, flat
 
     @property
-    def transition(self) -> Transition:
+    def transition(self) -> ProgramStep:
         return self.full_step.transition
 
     def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
         self.full_step.require_pinned()
         shape = reduced.shape[:-1]
-        batch = Batch(tuple(range(len(shape))), shape, {})
+        batch = BatchLabels(tuple(range(len(shape))), shape, {})
         own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
         states = self.basis.decode(reduced.reshape(prod(shape), -1))
         after = self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
         return after + product(reduced, self.operators["closure"])
 
-    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+    def roll_out(
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+    ) -> np.ndarray:
         own, shared = arrange(self.transition, batch, steps, params, inputs, np)
         self.full_step.require_pinned()
         self.full_step.require_counters_in_range(self.signature[0], own, shared)
@@ -76,7 +78,7 @@ class GalerkinDynamics:
     def from_dataset(
         cls, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
     ) -> "GalerkinDynamics":
-        full_step = FullStep(Transition.from_dataset(saved, model), layout, saved["fills"].values)
+        full_step = FullStep(ProgramStep.from_dataset(saved, model), layout, saved["fills"].values)
         signature, forcing = saved["signature"].values, saved["signature_forcing"].values
         if model is not None:
             _require_same_program(full_step, signature, forcing)

@@ -13,15 +13,15 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.device import namespace
-from ppl_rom.program.dynamics import Transition
-from ppl_rom.program.integrator import RungeKutta
-from ppl_rom.program.pointwise import Steps, checked_steps, run_steps
-from ppl_rom.program.unrolled import MOST_OPERATIONS
+from ppl_rom.program.dynamics import ProgramStep
+from ppl_rom.program.jaxpr.unrolled import MOST_OPERATIONS
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.forcing import arrange, known_specs, known_values, overridden
 from ppl_rom.rom.galerkin import polynomial
+from ppl_rom.rom.galerkin.analysis.integrator import RungeKutta
+from ppl_rom.rom.galerkin.analysis.pointwise import Operations, checked_steps, run_steps
 from ppl_rom.rom.galerkin.shortcut import Shortcut
-from ppl_rom.rom.states import Batch
+from ppl_rom.rom.states import BatchLabels
 
 _STATIC = {"static": True}
 
@@ -40,7 +40,7 @@ class FastStep:
     table: Any  # (D, F)
     reads: Any  # (R, 1 + k + K)
     constants: Any  # (C,)
-    steps: Steps = field(metadata=_STATIC)
+    steps: Operations = field(metadata=_STATIC)
     outputs: tuple[tuple[int, int], ...] = field(metadata=_STATIC)  # the parts of e: a step, and its size
     integrator: RungeKutta | None = field(metadata=_STATIC)
     shortcut: Shortcut | None = field(default=None, metadata=_STATIC)
@@ -104,7 +104,7 @@ class FastStep:
         return xr.Dataset(arrays, attrs={"fast_step": json.dumps(plain)})
 
     @classmethod
-    def from_dataset(cls, saved: xr.Dataset, rank: int, transition: Transition) -> "FastStep":
+    def from_dataset(cls, saved: xr.Dataset, rank: int, transition: ProgramStep) -> "FastStep":
         plain = json.loads(saved.attrs["fast_step"])
         weights, table, reads, constants = (
             saved[name].values for name in ("weights", "monomials", "reads", "constants")
@@ -162,7 +162,7 @@ class FastDynamics:
     trusted: np.ndarray | None = None  # (2, k + K): the least and the most of each of (z, known)
 
     @property
-    def transition(self) -> Transition:
+    def transition(self) -> ProgramStep:
         return self.exact.transition
 
     def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
@@ -170,14 +170,16 @@ class FastDynamics:
             return self.exact.step(reduced, params, inputs)
         shape = reduced.shape[:-1]
         given = arrange(
-            self.transition, Batch(tuple(range(len(shape))), shape, {}), None, params, inputs, jnp
+            self.transition, BatchLabels(tuple(range(len(shape))), shape, {}), None, params, inputs, jnp
         )
         known = known_values(self.transition, *given, prod(shape), None, jnp)
         columns = reduced.reshape(prod(shape), reduced.shape[-1]).T.astype(float), known.T
         after = _compiled_step(self._step, *(each if shape else each[:, 0] for each in columns))
         return after.T.reshape(reduced.shape)
 
-    def roll_out(self, reduced: np.ndarray, batch: Batch, steps: int, params: Any, inputs: Any) -> np.ndarray:
+    def roll_out(
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+    ) -> np.ndarray:
         if self._needs_program(params):
             return self.exact.roll_out(reduced, batch, steps, params, inputs)
         if self.form.shortcut and steps > self.form.shortcut.horizon:

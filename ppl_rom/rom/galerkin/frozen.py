@@ -10,9 +10,9 @@ from jax.experimental import checkify
 
 from ppl_rom.device import precise
 from ppl_rom.program.cache import refresh_constants
-from ppl_rom.program.dynamics import Spec, Transition
-from ppl_rom.program.fingerprint import Hasher, exact
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.dynamics import ProgramStep, Spec
+from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
+from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.rom.forcing import Forcing, known_specs
 from ppl_rom.rom.states import StateLayout
 
@@ -25,7 +25,7 @@ class FullStep:
     The program is traced once, and that graph is what runs from then on.
     """
 
-    def __init__(self, transition: Transition, layout: StateLayout, fills: np.ndarray) -> None:
+    def __init__(self, transition: ProgramStep, layout: StateLayout, fills: np.ndarray) -> None:
         self.transition, self.layout, self.fills = transition, layout, fills
         self._compiled = jax.jit(jax.vmap(precise(self.single), in_axes=(0, 0, None)))
         self._index_errors = jax.jit(self._check_indices)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import jit
-from ppl_rom.program.degrees import Monomials, expand, is_interpolated
-from ppl_rom.program.graph import Graph
-from ppl_rom.program.integrator import Embedding, RungeKutta, recover_integrator
-from ppl_rom.program.pointwise import Sampler
-from ppl_rom.program.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
+from ppl_rom.program.jaxpr.degrees import Monomials, expand, is_interpolated
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.jaxpr.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.galerkin import deim
+from ppl_rom.rom.galerkin.analysis.integrator import Embedding, RungeKutta, recover_integrator
+from ppl_rom.rom.galerkin.analysis.pointwise import CellTracer
 from ppl_rom.rom.galerkin.fast import FastStep
 from ppl_rom.rom.galerkin.polynomial import (
     BLOCK_VALUES,
@@ -37,7 +37,7 @@ _MOST_WORK = 2**30  # monomials times cells, which bounds the time to build
 _MOST_SAMPLED = 2**28  # numbers in an interpolated term's samples
 
 
-class Points(NamedTuple):
+class TrainingPoints(NamedTuple):
     reduced: np.ndarray  # (N, k)
     known: np.ndarray  # (N, K): the parameters and inputs, flat
 
@@ -52,7 +52,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class Projected:
     """What is projected: a marked right-hand side with its `integrator`, or else the whole step."""
 
     output: Node
@@ -62,7 +62,7 @@ class Function:
     integrator: RungeKutta | None
 
     @classmethod
-    def of(cls, graph: Graph, marked: bool) -> "Function":
+    def of(cls, graph: Graph, marked: bool) -> "Projected":
         step = Unrolled(graph, cut=marked)
         if marked:
             integrator, embedding = recover_integrator(step)
@@ -86,7 +86,7 @@ class Function:
         """Flat states (B, n) to (B, n)."""
         return self._on_rows(self.output)(states, known)[:, self.embedding.cells]
 
-    def sample(self, node: Node, basis: Basis, points: Points) -> np.ndarray:
+    def sample(self, node: Node, basis: Basis, points: TrainingPoints) -> np.ndarray:
         """(N, size): the node's values at the points where it is finite."""
         count = len(points.reduced)
         if count * node.aval.size > _MOST_SAMPLED:
@@ -116,7 +116,9 @@ class Function:
         return compute
 
 
-def candidates(function: Function, basis: Basis, training: Callable[[int], Points]) -> Iterator[Candidate]:
+def candidates(
+    function: Projected, basis: Basis, training: Callable[[int], TrainingPoints]
+) -> Iterator[Candidate]:
     """Fast steps, the cheapest first. There are several only if a term is interpolated."""
     if len(function.nodes) > MOST_NODES:
         raise Unsupported(f"it takes over {MOST_NODES:,} operations")
@@ -125,7 +127,7 @@ def candidates(function: Function, basis: Basis, training: Callable[[int], Point
     if any(factor.is_a(jnp.complexfloating) for factor in form.factors):
         raise Unsupported("its nonlinear part takes complex numbers")
     terms = list(filter(is_interpolated, form.factors))
-    trial = Sampler(form.monomials)  # refuse early what can't be sampled
+    trial = CellTracer(form.monomials)  # refuse early what can't be sampled
     for factor in form.factors:
         trial.at(factor, np.array([factor.aval.size // 2]))
     points, modes = training(max(256, 6 * rank)), {}
@@ -142,7 +144,7 @@ def candidates(function: Function, basis: Basis, training: Callable[[int], Point
             return
 
 
-def _affordable_form(function: Function, rank: int) -> "_Form":
+def _affordable_form(function: Projected, rank: int) -> "_Form":
     size = function.state.aval.size
     full_cost = sum(
         node.aval.size * node.params.get("length", 1) for node in function.nodes if node.level == Level.STATE
@@ -162,7 +164,7 @@ def _affordable_form(function: Function, rank: int) -> "_Form":
 class _Form:
     """A function as a polynomial in the variables (1, z, known, e) of `FastStep`."""
 
-    function: Function
+    function: Projected
     monomials: dict[Node, Monomials]
 
     @cached_property
@@ -184,7 +186,7 @@ class _Form:
         ]
 
     def project(self, basis: Basis, interpolants: dict[Node, deim.Interpolant]) -> Candidate:
-        function, rank, sampler = self.function, len(basis.modes), Sampler(self.monomials)
+        function, rank, sampler = self.function, len(basis.modes), CellTracer(self.monomials)
         cells = {
             factor: interpolants[factor].cells if factor in interpolants else np.arange(factor.aval.size)
             for factor in self.factors

@@ -10,15 +10,15 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.program.cache import refresh_constants
-from ppl_rom.program.carry import Example, read_transition, require_arguments
 from ppl_rom.program.observed import find_observed
-from ppl_rom.results.arguments import Arguments, mean_sites, read_arguments, site_names, sites_of
+from ppl_rom.results.arguments import StoredArguments, mean_sites, read_arguments, site_names, sites_of
 from ppl_rom.results.read import Groups, group_name, read_draws
 from ppl_rom.results.variables import time_dimension, timed_variables
 from ppl_rom.rom.assess import ROLL_OUTS, Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_specs
+from ppl_rom.rom.galerkin.analysis.carry import Example, read_transition, require_arguments
 from ppl_rom.rom.galerkin.exact import GalerkinDynamics
 from ppl_rom.rom.galerkin.frozen import FullStep
 from ppl_rom.rom.galerkin.selection import Selection
@@ -166,8 +166,8 @@ class Projection:
         return np.concatenate([np.ravel(each) for each in parts])
 
 
-def _with_observed(arguments: Arguments, names: set[str]) -> Arguments:
+def _with_observed(arguments: StoredArguments, names: set[str]) -> StoredArguments:
     """`arguments` with these among the observed ones. Plain numbers become arrays, which aren't stored."""
     static = {name: value for name, value in arguments.static.items() if name not in names}
     numbers = {name: xr.DataArray(value) for name, value in arguments.static.items() if name in names}
-    return Arguments(static, arguments.arrays | numbers, arguments.observed | names)
+    return StoredArguments(static, arguments.arrays | numbers, arguments.observed | names)

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_rom.program.graph import Graph
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.rates import has_marks, marking
-from ppl_rom.program.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_specs, known_values
 from ppl_rom.rom.galerkin.exact import GalerkinDynamics
 from ppl_rom.rom.galerkin.fast import FastDynamics, FastStep
 from ppl_rom.rom.galerkin.frozen import FullStep
-from ppl_rom.rom.galerkin.operators import Candidate, Function, Points, candidates
+from ppl_rom.rom.galerkin.operators import Candidate, Projected, TrainingPoints, candidates
 from ppl_rom.rom.galerkin.shortcut import Shortcut
 
 MOST_ERROR = 1.2  # a fast model's roll-out error, over the exact projection's
@@ -40,7 +40,7 @@ class Selection:
 
     def __init__(self, full_step: FullStep, readings: np.ndarray) -> None:
         self.full_step, self.readings = full_step, readings
-        self._functions: dict[bool, Function] = {}
+        self._functions: dict[bool, Projected] = {}
 
     def choose(
         self, exact: GalerkinDynamics, assessment: Assessment, chosen: np.ndarray, forcing: Forcing
@@ -63,9 +63,9 @@ class Selection:
         note = f"Each step calls the program. There is no fast form: {'; '.join(reasons)}."
         return exact, "exact", note + advice * (len(reasons) == 1)
 
-    def _function(self, marked: bool) -> Function:
+    def _function(self, marked: bool) -> Projected:
         if marked not in self._functions:
-            self._functions[marked] = Function.of(self._graph, marked)
+            self._functions[marked] = Projected.of(self._graph, marked)
         return self._functions[marked]
 
     @cached_property
@@ -98,7 +98,7 @@ class _Trial:
         self.chosen, self.forcing = chosen, forcing
         self.rng = np.random.default_rng(0)
 
-    def first_to_pass(self, function: Function, readings: np.ndarray) -> tuple[FastDynamics, str, str]:
+    def first_to_pass(self, function: Projected, readings: np.ndarray) -> tuple[FastDynamics, str, str]:
         if not self.assessment.counted[self.chosen, 1:].any():
             raise Unsupported("the draws hold no step to check it on")
         fresh, failure = self._made_up(_FRESH_POINTS), ""
@@ -116,7 +116,7 @@ class _Trial:
                     return FastDynamics.of(step, self.exact, trusted), kind, _describe(candidate, step)
         raise Unsupported(failure)
 
-    def _draws(self, count: int) -> Points:
+    def _draws(self, count: int) -> TrainingPoints:
         """Snapshots by their weights, each with the forcing of a step that it starts or ends."""
         assessment, chosen = self.assessment, self.chosen
         # A heavy draw is chosen once, and a light one stands for the many that weren't.
@@ -127,16 +127,16 @@ class _Trial:
         params = {name: values[row] for name, values in self.forcing.params.items()}
         forcing = Forcing(params, self.forcing.at_step((row, time)).inputs)
         known = known_values(self.exact.transition, forcing, _NOTHING, count, None, np)
-        return Points(assessment.reduced[chosen[row], time + self.rng.integers(2, size=count)], known)
+        return TrainingPoints(assessment.reduced[chosen[row], time + self.rng.integers(2, size=count)], known)
 
-    def _made_up(self, count: int) -> Points:
+    def _made_up(self, count: int) -> TrainingPoints:
         """Jostled points between two snapshots, with the forcing of a third."""
         (one, _), (other, _), (_, known) = (self._draws(count) for _ in range(3))
         between = one + self.rng.uniform(size=(count, 1)) * (other - one)
-        return Points(between * (1 + _JITTER * self.rng.standard_normal(between.shape)), known)
+        return TrainingPoints(between * (1 + _JITTER * self.rng.standard_normal(between.shape)), known)
 
-    def _training(self, count: int) -> Points:
-        return Points(
+    def _training(self, count: int) -> TrainingPoints:
+        return TrainingPoints(
             *map(np.concatenate, zip(self._draws(count // 2), self._made_up(count // 2), strict=True))
         )
 
@@ -151,7 +151,7 @@ class _Trial:
             sides.append(np.stack([values.min(axis=0) - room, values.max(axis=0) + room]))
         return np.hstack(sides)
 
-    def _on_fresh_points(self, function: Function, candidate: Candidate, fresh: Points) -> str:
+    def _on_fresh_points(self, function: Projected, candidate: Candidate, fresh: TrainingPoints) -> str:
         """What fails, if anything: the step as it was read against the program, or the operators."""
         (reduced, known), basis, integrator = fresh, self.basis, function.integrator
         states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
@@ -171,7 +171,7 @@ class _Trial:
             return ""
         return f"its reduced operators are off by {gap:.2g} on fresh points"
 
-    def _on_roll_outs(self, function: Function, step: FastStep) -> str:
+    def _on_roll_outs(self, function: Projected, step: FastStep) -> str:
         error = self._error(FastDynamics.of(step, self.exact))
         rounding = max(function.rounding, self.assessment.subspace.snapshots.precision)
         floor = max(100 * rounding, NEGLIGIBLE_ERROR)
@@ -182,11 +182,11 @@ class _Trial:
             f"{self._exact_error:.3g}"
         )
 
-    def _with_fewer_stages(self, function: Function, step: FastStep, fresh: Points) -> FastStep:
+    def _with_fewer_stages(self, function: Projected, step: FastStep, fresh: TrainingPoints) -> FastStep:
         """A fine grid needs many sub-steps to stay stable. Its reduced model is less stiff, and may not."""
         if step.integrator is None or step.calls < 6 or not step.integrator.duration:
             return step
-        stiffness = _spectral_radius(step, Points(_MARGIN * fresh.reduced, _MARGIN * fresh.known))
+        stiffness = _spectral_radius(step, TrainingPoints(_MARGIN * fresh.reduced, _MARGIN * fresh.known))
         repeats = max(stiffness * abs(step.integrator.duration) / _STABLE_REACH, 1)
         drift = min(self._least_error, 0.02)  # the most in any roll-out, and 5% of it in one like the draws
         expected, usual = step(fresh.reduced.T, fresh.known.T).T, self._training(256)
@@ -221,7 +221,7 @@ def _figure(figures: dict, name: str) -> float:
     return float(np.nan_to_num(figures[name][1], nan=np.inf, posinf=np.inf))
 
 
-def _spectral_radius(step: FastStep, points: Points) -> float:
+def _spectral_radius(step: FastStep, points: TrainingPoints) -> float:
     """The largest over the points, of the right-hand side's Jacobian by finite differences."""
     rank, nudge = points.reduced.shape[1], 1e-6 * np.abs(points.reduced).max()
     shifts, radii = nudge * np.eye(rank, rank + 1), []

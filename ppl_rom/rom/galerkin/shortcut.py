@@ -9,7 +9,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from ppl_rom.device import namespace
-from ppl_rom.program.integrator import RungeKutta
+from ppl_rom.rom.galerkin.analysis.integrator import RungeKutta
 
 Rate = Callable[[Any], Any]  # of states (k, ...)
 

@@ -12,7 +12,7 @@ from ppl_rom.device import Array, either, jit, loop, on_accelerator
 from ppl_rom.transport.gaussian import LOG_TWO_PI
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.quadratic import TRUSTED_STEP
-from ppl_rom.transport.sequential.whole_path import Moves, Start, Visit, bend, filtered_path, follow, plan
+from ppl_rom.transport.sequential.whole_path import ModeGuess, Moves, Visit, bend, filtered_path, follow, plan
 
 _MAX_ITERATIONS = 50
 _TOLERANCE = 1e-2  # of a Gauss-Newton step's squared length, in standard deviations
@@ -55,7 +55,9 @@ class PathFitter:
         self._follow, self._origin, self.linear = jit(on_chain(follow)), jax.device_put(origin), linear
         first, steps = origin[1]
         points = first.noise, np.hstack([steps.noise, steps.before])
-        self._zero_starts = jax.device_put(Moves(*(Start(w, np.zeros(w.shape[:-1], bool)) for w in points)))
+        self._zero_starts = jax.device_put(
+            Moves(*(ModeGuess(w, np.zeros(w.shape[:-1], bool)) for w in points))
+        )
         self._climb = partial(_climb, np, self._plan, self._follow)
         if on_accelerator():
             self._climb = jit(partial(_climb, jnp, on_chain(plan), on_chain(follow)))

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from scipy import ndimage
 
-from ppl_rom.transport.search import MOST_MODES
+from ppl_rom.transport.modes.search import MOST_MODES
 from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, log_densities
-from ppl_rom.transport.sequential.whole_path import Moves, Start
+from ppl_rom.transport.sequential.whole_path import ModeGuess, Moves
 
 _NEGLIGIBLE = 7.0  # a mode's log evidence, below the best one's
 _DEEP = 2.0  # a valley in the log density that local moves don't cross with ease
@@ -78,7 +78,7 @@ def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[M
 
     first, steps = draw(len(path.first.noise)), np.hstack([draw(length, noise_dim), draw(length, state_dim)])
     return [
-        Moves(Start(sign * first, own[0]), Start(sign * steps, own[1:]))
+        Moves(ModeGuess(sign * first, own[0]), ModeGuess(sign * steps, own[1:]))
         for sign, own in ((1, leaps), (-1, ~leaps))
     ]
 

@@ -115,7 +115,7 @@ def transport(
     return forwards(chain, visit, jnp.zeros(0), Moves((rules.first, first), (rules.steps, steps)))
 
 
-class Start(NamedTuple):
+class ModeGuess(NamedTuple):
     """Where a filter's search for one move's mode begins."""
 
     point: Array  # the noise, then the whitened state before the move
@@ -129,7 +129,7 @@ def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
     displace the first move from its mode, by that many standard deviations.
     """
 
-    def visit(transition: Transition, belief: Any, start: Start) -> Any:
+    def visit(transition: Transition, belief: Any, start: ModeGuess) -> Any:
         mean, factor = belief
         size, noise_dim = len(start.point), len(start.point) - len(mean)
 

@@ -1,0 +1,28 @@
+"""What the name of a dimension or a column suggests."""
+
+import re
+
+EXPERIMENT, TIME = "experiment", "time"  # what the two axes are called, once they are found
+STEP_TIMES = "step_times"  # a coordinate (experiment, time), where experiments run on different clocks
+STATIC = "static"  # an attribute: 1 where an argument is a plain Python number or string
+
+_EXPERIMENT = re.compile(r"(experiment|exp|run|trial|member|reali[sz]ation|case|shot)s?(_id)?", re.IGNORECASE)
+_TIME = re.compile(r"\s*(times?|date|datetime|timestamp)\s*", re.IGNORECASE)
+_LIKELY_TIME = re.compile(  # with a unit, as in "time_s" or "t (min)"
+    r"(t|time|elapsed|(time_?)?steps?|seconds?|minutes?|hours?|days?|weeks?|months?|years?)"
+    r"(_(ms|s|sec|min|h|d)| ?[(\[].*)?",
+    re.IGNORECASE,
+)
+
+
+def means_experiment(name: object) -> bool:
+    return bool(_EXPERIMENT.fullmatch(str(name)))
+
+
+def means_time(name: object) -> bool:
+    return bool(_TIME.fullmatch(str(name)))
+
+
+def may_mean_time(name: object) -> bool:
+    """A "month" may also number the entries of a table. "T" is more often a temperature."""
+    return means_time(name) or (name != "T" and bool(_LIKELY_TIME.fullmatch(str(name))))

@@ -1,0 +1,152 @@
+"""Arrays of any make, and pandas' tables, as plain numbers with labels that netCDF can hold."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ppl_rom import cf
+from ppl_rom.data import times
+
+Table: TypeAlias = pd.Series | pd.DataFrame
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
+
+_NUMERAL = re.compile(r"\W*\d")
+
+
+def numbers(value: Any, name: str) -> np.ndarray:
+    """`value` as an array, with NaN for whatever marks a gap: a mask, None, pd.NA or a declared fill value.
+
+    Text among numbers is refused. An array of other objects comes back as it is.
+    """
+    if isinstance(value, pd.DataFrame):
+        columns = [numbers(column, f"{name}.{label}") for label, column in value.items()]
+        return np.stack(columns, axis=1) if columns else np.empty(value.shape)
+    if isinstance(value, xr.DataArray | xr.Variable):
+        value = cf.unpacked(xr.as_variable(value))
+    try:
+        masked = np.ma.asarray(value) if isinstance(value, list | np.ma.MaskedArray) else None
+    except ValueError:
+        raise ValueError(
+            f"The rows of {name!r} differ in length. For experiments of unequal length, pass a list with one "
+            "dict or Dataset for each."
+        ) from None
+    values = np.asarray(value) if masked is None else masked.data
+    if masked is not None and np.ma.is_masked(masked):
+        values = np.where(masked.mask, np.nan, values.astype(np.result_type(values, np.float32)))
+    return _from_objects(values, value, name) if values.dtype.kind in "OUST" else values
+
+
+def _from_objects(values: np.ndarray, source: Any, name: str) -> np.ndarray:
+    entries = pd.Series(values.ravel(), dtype=object)
+    known = entries.dropna()
+    if all(isinstance(entry, Real | Decimal | np.bool_) for entry in known):
+        gaps = len(known) < len(entries) or any(isinstance(entry, Decimal) for entry in known)
+        filled = entries.to_numpy(float, na_value=np.nan) if gaps else np.array(entries.tolist())
+        return filled.reshape(values.shape)
+    text = known[[isinstance(entry, str) for entry in known]]
+    numerals = len(text) < len(known) or any(map(_NUMERAL.match, text))
+    if len(text) and (isinstance(source, pd.Series) or (values.ndim and numerals)):
+        words = text[pd.to_numeric(text, errors="coerce").isna()]
+        at = (words if len(words) else text).index[0]
+        place = source.index[at] if isinstance(source, pd.Series) else np.unravel_index(at, values.shape)
+        raise ValueError(
+            f"{name!r} holds text where real numbers belong, such as {entries[at]!r} at "
+            f"{place if isinstance(source, pd.Series) else tuple(map(int, place))}. Tell the file's reader "
+            "how it is written (na_values=, decimal= or thousands= in pd.read_csv), or use pd.to_numeric. "
+            "A column of labels belongs in the index."
+        )
+    return values
+
+
+def from_pandas(
+    table: Table, name: str, dims: Sequence[Hashable], orders: Mapping[Any, Any] | None = None
+) -> xr.DataArray:
+    """One of `dims` for each level of the index, and then of the columns. Entries with no row are NaN.
+
+    `orders` holds the dims whose labels will be put in order later, so that the table needn't show one.
+    """
+    values, axis = numbers(table, name), 0
+    coords: dict[Hashable, pd.Index] = {}
+    for index in table.axes:
+        own = dims[axis : axis + index.nlevels]
+        if isinstance(index, pd.MultiIndex):
+            values, labels = _unstacked(values, axis, index.set_names(own), name, orders or {})
+            coords |= dict(zip(own, labels, strict=True))
+        elif index.name is not None or not index.identical(pd.RangeIndex(len(index))):
+            coords[own[0]] = index.rename(own[0])
+        axis += index.nlevels
+    return plain_labels(xr.DataArray(values, coords, dims))
+
+
+def level_names(table: Table) -> list[Any]:
+    """Of the index and then the columns; None for a level without one."""
+    return [name for index in table.axes for name in index.names]
+
+
+def _unstacked(
+    values: np.ndarray, axis: int, index: pd.MultiIndex, name: str, orders: Mapping[Any, Any]
+) -> tuple[np.ndarray, list[pd.Index]]:
+    if (blank := index.to_frame(index=False).isna()).any(axis=None):
+        raise ValueError(f"{name!r} has rows with no {blank.any().idxmax()!r} label. Fill or drop them.")
+    if index.has_duplicates:
+        labels = ", ".join(map("{}={}".format, index.names, index[index.duplicated()][0]))
+        raise ValueError(f"{name!r} has repeated rows for {labels}. Drop one, or average them.")
+    levels = [_ordered_labels(index, level, name, orders) for level in range(index.nlevels)]
+    codes = tuple(labels.get_indexer(index.get_level_values(at)) for at, labels in enumerate(levels))
+    shape = (*values.shape[:axis], *map(len, levels), *values.shape[axis + 1 :])
+    whole = np.prod(shape) == values.size
+    spread = np.empty(shape, values.dtype) if whole else np.full(shape, np.nan, np.result_type(values, "f4"))
+    spread[(slice(None),) * axis + codes] = values
+    return spread, levels
+
+
+def _ordered_labels(index: pd.MultiIndex, level: int, name: str, orders: Mapping[Any, Any]) -> pd.Index:
+    """Categories in their order. Other labels as the table lists them if it keeps to one order, or sorted.
+
+    Names aren't sorted: "s10" would come before "s2".
+    """
+    labels = index.get_level_values(level)
+    codes, found = labels.factorize()
+    if isinstance(labels, pd.CategoricalIndex):
+        return found.sort_values()
+    groups = pd.Series(codes).groupby([each for at, each in enumerate(index.codes) if at != level])
+    fullest = pd.Index(codes[groups.ngroup() == groups.size().argmax()])
+    places = pd.Series(fullest.get_indexer(codes)).groupby(groups.ngroup())
+    if len(fullest) == len(found) and not (places.diff() < 0).any():
+        return found[fullest].rename(labels.name)
+    if found.inferred_type != "string" or labels.name in orders:
+        return found.sort_values().rename(labels.name)
+    raise ValueError(
+        f"{name!r} lists its {labels.name!r} labels in no fixed order. Give the model's order, as in "
+        f"coords={{{labels.name!r}: {sorted(found)[:3]}}}."
+    )
+
+
+def plain_labels(item: Labelled) -> Labelled:
+    """With NumPy's types for pandas' own. The levels of a MultiIndex become ordinary coordinates."""
+    if stacked := [dim for dim in item.dims if isinstance(item.indexes.get(dim), pd.MultiIndex)]:
+        item = item.reset_index(stacked)
+    foreign = {
+        name: times.plain(coord)
+        for name, coord in item.coords.items()
+        if coord.ndim <= 1 and (coord.dtype == object or not isinstance(coord.dtype, np.dtype))
+    }
+    for variable in foreign.values():
+        if variable.size and isinstance(variable.values.flat[0], pd.Interval):
+            variable.values = np.array([str(label) for label in variable.values.flat]).reshape(variable.shape)
+    return item.assign_coords(foreign) if foreign else item
+
+
+def same_labels(given: pd.Index, wanted: pd.Index) -> bool:
+    """Whether they are equal, or the same grid rounded to another precision."""
+    if given.equals(wanted):
+        return True
+    if given.dtype.kind != "f" or wanted.dtype.kind != "f" or not 1 < len(wanted) == len(given):
+        return False
+    return bool(np.abs(given.values - wanted.values).max() <= 1e-2 * np.abs(np.diff(wanted)).min())

@@ -1,1 +1,0 @@
-"""Samplers over what `program` gives, and `sample`, which runs them on each experiment."""

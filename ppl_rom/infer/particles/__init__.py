@@ -1,5 +1,0 @@
-"""Particle filters and smoothers for programs with noisy dynamics."""
-
-from ppl_rom.infer.particles.sampler import prepare_particles
-
-__all__ = ["prepare_particles"]

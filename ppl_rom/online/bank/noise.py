@@ -1,0 +1,125 @@
+"""Where particles draw a move's noise: mostly from its prior, partly from wide tails or an aim."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from ppl_rom.diagnostics.weights import normalise
+from ppl_rom.online.bank.proposal import moments
+from ppl_rom.online.series import TracedStep
+from ppl_rom.transport.gaussian import LOG_TWO_PI, standard_normal_log_density
+
+_EVERY = 16  # one particle in so many draws from the tails
+_NORMAL_REACH, _HEAVY_REACH = 8.0, 3000.0  # of the tails, for normal noise and for any other
+_LARGEST_AIMED = 16  # components of noise
+
+
+class Tails(NamedTuple):
+    """The wide proposal for a move's noise, whose coordinates are independent.
+
+    A discrete one is uniform on its support. Another is standard normal, except that with a chance of one
+    over their number, 1 + |u| is log-uniform up to 1 + `reach`.
+    """
+
+    reach: np.ndarray
+    lowest: np.ndarray
+    values: np.ndarray  # how many a discrete coordinate has; zero for the others
+    student: np.ndarray  # whether the coordinate's prior is Student's t
+
+    @classmethod
+    def of(cls, stepper: TracedStep, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
+        """For the latents in `shapes`. None if there are none, or a discrete one's support isn't known."""
+        sites, columns = {site.name: site for site in stepper.space.sites}, []
+        for name, shape in shapes.items():
+            support = stepper.families[name].values if sites[name].discrete else range(0)
+            if support is None:
+                return None
+            reach = _NORMAL_REACH if sites[name].normal else _HEAVY_REACH
+            student = not sites[name].normal and stepper.families[name].kind is dist.StudentT
+            columns += [(reach, support.start, len(support), student)] * prod(shape)
+        return cls(*np.array(columns).T) if columns else None
+
+    @property
+    def can_aim(self) -> bool:
+        return len(self.reach) <= _LARGEST_AIMED and not self.values.any()
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the bulk comes from `log_stand_in` and not the prior. JAX draws a t far more slowly than
+        a normal, so where no other latent needs it, NumPy draws a t of four degrees."""
+        return bool(self.student.any() and (self.student == (self.reach > _NORMAL_REACH)).all())
+
+    def log_stand_in(self, noise: jax.Array) -> jax.Array:
+        student, normal = np.log(3 / 8) - 2.5 * jnp.log1p(noise**2 / 4), -(noise**2 + LOG_TWO_PI) / 2
+        return jnp.where(self.student, student, normal).sum()
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        shape = count, len(self.reach)
+        normal, levels = rng.standard_normal(shape), rng.random(shape)
+        far = np.copysign((1 + self.reach) ** levels - 1, normal)
+        continuous = np.where(rng.random(shape) * shape[1] < 1, far, normal)
+        return np.where(self.values > 0, self.lowest + np.floor(levels * self.values), continuous)
+
+    def log_density(self, noise: jax.Array) -> jax.Array:
+        chance = 1 / len(self.reach)
+        far = (abs(noise) < self.reach) / (2 * (1 + abs(noise)) * np.log1p(self.reach))
+        continuous = chance * far + (1 - chance) * jnp.exp(-(noise**2 + LOG_TWO_PI) / 2)
+        discrete = (noise < self.lowest + self.values) / np.maximum(self.values, 1)
+        return jnp.log(jnp.where(self.values > 0, discrete, continuous)).sum()
+
+
+class Aim(NamedTuple):
+    """A Gaussian, from which the `share` of the particles draws: none, or every second one."""
+
+    share: Any
+    mean: Any
+    factor: Any
+    inverse: Any  # of the factor, which is lower triangular
+
+    @classmethod
+    def none(cls, dim: int, dtype: np.dtype) -> "Aim":
+        return cls(np.zeros((), dtype), np.zeros(dim, dtype), *[np.eye(dim, dtype=dtype)] * 2)
+
+    @classmethod
+    def at(cls, noise: np.ndarray, log_weights: np.ndarray) -> "Aim":
+        """Around the `noise` with the largest squared weights, which is what a proposal lacks most."""
+        squares = normalise(2 * log_weights.astype(float))
+        count = min(16 * noise.shape[1] + int(4 / (squares @ squares)), len(noise))
+        heavy = np.argpartition(log_weights, -count)[-count:]
+        (mean,), (factor,) = moments(
+            noise[None, heavy].astype(float), squares[None, heavy] / squares[heavy].sum()
+        )
+        parts = 0.5, mean, 2 * factor, np.linalg.inv(2 * factor)
+        return cls(*(np.asarray(part, noise.dtype) for part in parts))
+
+
+def propose(
+    tails: Tails | None, aim: Aim, shape: tuple[int, int], rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Noise ``(*shape, dim)``, and where it is from `tails` or `aim`. The rest is in mirrored pairs."""
+    half = rng.standard_normal((shape[0], shape[1] // 2, len(aim.mean)), np.float32)
+    noise, wide = np.hstack([half, -half], dtype=aim.mean.dtype), np.zeros(shape, bool)
+    if tails is not None:
+        first = rng.integers(_EVERY)
+        wide[:, first::_EVERY] = True
+        noise[wide] = tails.draw(rng, prod(shape) // _EVERY)
+        if aim.share:
+            aimed = np.s_[:, 1 - first % 2 :: 2]
+            wide[aimed], noise[aimed] = True, aim.mean + noise[aimed] @ aim.factor.T
+        if tails.stands_in:
+            heavy = ~wide[..., None] & (tails.student > 0)
+            noise[heavy] /= np.sqrt(rng.chisquare(4, heavy.sum()) / 4)
+    return noise, wide
+
+
+def log_density_ratio(tails: Tails, aim: Aim, noise: jax.Array, log_bulk: jax.Array) -> jax.Array:
+    """The log density of the whole mixture at `noise`, less that of its bulk."""
+    ratio = 1 - aim.share + (jnp.exp(tails.log_density(noise) - log_bulk) - 1) / _EVERY
+    if tails.can_aim:
+        log_aim = standard_normal_log_density(aim.inverse @ (noise - aim.mean))
+        ratio += jnp.exp(jnp.log(aim.share) + jnp.log(jnp.diag(aim.inverse)).sum() + log_aim - log_bulk)
+    return jnp.log(ratio)

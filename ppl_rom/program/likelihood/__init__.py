@@ -1,0 +1,1 @@
+"""Log densities of a program's distributions, with their supports and with gaps in the readings."""

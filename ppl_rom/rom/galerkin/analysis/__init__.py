@@ -1,0 +1,1 @@
+"""Reading a program's step from its jaxpr: its carry, its integrator and its pointwise terms."""

@@ -1,0 +1,42 @@
+"""An uncertain start and uncertain parameters, as the draws that a band pools."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ppl_rom.results.layout import CHAIN, DRAW, LOG_WEIGHTS
+from ppl_rom.rom.states import BatchLabels
+
+POOLED = (CHAIN, DRAW, "sample")
+
+
+def pool(
+    states: np.ndarray, batch: BatchLabels, others: Sequence[Any]
+) -> tuple[np.ndarray, BatchLabels, BatchLabels]:
+    """States (groups, members, n), the batch that they now have, and that of the groups alone.
+
+    Pooled dims that only the labelled values in `others` have are added to the states.
+    """
+    labels = xr.Dataset(coords=batch.coords)
+    numbers = xr.Variable(batch.dims, np.arange(len(states)).reshape(batch.shape))
+    sizes = dict(numbers.sizes)
+    for value in others:
+        if isinstance(value, xr.DataArray):
+            sizes |= {dim: size for dim, size in value.sizes.items() if dim in POOLED and dim not in sizes}
+    kept = tuple(dim for dim in sizes if dim not in POOLED)
+    dims = (*kept, *(dim for dim in sizes if dim in POOLED))
+    numbers = numbers.set_dims({dim: sizes[dim] for dim in dims})
+    groups = BatchLabels(kept, numbers.shape[: len(kept)], labels.drop_dims(POOLED, errors="ignore").coords)
+    return (
+        states[numbers.values.reshape(prod(groups.shape), -1)],
+        BatchLabels(dims, numbers.shape, labels.coords),
+        groups,
+    )
+
+
+def refuse_weighted(*given: Any) -> None:
+    if any(isinstance(each, Mapping) and LOG_WEIGHTS in each for each in given):
+        raise ValueError("Bands take equally weighted draws: pass the posterior group, not the particles.")

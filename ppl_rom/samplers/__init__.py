@@ -1,0 +1,1 @@
+"""Each sampler draws from the posterior of one experiment. They are built from shared parts."""

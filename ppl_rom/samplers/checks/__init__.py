@@ -1,0 +1,1 @@
+"""Checks that apply to the draws of any sampler."""

@@ -1,0 +1,1 @@
+"""The Markov chain Monte Carlo moves from which samplers are built."""

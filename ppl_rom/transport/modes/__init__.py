@@ -1,0 +1,1 @@
+"""The modes of a density, and the Gaussian (Laplace) fit at each."""

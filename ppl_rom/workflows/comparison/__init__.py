@@ -1,0 +1,1 @@
+"""`compare_roms`: scoring reduced models on data that they weren't built from."""

@@ -1,0 +1,1 @@
+"""`delayed_acceptance`: exact MCMC that explores with a cheap model."""

@@ -1,0 +1,1 @@
+"""`learn_prior`: fitting a program's `numpyro.param` sites by expectation maximisation."""

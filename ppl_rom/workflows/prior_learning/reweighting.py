@@ -1,0 +1,153 @@
+"""Evidence at any prior parameters u from draws made at others, and an accelerated EM ascent on it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.optimize import minimize
+from scipy.special import logsumexp
+
+from ppl_rom.diagnostics.weights import normalise, weight_ess
+from ppl_rom.workflows.prior_learning.joint import LogJoint
+
+_KEPT_RUNS = 4
+_BRIDGE_ITERATIONS = 30
+_PROBES = 64
+_BOLDNESS = (1.0, 0.9, 0.6, 1e-6)  # see `Ascent`
+_TRUSTED_SHARE = 0.1  # of one run's draws: the least ESS that a step may rest on
+
+
+class _Run(NamedTuple):
+    u: np.ndarray
+    draws: Any  # as `LogJoint.prepare` gives them
+    log_evidence: np.ndarray  # (experiment,)
+
+
+class PooledRuns:
+    """The latest runs' draws, as a sample from the mixture of their posteriors.
+
+    With ℓ the log joint density and Zₖ the evidence of run k, a draw's weight at u is
+    exp ℓ(u) / Σₖ count exp(ℓ(uₖ)) / Zₖ. An experiment's weights sum to its evidence at u, over that
+    of the first run.
+    """
+
+    def __init__(self, log_joint: LogJoint) -> None:
+        self.log_joint = log_joint
+        self.runs: list[_Run] = []
+        self._origin: Any = np.nan  # the samplers' log evidence less ours, once one of them has given any
+
+    def add(self, u: np.ndarray, posterior: xr.Dataset, log_evidence: np.ndarray) -> None:
+        """Where runs overlap, bridge sampling corrects the sampler's `log_evidence`, which may be NaN."""
+        guess = self.log_evidence(u) if self.runs else 0.0
+        self._origin = np.where(np.isnan(self._origin), log_evidence - guess, self._origin)
+        guess = np.where(np.isnan(log_evidence), guess, log_evidence - self._origin)
+        self.runs = [*self.runs, _Run(u, self.log_joint.prepare(posterior), guess)][-_KEPT_RUNS:]
+        joints = np.array([self.values(run.u) for run in self.runs])  # (run, experiment, draw)
+        self.count = joints.shape[-1] // len(self.runs)
+        evidence = np.array([run.log_evidence for run in self.runs])
+        for _ in range(_BRIDGE_ITERATIONS):
+            self._log_mixture = logsumexp(joints - evidence[..., None], axis=0) + np.log(self.count)
+            self._log_mixture[np.isinf(self._log_mixture)] = np.inf  # draws rounded onto their support's edge
+            evidence = logsumexp(joints - self._log_mixture, axis=-1)
+        self.runs = [run._replace(log_evidence=own) for run, own in zip(self.runs, evidence, strict=True)]
+
+    def values(self, u: np.ndarray) -> np.ndarray:
+        """ℓ(u), by (experiment, draw)."""
+        return np.concatenate([self.log_joint(u, run.draws) for run in self.runs], axis=1)
+
+    def gradient(self, u: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Of the weighted sum of `values`."""
+        parts = zip(self.runs, np.split(weights, len(self.runs), axis=1), strict=True)
+        return np.sum([self.log_joint.gradient(u, run.draws, own) for run, own in parts], axis=0)
+
+    def log_weights(self, u: np.ndarray) -> np.ndarray:
+        return self.values(u) - self._log_mixture
+
+    def log_evidence(self, u: np.ndarray) -> np.ndarray:
+        """By experiment."""
+        return logsumexp(self.log_weights(u), axis=-1)
+
+    def widths(self, u: np.ndarray) -> np.ndarray:
+        """1 / RMS of ∂ℓ/∂u. Where the data is blind, that is the error of an estimate from one exact draw."""
+        rng, roots = np.random.default_rng(0), np.sqrt(normalise(self.log_weights(u)))
+        probes = [self.gradient(u, roots * rng.choice([-1, 1], roots.shape)) for _ in range(_PROBES)]
+        information = np.square(probes).mean(axis=0) / len(roots)
+        return np.where(information > 0, information, 1) ** -0.5
+
+
+def typical_ess(log_weights: np.ndarray) -> float:
+    """The harmonic mean over experiments, since their estimates' variances add."""
+    return float(1 / np.mean(1 / weight_ess(log_weights)))
+
+
+@dataclass
+class Ascent:
+    """Climbs some experiments' log evidence, less anchor Σ log(1 + v²), v = (u - start) / widths.
+
+    From u₀, with normalised weights W there, a step maximises Σₑ log(Σᵢ Wᵢ exp t(ℓᵢ(u) - ℓᵢ(u₀))) / t. As
+    t → 0 this is EM's bound, and t = 1 is the evidence itself, where endless EM steps on reweighted draws
+    would end. Every t gives a lower bound that touches at u₀; the largest that keeps enough ESS is taken.
+    """
+
+    start: np.ndarray
+    widths: np.ndarray
+    anchor: float
+    training: np.ndarray  # (experiment,) bool
+    u: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.u, self._boldness = self.start, 0.0
+        self._last, self._stride = np.zeros_like(self.start), np.ones_like(self.start)
+
+    @property
+    def arrived(self) -> bool:
+        """Whether ESS let the last step go about as far as the evidence rises, and no further."""
+        return self._boldness >= _BOLDNESS[1] and self._stride.max() == 1
+
+    def step(self, pool: PooledRuns) -> None:
+        for boldness in _BOLDNESS:
+            step, trusted = self._maximise(pool, boldness)
+            if trusted:
+                break
+        # A long series leaves no ESS for long steps. Steps that keep repeating themselves are doubled.
+        crawling = (step * self._last > self._last**2 / 2) & (boldness < 1)
+        self._boldness, self._last, self._stride = boldness, step, np.where(crawling, 2 * self._stride, 1)
+        self.u = self.u + self._stride * step
+
+    def follow(self, leader: "Ascent", pool: PooledRuns) -> None:
+        """A step as long in kind as the leader's last, so as to stay within reach of its draws."""
+        self.u = self.u + leader._stride * self._maximise(pool, leader._boldness)[0]
+
+    def _maximise(self, pool: PooledRuns, boldness: float) -> tuple[np.ndarray, bool]:
+        """The step, and whether the draws reached as far as the maximum."""
+        before, log_weights = pool.values(self.u), pool.log_weights(self.u)
+        log_weights -= logsumexp(log_weights, axis=-1, keepdims=True)
+        before[np.isinf(before)] = 0  # these draws have no weight
+        tilted = log_weights
+
+        def loss(v: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal tilted
+            u = self.start + self.widths * v
+            trial = log_weights + boldness * (pool.values(u) - before)
+            gains = logsumexp(trial, axis=-1) / boldness
+            if not np.isfinite(gains).all():
+                # Just above the start's loss: from a huge one, L-BFGS backs off until it seems to be done.
+                return self.anchor * np.log1p(here**2).sum() + 1, np.zeros_like(v)
+            tilted, slope = trial, pool.gradient(u, normalise(trial) * self.training[:, None])
+            value = self.anchor * np.log1p(v**2).sum() - gains[self.training].sum()
+            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(
+                slope, posinf=0, neginf=0
+            ) * self.widths
+
+        def trusted() -> bool:
+            ess = typical_ess(tilted[self.training])
+            return boldness == _BOLDNESS[-1] or ess > _TRUSTED_SHARE * pool.count
+
+        def watch(_: np.ndarray) -> None:
+            if not trusted():
+                raise StopIteration
+
+        here, limits = (self.u - self.start) / self.widths, {"maxiter": 100, "ftol": 1e-6, "gtol": 1e-2}
+        top = minimize(loss, here, jac=True, method="L-BFGS-B", callback=watch, options=limits).x
+        return self.widths * (top - here), trusted()
