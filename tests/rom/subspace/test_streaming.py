@@ -204,7 +204,8 @@ def test_blocks_of_rows_give_the_same_rom(dense, monkeypatch):
 
 
 def test_long_directions_go_to_a_scratch_file(dense, monkeypatch, tmp_path):
-    x = dense.trajectories(SPECTRA["slow"][:300], 8000, draws=20)
+    cells = 24_000  # so that the directions, 38 MB, dwarf the 7 MB of working space
+    x = dense.trajectories(SPECTRA["slow"][:300], cells, draws=20)
     data = xr.Dataset({"x": ((*DIMS[:3], "cell"), x)})
     data.to_netcdf(tmp_path / "draws.nc", engine="h5netcdf")
     expected = build_rom(data, rank=5)
@@ -223,7 +224,7 @@ def test_long_directions_go_to_a_scratch_file(dense, monkeypatch, tmp_path):
     monkeypatch.setattr(subspace.Subspace, "widen", widen)
     monkeypatch.setattr(tiles, "LARGEST", 2**18)
     assert_same(build_rom(tmp_path / "draws.nc", rank=5), expected, data)
-    assert peaks[0] < 8 * 200 * 8000 / 2
+    assert peaks[0] < 8 * 200 * cells / 2
     assert [path.name for path in tmp_path.iterdir()] == ["draws.nc"]
 
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
