@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +20,7 @@ import xarray as xr
 from numpyro.contrib.control_flow import scan
 
 from ppl_rom import right_hand_side
-
-Array = Any  # from NumPy or JAX: the physics runs on both
+from ppl_rom.types import Array
 
 WAVENUMBERS = np.repeat(np.arange(1, 5), 2)  # of the modes: a sine, then a cosine
 TRUE_MODES = (0, 2, 4, 6)
@@ -34,7 +32,7 @@ NOISE = 0.05
 
 @dataclass(frozen=True)
 class Burgers:
-    """`model` is the program with the rough prior, and `simulate` the true system."""
+    """Burgers' equation on `grid` cells: `model` has the rough prior, and `simulate` is the true system."""
 
     grid: int = 512
     experiments: int = 20
@@ -46,16 +44,16 @@ class Burgers:
                 f"grid must be a multiple of {SENSORS}, at least {4 * SENSORS}; not {self.grid}."
             )
 
-    def model(self, y: Array = None, length: int | None = None) -> None:
-        """One experiment. `y` has dims (time, sensor)."""
+    def model(self, y: Array | None = None, length: int | None = None) -> None:
+        """The NumPyro program for one experiment. `y` has dims (time, sensor); without it, give `length`."""
         self._program(1 / WAVENUMBERS, y, length)
 
-    def learnable_model(self, y: Array = None, length: int | None = None) -> None:
+    def learnable_model(self, y: Array | None = None, length: int | None = None) -> None:
         """`model` with the amplitudes' sds as parameters, for `learn_prior`."""
         scales = numpyro.param("amplitude_scales", 1 / WAVENUMBERS, constraint=dist.constraints.positive)
         self._program(scales, y, length)
 
-    def _program(self, scales: Array, y: Array, length: int | None) -> None:
+    def _program(self, scales: Array, y: Array | None, length: int | None) -> None:
         amplitudes = numpyro.sample("amplitudes", dist.Normal(0, scales).to_event(1))
         nu = numpyro.sample("nu", dist.Uniform(*VISCOSITY_RANGE))
 
@@ -67,7 +65,7 @@ class Burgers:
         scan(step, amplitudes @ self.modes, y, length=(length or self.length) if y is None else None)
 
     def simulate(self, seed: int = 0, experiments: int | None = None) -> xr.Dataset:
-        """Records `y`, beside the truth that made them: `x` and the parameters. Runs in NumPy."""
+        """Make records `y` in NumPy, and return them beside the true `x` and parameters."""
         rng, number = np.random.default_rng(seed), self.experiments if experiments is None else experiments
         amplitudes = rng.standard_normal((number, len(WAVENUMBERS))) / WAVENUMBERS
         amplitudes *= np.isin(np.arange(len(WAVENUMBERS)), TRUE_MODES)
@@ -96,14 +94,15 @@ class Burgers:
         )
 
     def observe(self, x: Array) -> Array:
+        """Read the state x (..., s) at the sensors, without noise."""
         return x[..., :: self.grid // SENSORS]
 
     def advance(self, x: Array, nu: Array) -> jax.Array:
-        """The next snapshot, in JAX."""
+        """Integrate from the snapshot x to the next one, in JAX."""
         return jax.lax.fori_loop(0, self.sub_steps, lambda _, u: self._sub_step(u, nu), x)
 
     def rate(self, u: Array, nu: Array) -> Array:
-        """∂u/∂t. Advection is in the form that conserves both mass and energy."""
+        """The right-hand side ∂u/∂t, with advection in the form that conserves both mass and energy."""
         east, west = (u.__array_namespace__().roll(u, shift, axis=-1) for shift in (-1, 1))
         return nu * self.grid**2 * (east + west - 2 * u) - (east + u + west) * (east - west) * (self.grid / 6)
 
@@ -119,7 +118,10 @@ class Burgers:
 
     @property
     def stages(self) -> int:
-        """The fewest that keep diffusion stable: s stages reach as far as (s² + s - 2) / 4 Euler steps."""
+        """The fewest stages of the integrator that keep diffusion stable.
+
+        With s stages, one step may be as long as (s² + s - 2) / 4 stable Euler steps.
+        """
         euler_steps = INTERVAL / self.sub_steps * 2 * VISCOSITY_RANGE[1] * self.grid**2
         return next(s for s in count(3) if s**2 + s - 2 >= 4.4 * euler_steps)
 
@@ -137,7 +139,7 @@ def _legendre_step(rate: Callable[[Array], Array], u: Array, dt: float, stages: 
         for j in range(2, stages + 1)
     ]
 
-    def stage(changes: tuple[Array, Array], w: Array) -> tuple[tuple[Array, Array], None]:
+    def stage(changes: tuple[Array, Array], w: Array | tuple[float, ...]) -> tuple[tuple[Array, Array], None]:
         earlier, change = changes
         return (change, w[0] * (change + h * (rate(u + change) - w[2] * first)) - w[1] * earlier), None
 

@@ -3,8 +3,6 @@
 x₀ ~ N(0, 5),    xₜ ~ N(xₜ₋₁ / 2 + 25 xₜ₋₁ / (1 + xₜ₋₁²) + 8 cos 1.2t, 10),    yₜ ~ N(xₜ² / 20, 1)
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,15 +12,18 @@ import xarray as xr
 from jax.typing import ArrayLike
 from numpyro.contrib.control_flow import scan
 
+from ppl_rom.types import Array, Scalar
+
 FIRST_SD, PROCESS_SD, NOISE_SD = 5**0.5, 10**0.5, 1.0
 
 
-def drift(x: Any, forcing: Any) -> Any:
+def drift(x: Array, forcing: Scalar) -> Array:
+    """The mean of the next state, given the state x."""
     return x / 2 + 25 * x / (1 + x**2) + forcing
 
 
 def model(forcing: ArrayLike, y: ArrayLike | None = None) -> None:
-    """`forcing` (time) is the known input 8 cos 1.2t, and `y` (time) the readings."""
+    """The NumPyro program. `forcing` (time) is the known input 8 cos 1.2t, and `y` (time) the readings."""
 
     def step(previous: jax.Array, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[ArrayLike, None]:
         x = numpyro.sample("x", dist.Normal(drift(previous, inputs[0]), PROCESS_SD))
@@ -33,7 +34,7 @@ def model(forcing: ArrayLike, y: ArrayLike | None = None) -> None:
 
 
 def simulate(seed: int = 0, experiments: int = 1, length: int = 50) -> xr.Dataset:
-    """`forcing` and `y`, beside the true `x0` and `x`."""
+    """Make records `y`, and return them beside their `forcing` and the true `x0` and `x`."""
     rng, time = np.random.default_rng(seed), np.arange(1, length + 1)
     forcing, states = 8 * np.cos(1.2 * time), [rng.normal(0, FIRST_SD, experiments)]
     for push in forcing:

@@ -18,7 +18,7 @@ from scipy import stats
 
 
 class Exact(NamedTuple):
-    """Probabilities have shape (time, regime)."""
+    """The exact probabilities (time, regime) given the counts so far and given all, and the evidence."""
 
     filtered: np.ndarray
     smoothed: np.ndarray
@@ -27,12 +27,14 @@ class Exact(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HiddenMarkov:
+    """A hidden Markov chain of regimes with Poisson counts: its program, simulator and exact answer."""
+
     first: np.ndarray  # p
     transition: np.ndarray  # A, whose rows sum to one
     rates: np.ndarray  # λ
 
     def model(self, y: ArrayLike | None = None, length: int | None = None) -> None:
-        """`y` (time) holds the counts; without it, give `length`."""
+        """The NumPyro program. `y` (time) holds the counts; without it, give `length`."""
 
         def step(previous: jax.Array, y_t: jax.Array | None) -> tuple[ArrayLike, None]:
             k = numpyro.sample("k", dist.Categorical(jnp.asarray(self.transition)[previous]))
@@ -65,6 +67,6 @@ class HiddenMarkov:
 
 
 def three_regimes() -> HiddenMarkov:
-    """Quiet, busy and stormy spells of about ten steps."""
+    """A chain of quiet, busy and stormy spells that last about ten steps each."""
     transition = np.array([[0.9, 0.08, 0.02], [0.05, 0.9, 0.05], [0.05, 0.15, 0.8]])
     return HiddenMarkov(np.array([0.6, 0.3, 0.1]), transition, np.array([1.0, 4.0, 9.0]))

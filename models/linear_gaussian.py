@@ -39,7 +39,7 @@ class LinearGaussian:
     x0_cov: np.ndarray  # P (n, n)
 
     def model(self, y: ArrayLike | None = None, length: int | None = None) -> None:
-        """One experiment. `y` has dims (time, sensor); without it, give `length`."""
+        """The program for one experiment. `y` has dims (time, sensor); without it, give `length`."""
 
         def step(previous: jax.Array, y_t: jax.Array | None) -> tuple[ArrayLike, None]:
             x = numpyro.sample("x", _gaussian(self.transition @ previous, self.transition_cov))
@@ -134,7 +134,7 @@ def random_system(
 
 
 def _gaussian(mean: ArrayLike, cov: np.ndarray) -> dist.Distribution:
-    """Independent normals where the covariance is diagonal, which is far cheaper."""
+    """Make N(mean, cov), from independent normals if the covariance is diagonal, which is far cheaper."""
     variances = np.diag(cov)
     if np.array_equal(cov, np.diag(variances)):
         return dist.Normal(mean, np.sqrt(variances)).to_event(1)

@@ -15,12 +15,12 @@ FIRST_VARIANCE = 1e7
 
 
 def model(y: ArrayLike | None = None, length: int | None = None) -> None:
-    """With Q and H known. `y` (time) is in 10⁸ m³; without it, give `length`."""
+    """The NumPyro program with Q and H known. `y` (time) is in 10⁸ m³; without it, give `length`."""
     _series(LEVEL_VARIANCE**0.5, NOISE_VARIANCE**0.5, y, length)
 
 
 def model_with_unknown_noise(y: ArrayLike | None = None, length: int | None = None) -> None:
-    """With log-normal priors on √Q and √H."""
+    """The NumPyro program with log-normal priors on the standard deviations √Q and √H."""
     level_sd = numpyro.sample("level_sd", dist.LogNormal(jnp.log(50.0), 1))
     _series(level_sd, numpyro.sample("noise_sd", dist.LogNormal(jnp.log(100.0), 1)), y, length)
 

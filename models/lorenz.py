@@ -10,7 +10,6 @@ inferred from their errors.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +19,8 @@ import xarray as xr
 from jax.typing import ArrayLike
 from numpyro.contrib.control_flow import scan
 
+from ppl_rom.types import Array
+
 PROCESS_VARIANCE = 0.1
 _SUBSTEPS = 4  # of the truth's Runge-Kutta integration, per step of the model
 _SPIN_UP = 10.0  # time units
@@ -27,9 +28,9 @@ _SPIN_UP = 10.0  # time units
 
 @dataclass(frozen=True, eq=False)
 class Lorenz:
-    """`model` is the program, and `simulate` makes its data."""
+    """One of Lorenz's systems with its sensors. `model` is the program, and `simulate` makes its data."""
 
-    tendency: Callable[[Any], Any]  # f, over the last axis of a NumPy or JAX array
+    tendency: Callable[[Array], Array]  # f, over the last axis of a NumPy or JAX array
     size: int
     dt: float
     length: int  # states in a record, x₀ included
@@ -46,9 +47,12 @@ class Lorenz:
         y: ArrayLike | None = None,
         length: int | None = None,
     ) -> None:
-        """`guess` is m, `y0` the reading of x₀, and `y` (time, sensor) the later ones; or give `length`."""
+        """The NumPyro program. `guess` is the prior mean m of x₀, and `y0` the reading of x₀.
 
-        def read(name: str, x: Any, reading: ArrayLike | None) -> None:
+        `y` (time, sensor) holds the later readings; without it, give `length`.
+        """
+
+        def read(name: str, x: Array, reading: ArrayLike | None) -> None:
             sensors = dist.Normal(x[self.sensors], self.noise_variance**0.5)
             numpyro.sample(name, sensors.to_event(1), obs=reading)
 
@@ -64,7 +68,7 @@ class Lorenz:
         scan(step, x0, y, length=length)
 
     def simulate(self, seed: int = 0, length: int | None = None) -> xr.Dataset:
-        """`guess`, `y0` and `y` (NaN between readings), beside the `length` true states `x0` and `x`."""
+        """Make `guess`, `y0` and `y` (NaN between readings), beside the `length` true states `x0` and `x`."""
         rng, length = np.random.default_rng(seed), length or self.length
         offset = self.first_variance**0.5 * rng.standard_normal(self.size)
         if self.first_mean is None:
@@ -103,7 +107,7 @@ class Lorenz:
 def lorenz63() -> Lorenz:
     """Convection in three variables, of which the last two are read every 8 steps."""
 
-    def tendency(state: Any) -> Any:
+    def tendency(state: Array) -> Array:
         x, y, z = state[..., 0], state[..., 1], state[..., 2]
         rates = [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
         return state.__array_namespace__().stack(rates, axis=-1)
@@ -114,7 +118,7 @@ def lorenz63() -> Lorenz:
 def lorenz96(size: int = 40, forcing: float = 8.0) -> Lorenz:
     """Advection round a ring, with every second site read every 10 steps."""
 
-    def tendency(x: Any) -> Any:
+    def tendency(x: Array) -> Array:
         return (_shift(x, 1) - _shift(x, -2)) * _shift(x, -1) - x + forcing
 
     return Lorenz(tendency, size, 0.01, 1000, slice(0, None, 2), 10, 0.5, 1.0)
@@ -127,7 +131,7 @@ def model_two(size: int = 240, width: int = 33, forcing: float = 14.0) -> Lorenz
     offsets = np.subtract.outer(np.arange(size), np.arange(size))
     window = (np.minimum(offsets % size, -offsets % size) <= width // 2) / width
 
-    def tendency(x: Any) -> Any:
+    def tendency(x: Array) -> Array:
         mean = x @ window
         flux = (_shift(mean, -width) * _shift(x, width)) @ window
         return flux - _shift(mean, -2 * width) * _shift(mean, -width) - x + forcing
@@ -135,6 +139,6 @@ def model_two(size: int = 240, width: int = 33, forcing: float = 14.0) -> Lorenz
     return Lorenz(tendency, size, 0.025, 200, slice(0, None, 4), 4, 0.1, 1.0)
 
 
-def _shift(x: Any, by: int) -> Any:
+def _shift(x: Array, by: int) -> Array:
     """Entry n of the result is x[n + by], round the ring."""
     return x.__array_namespace__().roll(x, -by, axis=-1)

@@ -4,7 +4,6 @@ Lynx-hare, eight schools and GARCH(1, 1) follow their definitions in posteriordb
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,11 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-Array = Any
+from ppl_rom.types import Array
 
 
 def banana() -> None:
-    """Five independent pairs, u ~ N(0, 1) and v ~ N(u², 0.5²)."""
+    """A curved prior without data: five independent pairs, u ~ N(0, 1) and v ~ N(u², 0.5²)."""
     with numpyro.plate("pair", 5):
         u = numpyro.sample("u", dist.Normal())
         numpyro.sample("v", dist.Normal(u**2, 0.5))
@@ -51,6 +50,7 @@ def lynx_hare(y: Array, steps_per_year: int = 5) -> None:
 
 
 def eight_schools(y: Array, sigma: Array) -> None:
+    """Rubin's eight schools, non-centred: effects `y`, measured with errors `sigma`, share a normal prior."""
     mu = numpyro.sample("mu", dist.Normal(0, 5))
     tau = numpyro.sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("school", len(y)):
@@ -61,7 +61,7 @@ def eight_schools(y: Array, sigma: Array) -> None:
 def garch(y: Array, sigma1: float) -> None:
     """GARCH(1, 1), with a flat prior on the triangle alpha1 + beta1 < 1: one support depends on a latent."""
 
-    def flat(name: str, support: Any) -> Array:
+    def flat(name: str, support: constraints.Constraint) -> Array:
         return numpyro.sample(name, dist.ImproperUniform(support, (), ()))
 
     mu, alpha0 = flat("mu", constraints.real), flat("alpha0", constraints.positive)
@@ -71,7 +71,8 @@ def garch(y: Array, sigma1: float) -> None:
     def step(variance: Array, y_t: Array) -> tuple[Array, Array]:
         return alpha0 + alpha1 * (y_t - mu) ** 2 + beta1 * variance, variance
 
-    _, variances = jax.lax.scan(step, jnp.square(sigma1), y)
+    first: Array = jnp.square(sigma1)
+    _, variances = jax.lax.scan(step, first, y)
     numpyro.sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=y)
 
 
@@ -86,7 +87,7 @@ def cox_process(side: int = 64, cells: int = 30) -> tuple[Callable[..., None], C
     rows = np.linalg.cholesky(covariance)[np.random.default_rng(0).choice(side**2, cells, replace=False)]
     offset = np.log(126) - 0.955 + np.log(1 / 16)
 
-    def model(counts: Array = None) -> None:
+    def model(counts: Array | None = None) -> None:
         z = numpyro.sample("z", dist.Normal().expand([side**2]).to_event(1))
         numpyro.sample("counts", dist.Poisson(jnp.exp(offset + rows @ z)), obs=counts)
 

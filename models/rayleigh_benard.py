@@ -11,7 +11,6 @@ but the true system uses ten, and the sensors are blind to five.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,7 @@ from numpyro.contrib.control_flow import scan
 from scipy.special import gammaln
 
 from ppl_rom import right_hand_side
-
-Array = Any  # from NumPy or JAX: the physics runs on both
+from ppl_rom.types import Array, Scalar
 
 N_MODES = 20
 TRUE_MODES = (0, 1, 2, 4, 8, 10, 11, 12, 14, 19)
@@ -37,20 +35,19 @@ NOISE_TO_PEAK = 10 ** (-26 / 20)
 NOISE_FLOOR_TO_PEAK = 1e-4  # stands in for zero noise, which has no density
 STATE_DIMS = ("field", "s1", "s2")
 
-_SETUPS: dict[str, dict[str, Any]] = {
-    "i": {"experiments": 30, "length": 2, "noisy": False, "in_slice": False},
-    "ii": {"experiments": 30, "length": 2, "in_slice": False},
-    "iii": {"experiments": 30, "length": 2},
-    "iv": {"experiments": 10, "length": 5},
-    "v": {"experiments": 10, "length": 5, "prandtl": 0.03, "rayleigh_range": (30.0, 300.0)},
-}
-
 
 def setup(name: str, grid: tuple[int, int] = (32, 16)) -> "Convection":
     """One of the paper's setups, "i" to "v", on a grid of s1 by s2 cells."""
-    if name not in _SETUPS:
-        raise ValueError(f"Unknown setup {name!r}: choose one of {', '.join(_SETUPS)}.")
-    return Convection(grid=grid, **_SETUPS[name])
+    setups = {
+        "i": Convection(30, 2, grid, noisy=False, in_slice=False),
+        "ii": Convection(30, 2, grid, in_slice=False),
+        "iii": Convection(30, 2, grid),
+        "iv": Convection(10, 5, grid),
+        "v": Convection(10, 5, grid, prandtl=0.03, rayleigh_range=(30.0, 300.0)),
+    }
+    if name not in setups:
+        raise ValueError(f"Unknown setup {name!r}: choose one of {', '.join(setups)}.")
+    return setups[name]
 
 
 @dataclass(frozen=True)
@@ -69,18 +66,18 @@ class Convection:
         if self.grid[0] < 21 or self.grid[1] < 4:
             raise ValueError(f"A grid of {self.grid} can't resolve the 20 modes: use at least (21, 4).")
 
-    def model(self, y: Array = None, noise: Array = 1.0, length: int | None = None) -> None:
-        """One experiment. `y` has dims (time, field, sensor_s1, sensor_s2), and `noise` is its sd."""
+    def model(self, y: Array | None = None, noise: Scalar = 1.0, length: int | None = None) -> None:
+        """The program for one experiment. `y` has dims (time, field, sensor_s1, sensor_s2) and sd `noise`."""
         bound = np.full(N_MODES, MAX_AMPLITUDE)
         self._program(dist.Uniform(-bound, bound), y, noise, length)
 
-    def learnable_model(self, y: Array = None, noise: Array = 1.0, length: int | None = None) -> None:
+    def learnable_model(self, y: Array | None = None, noise: Scalar = 1.0, length: int | None = None) -> None:
         """`model` with normal amplitudes, whose sds start at the rough prior's and are for `learn_prior`."""
         rough = np.full(N_MODES, MAX_AMPLITUDE / np.sqrt(3))
         scales = numpyro.param("amplitude_scales", rough, constraint=dist.constraints.positive)
         self._program(dist.Normal(0, scales), y, noise, length)
 
-    def _program(self, prior: dist.Distribution, y: Array, noise: Array, length: int | None) -> None:
+    def _program(self, prior: dist.Distribution, y: Array | None, noise: Scalar, length: int | None) -> None:
         amplitudes = numpyro.sample("amplitudes", prior.to_event(1))
         stray = nu = None
         if self.in_slice:
@@ -93,21 +90,16 @@ class Convection:
             numpyro.sample("y", dist.Normal(self.observe(x), noise).to_event(3), obs=y_t)
             return self.advance(x, nu), None
 
-        scan(
-            step,
-            self.first_state(amplitudes, stray),
-            y,
-            length=(length or self.length) if y is None else None,
-        )
+        first = self.first_state(amplitudes, stray)
+        scan(step, first, y, length=(length or self.length) if y is None else None)
 
     def simulate(self, seed: int = 0, experiments: int | None = None) -> xr.Dataset:
-        """Records `y` and their `noise`, beside the truth that made them: `x` and the parameters."""
+        """Make records `y`, and return them beside their `noise` and the true `x` and parameters."""
         rng = np.random.default_rng(seed)
         count = self.experiments if experiments is None else experiments
         parameters = self.draw_parameters(rng, count, modes=TRUE_MODES)
-        x = self.solve(
-            self.first_state(parameters["amplitudes"], parameters.get("stray")), parameters.get("nu")
-        )
+        first = self.first_state(parameters["amplitudes"], parameters.get("stray"))
+        x = self.solve(np.asarray(first), parameters.get("nu"))
         y = self.observe(x)
         noise = np.abs(y).max() * (NOISE_TO_PEAK if self.noisy else NOISE_FLOOR_TO_PEAK)
         if self.noisy:
@@ -146,20 +138,20 @@ class Convection:
             parameters["nu"] = rng.uniform(*self.rayleigh_range, count)
         return parameters
 
-    def first_state(self, amplitudes: Array, stray: Array = None) -> Array:
-        """x₁, with dims (*batch, field, s1, s2)."""
+    def first_state(self, amplitudes: Array, stray: Array | None = None) -> Array:
+        """Build the first state (*batch, field, s1, s2) from the modes' amplitudes and a small departure."""
         x = amplitudes @ self.modes.reshape(N_MODES, -1)
         if stray is not None:
             x = x + _to_ball(stray) @ self._slice_axes
         return x.reshape(*x.shape[:-1], 2, *self.grid)
 
     def observe(self, x: Array) -> Array:
-        """h x: the s1 wavenumbers below 8 of both fields, on a 16 x 16 grid."""
+        """Read both fields on a 16 x 16 grid, keeping the s1 wavenumbers below 8. There is no noise."""
         along_s1, along_s2 = self._sensor_matrices
         return along_s1 @ x @ along_s2.T
 
-    def advance(self, x: Array, nu: Array = None) -> jax.Array:
-        """The next snapshot, in JAX."""
+    def advance(self, x: Array, nu: Array | None = None) -> jax.Array:
+        """Integrate from the snapshot x to the next one, in JAX."""
         b, tau = jnp.asarray(x)  # carried apart, which saves a copy at each sub-step
         return jnp.stack(jax.lax.fori_loop(0, SUB_STEPS, lambda _, f: self._euler(f[0], f[1], nu), (b, tau)))
 
@@ -175,7 +167,7 @@ class Convection:
 
     @property
     def euler_step(self) -> float:
-        """2e-4 on the paper's grid, and in proportion to the spacing squared on others."""
+        """The time step: 2e-4 on the paper's grid, and in proportion to the spacing squared on others."""
         return 2e-4 * (32**2 + 16**2) / (self.grid[0] ** 2 + self.grid[1] ** 2)
 
     @cached_property
@@ -188,11 +180,11 @@ class Convection:
         modes[19, 1] = -np.sin(2 * np.pi * self._s2)
         return modes
 
-    def _euler(self, b: Array, tau: Array, nu: Array) -> tuple[Array, Array]:
+    def _euler(self, b: Array, tau: Array, nu: Array | None) -> tuple[Array, Array]:
         b_rate, tau_rate = right_hand_side(self._rates)((b, tau), nu)
         return b + self.euler_step * b_rate, tau + self.euler_step * tau_rate
 
-    def _rates(self, fields: tuple[Array, Array], nu: Array) -> tuple[Array, Array]:
+    def _rates(self, fields: tuple[Array, Array], nu: Array | None) -> tuple[Array, Array]:
         b, tau = fields
         psi_1, psi_2, _ = self._derivatives(self._invert_laplacian(b))
         b_1, b_2, b_laplacian = self._derivatives(b)
@@ -228,7 +220,7 @@ class Convection:
 
     @cached_property
     def _eigenvalues(self) -> np.ndarray:
-        """The five-point Laplacian's, by wavenumber. The constant's is infinite, so dividing removes it."""
+        """The five-point Laplacian's eigenvalues by wavenumber. The constant's is infinite, to remove it."""
         n1, n2 = self.grid
         eigenvalues = -4 * (
             (n1 * np.sin(np.pi * self._s1[:, None])) ** 2 + (n2 * np.sin(np.pi * self._s2)) ** 2
@@ -238,7 +230,10 @@ class Convection:
 
     @cached_property
     def _slice_axes(self) -> np.ndarray:
-        """Orthogonal rows as long as the ball's radius: 0.5 on the paper's grid, about 1e-3 of |x₁|."""
+        """The axes (direction, cell) of the ball in which the first state strays from the span of the modes.
+
+        They are orthogonal, and as long as its radius: 0.5 on the paper's grid, about 1e-3 of |x₁|.
+        """
         size = self.modes[0].size
         directions, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((size, SLICE_DIMENSION)))
         return 0.5 * np.sqrt(size / 1024) * directions.T
@@ -263,7 +258,7 @@ def _to_ball(z: Array) -> Array:
 
 
 def _hartley(cells: int) -> np.ndarray:
-    """A real Fourier transform that is its own inverse."""
+    """The matrix of the Hartley transform, a real Fourier transform that is its own inverse."""
     phase = 2 * np.pi * np.outer(np.arange(cells), np.arange(cells)) / cells
     return (np.cos(phase) + np.sin(phase)) / np.sqrt(cells)
 

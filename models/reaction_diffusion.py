@@ -11,7 +11,6 @@ reads u, with noise of sd 0.05.
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,7 @@ import xarray as xr
 from numpyro.contrib.control_flow import scan
 
 from ppl_rom import right_hand_side
-
-Array = Any  # from NumPy or JAX: the physics runs on both
+from ppl_rom.types import Array
 
 WAVE_VECTORS = ((1, 0), (0, 1), (1, 1), (2, -1))  # each gives two modes: a sine, then a cosine
 N_MODES = 2 * len(WAVE_VECTORS)
@@ -38,7 +36,7 @@ NOISE = 0.05
 
 @dataclass(frozen=True)
 class ReactionDiffusion:
-    """`model` is the program with the rough prior, and `simulate` the true system, on `grid`² cells."""
+    """The population on `grid`² cells: `model` has the rough prior, and `simulate` is the true system."""
 
     grid: int = 64
     experiments: int = 20
@@ -48,8 +46,8 @@ class ReactionDiffusion:
         if self.grid < SENSORS_PER_SIDE or self.grid % SENSORS_PER_SIDE:
             raise ValueError(f"grid must be a positive multiple of {SENSORS_PER_SIDE}, not {self.grid}.")
 
-    def model(self, y: Array = None, length: int | None = None) -> None:
-        """One experiment. `y` has dims (time, sensor_s1, sensor_s2)."""
+    def model(self, y: Array | None = None, length: int | None = None) -> None:
+        """The NumPyro program for one experiment. `y` has dims (time, sensor_s1, sensor_s2)."""
         amplitudes = numpyro.sample("amplitudes", dist.Normal(0, AMPLITUDE_SD).expand([N_MODES]).to_event(1))
         r = numpyro.sample("r", dist.Uniform(*GROWTH_RANGE))
 
@@ -62,7 +60,7 @@ class ReactionDiffusion:
         scan(step, first, y, length=(length or self.length) if y is None else None)
 
     def simulate(self, seed: int = 0, experiments: int | None = None) -> xr.Dataset:
-        """Records `y`, beside the truth that made them: `x` and the parameters. Runs in NumPy."""
+        """Make records `y` in NumPy, and return them beside the true `x` and parameters."""
         rng, number = np.random.default_rng(seed), self.experiments if experiments is None else experiments
         amplitudes = np.zeros((number, N_MODES))
         amplitudes[:, TRUE_MODES] = AMPLITUDE_SD * rng.standard_normal((number, len(TRUE_MODES)))
@@ -97,28 +95,29 @@ class ReactionDiffusion:
         )
 
     def observe(self, x: Array) -> Array:
+        """Read the state x (..., s1, s2) at the sensors, without noise."""
         stride = self.grid // SENSORS_PER_SIDE
         return x[..., ::stride, ::stride]
 
     def advance(self, x: Array, r: Array) -> jax.Array:
-        """The next snapshot, in JAX."""
+        """Integrate from the snapshot x to the next one, in JAX."""
         return jax.lax.fori_loop(0, self.sub_steps, lambda _, u: self._euler(u, r), x)
 
     def rate(self, u: Array, r: Array) -> Array:
-        """∂u/∂t."""
+        """The right-hand side ∂u/∂t, at the growth rate r."""
         around = sum(u.__array_namespace__().roll(u, by, axis) for by in (-1, 1) for axis in (-2, -1))
         return DIFFUSIVITY * self.grid**2 * (around - 4 * u) + r * u / (1 + u) - u / 2
 
     @cached_property
     def modes(self) -> np.ndarray:
-        """Of the first state's logarithm, with dims (mode, s1, s2)."""
+        """The plane waves that make up the first state's logarithm, with dims (mode, s1, s2)."""
         angle = 2 * np.pi * np.arange(self.grid) / self.grid
         phases = [i * angle[:, None] + j * angle for i, j in WAVE_VECTORS]
         return np.array([wave(phase) for phase in phases for wave in (np.sin, np.cos)])
 
     @property
     def sub_steps(self) -> int:
-        """At least 5, and enough to stay within 0.9 of the longest stable step."""
+        """The Euler steps between snapshots: at least 5, each within 0.9 of the longest stable step."""
         return max(5, ceil(INTERVAL * 4 * DIFFUSIVITY * self.grid**2 / 0.9))
 
     def _euler(self, u: Array, r: Array) -> Array:

@@ -35,7 +35,7 @@ class SeaSurface:
     scales: np.ndarray  # (144,): the coefficients' prior sds, in K
 
     def model(self, y: ArrayLike | None = None, length: int | None = None) -> None:
-        """`y` has dims (time, sensor); without it, give `length`."""
+        """The NumPyro program. `y` has dims (time, sensor); without it, give `length`."""
         shock_scales = self.scales * np.sqrt(1 - PERSISTENCE**2)
 
         def step(previous: jax.Array, y_t: jax.Array | None) -> tuple[ArrayLike, None]:

@@ -14,7 +14,7 @@ from numpyro.contrib.control_flow import scan
 
 
 def model(y: ArrayLike | None = None, length: int | None = None) -> None:
-    """`y` (time) holds returns in per cent, less their mean; without it, give `length`."""
+    """The NumPyro program. `y` (time) holds returns in per cent, less their mean; or give `length`."""
     mu = jnp.asarray(numpyro.sample("mu", dist.Normal(0, 10**0.5)))
     phi = 2 * jnp.asarray(numpyro.sample("half_phi", dist.Beta(20, 1.5))) - 1  # (φ + 1) / 2
     sigma = jnp.sqrt(numpyro.sample("sigma_squared", dist.InverseGamma(2.5, 0.025)))
@@ -33,7 +33,7 @@ def model(y: ArrayLike | None = None, length: int | None = None) -> None:
 def simulate(
     seed: int = 0, length: int = 945, phi: float = 0.975, sigma: float = 0.16, beta: float = 0.65
 ) -> xr.Dataset:
-    """Returns `y`, beside the true `h`."""
+    """Make daily returns `y`, beside their true log variance `h`."""
     rng, mu = np.random.default_rng(seed), 2 * np.log(beta)
     h = [mu + sigma / np.sqrt(1 - phi**2) * rng.standard_normal()]
     for shock in rng.standard_normal(length):

@@ -1,7 +1,8 @@
-"""The CF attributes on which xarray acts, kept from changing any value.
+"""Keep the CF (Climate and Forecast) attributes on which xarray acts from changing any value.
 
-Packed input is unpacked once, where it comes in. From then on an attribute is text. While xarray writes or
-decodes a variable, the attributes that it would act on wait under the prefix `INERT`.
+xarray rescales or masks a variable that has attributes such as ``scale_factor``. Such packed input is
+unpacked once, where it comes in, and from then on an attribute is only text. While xarray writes or decodes
+a variable, the attributes that it would act on are renamed with the prefix `INERT`.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -22,7 +23,7 @@ _RESERVED = ("_", INERT, "CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")  #
 
 
 def unpacked(variable: xr.Variable) -> xr.Variable:
-    """With fill values as NaN and packed numbers unpacked, if the file's reader left that undone."""
+    """Turn fill values into NaN and unpack packed numbers, if the file's reader left that undone."""
     if PACKING.isdisjoint(variable.attrs):
         return variable
     alone = xr.Dataset({"packed": _hidden(variable, variable.attrs.keys() - PACKING)})
@@ -32,18 +33,18 @@ def unpacked(variable: xr.Variable) -> xr.Variable:
 
 
 def descriptive(variable: xr.Variable) -> xr.Variable:
-    """Without the attributes that describe a file rather than these values, so that any tool can save it."""
+    """Drop the attributes that describe a file rather than the values, so that any tool can save them."""
     stale = (ENCODING | {"units", "calendar"}) if _holds_times(variable) else ENCODING
     return _with_attrs(variable, {name: value for name, value in variable.attrs.items() if name not in stale})
 
 
 def has_date_units(variable: xr.Variable) -> bool:
-    """Whether its units are such as "days since 2000-01-01"."""
+    """True if the variable's units are of the form "days since 2000-01-01"."""
     return "since" in str(variable.attrs.get("units"))
 
 
 def inert(group: xr.Dataset) -> xr.Dataset:
-    """`group`, such that its attributes change none of its values on the way to disk and back."""
+    """Prefix the attributes of `group` that would change its values on the way to disk and back."""
 
     def hide(_: Hashable, variable: xr.Variable) -> xr.Variable:
         acted_on = ENCODING | TIMING if has_date_units(variable) or _holds_times(variable) else ENCODING
@@ -54,7 +55,7 @@ def inert(group: xr.Dataset) -> xr.Dataset:
 
 
 def restored(group: xr.Dataset, but: Collection[str] = ()) -> xr.Dataset:
-    """The inverse of `inert`. The attributes named in `but` keep their prefix."""
+    """Remove the prefix that `inert` added, from all attributes except those named in `but`."""
     kept = {INERT + name for name in but}
 
     def restore(_: Hashable, variable: xr.Variable) -> xr.Variable:
@@ -65,9 +66,9 @@ def restored(group: xr.Dataset, but: Collection[str] = ()) -> xr.Dataset:
 
 
 def decoded(group: xr.Dataset, dates: Collection[Hashable], packed: Collection[Hashable]) -> xr.Dataset:
-    """A group that was opened `UNDECODED`, with its dates, its durations and its packed variables decoded.
+    """Decode the dates, durations and packed variables of a group that was opened with `UNDECODED`.
 
-    The attributes that are left undone get the prefix `INERT`. Nothing is read but the labels.
+    The attributes that aren't obeyed get the prefix `INERT`. Nothing is read but the labels.
 
     Args:
         dates: the variables that hold dates, if their units can be read as such.
@@ -87,7 +88,10 @@ def decoded(group: xr.Dataset, dates: Collection[Hashable], packed: Collection[H
 
 
 def _reads_as_dates(variable: xr.Variable) -> bool:
-    """Months and years have no fixed length in most calendars, so such labels stay numbers."""
+    """True if xarray can decode the variable as dates.
+
+    Months and years have no fixed length in most calendars, so labels in those units stay numbers.
+    """
     try:
         return has_date_units(variable) and _holds_times(_as_dates(variable))
     except (ValueError, OverflowError):
@@ -99,22 +103,23 @@ def _as_dates(variable: xr.Variable) -> xr.Variable:
 
 
 def _holds_times(variable: xr.Variable) -> bool:
-    """Dates or durations. cftime's dates are objects, like text, for which units mean nothing either."""
+    """True for dates and durations. Objects count too: they are cftime's dates, or text without units."""
     return variable.dtype.kind in "mMO"
 
 
 def _hidden(variable: xr.Variable, names: Collection[Hashable]) -> xr.Variable:
+    """Copy `variable`, with the prefix `INERT` on the attributes in `names`."""
     return _with_attrs(variable, {f"{INERT}{k}" if k in names else k: v for k, v in variable.attrs.items()})
 
 
-def _with_attrs(variable: xr.Variable, attrs: Mapping[Any, Any]) -> xr.Variable:
+def _with_attrs(variable: xr.Variable, attrs: Mapping[Hashable, object]) -> xr.Variable:
     variable = variable.copy(deep=False)
     variable.attrs = attrs
     return variable
 
 
 def _mapped(group: xr.Dataset, change: Callable[[Hashable, xr.Variable], xr.Variable]) -> xr.Dataset:
-    """A shallow copy, with the attributes that `change` gives each variable."""
+    """Make a shallow copy of `group` in which each variable has the attributes that `change` gives it."""
     group = group.copy()
     for name, variable in group.variables.items():
         variable.attrs = change(name, variable).attrs

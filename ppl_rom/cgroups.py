@@ -19,7 +19,10 @@ _CPU = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
 def memory_left() -> float:
-    """Bytes, or infinity if there is no limit. Cached files count as free, as the kernel drops them first."""
+    """The bytes that the control groups still allow, or infinity if there is no limit.
+
+    Cached files count as free, since the kernel drops them first.
+    """
     left = math.inf
     for folder in _folders("memory"):
         for limit_file, use_file, cache_entries in _MEMORY:
@@ -33,7 +36,7 @@ def memory_left() -> float:
 
 
 def limit_cores(cores: int) -> int:
-    """`cores`, or the CPU quota in whole cores (rounded up) if that is less."""
+    """Lower `cores` to the control groups' CPU quota, rounded up to whole cores."""
     for folder in _folders("cpu"):
         for files in _CPU:
             with suppress(ValueError):  # there is no such file, or the quota is "max"
@@ -44,7 +47,7 @@ def limit_cores(cores: int) -> int:
 
 
 def _folders(controller: str) -> list[Path]:
-    """Of this process's groups and their visible ancestors, in the hierarchies that have `controller`."""
+    """List the folders of this process's control groups and their ancestors, for "memory" or "cpu"."""
     groups = {}  # by the file system's type
     for line in _text(PROCESS / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -66,7 +69,7 @@ def _words(folder: Path, *names: str) -> list[str]:
 
 
 def _text(path: Path) -> str:
-    """Empty if it can't be read, as on any system but Linux."""
+    """Read a file, or give an empty string if it can't be read, as on any system but Linux."""
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -5,20 +5,25 @@ function over an array namespace `xp`, and `loop` is Python's for NumPy and `lax
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ppl_rom.deadlocks import prevent_deadlocks
+from ppl_rom.types import Namespace, PyTree, Scalar
 
 Array = Any  # NumPy's or JAX's
 _Class = TypeVar("_Class", bound=type)
 _State = TypeVar("_State")
+_Arguments = ParamSpec("_Arguments")
+_Size = int | tuple[int, ...]
+Condition = bool | np.bool_ | np.ndarray | jax.Array  # one truth value, which under a trace is an array
 
 FORCE = "PPL_ROM_FORCE_ACCELERATOR"  # set to 1, it takes the accelerator's path on any device
 
@@ -34,14 +39,15 @@ prevent_deadlocks()  # here, since all that compiles imports this module
 
 
 def on_accelerator() -> bool:
+    """True if JAX's default device is a GPU or TPU, or if the variable `FORCE` says to act as if it were."""
     return _backend() != "cpu" or os.environ.get(FORCE) == "1"
 
 
-def precise(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` with its products in full precision, where a GPU would round float32 factors to 10 bits."""
+def precise(fn: Callable[_Arguments, _State]) -> Callable[_Arguments, _State]:
+    """Make `fn` take its matrix products in full precision, where a GPU would round factors to 10 bits."""
 
     @wraps(fn)
-    def at_full_precision(*args: Any, **kwargs: Any) -> Any:
+    def at_full_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _State:
         if not on_accelerator():  # a CPU's are exact anyway, and asking can slow them down
             return fn(*args, **kwargs)
         with jax.default_matmul_precision("highest"):  # for this thread and this call alone
@@ -58,15 +64,19 @@ def current_traces() -> Iterator[None]:
 
 
 def retire_traces() -> None:
-    """Unlike `jax.clear_caches`, this keeps all compiled code, the user's too."""
+    """Stop `current_traces` from reusing earlier traces, whose constants may be out of date.
+
+    Unlike `jax.clear_caches`, this keeps all compiled code, the user's too.
+    """
     global _generation
     _generation = object()
 
 
-def jit(fn: Callable[..., Any], heavy: bool = False, **options: Any) -> Any:
-    """`jax.jit` of `precise`. On a CPU it has compiler options, so it can't be called under another trace.
+def jit(fn: Callable[..., PyTree], heavy: bool = False, **options: Any) -> jax.stages.Wrapped:
+    """`jax.jit`, with products in full precision, and with quicker compilation on a CPU.
 
-    A `heavy` function runs for long enough to repay the slower compilation.
+    That takes compiler options, so the result can't be called under another trace. A `heavy` function runs
+    for long enough to repay the slower compilation.
     """
     quick = _backend() == "cpu" and not heavy
     traced = current_traces()(precise(fn))  # JAX traces a user's derivative rules as late as this
@@ -85,24 +95,24 @@ def block_size(on_cpu: int, work: int) -> int:
     )
 
 
-def namespace(*arrays: Array) -> Any:
+def namespace(*arrays: Array) -> Namespace:
     """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def loop(
-    xp: Any,
-    unfinished: Callable[[_State], Any],
+    xp: Namespace,
+    unfinished: Callable[[_State], Condition],
     step: Callable[[_State], _State],
     state: _State,
-    rng: Any = None,
+    rng: "Generator | None" = None,
 ) -> _State:
     """``while unfinished(state): state = step(state)``. If `step` draws numbers, give their generator."""
     if xp is np:
         while unfinished(state):
             state = step(state)
         return state
-    if rng is None:
+    if not isinstance(rng, Random):
         return jax.lax.while_loop(unfinished, step, state)
 
     def with_key(carry: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
@@ -113,25 +123,31 @@ def loop(
     return state
 
 
-def repeat(xp: Any, count: Any, step: Callable[[_State], _State], state: _State, rng: Any = None) -> _State:
-    """`step`, `count` times over."""
+def repeat(
+    xp: Namespace,
+    count: Scalar,
+    step: Callable[[_State], _State],
+    state: _State,
+    rng: "Generator | None" = None,
+) -> _State:
+    """Apply `step` to `state`, `count` times over."""
     return loop(xp, lambda at: at[0] < count, lambda at: (at[0] + 1, step(at[1])), (0, state), rng)[1]
 
 
-def choose(condition: Any, first: _State, second: _State) -> _State:
+def choose(condition: Condition, first: _State, second: _State) -> _State:
     """``first if condition else second``, for pytrees of one structure."""
     return either(condition, lambda: first, lambda: second)
 
 
-def either(condition: Any, first: Callable[[], _State], second: Callable[[], _State]) -> _State:
+def either(condition: Condition, first: Callable[[], _State], second: Callable[[], _State]) -> _State:
     """``first() if condition else second()``. For a traced condition, both are computed."""
     if not isinstance(condition, jax.Array):
         return first() if condition else second()
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), first(), second())
 
 
-def put(array: Array, index: Any, value: Array) -> Array:
-    """`array` with `value` at `index`. NumPy's is changed in place."""
+def put(array: Array, index: PyTree, value: Array) -> Array:
+    """Set `array` to `value` at `index`, and return it. A NumPy array is changed in place."""
     if isinstance(array, np.ndarray):
         array[index] = value
         return array
@@ -139,27 +155,30 @@ def put(array: Array, index: Any, value: Array) -> Array:
 
 
 def on_rows(chosen: Array, change: Callable[[Array], Array], rows: Array) -> Array:
-    """`rows` ``(N, d)`` with `change` applied to the `chosen` ones. NumPy's are changed in place."""
+    """Apply `change` to the `chosen` ones of `rows` (N, d). A NumPy array is changed in place."""
     if isinstance(rows, np.ndarray):
         return put(rows, chosen, change(rows[chosen]))
     return jnp.where(chosen[:, None], change(rows), rows)
 
 
-def signature(tree: Any) -> Any:
-    """Equal for arguments that one compiled function can take."""
+def signature(tree: PyTree) -> Hashable:
+    """A key that is equal for pytrees of the same structure and shapes, which can share compiled code."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(map(np.shape, leaves))
 
 
 def pytree(*leaves: str, static: tuple[str, ...] = ()) -> Callable[[_Class], _Class]:
-    """Let a class pass through `jit` and `loop`, with these attributes alone and without `__init__`."""
+    """Let a class pass through `jit` and `loop`, carrying only the attributes that are named.
+
+    JAX's `register_dataclass` would run `__init__` at each crossing, and these classes build tables there.
+    """
 
     def register(cls: _Class) -> _Class:
-        def flatten(instance: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(instance: object) -> tuple[list[PyTree], tuple[Hashable, ...]]:
             return [getattr(instance, n) for n in leaves], tuple(getattr(instance, n) for n in static)
 
-        def unflatten(fixed: tuple[Any, ...], values: Any) -> Any:
-            instance: Any = object.__new__(cls)
+        def unflatten(fixed: tuple[Hashable, ...], values: Iterable[PyTree]) -> object:
+            instance: object = object.__new__(cls)
             vars(instance).update(zip((*leaves, *static), (*values, *fixed), strict=True))
             return instance
 
@@ -174,35 +193,38 @@ class Random:
     """The methods of NumPy's `Generator` that steps use, for JAX. Each call moves `key` on."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.key: Any = rng.integers(2**32, size=2, dtype=np.uint32)
+        self.key: Array = rng.integers(2**32, size=2, dtype=np.uint32)
 
     def _next(self) -> jax.Array:
         self.key = self.key + np.array([0, 1], np.uint32)  # any two keys give independent streams
         return jax.random.wrap_key_data(self.key, impl="threefry2x32")
 
-    def standard_normal(self, size: Any) -> jax.Array:
+    def standard_normal(self, size: _Size) -> jax.Array:
         return jax.random.normal(self._next(), _shape(size))
 
-    def random(self, size: Any, dtype: Any = float) -> jax.Array:
+    def random(self, size: _Size, dtype: DTypeLike = float) -> jax.Array:
         return jax.random.uniform(self._next(), _shape(size), dtype)
 
-    def uniform(self, low: float, high: float, size: Any) -> jax.Array:
+    def uniform(self, low: float, high: float, size: _Size) -> jax.Array:
         return low + (high - low) * self.random(size)
 
-    def standard_exponential(self, size: Any) -> jax.Array:
+    def standard_exponential(self, size: _Size) -> jax.Array:
         return -jnp.log(jnp.maximum(self.random(size), 2.0**-54))  # never zero, so it can be divided by
 
-    def chisquare(self, degrees: int, size: Any) -> jax.Array:
+    def chisquare(self, degrees: int, size: _Size) -> jax.Array:
         return jnp.square(self.standard_normal((degrees, *_shape(size)))).sum(axis=0)
 
-    def integers(self, high: int, size: Any, dtype: Any = int) -> jax.Array:
+    def integers(self, high: int, size: _Size, dtype: DTypeLike = int) -> jax.Array:
         if high == 2**32:
             return jax.random.bits(self._next(), _shape(size), dtype)
         return jax.random.randint(self._next(), _shape(size), 0, high, dtype)
 
-    def choice(self, count: int, size: Any, p: Array) -> jax.Array:
+    def choice(self, count: int, size: _Size, p: Array) -> jax.Array:
         return jax.random.choice(self._next(), count, _shape(size), p=p)
 
 
-def _shape(size: Any) -> tuple[int, ...]:
+Generator = np.random.Generator | Random  # for steps that run in NumPy and under a JAX trace
+
+
+def _shape(size: _Size) -> tuple[int, ...]:
     return size if isinstance(size, tuple) else (size,)

@@ -8,14 +8,19 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from ppl_rom.types import FilePath
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
 
 _LARGEST_HELD = 2**24  # bytes; HDF5 reads back only its own small records, never an array that it wrote
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[io.FileIO]:
-    """A file that appears at `path` whole or not at all, with the permissions of the one that was there."""
+    """Open a file that will replace `path` whole or not at all, and keep its permissions."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)
@@ -51,8 +56,8 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def naming(path: str | os.PathLike, outcome: str) -> Iterator[None]:
-    """Around writing: the system's errors name the user's `path`, and not a temporary file or none."""
+def naming(path: FilePath, outcome: str) -> Iterator[None]:
+    """Make the system's errors name the user's `path` and the `outcome`, and not a temporary file."""
     try:
         yield
     except OSError as error:
@@ -62,7 +67,7 @@ def naming(path: str | os.PathLike, outcome: str) -> Iterator[None]:
 
 
 def _copy_permissions(source: Path, target: Path) -> None:
-    """The group, the owner, the mode and any access list, as far as this user and file system allow."""
+    """Copy the group, owner, mode and any access list, as far as this user and file system allow."""
     status = source.stat()
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(OSError, AttributeError):
@@ -83,7 +88,7 @@ class _DeferringFile(io.FileIO):
         self.error: BaseException | None = None
         self._held: list[tuple[int, bytes]] = []  # each with its offset
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         view, start = memoryview(data).cast("B"), self.tell()
         try:
             while not self.error and (done := self.tell() - start) < len(view):
@@ -95,7 +100,7 @@ class _DeferringFile(io.FileIO):
         self.seek(start + len(view))
         return len(view)
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         view, start = memoryview(buffer).cast("B"), self.tell()
         count = super().readinto(view) or 0
         if not self.error:

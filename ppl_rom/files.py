@@ -1,23 +1,25 @@
-"""Saving and loading fitted objects: netCDF that says what it holds, and in which format version."""
+"""The file format of fitted objects: netCDF that says what it holds, and in which format version.
+
+ROMs, maps and Assimilators each turn themselves into an `xarray.DataTree`, which is written and read here.
+"""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
 from ppl_rom import cf, disk
+from ppl_rom.types import FilePath
 
 _KIND, _FORMAT, _CONTENTS = "ppl_rom_kind", "ppl_rom_format", "ppl_rom_contents"
 _XARRAYS_DATE_UNITS = re.compile(r"\w+ since -?\d+-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?")
 
 
-def save_tree(tree: xr.DataTree, path: str | os.PathLike, kind: str, version: int) -> None:
+def save_tree(tree: xr.DataTree, path: FilePath, kind: str, version: int) -> None:
     """Write `tree` to `path`. A failed save leaves whatever was there whole."""
     target = Path(path).expanduser().resolve()  # a symbolic link stays, and leads to the new file
     if not target.parent.is_dir():
@@ -32,7 +34,7 @@ def save_tree(tree: xr.DataTree, path: str | os.PathLike, kind: str, version: in
         tree.to_netcdf(file, engine="h5netcdf")
 
 
-def load_tree(path: str | os.PathLike, kind: str, version: int) -> xr.DataTree:
+def load_tree(path: FilePath, kind: str, version: int) -> xr.DataTree:
     """Read into memory what `save_tree` wrote, if it is a whole `kind` of format `version` or older."""
     # Given a path, xarray may reuse a handle of the file that was there before the last save.
     with Path(path).expanduser().open("rb") as file:
@@ -52,7 +54,10 @@ def load_tree(path: str | os.PathLike, kind: str, version: int) -> xr.DataTree:
 
 
 def _decoded(group: xr.Dataset) -> xr.Dataset:
-    """Nothing is ever packed. Older formats have no inert attributes, so dates are told by xarray's style."""
+    """Decode the dates of a stored group, and restore its attributes. Our files hold nothing packed.
+
+    Older formats have no inert attributes, so dates are recognised by the way that xarray writes their units.
+    """
     dates = [
         name
         for name, variable in group.variables.items()
@@ -63,7 +68,7 @@ def _decoded(group: xr.Dataset) -> xr.Dataset:
     return cf.restored(cf.decoded(group, dates, packed=())).load()
 
 
-def require_format(source: Any, found: Any, version: int) -> None:
+def require_format(source: FilePath, found: object, version: int) -> None:
     """Refuse `source`, a path or other words for it, unless its format `found` is `version` or older."""
     if not isinstance(found, Integral):
         raise _damaged(source, f"its format's number is {found!r}")
@@ -74,8 +79,8 @@ def require_format(source: Any, found: Any, version: int) -> None:
 
 
 @contextmanager
-def readable(path: str | os.PathLike, wanted: str) -> Iterator[None]:
-    """Around xarray's opening of a file, whose own errors name neither the file nor the cause."""
+def readable(path: FilePath, wanted: str) -> Iterator[None]:
+    """Reword xarray's errors on opening a file, which name neither the file nor the cause."""
     try:
         yield
     except (FileNotFoundError, PermissionError, IsADirectoryError):
@@ -86,20 +91,20 @@ def readable(path: str | os.PathLike, wanted: str) -> Iterator[None]:
 
 
 @contextmanager
-def whole(path: str | os.PathLike) -> Iterator[None]:
-    """Around the reading of a loaded tree's parts, which a file with the right marks may still lack."""
+def whole(path: FilePath) -> Iterator[None]:
+    """Report a part that is missing from a loaded tree as damage to the file at `path`."""
     try:
         yield
     except (LookupError, json.JSONDecodeError) as error:
         raise _damaged(path, f"a part is missing or unreadable ({error})") from error
 
 
-def _damaged(source: Any, cause: str) -> ValueError:
+def _damaged(source: FilePath, cause: str) -> ValueError:
     return ValueError(f"{source} is damaged: {cause}. Restore it from a copy, or save it again.")
 
 
 def _contents(tree: xr.DataTree) -> list[str]:
-    """The paths of its groups and variables."""
+    """List the paths of a tree's groups and variables."""
     return [
         f"{node.path.rstrip('/')}/{name}"
         for node in tree.subtree

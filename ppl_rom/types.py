@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, Union
 
 import numpy as np
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 Array: TypeAlias = Union[np.ndarray, "jax.Array"]  # for code that runs in NumPy and under a JAX trace
+SameArray = TypeVar("SameArray", bound=Array)  # for a function that returns the kind of array that it takes
 Scalar: TypeAlias = float | Array  # one number, which under a trace is an array
 Namespace: TypeAlias = ModuleType  # `numpy` or `jax.numpy`
 PyTree: TypeAlias = Any  # arrays in any nesting of tuples, lists and dicts, which no annotation can describe

@@ -1,4 +1,4 @@
-"""The worst coordinate's mixing, for draws ``(chains * draws, dim)`` that are stored chain by chain."""
+"""How well MCMC chains mix in their worst coordinate. Draws are ``(chains * draws, dim)``, chain by chain."""
 
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
@@ -7,16 +7,20 @@ _SCREENED = 64
 
 
 def worst_ess(z: np.ndarray, chains: int) -> float:
-    """The smallest autocorrelation ESS, capped at the number of draws. A stuck coordinate counts as 1."""
+    """The smallest effective sample size (ESS) of any coordinate, from its autocorrelation.
+
+    It is capped at the number of draws, and a coordinate that never moves counts as 1.
+    """
     if len(z) < 4 * chains:
         return np.nan
     with np.errstate(all="ignore"):
         ess = effective_sample_size(_slowest(z).reshape(chains, len(z) // chains, -1))
-    return float(np.where(ess < 0, len(z), np.nan_to_num(ess, nan=1)).min(initial=len(z)))  # < 0: antithetic
+    ess = np.where(ess < 0, len(z), np.nan_to_num(ess, nan=1))  # antithetic chains give negative values
+    return float(ess.min(initial=len(z)))
 
 
 def _slowest(z: np.ndarray) -> np.ndarray:
-    """The coordinates most correlated from draw to draw: a full ESS of thousands costs seconds."""
+    """Keep the coordinates with the largest lag-1 autocorrelation, since thousands of ESSs take seconds."""
     if z.shape[-1] > _SCREENED:
         mean_square = z.mean(axis=0) ** 2
         lagged, square = (
@@ -27,7 +31,7 @@ def _slowest(z: np.ndarray) -> np.ndarray:
 
 
 def worst_r_hat(z: np.ndarray, chains: int) -> float:
-    """The largest split R-hat."""
+    """The largest split R-hat of any coordinate. It is near 1 when the chains agree."""
     if len(z) < 4 * chains:
         return np.nan
     with np.errstate(all="ignore"):

@@ -7,9 +7,10 @@ from scipy import sparse
 def relative_error(
     squared_errors: np.ndarray, squared_norms: np.ndarray, weights: np.ndarray, clusters: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """√(E‖x - x̃‖² / E‖x‖²) and its standard error, from trajectories (P,) in independent `clusters`.
+    """The relative error √(E‖x - x̃‖² / E‖x‖²) of P weighted trajectories, and its standard error.
 
-    `squared_errors` is (P, ...). The standard error is the delta method's, and NaN with one cluster.
+    `squared_errors` is (P, ...), and the others are (P,). Trajectories in different `clusters` are
+    independent. The standard error is the delta method's, and NaN with one cluster.
     """
     labels, cluster = np.unique(clusters, return_inverse=True)
     totals = sparse.csc_array((weights, cluster, np.arange(len(cluster) + 1)))
@@ -23,8 +24,9 @@ def relative_error(
 
 
 def lemma_1_constant(operator_norm: float, n_times: int) -> float:
-    """c with ‖x - x̃‖² ≤ c Σₜ ‖xₜ - u xₜ₋₁‖², for trajectories of `n_times` snapshots.
+    """The factor c by which the one-step errors of a linear model u bound the error of its roll-out x̃.
 
+    For T = `n_times` snapshots, ‖x - x̃‖² ≤ c Σₜ ‖xₜ - u xₜ₋₁‖² (Héas and Herzet, Lemma 1), with
     c = maxₜ Σₖ (1 + 4 (k - 1)) ‖u‖^(2 (k - t)), over 2 ≤ t ≤ k ≤ T.
     """
     growth, tail, largest = operator_norm**2, 0.0, 0.0

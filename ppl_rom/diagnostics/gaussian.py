@@ -6,12 +6,14 @@ import numpy as np
 
 
 class Moments(NamedTuple):
+    """The mean and covariance of a Gaussian in d dimensions."""
+
     mean: np.ndarray  # (d,)
     covariance: np.ndarray  # (d, d)
 
 
 def gaussian_kl(p: Moments, q: Moments) -> float:
-    """KL(p ‖ q) = E_p[log p - log q]."""
+    """The Kullback-Leibler divergence of two Gaussians, KL(p ‖ q) = E_p[log p - log q]."""
     root_p, root_q = np.linalg.cholesky(p.covariance), np.linalg.cholesky(q.covariance)
     whitened = np.linalg.solve(root_q, np.column_stack([root_p, np.subtract(p.mean, q.mean)]))
     log_ratio = np.log(np.diag(root_q) / np.diag(root_p)).sum()
@@ -19,16 +21,16 @@ def gaussian_kl(p: Moments, q: Moments) -> float:
 
 
 def observed(x: Moments, sensors: np.ndarray, noise_covariance: np.ndarray) -> Moments:
-    """The law of y = sensors x + noise."""
+    """The Gaussian distribution of the readings y = sensors x + noise."""
     return Moments(sensors @ x.mean, sensors @ x.covariance @ sensors.T + noise_covariance)
 
 
 def enhanced_prior(
     truth: Moments, prior: Moments, sensors: np.ndarray, noise_covariance: np.ndarray
 ) -> Moments:
-    """The data-enhanced surrogate (7): the posterior under `prior`, averaged over the data of `truth`.
+    """The posterior under `prior`, averaged over the readings of states drawn from `truth`.
 
-    It is what a ROM's draws sample. Proposition 1 says that
+    It is what a ROM's draws sample: Héas and Herzet's data-enhanced surrogate (7). Their Proposition 1 is
     KL(truth ‖ enhanced) ≤ KL(truth ‖ prior) - KL(observed(truth) ‖ observed(prior)).
     """
     actual, expected = observed(truth, sensors, noise_covariance), observed(prior, sensors, noise_covariance)

@@ -4,9 +4,10 @@ import numpy as np
 
 
 def draw_batches(experiment: np.ndarray, most: int) -> np.ndarray:
-    """(P,): each draw's batch within its experiment. Every experiment has the same number of draws.
+    """Cut each experiment's draws into at most `most` consecutive batches, and number them, (P,).
 
-    Neighbouring draws of a chain, and copies of a particle, depend on each other. Batches hardly do.
+    `experiment` (P,) is each draw's experiment, and all have equally many draws. Neighbouring draws of a
+    chain, and copies of a particle, depend on each other. Batches hardly do.
     """
     order = np.argsort(experiment, kind="stable").reshape(experiment.max() + 1, -1)
     count, batches = order.shape[1], np.empty_like(experiment)
@@ -15,7 +16,7 @@ def draw_batches(experiment: np.ndarray, most: int) -> np.ndarray:
 
 
 def bootstrap_weights(rng: np.random.Generator, weights: np.ndarray, replicates: int) -> np.ndarray:
-    """(replicates, U): factors on U independent units that keep their total weight.
+    """Draw bootstrap factors (replicates, U) for U independent units, which keep their total weight.
 
     Of the m units that have weight, m - 1 are picked, since picking m understates variances by (m - 1) / m.
     """
@@ -26,5 +27,5 @@ def bootstrap_weights(rng: np.random.Generator, weights: np.ndarray, replicates:
 
 
 def jackknife_error(left_out: np.ndarray) -> np.ndarray:
-    """The standard error of a figure, from its values (m, ...) without each of m batches."""
+    """The jackknife standard error of a figure, from its values (m, ...) without each of m batches."""
     return np.sqrt((len(left_out) - 1) * left_out.var(axis=0))

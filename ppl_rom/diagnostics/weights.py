@@ -1,22 +1,23 @@
 """Importance weights. Every function takes log weights along the last axis and works in float64."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from ppl_rom.types import SameArray, Scalar
 
 GOOD_SHARE = 0.3  # of the draws: the ESS of a proposal that covers its target
 
 
 def log_mean_weight(log_weights: ArrayLike) -> np.ndarray:
-    """log(mean w): the log evidence, when w = target / proposal."""
+    """The log of the mean weight. With w = target / proposal, it estimates the log evidence."""
     log_weights = np.asarray(log_weights, np.float64)
     return np.logaddexp.reduce(log_weights, axis=-1) - np.log(log_weights.shape[-1])
 
 
 def normalise(log_weights: ArrayLike) -> np.ndarray:
-    """Weights that sum to one. At least one log weight must be finite."""
+    """Turn log weights into weights that sum to one. At least one log weight must be finite."""
     log_weights = np.asarray(log_weights, np.float64)
     weights = np.exp(log_weights - log_weights.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
@@ -30,11 +31,9 @@ def weight_ess(log_weights: ArrayLike) -> np.ndarray:
 def variance_diagnostic(log_weights: ArrayLike) -> float:
     """½ Var(log w), which tends to KL(proposal ‖ target) as the two meet. Infinite if any weight is zero."""
     log_weights = np.asarray(log_weights, np.float64)
-    return (
-        float(log_weights.var(ddof=1) / 2)
-        if len(log_weights) > 1 and np.isfinite(log_weights).all()
-        else np.inf
-    )
+    if len(log_weights) < 2 or not np.isfinite(log_weights).all():
+        return np.inf
+    return float(log_weights.var(ddof=1) / 2)
 
 
 def log_mean_error(log_weights: ArrayLike) -> float:
@@ -43,8 +42,9 @@ def log_mean_error(log_weights: ArrayLike) -> float:
 
 
 def pareto_k(log_weights: ArrayLike) -> float:
-    """The shape of the weights' upper tail. Above 0.5 their variance is infinite; above 0.7, they fail.
+    """The shape k of a generalised Pareto fit to the largest weights, as in Pareto-smoothed sampling.
 
+    Above 0.5 the weights' variance is infinite, and above 0.7 they are of no use.
     NaN where there is no tail to fit: under 25 weights, or ties among the largest.
     """
     from numpyro.infer.importance import _psis_khat  # ArviZ's would cost a second to import
@@ -57,8 +57,11 @@ def pareto_k(log_weights: ArrayLike) -> float:
 
 
 def well_covered(log_weights: ArrayLike, largest_k: float, thin: int = 1) -> bool:
-    """Whether a proposal covers its target: a light tail or no weight of any size, and an ESS that is high
-    for one draw in `thin`."""
+    """True if importance weights show that a proposal covers its target.
+
+    Their ESS must be high for one draw in `thin`, and either their Pareto k is under `largest_k` or no single
+    weight is large.
+    """
     count = np.size(log_weights)
     # A longer run has seen further into the tail, so its largest weight may hold a larger share.
     harmless = normalise(log_weights).max() < max(3 / count, np.sqrt(thin) / 500)
@@ -74,7 +77,7 @@ def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np
     return pick(normalise(log_weights), (rng.random() + np.arange(count)) / count)
 
 
-def pick(weights: Any, levels: Any) -> Any:
-    """The inverse CDF of plain `weights` ``(N,)`` at `levels` in [0, 1). For NumPy or JAX arrays."""
+def pick(weights: SameArray, levels: Scalar) -> SameArray:
+    """Find the indices at which the cumulative share of `weights` (N,) passes `levels` in [0, 1)."""
     xp, cumulative = weights.__array_namespace__(), weights.cumsum()
     return xp.searchsorted(cumulative, levels * cumulative[-1], side="right").clip(max=len(weights) - 1)

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 
@@ -18,13 +19,13 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6, 3.6)) -> Axes:
     return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
-def text(name: Any) -> str:
-    """Between two bare dollar signs, matplotlib would see a formula."""
+def text(name: object) -> str:
+    """Escape a user's name for matplotlib, which would read a formula between two dollar signs."""
     return str(name).replace("$", r"\$")
 
 
 def quantity(array: xr.DataArray) -> str:
-    """Such as "temperature [K]"."""
+    """Write an array's name and units as an axis label, such as "temperature [K]"."""
     name = array.attrs.get("long_name", "" if array.name is None else array.name)
     units = array.attrs.get("units")
     return text(f"{name} [{units}]".strip() if units else name)
@@ -36,14 +37,14 @@ def selection(array: xr.DataArray) -> str:
     return text(", ".join(f"{name} = {_short(value)}" for name, value in scalars.items()))
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, "auto"))
     return f"{value:.4g}" if isinstance(value, np.floating) else str(value)
 
 
 def is_named(coord: xr.DataArray) -> bool:
-    """Whether its labels are names, as opposed to numbers or dates."""
+    """True if a coordinate's labels are names, and not numbers or dates."""
     return coord.dtype.kind not in "fiumM" and not _is_cftime(coord)
 
 
@@ -61,11 +62,12 @@ def positions(array: xr.DataArray, dim: Hashable) -> np.ndarray:
     return np.arange(coord.size) if is_named(coord) else coord.values
 
 
-def label_axis(axis: Any, array: xr.DataArray, dim: Hashable) -> None:
+def label_axis(axis: Axis, array: xr.DataArray, dim: Hashable) -> None:
     """Give an x or y axis the label and ticks that go with `positions`."""
     coord = array[dim]
-    units = {"units": "year"} if _is_cftime(coord) else {"units": "s"} if coord.dtype.kind == "m" else {}
-    axis.set_label_text(quantity(coord.assign_attrs(units)))
+    if _is_cftime(coord) or coord.dtype.kind == "m":
+        coord = coord.assign_attrs(units="year" if _is_cftime(coord) else "s")
+    axis.set_label_text(quantity(coord))
     if is_named(coord):
         shown = slice(None, None, -(-coord.size // _MOST_NAMES))
         axis.set_ticks(np.arange(coord.size)[shown], [text(name) for name in coord.values[shown]])

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -23,9 +22,9 @@ def modes(
     which: int | Sequence[int] = 4,
     *,
     x: Hashable | None = None,
-    ax: Any = None,
+    ax: Axes | Sequence[Axes] | np.ndarray | None = None,
 ) -> np.ndarray:
-    """The leading modes as curves, bars or images. Masked cells are grey.
+    """Draw the leading modes as curves, bars or images. Masked cells are grey.
 
     Args:
         fields: A ROM, for its basis; or `rom.modes`, the result of `uninformed_directions`, or a part of one.
@@ -50,9 +49,10 @@ def modes(
             f"and select at most {_MOST_PANELS} variables or labels with .sel."
         )
     shape = chosen.sizes[dim], len(panels)
-    if ax is not None and np.size(ax) != shape[0] * shape[1]:
-        raise ValueError(f"ax holds {np.size(ax)} axes, but {shape[0]} modes of {shape[1]} panels are drawn.")
-    grid = _new_axes(shape, panels[0][1]) if ax is None else np.reshape(ax, shape)
+    grid = _new_axes(shape, panels[0][1]) if ax is None else np.asarray(ax)
+    if grid.size != shape[0] * shape[1]:
+        raise ValueError(f"ax holds {grid.size} axes, but {shape[0]} modes of {shape[1]} panels are drawn.")
+    grid = grid.reshape(shape)
     for column, (title, panel) in zip(grid.T, panels, strict=True):
         (_draw_images if panel.ndim == 3 else _draw_curves)(column, panel)
         joint = ", " if len(title) <= _SHORT_TITLE else "\n"
@@ -66,7 +66,7 @@ def modes(
 def _panels(
     fields: xr.DataArray | xr.Dataset, dim: Hashable, x: Hashable | None
 ) -> Iterator[tuple[str, xr.DataArray]]:
-    """Each panel's title, and its real values: (mode, [y], x)."""
+    """Split fields into panels, and yield each one's title and real values, with dims (mode, [y], x)."""
     variables = [fields] if isinstance(fields, xr.DataArray) else list(fields.values())
     variables = [variable for variable in variables if dim in variable.dims]
     if x is not None and not any(x in variable.dims for variable in variables):
@@ -89,7 +89,7 @@ def _panels(
 
 
 def _new_axes(shape: tuple[int, int], first: xr.DataArray) -> np.ndarray:
-    """Modes go down the page if the fields are wide, and otherwise across it."""
+    """Make a grid of axes (mode, panel). Modes go down the page if fields are wide, and otherwise across."""
     down = first.ndim == 3 and first.shape[2] > _WIDE * first.shape[1]
     if down or shape[0] > 5:
         size = (10, 0.5 + 1.5 * shape[0]) if down else (1 + 3.5 * shape[1], 2.2 * shape[0])
@@ -99,7 +99,7 @@ def _new_axes(shape: tuple[int, int], first: xr.DataArray) -> np.ndarray:
 
 
 def _share_labels(column: np.ndarray) -> None:
-    """One panel's modes have the same axes, which are labelled at the figure's edge only."""
+    """Keep axis labels only at the figure's edge, since all modes of one panel have the same axes."""
     stacked = column[0].get_subplotspec().colspan == column[-1].get_subplotspec().colspan
     for ax in column[:-1] if stacked else column[1:]:
         (ax.xaxis if stacked else ax.yaxis).set_label_text("")
@@ -110,7 +110,7 @@ def _share_labels(column: np.ndarray) -> None:
 
 
 def _draw_images(column: np.ndarray, panel: xr.DataArray) -> None:
-    """On one colour scale, which is white at zero."""
+    """Draw each mode of a 2-D panel as an image, all on one colour scale that is white at zero."""
     _, y, x = panel.dims
     panel = panel.sortby([dim for dim in (y, x) if dim in panel.coords and not is_named(panel[dim])])
     limit, colors = float(abs(panel).max()) or 1, plt.get_cmap("RdBu_r").with_extremes(bad="0.7")
@@ -124,7 +124,7 @@ def _draw_images(column: np.ndarray, panel: xr.DataArray) -> None:
 
 
 def _draw_curves(column: np.ndarray, panel: xr.DataArray) -> None:
-    """On one vertical scale. Cells that have names, and so no order, get bars."""
+    """Draw each mode of a 1-D panel as a curve, all on one scale. Named cells have no order, and get bars."""
     x = panel.dims[1]
     named, limit = is_named(panel[x]), 1.05 * float(abs(panel).max()) or 1
     panel = panel if named or x not in panel.coords else panel.sortby(x)

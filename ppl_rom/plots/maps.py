@@ -19,7 +19,7 @@ _RADII = np.array([3, 2, 1])
 def pull_back(
     transport: "Map", target: "Target", plane: tuple[int, int] = (0, 1), *, ax: Axes | None = None
 ) -> Axes:
-    """Contours of the target's density pulled back through a map, in two of the reference's coordinates.
+    """Draw contours of the target's density pulled back through a map, in two reference coordinates.
 
     The others are zero. The contours lie ½, 2 and 4½ below the highest log density, so that for an exact map
     they are the dashed circles of radius 1, 2 and 3.

@@ -1,4 +1,4 @@
-"""Figures by rank or mode: of one ROM, and of the three diagnostics."""
+"""Plots by rank or by mode: of one ROM, a comparison of ROMs, a basis's stability and what data informed."""
 
 from itertools import cycle, product
 from typing import Any
@@ -17,7 +17,7 @@ _METHOD_STYLES = list(zip(cycle(["-", "--", ":", "-."]), "os^DvPX*", strict=Fals
 
 
 def spectrum(rom: ROM, *, ax: Axes | None = None) -> Axes:
-    """Each mode's share of the variance, split into the posterior's means and its spread.
+    """Plot each mode's share of the variance, split into the posterior's means and its spread.
 
     A mode that is mostly spread stands for what the data left open.
     """
@@ -37,7 +37,7 @@ def spectrum(rom: ROM, *, ax: Axes | None = None) -> Axes:
 
 
 def errors(result: ROM | xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """Relative error against rank, within two standard errors: of a ROM's summary, or of `compare_roms`."""
+    """Plot relative error against rank, within two standard errors, for a ROM or for `compare_roms`."""
     if isinstance(result, ROM):
         ax = axes_or_new(ax)
         _own_errors(ax, result.summary().data)
@@ -58,6 +58,7 @@ def errors(result: ROM | xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
 
 def _own_errors(ax: Axes, summary: xr.Dataset) -> None:
+    """Plot each of the errors in one ROM's summary."""
     for name in (str(name) for name in summary if str(name).endswith("_error")):
         figure, error = summary[name], summary.get(f"{name}_se", np.nan)
         label = name.removesuffix("_error").replace("_", " ").replace("pod", "best basis")
@@ -69,6 +70,7 @@ def _own_errors(ax: Axes, summary: xr.Dataset) -> None:
 
 
 def _compared_errors(ax: Axes, result: xr.Dataset) -> None:
+    """Plot a comparison's errors, with a colour for each source of draws and a style for each method."""
     result = result.expand_dims([dim for dim in ("source", "rom_method", "rank") if dim not in result.dims])
     styles = dict(zip(result["rom_method"].values, cycle(_METHOD_STYLES), strict=False))
     cases = list(product(enumerate(result["source"].values), styles.items()))
@@ -93,7 +95,7 @@ def _compared_errors(ax: Axes, result: xr.Dataset) -> None:
 
 
 def stability(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """`basis_stability`'s angles against rank, within two standard errors."""
+    """Plot `basis_stability`'s angles against rank, within two standard errors."""
     _require(result, "angle", "what basis_stability returns")
     ax = axes_or_new(ax)
     result = result if "resampled" in result.dims else result.expand_dims("resampled")
@@ -106,7 +108,7 @@ def stability(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
 
 def information(result: xr.DataArray | xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """`uninformed_directions`' variance ratios, within two standard errors."""
+    """Plot `uninformed_directions`' variance ratios, within two standard errors."""
     _require(result, "variance_ratio", "what uninformed_directions returns")
     ax, ratio = axes_or_new(ax), result["variance_ratio"]
     ax.axhline(1, color="gray", linewidth=1, label="nothing learnt")
@@ -118,7 +120,7 @@ def information(result: xr.DataArray | xr.Dataset, *, ax: Axes | None = None) ->
 
 
 def eigenvalues(rom: ROM, *, ax: Axes | None = None) -> Axes:
-    """A linear ROM's eigenvalues per time step, beside the unit circle. Those outside it grow."""
+    """Plot a linear ROM's eigenvalues per time step, beside the unit circle. Those outside it grow."""
     values, turn = rom.eigenvalues.values, np.linspace(0, 2 * np.pi, 361)
     ax, growing = axes_or_new(ax, (4.4, 4.4)), np.abs(values) > 1
     ax.plot(np.cos(turn), np.sin(turn), color="gray", linewidth=1)
@@ -130,8 +132,8 @@ def eigenvalues(rom: ROM, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _curve(ax: Axes, values: xr.DataArray, error: Any = np.nan, **style: Any) -> None:
-    """`values` by rank. A ROM that blew up leaves a gap."""
+def _curve(ax: Axes, values: xr.DataArray, error: xr.DataArray | float = np.nan, **style: Any) -> None:
+    """Plot `values` against rank, in a band of two standard errors. A ROM that blew up leaves a gap."""
     values = values.where(np.isfinite(values))
     marker: dict[str, Any] = {"marker": "o" if values.size <= _MARKED else "", "markersize": 3.5}
     (line,) = ax.plot(values["rank"], values, **marker | style)
@@ -143,6 +145,6 @@ def _curve(ax: Axes, values: xr.DataArray, error: Any = np.nan, **style: Any) ->
     label_axis(ax.xaxis, values, "rank")
 
 
-def _require(result: Any, name: str, wanted: str) -> None:
+def _require(result: object, name: str, wanted: str) -> None:
     if not isinstance(result, xr.DataArray | xr.Dataset) or not hasattr(result, name):
         raise TypeError(f"This plot takes {wanted}, and got a {type(result).__name__} without {name!r}.")

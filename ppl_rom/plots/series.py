@@ -1,7 +1,6 @@
 """Figures over time."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -29,7 +28,7 @@ def trajectory(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One cell's course in time, with its band. Several calls may share `ax`.
+    """Plot one cell's course in time, with its band. Several calls may share `ax`.
 
     Args:
         estimate: What `rom.bands` returns, equally weighted draws, or one trajectory; selected at one cell.
@@ -73,16 +72,17 @@ def trajectory(
 
 
 def _kind(series: xr.DataArray, time: Hashable) -> str:
-    """An axis without labels counts from zero."""
+    """Say whether a series is labelled by numbers, dates or durations. No labels count as numbers."""
     return time_axis.kind(time_axis.plain(series[time]).values)
 
 
 def _entry(label: str) -> str:
-    """A legend leaves out what starts with an underscore."""
-    return " " * label.startswith("_") + text(label)
+    """Escape a label for the legend, which would leave out one that starts with an underscore."""
+    return text(f" {label}" if label.startswith("_") else label)
 
 
-def _time_dim(series: Any, name: str, pooled: tuple[str, ...] = ()) -> Hashable:
+def _time_dim(series: object, name: str, pooled: tuple[str, ...] = ()) -> Hashable:
+    """Find the one dimension that a series runs along, apart from the `pooled` ones."""
     if not isinstance(series, xr.DataArray):
         raise TypeError(f"{name} must be one labelled variable, a DataArray, not a {type(series).__name__}.")
     dims = [dim for dim in series.dims if dim not in pooled]
@@ -93,7 +93,7 @@ def _time_dim(series: Any, name: str, pooled: tuple[str, ...] = ()) -> Hashable:
 
 
 def filter_health(diagnostics: xr.Dataset, name: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """One figure of `Assimilator.diagnostics()` at each step that has a reading.
+    """Plot one figure of `Assimilator.diagnostics()` at each step that has a reading.
 
     `name` is by default "weight_ess" for a particle filter, and "variance_diagnostic" for maps.
     "log_marginal_likelihood" shows the readings that surprised the filter.

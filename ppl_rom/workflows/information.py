@@ -1,14 +1,14 @@
 """The directions of the state in which the posterior is as wide as the prior.
 
 Let P and Q be the covariances of the state under the prior and the posterior, each about its own mean at that
-experiment and time, and averaged over both. The solutions of Q v = λ P v are the readers: the posterior
-variance of v · x is λ times its prior variance. The fields P v go with them, x = Σ (v · x) P v.
+experiment and time, and averaged over both. The solutions of Q v = λ P v are the generalised eigenvectors:
+the posterior variance of v · x is λ times its prior variance. The fields P v go with them, x = Σ (v · x) P v.
 
 With few draws, sample eigenvalues scatter far on both sides of the true ones. So half of the draws find the
-readers, and the other half measure their ratios.
+eigenvectors, and the other half measure their variance ratios.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from ppl_rom.rom.states import NO_BATCH, State
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.types import FilePath, InferenceData, Model
 
 BATCHES = 20  # the even ones find, and the odd ones measure
 DEFAULT_LOSS, DEFAULT_MOST = 0.01, 100
@@ -31,10 +32,10 @@ _LEAST_ESS = 3  # in each half of an experiment's draws
 
 
 def uninformed_directions(
-    idata: Any,
+    idata: InferenceData | FilePath,
     rank: int | None = None,
     *,
-    model: Callable | None = None,
+    model: Model | None = None,
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     scales: Mapping[str, float] | None = None,
@@ -92,7 +93,7 @@ def uninformed_directions(
 
 
 class _Halves:
-    """One group's draws, in batches of which half find directions and half measure them."""
+    """One group's draws, split in batches: the even ones find directions, and the odd ones measure them."""
 
     def __init__(self, draws: Trajectories, name: str) -> None:
         self.draws, self.batches = draws, draw_batches(draws.experiment, BATCHES)
@@ -107,30 +108,34 @@ class _Halves:
         self.most_directions = max(1, int(freedom / _SPREAD_PER_DIRECTION))
 
     def weights(self, chosen: np.ndarray) -> np.ndarray:
-        """(P,): of the chosen draws, with each experiment summing to 1 / D again."""
+        """Keep the weights (P,) of the `chosen` draws, scaled so that each of D experiments sums to 1 / D."""
         draws, weights = self.draws, self.draws.weights * chosen
         totals = np.bincount(draws.experiment, weights) * draws.n_experiments
         return weights / np.where(totals > 0, totals, 1)[draws.experiment]
 
     def departures(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """Rows whose Gram matrix is the chosen draws' covariance of `values` (N, k), summed over time."""
+        """Weighted departures of the `chosen` draws' `values` (N, k) from their experiment's mean path.
+
+        Their Gram matrix is the unbiased covariance of the values, summed over time.
+        """
         draws, weights = self.draws, self.weights(chosen)
         experiment, weights, count = draws.experiment[chosen], weights[chosen], draws.n_experiments
         rows = values.reshape(len(chosen), -1)[chosen]
         rows -= (sparse.csc_array((weights * count, experiment, np.arange(len(rows) + 1))) @ rows)[experiment]
         unbiased = weights / np.maximum(1 - 1 / self._ess(chosen), 1e-12)[experiment]
-        roots = np.sqrt(unbiased[:, None] * (np.arange(draws.n_times) < draws.lengths[chosen, None]))
+        counted = np.arange(draws.n_times) < draws.lengths[chosen, None]
+        roots = np.sqrt(unbiased[:, None] * counted)
         return rows.reshape(-1, values.shape[1]) * roots.reshape(-1, 1)
 
     def measured_variances(self, values: np.ndarray) -> np.ndarray:
-        """(1 + m, k): those of the measuring half, and then without each of its m batches."""
+        """The variances (1 + m, k) of `values` in the measuring half: whole, then less each of m batches."""
         without = [-1, *np.unique(self.batches[~self.finding])]
         halves = (~self.finding & (self.batches != batch) for batch in without)
         sums = [np.square(self.departures(values, half)).sum(axis=0) for half in halves]
         return np.array(sums) / self.draws.lengths.mean()
 
     def _ess(self, chosen: np.ndarray) -> np.ndarray:
-        """(D,): Kish's, of each experiment's chosen draws; NaN if they have no weight."""
+        """Kish's effective number (D,) of each experiment's chosen draws; NaN if they have no weight."""
         squares = np.bincount(self.draws.experiment, (self.weights(chosen) * self.draws.n_experiments) ** 2)
         return 1 / np.where(squares > 0, squares, np.nan)
 
@@ -165,7 +170,7 @@ def _leading_spread(
 
 
 def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.ndarray:
-    """(N, k): every snapshot's inner products with working vectors, in one pass."""
+    """Take every snapshot's inner products (N, k) with `vectors`, which are laid out as in `finders`."""
     group: Any = halves.draws.group
     fields = finders.layout.fields
     for field in fields.values():  # the cells in the finders' order

@@ -1,8 +1,7 @@
 """`posterior_predictive`: the observations that the draws would give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,18 +15,19 @@ from ppl_rom.results.replay import LOG_LIKELIHOOD
 from ppl_rom.results.rerun import Rerun
 from ppl_rom.results.write import as_inference_data, padded
 from ppl_rom.sampling.plan import seed_sequence
+from ppl_rom.types import FilePath, InferenceData, Model, Seed
 
 _MOST_STRAYS = 0.005  # the share of an experiment's draws that may not be reproduced
 
 
 def posterior_predictive(
-    model: Callable[..., Any],
-    idata: Any,
+    model: Model,
+    idata: InferenceData | FilePath,
     *,
     var_names: str | Sequence[str] | None = None,
     source: str = "posterior",
-    seed: Any = 0,
-) -> Any:
+    seed: Seed = 0,
+) -> InferenceData:
     """Draw the observations anew for each draw, noise included, and at the missing points too.
 
     Args:
@@ -89,8 +89,11 @@ def posterior_predictive(
         )
 
 
-def _check_program(model: Callable[..., Any], groups: Groups) -> None:
-    """Another program, other data or rounding under chaos would run as well, and predict something else."""
+def _check_program(model: Model, groups: Groups) -> None:
+    """Raise ValueError unless `model` gives the posterior draws the log-likelihood that was stored.
+
+    Another program, other data or rounding under chaos would run without error, and predict something else.
+    """
     stats, group = groups.get("sample_stats", xr.Dataset()), groups.get("posterior")
     if group is None or layout.TOTAL_LOG_LIKELIHOOD not in stats:
         return

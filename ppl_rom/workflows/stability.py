@@ -1,6 +1,6 @@
 """How far a POD basis would move with other draws, or other experiments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ppl_rom.rom.build import span
 from ppl_rom.rom.pod import choose_rank
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.types import FilePath, InferenceData, Model
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
 MOST_RANKS = 30  # that are reported, since each costs an eigenproblem in every replicate
@@ -21,13 +22,13 @@ _SPARE = 20  # directions beyond twice the rank, into which a basis may turn
 
 
 def basis_stability(
-    idata: Any,
+    idata: InferenceData | FilePath,
     rank: int | None = None,
     *,
     replicates: int = 200,
     seed: int = 0,
     source: str = "posterior",
-    model: Callable | None = None,
+    model: Model | None = None,
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     center: bool = False,
@@ -74,7 +75,7 @@ def basis_stability(
 
 
 def _schemes(draws: Trajectories) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
-    """What can be resampled, with each snapshot's stratum (N,) and its unit within that stratum."""
+    """Yield each way to resample the draws: its name, and each snapshot's stratum (N,) and unit in it."""
     count, length = len(draws.weights), draws.lengths.max()
     experiment = draws.experiment.repeat(draws.n_times)
     if count > draws.n_experiments:
@@ -93,7 +94,10 @@ def _resampled_moments(
     units: np.ndarray,
     replicates: int,
 ) -> np.ndarray:
-    """(replicates, l + 1, l + 1): Σ w (z, 1)ᵀ (z, 1) over resampled snapshots. Each is read once."""
+    """Sum the moments Σ w (z, 1)ᵀ (z, 1) of the snapshots' leading `size` coordinates z, for each replicate.
+
+    Units are resampled within their strata. The result is (replicates, size + 1, size + 1).
+    """
 
     def moments_of(rows: np.ndarray) -> np.ndarray:
         extended = np.hstack([subspace.coordinates[rows, :size], np.ones((len(rows), 1))])
@@ -105,18 +109,21 @@ def _resampled_moments(
         factors = bootstrap_weights(rng, np.array([subspace.weights[m].sum() for m in members]), replicates)
         for first in range(0, len(members), 64):
             some = slice(first, first + 64)
-            total += np.tensordot(factors[:, some], [moments_of(rows) for rows in members[some]], 1)
+            moments = np.array([moments_of(rows) for rows in members[some]])
+            total += np.tensordot(factors[:, some], moments, 1)
     return total
 
 
 def _grouped(items: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """Split `items` into one array for each value of `labels`, in increasing order."""
     order = np.argsort(labels, kind="stable")
     return np.split(items[order], np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def _move(moments: np.ndarray, energies: np.ndarray, ranks: np.ndarray, center: bool) -> np.ndarray:
-    """(2, ranks): one replicate's largest angles, and the energy of the whole data that it loses.
+    """Compare one replicate's POD basis with the whole data's, at each of the `ranks`.
 
+    The two rows returned are the largest principal angle, and the whole data's energy that it loses.
     The coordinates are the whole data's POD, so that basis is the leading unit vectors.
     """
     gram, sums, weight = moments[:-1, :-1], moments[-1, :-1], moments[-1, -1]
@@ -124,12 +131,14 @@ def _move(moments: np.ndarray, energies: np.ndarray, ranks: np.ndarray, center: 
     move = np.zeros((2, len(ranks)))
     for at, k in enumerate(ranks[ranks < len(energies)]):
         strayed, abandoned = modes[k:, :k], modes[:k, k:]
-        move[0, at] = np.arcsin(min(np.sqrt(np.linalg.eigvalsh(strayed.T @ strayed)[-1]), 1))
+        squared_sine = float(np.linalg.eigvalsh(strayed.T @ strayed)[-1])
+        move[0, at] = np.arcsin(min(np.sqrt(squared_sine), 1))
         move[1, at] = max(energies[:k] @ (abandoned**2).sum(1) - energies[k:] @ (strayed**2).sum(1), 0)
     return move
 
 
 def _figures(angles: np.ndarray, losses: np.ndarray) -> xr.Dataset:
+    """Average the replicates' angles and losses (replicate, rank), with standard errors."""
     root, angle = np.sqrt(len(angles)), np.sqrt(np.mean(angles**2, axis=0))
     angle_se = np.std(angles**2, axis=0, ddof=1) / root / np.where(angle > 0, 2 * angle, 1)
     return xr.Dataset(

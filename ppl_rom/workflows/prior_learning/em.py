@@ -1,4 +1,7 @@
-"""`learn_prior`: the paper's enhancement (7), repeated as EM over a program's `numpyro.param` sites."""
+"""`learn_prior`: empirical Bayes for a program's `numpyro.param` sites, by Monte Carlo EM.
+
+Each round replaces the prior by one nearer to the average posterior, which is Héas and Herzet's step (7).
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +22,7 @@ from ppl_rom.rom.validation.folds import FOLDS
 from ppl_rom.samplers.experiment import read_experiments
 from ppl_rom.sampling.sample import sample, sample_prior
 from ppl_rom.threads import one_blas_thread
+from ppl_rom.types import InferenceData, Model, Seed
 from ppl_rom.workflows.prior_learning.joint import LogJoint, Params, with_params
 from ppl_rom.workflows.prior_learning.reweighting import Ascent, PooledRuns, typical_ess
 
@@ -41,14 +45,14 @@ class LearntPrior:
     """
 
     params: dict[str, np.ndarray]
-    model: Callable[..., Any] = field(repr=False)
+    model: Model = field(repr=False)
     history: pd.DataFrame = field(repr=False)
     _data: Records = field(repr=False)
     _observed: frozenset[str] = field(repr=False)  # the arguments that hold observations
     _dims: Dims = field(repr=False)
 
-    def draw(self, count: int = 1000, *, steps: int | None = None, seed: Any = 0) -> Any:
-        """About `count` fresh trajectories, for ``build_rom(..., source="prior")``.
+    def draw(self, count: int = 1000, *, steps: int | None = None, seed: Seed = 0) -> InferenceData:
+        """Draw about `count` trajectories from the learnt prior, for ``build_rom(..., source="prior")``.
 
         They are shared out over the experiments, whose arguments they use. `steps` is their length along
         ``time``, if that is to differ from the records'.
@@ -59,7 +63,7 @@ class LearntPrior:
         return sample_prior(self.model, data, draws=each, seed=seed, dims=self._dims)
 
     def _with_length(self, steps: int) -> Records:
-        """The data cut short, or continued with missing readings."""
+        """Cut the data to `steps` time steps, or continue it with missing readings."""
         data = self._data
         timed = {name for name, array in data.arrays.items() if TIME in array.dims}
         if not timed:
@@ -86,7 +90,7 @@ class LearntPrior:
 
 
 def _continued(labels: xr.DataArray, steps: int) -> np.ndarray | None:
-    """The first `steps` time labels, going on at their own pace. None if they have none."""
+    """Cut or continue time labels to `steps` of them. Gives None if they have no regular step."""
     if steps <= len(labels):
         return labels.values[:steps]
     later = times.following(labels.values, labels.attrs, labels.values[-1], steps - len(labels))
@@ -94,7 +98,7 @@ def _continued(labels: xr.DataArray, steps: int) -> np.ndarray | None:
 
 
 def learn_prior(
-    model: Callable[..., Any],
+    model: Model,
     data: Any,
     *,
     params: str | Sequence[str] | None = None,
@@ -161,9 +165,12 @@ def _take_rounds(
     start: np.ndarray,
     anchor: float,
     rounds: int,
-    bar: Any,
+    bar: tqdm,
 ) -> tuple[np.ndarray, pd.DataFrame]:
-    """The parameters of the round that is kept, and every round's figures."""
+    """Run EM until the held-out evidence stops rising, and return the best parameters and the history.
+
+    One ascent uses all experiments. Beside it, one for each fold leaves that fold out, and is scored on it.
+    """
     count, widths = len(pool.log_evidence(start)), pool.widths(start)
     fold = np.arange(count) * min(FOLDS, count) // count
     main, *others = (

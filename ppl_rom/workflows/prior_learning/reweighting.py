@@ -1,7 +1,7 @@
 """Evidence at any prior parameters u from draws made at others, and an accelerated EM ascent on it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -9,18 +9,21 @@ from scipy.optimize import minimize
 from scipy.special import logsumexp
 
 from ppl_rom.diagnostics.weights import normalise, weight_ess
+from ppl_rom.types import PyTree
 from ppl_rom.workflows.prior_learning.joint import LogJoint
 
 _KEPT_RUNS = 4
 _BRIDGE_ITERATIONS = 30
 _PROBES = 64
-_BOLDNESS = (1.0, 0.9, 0.6, 1e-6)  # see `Ascent`
+_EXPONENTS = (1.0, 0.9, 0.6, 1e-6)  # the values of t in `Ascent`, from the longest step to EM's
 _TRUSTED_SHARE = 0.1  # of one run's draws: the least ESS that a step may rest on
 
 
 class _Run(NamedTuple):
+    """One run of `sample`, under the prior parameters u."""
+
     u: np.ndarray
-    draws: Any  # as `LogJoint.prepare` gives them
+    draws: PyTree  # as `LogJoint.prepare` gives them
     log_evidence: np.ndarray  # (experiment,)
 
 
@@ -35,10 +38,13 @@ class PooledRuns:
     def __init__(self, log_joint: LogJoint) -> None:
         self.log_joint = log_joint
         self.runs: list[_Run] = []
-        self._origin: Any = np.nan  # the samplers' log evidence less ours, once one of them has given any
+        self._origin = np.array(np.nan)  # the samplers' log evidence less ours, once they give one
 
     def add(self, u: np.ndarray, posterior: xr.Dataset, log_evidence: np.ndarray) -> None:
-        """Where runs overlap, bridge sampling corrects the sampler's `log_evidence`, which may be NaN."""
+        """Add the draws of a run at the parameters u, and drop the oldest run if there are too many.
+
+        Where runs overlap, bridge sampling corrects the sampler's `log_evidence`, which may be NaN.
+        """
         guess = self.log_evidence(u) if self.runs else 0.0
         self._origin = np.where(np.isnan(self._origin), log_evidence - guess, self._origin)
         guess = np.where(np.isnan(log_evidence), guess, log_evidence - self._origin)
@@ -53,23 +59,27 @@ class PooledRuns:
         self.runs = [run._replace(log_evidence=own) for run, own in zip(self.runs, evidence, strict=True)]
 
     def values(self, u: np.ndarray) -> np.ndarray:
-        """ℓ(u), by (experiment, draw)."""
+        """The log joint density ℓ(u) of every pooled draw, (experiment, draw)."""
         return np.concatenate([self.log_joint(u, run.draws) for run in self.runs], axis=1)
 
     def gradient(self, u: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Of the weighted sum of `values`."""
+        """The gradient in u of Σ `weights` · ℓ(u), over experiments and draws."""
         parts = zip(self.runs, np.split(weights, len(self.runs), axis=1), strict=True)
         return np.sum([self.log_joint.gradient(u, run.draws, own) for run, own in parts], axis=0)
 
     def log_weights(self, u: np.ndarray) -> np.ndarray:
+        """The draws' log importance weights for the posterior at u, (experiment, draw)."""
         return self.values(u) - self._log_mixture
 
     def log_evidence(self, u: np.ndarray) -> np.ndarray:
-        """By experiment."""
+        """Each experiment's log evidence at u, less that of the first run."""
         return logsumexp(self.log_weights(u), axis=-1)
 
     def widths(self, u: np.ndarray) -> np.ndarray:
-        """1 / RMS of ∂ℓ/∂u. Where the data is blind, that is the error of an estimate from one exact draw."""
+        """A natural scale for each parameter: 1 / RMS of ∂ℓ/∂u, estimated with random signs.
+
+        Where the data say nothing, it is the error of an estimate from one exact draw.
+        """
         rng, roots = np.random.default_rng(0), np.sqrt(normalise(self.log_weights(u)))
         probes = [self.gradient(u, roots * rng.choice([-1, 1], roots.shape)) for _ in range(_PROBES)]
         information = np.square(probes).mean(axis=0) / len(roots)
@@ -77,14 +87,15 @@ class PooledRuns:
 
 
 def typical_ess(log_weights: np.ndarray) -> float:
-    """The harmonic mean over experiments, since their estimates' variances add."""
+    """The harmonic mean of the experiments' effective sample sizes, since their estimates' variances add."""
     return float(1 / np.mean(1 / weight_ess(log_weights)))
 
 
 @dataclass
 class Ascent:
-    """Climbs some experiments' log evidence, less anchor Σ log(1 + v²), v = (u - start) / widths.
+    """Maximises the `training` experiments' log evidence over the prior parameters u, a step at a time.
 
+    A penalty anchor Σ log(1 + v²), with v = (u - start) / widths, holds u near its start.
     From u₀, with normalised weights W there, a step maximises Σₑ log(Σᵢ Wᵢ exp t(ℓᵢ(u) - ℓᵢ(u₀))) / t. As
     t → 0 this is EM's bound, and t = 1 is the evidence itself, where endless EM steps on reweighted draws
     would end. Every t gives a lower bound that touches at u₀; the largest that keeps enough ESS is taken.
@@ -97,30 +108,31 @@ class Ascent:
     u: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
-        self.u, self._boldness = self.start, 0.0
+        self.u, self._exponent = self.start, 0.0
         self._last, self._stride = np.zeros_like(self.start), np.ones_like(self.start)
 
     @property
     def arrived(self) -> bool:
-        """Whether ESS let the last step go about as far as the evidence rises, and no further."""
-        return self._boldness >= _BOLDNESS[1] and self._stride.max() == 1
+        """True if the ESS limit didn't shorten the last step, and it wasn't lengthened either."""
+        return self._exponent >= _EXPONENTS[1] and self._stride.max() == 1
 
     def step(self, pool: PooledRuns) -> None:
-        for boldness in _BOLDNESS:
-            step, trusted = self._maximise(pool, boldness)
+        """Take the longest step for which the reweighted draws keep enough ESS."""
+        for exponent in _EXPONENTS:
+            step, trusted = self._maximise(pool, exponent)
             if trusted:
                 break
         # A long series leaves no ESS for long steps. Steps that keep repeating themselves are doubled.
-        crawling = (step * self._last > self._last**2 / 2) & (boldness < 1)
-        self._boldness, self._last, self._stride = boldness, step, np.where(crawling, 2 * self._stride, 1)
+        crawling = (step * self._last > self._last**2 / 2) & (exponent < 1)
+        self._exponent, self._last, self._stride = exponent, step, np.where(crawling, 2 * self._stride, 1)
         self.u = self.u + self._stride * step
 
     def follow(self, leader: "Ascent", pool: PooledRuns) -> None:
-        """A step as long in kind as the leader's last, so as to stay within reach of its draws."""
-        self.u = self.u + leader._stride * self._maximise(pool, leader._boldness)[0]
+        """Take a step with the `leader`'s last exponent and stride, to stay within reach of its draws."""
+        self.u = self.u + leader._stride * self._maximise(pool, leader._exponent)[0]
 
-    def _maximise(self, pool: PooledRuns, boldness: float) -> tuple[np.ndarray, bool]:
-        """The step, and whether the draws reached as far as the maximum."""
+    def _maximise(self, pool: PooledRuns, exponent: float) -> tuple[np.ndarray, bool]:
+        """Maximise the bound with t = `exponent`. Returns the step, and whether enough ESS was left."""
         before, log_weights = pool.values(self.u), pool.log_weights(self.u)
         log_weights -= logsumexp(log_weights, axis=-1, keepdims=True)
         before[np.isinf(before)] = 0  # these draws have no weight
@@ -129,20 +141,19 @@ class Ascent:
         def loss(v: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal tilted
             u = self.start + self.widths * v
-            trial = log_weights + boldness * (pool.values(u) - before)
-            gains = logsumexp(trial, axis=-1) / boldness
+            trial = log_weights + exponent * (pool.values(u) - before)
+            gains = logsumexp(trial, axis=-1) / exponent
             if not np.isfinite(gains).all():
                 # Just above the start's loss: from a huge one, L-BFGS backs off until it seems to be done.
                 return self.anchor * np.log1p(here**2).sum() + 1, np.zeros_like(v)
-            tilted, slope = trial, pool.gradient(u, normalise(trial) * self.training[:, None])
+            tilted, weights = trial, normalise(trial) * self.training[:, None]
+            slope = np.nan_to_num(pool.gradient(u, weights), posinf=0, neginf=0)
             value = self.anchor * np.log1p(v**2).sum() - gains[self.training].sum()
-            return value, self.anchor * 2 * v / (1 + v**2) - np.nan_to_num(
-                slope, posinf=0, neginf=0
-            ) * self.widths
+            return value, self.anchor * 2 * v / (1 + v**2) - slope * self.widths
 
         def trusted() -> bool:
             ess = typical_ess(tilted[self.training])
-            return boldness == _BOLDNESS[-1] or ess > _TRUSTED_SHARE * pool.count
+            return exponent == _EXPONENTS[-1] or ess > _TRUSTED_SHARE * pool.count
 
         def watch(_: np.ndarray) -> None:
             if not trusted():
