@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ppl_rom.results.read import Groups, Trajectories
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dmd.cutoff import held_out_maps, settle_cutoff
@@ -18,6 +20,7 @@ from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.folds import held_out_axes
 from ppl_rom.rom.validation.rank import held_out_loss
 from ppl_rom.rom.validation.trials import ReducedModel, Trials
+from ppl_rom.types import Model
 
 if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
@@ -197,3 +200,57 @@ class _Borrowed:
         start = reduced @ self.overlap
         changes = self.dynamics.roll_out(start, batch, steps, params, inputs) - start[:, None]
         return reduced[:, None] + changes @ self.overlap.T
+
+
+METHODS = {  # each method's name, and the options of `build_rom` that it takes
+    "dmd": ("cutoff", "params", "inputs", "stable", "refine"),
+    "galerkin": ("refine",),
+    "opinf": ("params", "inputs", "stable", "refine"),
+    "pod": (),
+}
+
+
+@dataclass(frozen=True)
+class MethodOptions:
+    """The arguments of `build_rom` that choose and configure the method. Making one checks them."""
+
+    name: str
+    model: Model | None
+    cutoff: float | None
+    params: Sequence[str]
+    inputs: Sequence[str]
+    stable: bool | None
+    refine: bool
+    of_means: bool  # whether each experiment's mean is fitted, in place of its draws
+
+    def __post_init__(self) -> None:
+        if self.name not in tuple(METHODS):
+            raise ValueError(f"method must be one of {tuple(METHODS)}, not {self.name!r}.")
+        if self.name == "galerkin" and self.model is None:
+            raise ValueError("method='galerkin' projects the program's own step: pass the program as model=.")
+        for option in METHODS["dmd"]:
+            value = getattr(self, option)
+            is_given = value is not None if option in ("cutoff", "stable") else bool(value)
+            if is_given and option not in METHODS[self.name]:
+                owners = " or ".join(repr(name) for name in METHODS if option in METHODS[name])
+                raise ValueError(f"{option} belongs to method={owners}, not {self.name!r}.")
+        if self.cutoff is not None and not (isinstance(self.cutoff, Real) and 0 <= float(self.cutoff) < 1):
+            raise ValueError(
+                f"cutoff is relative to the largest singular value, so in [0, 1); not {self.cutoff!r}."
+            )
+
+
+def make_method(
+    options: MethodOptions, groups: Groups, draws: Trajectories, projection: "Projection | None"
+) -> Callable[[Subspace], Pod]:
+    """Return the method that `options` name. `projection` is the program's, for Galerkin alone."""
+    if projection:
+        return partial(Galerkin, projection=projection)
+    if options.name == "opinf" or options.params or options.inputs or options.stable:
+        from ppl_rom.rom.opinf.learning import Learning
+
+        given = {
+            name: getattr(options, name) for name in ("params", "inputs", "stable", "cutoff", "of_means")
+        }
+        return partial(Learnt, learning=Learning(groups, draws, quadratic=options.name == "opinf", **given))
+    return partial(Dmd, cutoff=options.cutoff) if options.name == "dmd" else Pod

@@ -56,3 +56,8 @@ def _default_rank(subspace: Subspace) -> int:
 
 def _rank_losing(subspace: Subspace, allowed: float) -> int:
     return max(1, int(np.count_nonzero(subspace.discarded() > allowed)))
+
+
+def resolve_rank(subspace: Subspace, rank: int | None, energy: float | None = None) -> tuple[Subspace, int]:
+    """Return the subspace grown to resolve the POD modes that are kept, and their number."""
+    return subspace, choose_rank(subspace, rank, energy)

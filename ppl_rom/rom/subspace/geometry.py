@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from ppl_rom.data import tables
@@ -13,6 +14,9 @@ from ppl_rom.rom.states import Field, StateLayout
 
 if TYPE_CHECKING:
     from ppl_rom.rom.subspace.snapshots import Snapshots
+
+CellWeights: TypeAlias = ArrayLike | xr.DataArray | sparse.sparray  # or a mass matrix
+InnerProduct: TypeAlias = CellWeights | Mapping[str, CellWeights] | None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The draws as a matrix of snapshots, one a row, that is read a tile at a time and never held whole."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from math import prod
 from typing import Any
@@ -47,6 +48,12 @@ class Snapshots:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.weights), self.layout.size
+
+    def with_geometry(self, geometry: Geometry) -> "Snapshots":
+        """Return the same snapshots in other working coordinates."""
+        other = copy(self)
+        other.geometry = geometry
+        return other
 
     def mix(self, mixing: np.ndarray | sparse.sparray, zeros: np.ndarray | None = None) -> np.ndarray:
         """mixingᵀ X, for `mixing` (N, m). It is written to `zeros` (m, n), if given."""

@@ -6,12 +6,15 @@ The directions are random, but their seed is fixed and what they miss is measure
 bound the number of extensions, whatever the size of the draws.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
 
 from ppl_rom.memory import require_memory
+from ppl_rom.results.read import Trajectories
+from ppl_rom.rom.subspace.geometry import InnerProduct, measure
 from ppl_rom.rom.subspace.linalg import (
     add_product,
     compress_blocks,
@@ -21,6 +24,9 @@ from ppl_rom.rom.subspace.linalg import (
 )
 from ppl_rom.rom.subspace.scratch import release, zeros_on_disk
 from ppl_rom.rom.subspace.snapshots import Snapshots
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
 OVERSAMPLING = 26  # directions beyond those wanted
@@ -102,7 +108,7 @@ class Subspace:
             start += len(block)
         return vectors
 
-    def resolve(self, wanted: Callable[["Subspace"], int], guess: int) -> None:
+    def resolve(self, wanted: Callable[["Subspace"], int], guess: int) -> "Subspace":
         """Grow until the leading `wanted(self)` POD modes are within 1% of the optimal error.
 
         `guess` is how many to allow for at first.
@@ -114,9 +120,10 @@ class Subspace:
                 rungs = (max(size - self.sought, 16) for size in RUNGS if size >= _oversampled(count))
                 self._draw(next(rungs, self._capacity))
             if self._resolves(count):
-                return
+                return self
             self._refine(count)
         self._converged = max(self._converged, count)
+        return self
 
     def widen(self, count: int) -> None:
         """Grow to hold about `count` leading modes, without checking how well."""
@@ -238,3 +245,15 @@ def _columns(block: np.ndarray, columns: slice | np.ndarray) -> np.ndarray:
 
 def _oversampled(count: int) -> int:
     return count + max(OVERSAMPLING, count // 4)
+
+
+def span(
+    draws: Trajectories,
+    center: bool = False,
+    scales: Mapping[str, float] | None = None,
+    inner_product: InnerProduct = None,
+    client: "Client | None" = None,
+) -> Subspace:
+    """Return the draws' subspace, with no directions yet, under `build_rom`'s options of the same names."""
+    snapshots = Snapshots(draws, client=client)
+    return Subspace(snapshots.with_geometry(measure(snapshots, center, scales, inner_product)))
