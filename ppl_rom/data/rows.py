@@ -13,6 +13,7 @@ import xarray as xr
 from ppl_rom.data import names, tables, times
 from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.frames import UNNAMED
+from ppl_rom.data.steps import TimeStep
 from ppl_rom.memory import require_memory
 
 RowArguments = Mapping[str, np.ndarray]  # a model's arguments in one experiment
@@ -159,7 +160,7 @@ class Pace:
 
     def counts(
         self, clocks: Sequence[np.ndarray], arguments: Sequence[RowArguments], wheres: Sequence[str]
-    ) -> tuple[times.TimeStep | None, list[np.ndarray]]:
+    ) -> tuple[TimeStep | None, list[np.ndarray]]:
         """The step, and how many of them lie between each series' neighbours. Raises unless that is clear."""
         if len(kinds := {times.kind(each) for each in clocks}) > 1:
             raise ValueError(f"The experiments' times must be of one kind, but are {sorted(kinds)}.")
@@ -208,7 +209,7 @@ class Pace:
                 return True
         return False
 
-    def _uneven(self, step: times.TimeStep | None, pair: np.ndarray, where: str, skips: bool) -> ValueError:
+    def _uneven(self, step: TimeStep | None, pair: np.ndarray, where: str, skips: bool) -> ValueError:
         before, after = (times.shown(time, self.attrs) for time in pair)
         jump = f"{_called(self.dim, self.attrs)!r} goes from {before} to {after}{where}"
         if self.stated is not None:
@@ -231,7 +232,7 @@ def _proportional(values: Sequence[np.ndarray], gaps: Sequence[np.ndarray]) -> b
     return bool(0 < abs(a.sum()) < np.inf and b.any() and np.allclose(a / a.sum(), b / b.sum(), 0.01, 0))
 
 
-def on_steps(step: times.TimeStep, labels: np.ndarray, counts: np.ndarray, row_bytes: int) -> np.ndarray:
+def on_steps(step: TimeStep, labels: np.ndarray, counts: np.ndarray, row_bytes: int) -> np.ndarray:
     """`labels` with those of the skipped steps between them."""
     require_memory(
         int(counts.sum()) * (2 * row_bytes + 64),
@@ -248,7 +249,7 @@ def on_steps(step: times.TimeStep, labels: np.ndarray, counts: np.ndarray, row_b
 
 
 def with_all_steps(
-    record: Arguments, dim: Hashable, step: times.TimeStep, counts: np.ndarray, where: str
+    record: Arguments, dim: Hashable, step: TimeStep, counts: np.ndarray, where: str
 ) -> Arguments:
     """With a row of NaN for each skipped step. An argument that is the time itself gets the new times."""
     labels: Any = record.coord(dim)
