@@ -3,42 +3,22 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from math import prod
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Groups, Trajectories, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.methods import Dmd, Fit, Galerkin, Learnt, Pod
+from ppl_rom.rom.fitting import fit_rom
+from ppl_rom.rom.methods import METHODS, MethodOptions, make_method
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
-from ppl_rom.rom.pod import choose_rank
-from ppl_rom.rom.subspace.geometry import measure
 from ppl_rom.rom.subspace.recompute import with_omitted
-from ppl_rom.rom.subspace.snapshots import Snapshots, mean_trajectories
-from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.rom.subspace.snapshots import mean_trajectories
+from ppl_rom.rom.subspace.subspace import span
 from ppl_rom.rom.summary import Summary
-from ppl_rom.rom.validation.bands import ErrorModel
-from ppl_rom.rom.validation.folds import step_folds
-from ppl_rom.rom.validation.rank import default_rank, highest_candidate
-from ppl_rom.rom.validation.trials import Trials
-from ppl_rom.threads import one_blas_thread
-
-METHODS = ("dmd", "galerkin", "opinf", "pod")
-SMALL_DRAWS = 2**21  # values, below which BLAS's threads gain nothing, and crawl on a busy machine
-LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
-_BELONGS_TO = {
-    "cutoff": ("dmd",),
-    "params": ("dmd", "opinf"),
-    "inputs": ("dmd", "opinf"),
-    "stable": ("dmd", "opinf"),
-    "refine": ("dmd", "galerkin", "opinf"),
-}
 
 
 def build_rom(
@@ -91,97 +71,35 @@ def build_rom(
         client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
     method = method or ("dmd" if model is None else "galerkin")
-    unasked = inputs is None and method in _BELONGS_TO["inputs"]
+    unasked = inputs is None and "inputs" in METHODS.get(method, ())
     params, inputs = (
         [names] if isinstance(names, str) else list(names)
         for names in (params, () if inputs is None else inputs)
     )
-    given = {"cutoff": cutoff, "params": params or None, "inputs": inputs or None, "stable": stable}
-    _check_method(method, model, given | {"refine": refine or None})
+    options = MethodOptions(method, model, cutoff, params, inputs, stable, refine, of_means=source == "mean")
     _check_size(rank, energy)
     with client.as_current() if client else nullcontext(), open_groups(idata, source) as stored:
         groups = with_omitted(stored, model)
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
-        make: Callable[[Subspace], Pod] = partial(Dmd, cutoff=cutoff) if method == "dmd" else Pod
+        projection = None
         if method == "galerkin" and model is not None:
             # POD and DMD don't wait for NumPyro to load.
             from ppl_rom.rom.galerkin.projection import Projection
 
             projection = Projection(model, *selection)
-            draws, make = projection.draws, partial(Galerkin, projection=projection)
-        else:
-            draws = read_draws(*selection)
+        draws = projection.draws if projection else read_draws(*selection)
         clock = Clock.of_draws(draws)
         _check_times(draws, clock, method)
         if unasked:
             _warn_of_ignored_inputs(groups, draws, method)
-        if method == "opinf" or params or inputs or stable:
-            from ppl_rom.rom.opinf.learning import Learning
-
-            options: dict = {"params": params, "inputs": inputs, "stable": stable, "cutoff": cutoff}
-            learning = Learning(
-                groups, draws, quadratic=method == "opinf", of_means=source == "mean", **options
-            )
-            make = partial(Learnt, learning=learning)
+        chosen = make_method(options, groups, draws, projection)
 
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
         draws = mean_trajectories(draws, client) if source == "mean" else draws
-        builder = make(span(draws, center, scales, inner_product, client))
-        small = prod(builder.subspace.snapshots.shape) < SMALL_DRAWS
-        with one_blas_thread() if small else nullcontext():
-            fit = builder.fit(_settle_rank(builder, rank, energy), refine)
-            errors, held_out = _calibrate(builder, fit)
-    figures = xr.Dataset(fit.figures | held_out | quality, attrs={"method": method, "source": source})
-    return ROM(builder.subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), errors)
-
-
-def span(
-    draws: Trajectories,
-    center: bool = False,
-    scales: Mapping[str, float] | None = None,
-    inner_product: Any = None,
-    client: Any = None,
-) -> Subspace:
-    """The draws' subspace, not yet grown, under `build_rom`'s options of the same names."""
-    snapshots = Snapshots(draws, client=client)
-    snapshots.geometry = measure(snapshots, center, scales, inner_product)
-    return Subspace(snapshots)
-
-
-def _settle_rank(builder: Pod, rank: int | None, energy: float | None) -> int:
-    subspace = builder.subspace
-    if rank is None and energy is None and _can_hold_out(subspace):
-        highest = choose_rank(subspace, builder.most_rank(highest_candidate(subspace)), None)
-        share = partial(builder.held_out_share, highest=highest)
-        rank = default_rank(subspace, builder.basis_share, share, highest)
-    return choose_rank(subspace, rank, energy)
-
-
-def _calibrate(builder: Pod, fit: Fit) -> tuple[ErrorModel | None, dict]:
-    if not fit.held_out or not _can_hold_out(builder.subspace):
-        return None, {}
-    trials = Trials(builder.subspace, builder.forcing, LONGEST_TRIAL)
-    outcome = trials.run(fit.held_out)
-    figures = {"held_out_error": np.sqrt(trials.error_share(outcome)), "held_out_steps": trials.steps}
-    return ErrorModel.calibrate(trials, outcome), figures
-
-
-def _can_hold_out(subspace: Subspace) -> bool:
-    draws = subspace.snapshots.draws
-    return draws.lengths.max() > 1 and step_folds(draws).max() > 0
-
-
-def _check_method(method: str, model: Callable | None, options: Mapping[str, Any]) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}, not {method!r}.")
-    if method == "galerkin" and model is None:
-        raise ValueError("method='galerkin' projects the program's own step: pass the program as model=.")
-    for name, methods in _BELONGS_TO.items():
-        if options[name] is not None and method not in methods:
-            raise ValueError(f"{name} belongs to method={' or '.join(map(repr, methods))}, not {method!r}.")
-    cutoff = options["cutoff"]
-    if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= float(cutoff) < 1):
-        raise ValueError(f"cutoff is relative to the largest singular value, so in [0, 1); not {cutoff!r}.")
+        subspace = span(draws, center, scales, inner_product, client)
+        fit = fit_rom(chosen, subspace, rank, energy, refine)
+    figures = xr.Dataset(fit.figures | quality, attrs={"method": method, "source": source})
+    return ROM(subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), fit.errors)
 
 
 def _check_size(rank: int | None, energy: float | None) -> None:

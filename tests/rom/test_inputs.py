@@ -183,7 +183,7 @@ BAD_OPTIONS = {
     "keys among": {"scales": {"x": 1}},
     "positive and finite": {"scales": {"sst": 0}},
     "broadcast to": {"inner_product": np.ones(5)},
-    "positive on every cell": {"inner_product": np.arange(4)},
+    "positive on every cell": {"inner_product": np.arange(4) - 1},
     "symmetric": {"inner_product": sparse.csr_array(np.triu(np.ones((12, 12))))},
     "positive definite": {"inner_product": 2 * np.ones((12, 12)) - np.eye(12)},
 }
