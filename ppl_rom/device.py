@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ppl_rom.deadlocks import prevent_deadlocks
+from ppl_rom.threads import CORES
 from ppl_rom.types import Namespace, PyTree, Scalar
 
 Array = Any  # NumPy's or JAX's
@@ -86,13 +87,47 @@ def jit(fn: Callable[..., PyTree], heavy: bool = False, **options: Any) -> jax.s
 jit_once = cache(jit)  # for a module's functions: calling `jit` on import would start JAX's back end
 
 
+def fused(fn: Callable[..., _State], static: tuple[int, ...] = ()) -> Callable[..., _State]:
+    """Make an inner loop run in NumPy beside a CPU, and as one compiled program on an accelerator.
+
+    There, NumPy generators among the arguments become `Random`s, and the results come back as NumPy arrays
+    with floats in float64. `static` numbers the arguments that aren't pytrees of arrays. The program is
+    compiled once for each `fn`, so pass the same function each time.
+    """
+    if not on_accelerator():
+        return np.errstate(all="ignore")(fn)  # as in JAX, a step that overflows is refused without a warning
+
+    def compiled(*args: PyTree) -> _State:
+        traceable = jax.tree.map(
+            lambda leaf: Random(leaf) if isinstance(leaf, np.random.Generator) else leaf, args
+        )
+        results = jax.device_get(jit_once(fn, static_argnums=static)(*traceable))
+        return jax.tree.map(lambda leaf: leaf.astype(np.float64) if leaf.dtype.kind == "f" else leaf, results)
+
+    return compiled
+
+
+def fusable(on_host: _State, make_traceable: Callable[[], _State]) -> _State:
+    """The form of an object that `fused` loops can use: `on_host`, or one that can be traced."""
+    return make_traceable() if on_accelerator() else on_host
+
+
+def lanes() -> int:
+    """The number of compiled calls to make side by side. An accelerator is kept busy by one."""
+    return 1 if on_accelerator() else CORES
+
+
+def batch_size(count: int, on_cpu: int = 1) -> int:
+    """How many of `count` independent runs go in one compiled call. An accelerator takes them all."""
+    return count if on_accelerator() else on_cpu
+
+
 def block_size(on_cpu: int, work: int) -> int:
-    """Points per call, if one computes `work` elements. An accelerator takes as many as its memory allows."""
-    return (
-        int(2 ** (np.log2(np.clip(_BLOCK_WORK / max(work, 1), 1, _LARGEST_BLOCK)) // 1))
-        if on_accelerator()
-        else on_cpu
-    )
+    """Points per call, if each computes `work` elements. An accelerator takes as many as it has room for."""
+    if not on_accelerator():
+        return on_cpu
+    fitting = np.clip(_BLOCK_WORK / max(work, 1), 1, _LARGEST_BLOCK)
+    return 2 ** int(np.log2(fitting))
 
 
 def namespace(*arrays: Array) -> Namespace:
