@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from threading import RLock
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +13,12 @@ from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
 from ppl_rom.device import current_traces
+from ppl_rom.program import running
 from ppl_rom.program.centres import centre
 
 Trace = dict[str, dict[str, Any]]
 
-HANDLER_LOCK = RLock()  # NumPyro's handler stack is global, so one thread at a time may run a model
+HANDLER_LOCK = running._LOCK
 
 
 @contextmanager
