@@ -1,6 +1,6 @@
 """The arguments that a program was sampled with, and the sites of single draws."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +29,7 @@ class StoredArguments:
         return {name: a.isel(position, missing_dims="ignore").values for name, a in self.arrays.items()}
 
 
-def read_arguments(groups: Groups, draws: Trajectories, keywords: Collection[str]) -> StoredArguments:
-    return arguments_of(groups, draws.group, keywords)
-
-
-def arguments_of(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -> StoredArguments:
+def stored_arguments(groups: Groups, draws: xr.Dataset, keywords: Collection[str]) -> StoredArguments:
     """What `sample` stored. In other data, variables that are named like one of the program's `keywords`."""
     holders = {name: groups[name] for name in ("observed_data", "constant_data") if name in groups}
     holders = holders or {"draws": draws.drop_dims([layout.CHAIN, layout.DRAW], errors="ignore")}
@@ -68,7 +64,7 @@ def site_names(draws: Trajectories) -> list[str]:
     return list(dict.fromkeys(names + [name.replace(".", "/") for name in names]))
 
 
-def mean_sites(draws: Trajectories, experiment: int, names: Collection[str]) -> Mapping[str, np.ndarray]:
+def mean_sites(draws: Trajectories, experiment: int, names: Collection[str]) -> dict[str, np.ndarray]:
     """One experiment's weighted mean of each of these sites."""
     weights = np.where(draws.experiment == experiment, draws.weights * draws.n_experiments, 0)
     labelled = xr.DataArray(weights.reshape(draws.batch_shape), dims=draws.batch_dims)

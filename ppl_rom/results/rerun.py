@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.results import layout
-from ppl_rom.results.arguments import arguments_of
+from ppl_rom.results.arguments import stored_arguments
 from ppl_rom.results.layout import EXPERIMENT, PATH_TIME, TIME
 from ppl_rom.results.read import Groups, for_draws
 from ppl_rom.results.replay import Replay
@@ -36,7 +36,7 @@ class Rerun:
     ) -> None:
         self.model, self.names, self.replicate = model, names, replicate
         self.latents, self.sizes = latents_of(group), draw_sizes(group)
-        self.arguments = arguments_of(groups, group, inspect.signature(model).parameters)
+        self.arguments = stored_arguments(groups, group, inspect.signature(model).parameters)
         self.padding = _padding(groups, group)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -67,9 +67,9 @@ def _load_dynamics(
     if method == "dmd" and "reader" in saved:
         return LinearDynamics(basis, saved["reader"].values)
     if method == "galerkin":
-        from ppl_rom.rom.galerkin import exact  # POD and DMD don't wait for NumPyro to load
+        from ppl_rom.rom.galerkin import fast  # POD and DMD don't wait for NumPyro to load
 
-        return exact.load_dynamics(saved, layout, basis, model)
+        return fast.load_dynamics(saved, layout, basis, model)
     from ppl_rom.rom.opinf import learning
 
     return learning.load_dynamics(saved, basis)

@@ -155,9 +155,9 @@ def test_a_call_that_stops_at_any_write_resumes(plain, tmp_path, monkeypatch):
 def test_a_killed_process_loses_no_finished_experiment(plain, tmp_path, ran):
     script = """if True:
         import os, pickle, sys, ppl_rom
-        from ppl_rom.results.store_writer import Draft
-        save = Draft.save
-        Draft.save = lambda *args: (save(*args), os.kill(os.getpid(), 9))
+        from ppl_rom.results.store_writer import StoreWriter
+        save = StoreWriter.save
+        StoreWriter.save = lambda *args: (save(*args), os.kill(os.getpid(), 9))
         model, data = pickle.load(sys.stdin.buffer)
         ppl_rom.sample(model, data, draws=20, chains=2, dims={"x": ["sensor"]}, store=sys.argv[1])
     """

@@ -1,9 +1,8 @@
-"""The paper's ROM-1 (21): z' = encode(f(decode(z))), where f is the step of the program's own scan."""
+"""The exact Galerkin projection, which decodes a state, takes the program's step and encodes the result."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -13,93 +12,86 @@ import xarray as xr
 from ppl_rom.program.dynamics import ProgramStep
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.forcing import arrange
-from ppl_rom.rom.galerkin.fast import FastDynamics
-from ppl_rom.rom.galerkin.frozen import FullStep
-from ppl_rom.rom.galerkin.polynomial import block_size, padded_blocks
+from ppl_rom.rom.galerkin.fast_step import power_of_two_blocks
+from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
 from ppl_rom.rom.states import BatchLabels, StateLayout
+from ppl_rom.types import Array, Model, PyTree
 
-BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
+_BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
 
 
 @dataclass(frozen=True)
 class GalerkinDynamics:
-    """The exact projection, plus a linear closure z @ operators["closure"] that is zero until refined."""
+    """The reduced step z' = encode(f(decode(z))) + z C, where f is the step of the program's own scan.
+
+    C (k, k) is ``operators["closure"]``, a correction that is zero until the ROM is refined. This is the
+    paper's ROM-1 (21). Each step costs as much as one of the full program.
+    """
 
     basis: Basis
-    operators: dict[str, Any]
+    operators: dict[str, Array]
     full_step: FullStep
-    signature: np.ndarray  # (2, n): a made-up state and its successor, by which to know the program again
-    signature_forcing: np.ndarray  # the parameters and inputs of that step, flat
+    reference: ReferenceStep
 
     @property
     def transition(self) -> ProgramStep:
         return self.full_step.transition
 
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+    def step(self, reduced: Array, params: PyTree, inputs: PyTree) -> Array:
+        """Step reduced states (..., k) once. JAX may trace it."""
         self.full_step.require_pinned()
         shape = reduced.shape[:-1]
         batch = BatchLabels(tuple(range(len(shape))), shape, {})
         own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
-        states = self.basis.decode(reduced.reshape(prod(shape), -1))
-        after = self.basis.encode(self.full_step(states, own, shared)).reshape(reduced.shape)
-        return after + product(reduced, self.operators["closure"])
+        after = self.full_step.batched(self.basis.decode(reduced.reshape(prod(shape), -1)), own, shared)
+        return self.basis.encode(after).reshape(reduced.shape) + product(reduced, self.operators["closure"])
 
     def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: PyTree, inputs: PyTree
     ) -> np.ndarray:
+        """Follow reduced states (B, k) for `steps` steps, to give (B, steps, k)."""
         own, shared = arrange(self.transition, batch, steps, params, inputs, np)
         self.full_step.require_pinned()
-        self.full_step.require_counters_in_range(self.signature[0], own, shared)
-        starts, (count, rank) = reduced, reduced.shape
-        path = np.empty((count, steps, rank))
-        for rows in padded_blocks(count, block_size(count, BLOCK_VALUES // len(self.basis.center))):
-            reduced, block = starts[rows], jax.tree.map(lambda values, rows=rows: values[rows], own)
+        self.full_step.require_counters_in_range(self.reference.states[0], own, shared)
+        path = np.empty((len(reduced), steps, reduced.shape[1]))
+        for rows in power_of_two_blocks(len(reduced), _BLOCK_VALUES // len(self.basis.center)):
+            z, block = reduced[rows], jax.tree.map(itemgetter(rows), own)
             for step in range(steps):
                 now = block.at_step((slice(None), step)), shared.at_step(step)
                 with np.errstate(over="ignore", invalid="ignore"):
-                    after = np.asarray(self.full_step(self.basis.decode(reduced), *now))
-                    reduced = self.basis.encode(after) + reduced @ self.operators["closure"]
-                path[rows, step] = reduced
+                    after = np.asarray(self.full_step.batched(self.basis.decode(z), *now))
+                    path[rows, step] = z = self.basis.encode(after) + z @ self.operators["closure"]
         return path
 
     def with_basis(self, basis: Basis) -> "GalerkinDynamics":
+        """Restrict the dynamics to `basis`, which holds the leading modes."""
         rank = len(basis.modes)
         return replace(self, basis=basis, operators={"closure": self.operators["closure"][:rank, :rank]})
 
     def to_dataset(self) -> xr.Dataset:
+        """Give what a file must hold of the dynamics: no code, but enough to recognise the program."""
         return self.transition.to_dataset().assign(
             closure=(("mode_before", "mode_after"), self.operators["closure"]),
             fills=("masked_cell", self.full_step.fills),
-            signature=(("before_after", "cell"), self.signature),
-            signature_forcing=("forcing", self.signature_forcing),
+            signature=(("before_after", "cell"), self.reference.states),
+            signature_forcing=("forcing", self.reference.known),
         )
 
     @classmethod
     def from_dataset(
-        cls, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
+        cls, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Model | None
     ) -> "GalerkinDynamics":
+        """Read what `to_dataset` gave. A `model` must be the program that the ROM was built with."""
         full_step = FullStep(ProgramStep.from_dataset(saved, model), layout, saved["fills"].values)
-        signature, forcing = saved["signature"].values, saved["signature_forcing"].values
+        reference = ReferenceStep(saved["signature"].values, saved["signature_forcing"].values)
         if model is not None:
-            _require_same_program(full_step, signature, forcing)
+            try:
+                if not full_step.reproduces(reference):
+                    raise ValueError("its step gives another result.")
+            except (TypeError, ValueError, IndexError) as error:
+                raise ValueError(
+                    f"`model` is not the program that this ROM was built with: {error}"
+                ) from error
+            full_step.pin_callbacks(reference)
         closure = saved["closure"].values if "closure" in saved else np.zeros(2 * basis.modes.shape[:1])
-        return cls(basis, {"closure": closure}, full_step, signature, forcing)
-
-
-def load_dynamics(
-    saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
-) -> GalerkinDynamics | FastDynamics:
-    """Read what the `to_dataset` of any Galerkin model wrote."""
-    exact = GalerkinDynamics.from_dataset(saved, layout, basis, model)
-    return FastDynamics.from_dataset(saved, exact) if "fast_step" in saved.attrs else exact
-
-
-def _require_same_program(full_step: FullStep, signature: np.ndarray, forcing: np.ndarray) -> None:
-    problem = "`model` is not the program that this ROM was built with"
-    try:
-        same = full_step.repeats(signature, forcing)
-    except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(f"{problem}: {error}") from error
-    if not same:
-        raise ValueError(f"{problem}: its step gives another result.")
-    full_step.pin_callbacks(signature, forcing)
+        return cls(basis, {"closure": closure}, full_step, reference)

@@ -1,32 +1,29 @@
-"""A program's reduced operators, by differentiating its own step or right-hand side."""
+"""Building a program's reduced operators, by differentiating its own step or right-hand side.
+
+The function is expanded as a polynomial in the state. Its other terms are interpolated from a few cells.
+The polynomial's weights on the basis are then its Taylor coefficients at zero.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import jit
-from ppl_rom.program.jaxpr.degrees import Monomials, expand, is_interpolated
+from ppl_rom.program.jaxpr.degrees import expand, is_interpolated
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.galerkin import deim
 from ppl_rom.rom.galerkin.analysis.integrator import Embedding, RungeKutta, recover_integrator
 from ppl_rom.rom.galerkin.analysis.pointwise import CellTracer
-from ppl_rom.rom.galerkin.fast import FastStep
-from ppl_rom.rom.galerkin.polynomial import (
-    BLOCK_VALUES,
-    Block,
-    count_monomials,
-    monomial_table,
-    padded_blocks,
-    taylor_weights,
-)
+from ppl_rom.rom.galerkin.fast_step import BLOCK_VALUES, FastStep, padded_blocks
+from ppl_rom.rom.polynomial import MonomialBlock, count_monomials, monomial_table
+from ppl_rom.types import Array, PyTree
 
 DEGREES = (4, 3, 2)  # tried in turn; higher powers of the state are interpolated
 CELLS_PER_MODE = (2, 4)  # of an interpolated term, tried in turn
@@ -38,100 +35,83 @@ _MOST_SAMPLED = 2**28  # numbers in an interpolated term's samples
 
 
 class TrainingPoints(NamedTuple):
+    """Points at which a reduced step is fitted or checked."""
+
     reduced: np.ndarray  # (N, k)
     known: np.ndarray  # (N, K): the parameters and inputs, flat
 
 
 class Candidate(NamedTuple):
+    """A fast step that has yet to pass its checks."""
+
     step: FastStep
     degree: int  # in the state, of the polynomial part
     cells: int  # at which nonlinear terms are evaluated
-    shaping: (
+    interpolated_in: (
         np.ndarray | None
-    )  # (K,): the known values that interpolated terms take; None if there are no terms
+    )  # (K,): the known values that interpolated terms take, if there are any
 
 
-@dataclass(frozen=True, eq=False)
 class Projected:
-    """What is projected: a marked right-hand side with its `integrator`, or else the whole step."""
+    """The function that is projected: a `marked` right-hand side with its integrator, or the whole step."""
 
-    output: Node
-    state: Node
-    forcing: Sequence[Node]
-    embedding: Embedding
-    integrator: RungeKutta | None
-
-    @classmethod
-    def of(cls, graph: Graph, marked: bool) -> "Projected":
+    def __init__(self, graph: Graph, marked: bool) -> None:
         step = Unrolled(graph, cut=marked)
+        self.integrator: RungeKutta | None = None
+        self.output, self.state, self.forcing = step.output, step.state, step.forcing
+        self.embedding = Embedding(np.arange(step.state.aval.size), np.zeros(step.state.aval.size))
         if marked:
-            integrator, embedding = recover_integrator(step)
-            return cls(step.rates[0], step.marked, step.forcing, embedding, integrator)
-        size = step.state.aval.size
-        return cls(step.output, step.state, step.forcing, Embedding(np.arange(size), np.zeros(size)), None)
+            self.integrator, self.embedding = recover_integrator(step)
+            self.output, self.state = step.rates[0], step.marked
+        self.nodes = ancestors([self.output])
+        self.rounding = rounding(self.nodes)  # relative
+        self.width = max(node.aval.size for node in [self.state, *self.nodes] if node.level)
 
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return ancestors([self.output])
+        def values(node: Node, state: jax.Array, known: jax.Array) -> jax.Array:
+            return jnp.ravel(next(evaluate([node], self.leaves(state, known))))
 
-    @cached_property
-    def rounding(self) -> float:
-        return rounding(self.nodes)
-
-    @cached_property
-    def width(self) -> int:
-        return max(node.aval.size for node in [self.state, *self.nodes] if node.level)
+        self._compiled = jit(lambda node, *rows: jax.vmap(partial(values, node))(*rows), static_argnums=0)
 
     def __call__(self, states: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Flat states (B, n) to (B, n)."""
-        return self._on_rows(self.output)(states, known)[:, self.embedding.cells]
+        """Evaluate the function at flat states (B, n), under known values (B, K), to give (B, n)."""
+        return self._values(self.output, states, known)[:, self.embedding.cells]
 
     def sample(self, node: Node, basis: Basis, points: TrainingPoints) -> np.ndarray:
-        """(N, size): the node's values at the points where it is finite."""
+        """Give an intermediate result's values (N, size) at the points, with zeros where it isn't finite."""
         count = len(points.reduced)
         if count * node.aval.size > _MOST_SAMPLED:
             raise Unsupported("the samples of its nonlinear part would take over 2 GB")
-        values, compute = np.empty((count, node.aval.size)), self._on_rows(node)
+        values = np.empty((count, node.aval.size))
         for rows in padded_blocks(count, int(np.clip(4 * BLOCK_VALUES // self.width, 1, 64))):
-            values[rows] = compute(basis.decode(points.reduced[rows]), points.known[rows])
+            values[rows] = self._values(node, basis.decode(points.reduced[rows]), points.known[rows])
         values[~np.isfinite(values).all(axis=1)] = 0
         return values
 
-    def leaves(self, state: Any, known: Any) -> dict[Node, Callable[[], Any]]:
-        values = [state, *(known[each.start : each.stop] for each in _ranges(0, self.forcing).values())]
+    def leaves(self, state: Array, known: Array) -> dict[Node, Callable[[], Array]]:
+        """Give the function's arguments in the form that `evaluate` takes."""
+        values = [state, *(known[each.start : each.stop] for each in _ranges(0, self.forcing, {}).values())]
         return {leaf: value.copy for leaf, value in zip([self.state, *self.forcing], values, strict=True)}
 
-    @cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        def values(node: Node, state: Any, known: Any) -> Any:
-            return jnp.ravel(next(evaluate([node], self.leaves(state, known))))
-
-        return jit(lambda node, *rows: jax.vmap(partial(values, node))(*rows), static_argnums=0)
-
-    def _on_rows(self, node: Node) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-        def compute(states: np.ndarray, known: np.ndarray) -> np.ndarray:
-            given = self.embedding.spread(states) + self.embedding.background
-            return np.asarray(self._compiled(node, given, known), np.float64)
-
-        return compute
+    def _values(self, node: Node, states: np.ndarray, known: np.ndarray) -> np.ndarray:
+        embedded = self.embedding.spread(states) + self.embedding.background
+        return np.asarray(self._compiled(node, embedded, known), float)
 
 
 def candidates(
     function: Projected, basis: Basis, training: Callable[[int], TrainingPoints]
 ) -> Iterator[Candidate]:
-    """Fast steps, the cheapest first. There are several only if a term is interpolated."""
+    """Yield fast steps, the cheapest first. There are several only if a term is interpolated."""
     if len(function.nodes) > MOST_NODES:
         raise Unsupported(f"it takes over {MOST_NODES:,} operations")
     rank = len(basis.modes)
-    form = _affordable_form(function, rank)
-    if any(factor.is_a(jnp.complexfloating) for factor in form.factors):
+    expansion = _affordable_expansion(function, rank)
+    if any(factor.is_a(jnp.complexfloating) for factor in expansion.factors):
         raise Unsupported("its nonlinear part takes complex numbers")
-    terms = list(filter(is_interpolated, form.factors))
-    trial = CellTracer(form.monomials)  # refuse early what can't be sampled
-    for factor in form.factors:
+    trial = CellTracer(expansion.monomials)  # refuse early what can't be sampled
+    for factor in expansion.factors:
         trial.at(factor, np.array([factor.aval.size // 2]))
     points, modes = training(max(256, 6 * rank)), {}
-    for term in terms:
+    for term in filter(is_interpolated, expansion.factors):
         samples = function.sample(term, basis, points)
         modes[term] = deim.leading_modes(samples, CELLS_PER_MODE[-1] * rank, function.rounding)
         if not len(modes[term]):
@@ -139,98 +119,111 @@ def candidates(
                 "a nonlinear term is zero or not finite on all draws, so they can't show its form"
             )
     for cells in (each * rank for each in CELLS_PER_MODE):
-        yield form.project(basis, {term: deim.interpolate(modes[term][:cells]) for term in terms})
+        yield expansion.project(basis, {term: deim.interpolate(each[:cells]) for term, each in modes.items()})
         if all(len(each) <= cells for each in modes.values()):
             return
 
 
-def _affordable_form(function: Projected, rank: int) -> "_Form":
-    size = function.state.aval.size
-    full_cost = sum(
-        node.aval.size * node.params.get("length", 1) for node in function.nodes if node.level == Level.STATE
-    )
+def _affordable_expansion(function: Projected, rank: int) -> "_Expansion":
+    """Expand the function to the highest degree whose operators are worth building at this rank."""
+    size, of_state = function.state.aval.size, [node for node in function.nodes if node.level == Level.STATE]
+    full_cost = sum(node.aval.size * node.params.get("length", 1) for node in of_state)
     full_cost += 2 * size * rank // (function.integrator.calls if function.integrator else 1)
     # A product in a matrix multiplication costs a fraction of one in an array operation.
     most = min(max(_CHEAP_WEIGHTS, 4 * full_cost), MOST_WEIGHTS, rank * _MOST_WORK // size)
     for degree in DEGREES:
-        form = _Form(function, expand([function.output], function.state, degree))
-        sizes = {each: CELLS_PER_MODE[-1] * rank for each in form.factors if is_interpolated(each)}
-        if (count := rank * count_monomials(form.blocks(rank, sizes))) <= most:
-            return form
+        expansion = _Expansion(function, degree)
+        sizes = dict.fromkeys(filter(is_interpolated, expansion.factors), CELLS_PER_MODE[-1] * rank)
+        if (count := rank * count_monomials(expansion.blocks(rank, sizes))) <= most:
+            return expansion
     raise Unsupported(f"at rank {rank} its operators would hold {count:,} numbers, and the limit is {most:,}")
 
 
-@dataclass(frozen=True)
-class _Form:
-    """A function as a polynomial in the variables (1, z, known, e) of `FastStep`."""
+class _Expansion:
+    """A function as a polynomial in the variables (1, z, known, e) of `FastStep`, up to `degree` in z.
 
-    function: Projected
-    monomials: dict[Node, Monomials]
+    Attributes:
+        terms: the function's monomials, as products of nodes.
+        factors: the nodes that make up e.
+    """
 
-    @cached_property
-    def factors(self) -> list[Node]:
-        """The nodes that make up e."""
-        found = {
-            factor for each in self.monomials[self.function.output] for factor in each if factor.primitive
-        }
-        return sorted(found, key=lambda factor: factor.number)
+    def __init__(self, function: Projected, degree: int) -> None:
+        self.function, self.monomials = function, expand([function.output], function.state, degree)
+        self.terms = self.monomials[function.output]
+        computed = {factor for term in self.terms for factor in term if factor.primitive}
+        self.factors = sorted(computed, key=lambda factor: factor.number)
 
-    def blocks(self, rank: int, sizes: dict[Node, int]) -> list[Block]:
-        """The first holds the affine terms. The state is center + z modes, so its range takes in the 1."""
+    def blocks(self, rank: int, sizes: dict[Node, int]) -> list[MonomialBlock]:
+        """List the monomials in the variables, with the affine ones first. `sizes` counts the cells in e."""
         ranges = _ranges(1 + rank, [*self.function.forcing, *self.factors], sizes)
         affine = range(1 + rank + sum(leaf.aval.size for leaf in self.function.forcing))
-        ranges[self.function.state] = range(1 + rank)
-        return [
-            [affine],
-            *([ranges[factor] for factor in each] for each in self.monomials[self.function.output]),
-        ]
+        ranges[self.function.state] = range(1 + rank)  # the state is center + z modes, so it takes in the 1
+        return [[affine], *([ranges[factor] for factor in term] for term in self.terms)]
 
     def project(self, basis: Basis, interpolants: dict[Node, deim.Interpolant]) -> Candidate:
-        function, rank, sampler = self.function, len(basis.modes), CellTracer(self.monomials)
-        cells = {
-            factor: interpolants[factor].cells if factor in interpolants else np.arange(factor.aval.size)
-            for factor in self.factors
-        }
-        outputs = tuple((sampler.at(factor, chosen), len(chosen)) for factor, chosen in cells.items())
+        """Find the weights of encode(f(decode(z))), with these interpolants for the nonlinear terms."""
+        function, rank, tracer = self.function, len(basis.modes), CellTracer(self.monomials)
+        cells = {factor: np.arange(factor.aval.size) for factor in self.factors}
+        cells |= {factor: each.cells for factor, each in interpolants.items()}
+        outputs = tuple((tracer.at(factor, chosen), len(chosen)) for factor, chosen in cells.items())
         sizes = {factor: len(chosen) for factor, chosen in cells.items()}
         blocks = self.blocks(rank, sizes)
-        table, n_affine = monomial_table(blocks), len(blocks[0][0])
-        ranges = _ranges(n_affine, self.factors, sizes)
+        table, n_affine, embedding = monomial_table(blocks), len(blocks[0][0]), function.embedding
+        in_order = np.array_equal(embedding.cells, np.arange(len(embedding.background)))
 
-        def projected(variables: Any, arrays: tuple) -> Any:
+        def projected(variables: jax.Array, arrays: PyTree) -> jax.Array:
+            """Give the function on the basis (k,), followed by the values that e is computed from."""
             center, modes, encoder, lifts = arrays
             given = function.leaves(center + product(variables[1 : 1 + rank], modes), variables[1 + rank :])
-            for factor, at in ranges.items():
-                values = variables[at.start : at.stop]
-                given[factor] = (
-                    partial(product, values, lifts[factor.number]) if factor in interpolants else values.copy
-                )
-            output, *reads = evaluate([function.output, *(node for node, _ in sampler.reads)], given)
-            reads = [jnp.ravel(read)[chosen] for read, (_, chosen) in zip(reads, sampler.reads, strict=True)]
-            return jnp.concatenate(
-                [product(encoder, jnp.ravel(output)[embedding.cells if moved else ...]), *reads]
-            )
+            for factor, at in _ranges(n_affine, self.factors, sizes).items():
+                values, lift = variables[at.start : at.stop], lifts.get(factor.number)
+                given[factor] = values.copy if lift is None else partial(product, values, lift)
+            output, *reads = evaluate([function.output, *(node for node, _ in tracer.reads)], given)
+            reads = [jnp.ravel(read)[chosen] for read, (_, chosen) in zip(reads, tracer.reads, strict=True)]
+            live = jnp.ravel(output)[... if in_order else embedding.cells]
+            return jnp.concatenate([product(encoder, live), *reads])
 
-        embedding = function.embedding
-        moved = not np.array_equal(embedding.cells, np.arange(len(embedding.background)))
         center = embedding.background + embedding.spread(basis.center)
         lifts = {factor.number: each.lift for factor, each in interpolants.items()}
         arrays = center, embedding.spread(basis.modes), basis.encoder, lifts
         found = taylor_weights(projected, arrays, table, function.width)
         weights, reads = found[:rank].copy(), found[rank:, :n_affine].copy()
-        if function.integrator is None:
+        if function.integrator is None:  # a state is encoded about the center, unlike a rate
             weights[:, 0] -= basis.encoder @ basis.center
-        step = FastStep(
-            weights, table, reads, sampler.constants, tuple(sampler.steps), outputs, function.integrator
-        )
-        degree = max(each.count(function.state) for each in self.monomials[function.output])
+        steps = tuple(tracer.steps)
+        step = FastStep(weights, table, reads, tracer.constants, steps, outputs, function.integrator)
+        degree = max(term.count(function.state) for term in self.terms)
         sampled = [size for each, size in sizes.items() if each.level == Level.STATE or is_interpolated(each)]
-        behind = set(ancestors(interpolants))
-        shaping = [leaf in behind for leaf in function.forcing for _ in range(leaf.aval.size)]
-        return Candidate(step, degree, sum(sampled), np.array(shaping, bool) if interpolants else None)
+        upstream = set(ancestors(interpolants))
+        taken = [leaf in upstream for leaf in function.forcing for _ in range(leaf.aval.size)]
+        return Candidate(step, degree, sum(sampled), np.array(taken, bool) if interpolants else None)
 
 
-def _ranges(start: int, nodes: Sequence[Node], sizes: dict[Node, int] | None = None) -> dict[Node, range]:
-    """The nodes laid end to end, each at its own size unless `sizes` has another."""
-    ends = accumulate(((sizes or {}).get(node, node.aval.size) for node in nodes), initial=start)
+def taylor_weights(
+    fn: Callable[[jax.Array, PyTree], jax.Array], arrays: PyTree, table: np.ndarray, width: int
+) -> np.ndarray:
+    """Find the weights (M, F) of the polynomial ``fn(variables, arrays)`` (M,), from its derivatives at zero.
+
+    The derivative along the variables (i, i, j) is 2! 1! times the weight of that monomial in `table` (D, F).
+    `width` is the size of the largest array that `fn` computes.
+    """
+    n_variables, count = table.max() + 1, table.shape[1]
+
+    def derivative(monomial: jax.Array, arrays: PyTree, point: jax.Array) -> jax.Array:
+        if not len(monomial):
+            return fn(point, arrays)
+        direction = jax.nn.one_hot(monomial[-1], n_variables)
+        value, slope = jax.jvp(partial(derivative, monomial[:-1], arrays), (point,), (direction,))
+        return jnp.where(monomial[-1] == 0, value, slope)  # variable 0 is padding
+
+    compiled = jit(jax.vmap(lambda *given: derivative(*given, jnp.zeros(n_variables)), (1, None), 1))
+    size, arrays = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256))), jax.device_put(arrays)
+    parts = [compiled(table[:, rows], arrays) for rows in padded_blocks(count, size)]
+    repeats = [((table[: at + 1] == row) & (row > 0)).sum(axis=0).clip(1) for at, row in enumerate(table)]
+    return np.hstack(parts, dtype=float)[:, :count] / np.prod(repeats, axis=0)
+
+
+def _ranges(start: int, nodes: Sequence[Node], sizes: dict[Node, int]) -> dict[Node, range]:
+    """Lay the nodes end to end from `start`, each at its own size unless `sizes` has another."""
+    ends = accumulate((sizes.get(node, node.aval.size) for node in nodes), initial=start)
     return {node: range(*pair) for node, pair in zip(nodes, pairwise(ends), strict=True)}

@@ -1,17 +1,20 @@
-"""Building a Galerkin model: tying a program to its draws, and projecting it on a basis."""
+"""Building a Galerkin model: tying a program to its draws, and projecting its step on a basis."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from functools import cache, cached_property, partial
 
 import jax
 import numpy as np
 import xarray as xr
 
 from ppl_rom.program.cache import refresh_constants
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.observed import find_observed
-from ppl_rom.results.arguments import StoredArguments, mean_sites, read_arguments, site_names, sites_of
+from ppl_rom.program.rates import has_marks
+from ppl_rom.results.arguments import mean_sites, site_names, sites_of, stored_arguments
 from ppl_rom.results.read import Groups, group_name, read_draws
 from ppl_rom.results.variables import time_dimension, timed_variables
 from ppl_rom.rom.assess import ROLL_OUTS, Assessment
@@ -19,155 +22,194 @@ from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_specs
 from ppl_rom.rom.galerkin.analysis.carry import Example, read_transition, require_arguments
+from ppl_rom.rom.galerkin.checks import StepChecks
 from ppl_rom.rom.galerkin.exact import GalerkinDynamics
-from ppl_rom.rom.galerkin.frozen import FullStep
-from ppl_rom.rom.galerkin.selection import Selection
+from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
+from ppl_rom.rom.galerkin.operators import Projected
 from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.subspace.snapshots import Snapshots
+from ppl_rom.types import Model
 
 
 class Projection:
-    """A program, with the `draws` of the variables that are its carry."""
+    """A program, tied to the draws of the variables that make up its scan's carry. It knows no basis.
+
+    Attributes:
+        arguments: what the program was sampled with, by keyword.
+        observed: the arguments and constants of the program that hold readings.
+        reading: the program's step, with how it lines up with the draws.
+        draws: the trajectories of the state.
+    """
 
     def __init__(
         self,
-        model: Callable,
+        model: Model,
         groups: Groups,
         source: str,
         var_names: str | Sequence[str] | None,
         time_dim: str | None,
     ) -> None:
-        group = groups[group_name(groups, source)]
-        timed = timed_variables(group, time_dim)
+        timed = timed_variables(groups[group_name(groups, source)], time_dim)
         draws = read_draws(groups, source, timed[:1] or None if var_names is None else var_names, time_dim)
-        arguments = read_arguments(groups, draws, inspect.signature(model).parameters)
-        names = (
-            [name for name in timed if name not in arguments.observed] if var_names is None else draws.names
-        )
+        arguments = stored_arguments(groups, draws.group, inspect.signature(model).parameters)
+        names = list(draws.names)
+        if var_names is None:
+            names = [name for name in timed if name not in arguments.observed]
 
+        # The program is read on one draw: the heaviest of the longest.
         example = int(np.lexsort((draws.weights, draws.lengths * (draws.weights > 0)))[-1])
-        sites = sites_of(draws, example, site_names(draws))
-        draw = draws.group[list(names)].isel(draws.position(example), missing_dims="ignore")
+        experiment = draws.experiment[example]
+        draw = draws.group[names].isel(draws.position(example), missing_dims="ignore")
         series = {
             name: draw[name].transpose(time_dimension(draw[name], time_dim), ...).values for name in names
         }
         refresh_constants(model)
-        keywords = arguments.static | arguments.of_experiment(draws.experiment[example])
+        keywords = arguments.static | arguments.of_experiment(experiment)
         require_arguments(model, keywords)
-        observed = find_observed(model, keywords, draws.n_times)
-        self.arguments = arguments = _with_observed(arguments, observed.arguments)
-        self._observed_constants = observed.constants
-        arrays = arguments.of_experiment(draws.experiment[example])
+        self.observed = find_observed(model, keywords, draws.n_times)
+        arguments.observed.update(self.observed.arguments)
+        for name in [name for name in arguments.static if name in self.observed.arguments]:
+            arguments.arrays[name] = xr.DataArray(arguments.static.pop(name))  # a ROM stores plain numbers
+        arrays, sites = arguments.of_experiment(experiment), sites_of(draws, example, site_names(draws))
         given = Example(arguments.static, arrays, arguments.observed, arguments.split, sites, series)
-        self.reading = read_transition(model, given, use_all=var_names is not None)
-        self.draws = read_draws(groups, source, list(self.reading.transition.states), time_dim)
-        self._of_means = False
-        self._selection: Selection | None = None
-        self._schedules: dict[int, Callable] = {}
+        self.arguments, self.reading = arguments, read_transition(model, given, use_all=var_names is not None)
+        transition = self.reading.transition
+        self.draws = read_draws(groups, source, list(transition.states), time_dim)
 
-    def finish(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
-        """The dynamics on `basis`, with the summary's words on which kind they are, and why."""
-        draws, transition, fills = assessment.draws, self.reading.transition, self.reading.fills
-        self._of_means = draws is not self.draws
-        if self._selection is None:
-            layout = assessment.subspace.snapshots.layout
-            masked = np.concatenate([fills[name] for name in layout.fields])
-            self._selection = Selection(FullStep(transition, layout, masked), self._observed_columns())
-            self._refuse_observed_constants(self._selection.full_step)
-        order = np.argsort(draws.experiment, kind="stable")
-        chosen = subsample(order, draws.weights[order], ROLL_OUTS)[0]
-        full_step, forcing = self._selection.full_step, self.forcing(chosen)
+        def schedule(experiment: int) -> jax.stages.Wrapped:
+            return jax.jit(replace(transition, stored=arguments.of_experiment(experiment)).schedule)
 
-        typical = basis.decode(np.sqrt(np.square(assessment.reduced[chosen]).mean(axis=(0, 1))))
-        flat, closure = self._typical(forcing, full_step), np.zeros(2 * basis.modes.shape[:1])
-        signature = np.stack([typical, full_step.successor(typical, flat)])
-        full_step.pin_callbacks(signature, flat)
-        exact = GalerkinDynamics(basis, {"closure": closure}, full_step, signature, flat)
-        dynamics, kind, note = self._selection.choose(exact, assessment, chosen, forcing)
-        figures: dict = {"projection": kind, "projection_note": note}
-        if self._inputs_are_arguments(chosen[0], forcing):
-            figures["input_lead"] = self.reading.offset
-        return dynamics, figures
+        self._schedule = cache(schedule)
 
-    def _inputs_are_arguments(self, first: int, forcing: Forcing) -> bool:
-        """Whether the scan takes them row for row. If the program shifts one, its labels mean other steps."""
-        transition, offset = self.reading.transition, self.reading.offset
-        arrays = self.arguments.of_experiment(first if self._of_means else self.draws.experiment[first])
-        taken = {
-            name: forcing.inputs[name][0] for name, each in transition.inputs.items() if each.path is not None
-        }
-        given = {
-            name: np.asarray(arrays[name])[offset:][: len(rows)]
-            for name, rows in taken.items()
-            if np.ndim(arrays.get(name, 0))
-        }
-        return bool(taken) and all(
-            name in given and np.array_equal(given[name].astype(rows.dtype), rows, equal_nan=True)
-            for name, rows in taken.items()
-        )
+    def forcing(self, chosen: np.ndarray, of_means: bool = False) -> Forcing:
+        """Give the parameters (B, ...) and inputs (B, T - 1, ...) of the `chosen` draws.
 
-    def forcing(self, chosen: np.ndarray) -> Forcing:
-        """Each chosen trajectory's own parameters (B, ...) and inputs (B, T - 1, ...).
-
-        After `finish` on point estimates, the trajectories are those: one for each experiment.
+        With `of_means`, `chosen` numbers experiments, and the parameters are their posterior means.
         """
-        transition, offset, of_means = self.reading.transition, self.reading.offset, self._of_means
-        names = [name for name in transition.specs if name not in transition.concrete + transition.traced]
-        names = [
-            name for name in names if name in (transition.sites if transition.inputs else transition.required)
-        ]
-        differ = self.arguments.split & set(transition.concrete)
-        schedules, runs = self._schedules, []
+        step, offset = self.reading.transition, self.reading.offset
+        needed = set(step.sites if step.inputs else step.required) - {*step.concrete, *step.traced}
+        names = [name for name in step.specs if name in needed]
+        differ = self.arguments.split & set(step.concrete)  # or else one compilation serves all experiments
+        times = slice(offset, offset + max(self.draws.n_times - 1, 1))
+        runs = []
         for index in chosen:
             experiment = index if of_means else self.draws.experiment[index]
-            sites = (mean_sites if of_means else sites_of)(self.draws, index, names)
             arrays = self.arguments.of_experiment(experiment)
-            values = {**sites, **{name: arrays[name] for name in transition.traced}}
-            if (key := experiment if differ else 0) not in schedules:
-                schedules[key] = jax.jit(replace(transition, stored=arrays).schedule)
-            inputs = jax.device_get(schedules[key](values)) if transition.inputs else {}
-            params = {name: values[name] for name in transition.required}
-            runs.append(
-                Forcing(params, inputs).at_step(slice(offset, offset + max(self.draws.n_times - 1, 1)))
-            )
+            values = (mean_sites if of_means else sites_of)(self.draws, index, names)
+            values |= {name: arrays[name] for name in step.traced}
+            inputs = self._schedule(experiment if differ else 0)(values) if step.inputs else {}
+            params = {name: values[name] for name in step.required}
+            runs.append(Forcing(params, jax.device_get(inputs)).at_step(times))
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
-    def _is_observed(self, part: int, name: str) -> bool:
-        """Whether a parameter (part 0) or an input (part 1) is computed from readings."""
-        return name in (self.arguments.observed, self.reading.observed_inputs)[part]
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
+        if "_projector" not in vars(self):
+            self._projector = Projector(self, assessment.subspace.snapshots)
+            vars(self)["forcing"] = self._projector.forcing
+        return self._projector.project(basis, assessment)
 
-    def _observed_columns(self) -> np.ndarray:
-        specs = known_specs(self.reading.transition)
-        observed = np.array([self._is_observed(part, name) for part, name, _ in specs], bool)
-        return np.repeat(observed, [prod(spec.shape) for _, _, spec in specs])
 
-    def _refuse_observed_constants(self, full_step: FullStep) -> None:
-        used = full_step.graph.used_constants()
-        if any(np.array_equal(a, b, equal_nan=True) for a in self._observed_constants for b in used):
+class Projector:
+    """Projects a program on bases of one set of snapshots. The program is analysed once for all of them.
+
+    Attributes:
+        forcing: gives the parameters and inputs of the snapshots' trajectories, from their numbers.
+    """
+
+    def __init__(self, projection: Projection, snapshots: Snapshots) -> None:
+        self.projection, reading = projection, projection.reading
+        self.of_means = snapshots.draws is not projection.draws
+        self.forcing = partial(projection.forcing, of_means=self.of_means)
+        fills = np.concatenate([reading.fills[name] for name in snapshots.layout.fields])
+        self.full_step = FullStep(reading.transition, snapshots.layout, fills)
+        # Whether each parameter and input is computed from readings, in the order of `full_step.specs`.
+        self._observed = [name in projection.arguments.observed for name in reading.transition.required]
+        self._observed += [name in reading.observed_inputs for name in reading.transition.inputs]
+        self._function = cache(lambda marked: Projected(self._graph, marked))
+        used = self.full_step.graph.used_constants()
+        if any(np.array_equal(a, b, equal_nan=True) for a in projection.observed.constants for b in used):
             raise ValueError(
                 "The step depends on readings that the program closes over, and a ROM can't store them. "
                 "Pass them to `sample` as data; the ROM then takes them in params=."
             )
 
-    def _typical(self, forcing: Forcing, full_step: FullStep) -> np.ndarray:
-        """Parameters and inputs of a usual size, flat. Of what may be data, only the magnitude goes in.
+    def project(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
+        """Give the dynamics on `basis`, with the summary's entries on which kind they are, and why."""
+        order = np.argsort(assessment.draws.experiment, kind="stable")
+        chosen, _ = subsample(order, assessment.draws.weights[order], ROLL_OUTS)
+        forcing = self.forcing(chosen)
+        mean_squares = np.square(assessment.reduced[chosen]).mean(axis=(0, 1))
+        state, known = basis.decode(np.sqrt(mean_squares)), self._typical(forcing)
+        reference = ReferenceStep(np.stack([state, self.full_step.successor(state, known)]), known)
+        self.full_step.pin_callbacks(reference)
+        closure = np.zeros((len(basis.modes), len(basis.modes)))
+        exact = GalerkinDynamics(basis, {"closure": closure}, self.full_step, reference)
+        dynamics, kind, note = self._choose(StepChecks(exact, assessment, chosen, forcing))
+        figures: dict = {"projection": kind, "projection_note": note}
+        if self._inputs_are_arguments(chosen[0], forcing):
+            figures["input_lead"] = self.projection.reading.offset
+        return dynamics, figures
+
+    def _choose(self, checks: StepChecks) -> tuple[Dynamics, str, str]:
+        """Try a fast form of a marked right-hand side, then of the whole step, or keep the exact one."""
+        readings = np.repeat(np.array(self._observed, bool), self.full_step.sizes)
+        reasons: list[str] = []
+        for marked, what in ((True, "the right-hand side"), (False, "the step")):
+            try:
+                if not marked or has_marks(self._graph.jaxpr):
+                    dynamics, kind, note = checks.first_to_pass(self._function(marked), readings)
+                    unused = "".join(f" The mark of right_hand_side isn't used: {each}." for each in reasons)
+                    return dynamics, kind, note + unused
+            except Unsupported as reason:
+                reasons.append(f"for {what}, {reason}")
+            except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+                # As when it indexes with a parameter, which is a float here. The exact step still runs.
+                reasons.append(f"for {what}, reading it raised {error!r:.300}")
+        note = f"Each step calls the program. There is no fast form: {'; '.join(reasons)}."
+        if len(reasons) == 1:
+            note += (
+                " If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl_rom.right_hand_side."
+            )
+        return checks.exact, "exact", note
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self.full_step.marked_graph()
+
+    def _inputs_are_arguments(self, first: int, forcing: Forcing) -> bool:
+        """Tell whether the scan takes the program's arguments row for row, in the trajectory `first`.
+
+        If the program shifts an argument before the scan, that argument's time labels mean other steps.
+        """
+        projection, offset = self.projection, self.projection.reading.offset
+        arrays = projection.arguments.of_experiment(
+            first if self.of_means else projection.draws.experiment[first]
+        )
+        names = [name for name, each in self.full_step.transition.inputs.items() if each.path is not None]
+        for name in names:
+            given, taken = np.asarray(arrays.get(name, 0)), forcing.inputs[name][0]
+            if not given.ndim:
+                return False
+            if not np.array_equal(given[offset:][: len(taken)].astype(taken.dtype), taken, equal_nan=True):
+                return False
+        return bool(names)
+
+    def _typical(self, forcing: Forcing) -> np.ndarray:
+        """Make up parameters and inputs (K,) of a usual size. Of what may be data, only its scale is kept.
 
         A callback may refuse made-up values, such as two equal times. It gets real ones, readings aside.
         """
-        parts, real = [np.empty(0)], bool(full_step.graph.hasher.callbacks)
-        for part, name, spec in known_specs(self.reading.transition):
-            values = forcing[part][name]
-            if self._is_observed(part, name) or (part and not real):
-                largest = np.abs(np.nan_to_num(values.astype(np.float64))).max(initial=0)
+        parts, real = [np.empty(0)], bool(self.full_step.graph.hasher.callbacks)
+        specs = known_specs(self.full_step.transition)
+        for (is_input, name, spec), observed in zip(specs, self._observed, strict=True):
+            values = forcing[is_input][name]
+            if observed or (is_input and not real):
+                largest = np.abs(np.nan_to_num(values.astype(float))).max(initial=0)
                 parts.append(np.full(spec.shape, 2.0 ** (np.frexp(largest)[1] - 2)))
-            elif real and (part or name in self.arguments.arrays):
-                parts.append(values[0, 0] if part else values[0])
+            elif is_input:
+                parts.append(values[0, 0])
+            elif real and name in self.projection.arguments.arrays:
+                parts.append(values[0])
             else:
                 parts.append(values.mean(axis=0))
-        return np.concatenate([np.ravel(each) for each in parts])
-
-
-def _with_observed(arguments: StoredArguments, names: set[str]) -> StoredArguments:
-    """`arguments` with these among the observed ones. Plain numbers become arrays, which aren't stored."""
-    static = {name: value for name, value in arguments.static.items() if name not in names}
-    numbers = {name: xr.DataArray(value) for name, value in arguments.static.items() if name in names}
-    return StoredArguments(static, arguments.arrays | numbers, arguments.observed | names)
+        return np.concatenate(parts, axis=None)

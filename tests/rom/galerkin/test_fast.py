@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +16,8 @@ from numpyro.contrib.control_flow import scan
 
 from ppl_rom import build_rom, load_rom, right_hand_side
 from ppl_rom.models.reaction_diffusion import ReactionDiffusion
-from ppl_rom.rom.galerkin import operators, polynomial
-from ppl_rom.rom.galerkin.fast import FastDynamics
+from ppl_rom.rom.galerkin import fast_step, operators
+from ppl_rom.rom.polynomial import monomial_table
 
 TIMES, DRAWS, H = 6, 8, 0.02
 SEA = np.arange(9) != 2
@@ -163,12 +164,13 @@ def test_overriding_a_stored_argument_takes_the_program(coupled_rom, tmp_path):
         ("shortcut", lambda _: [-1, 1, 1], "no Runge-Kutta"),
     ],
 )
-def test_a_damaged_fast_step_is_refused(coupled_rom, part, damage, cause):
-    saved = coupled_rom._dynamics.to_dataset()
-    plain = json.loads(saved.attrs["fast_step"])
-    saved.attrs["fast_step"] = json.dumps(plain | {part: damage(plain[part])})
+def test_a_damaged_fast_step_is_refused(coupled_rom, part, damage, cause, tmp_path):
+    coupled_rom.save(tmp_path / "rom.nc")
+    with h5py.File(tmp_path / "rom.nc", "r+") as file:
+        plain = json.loads(file["dynamics"].attrs["fast_step"])
+        file["dynamics"].attrs["fast_step"] = json.dumps(plain | {part: damage(plain[part])})
     with pytest.raises(ValueError, match=f"damaged: .*{cause}"):
-        FastDynamics.from_dataset(saved, coupled_rom._dynamics.exact)
+        load_rom(tmp_path / "rom.nc")
 
 
 def reduce(advance, cells, rank, starts=None):
@@ -261,7 +263,7 @@ def test_merged_sub_steps_give_way_where_the_system_is_stiffer(tmp_path):
     assert_allclose(slopes, change.sum(axis=(1, 2)) / 2e-6, rtol=0.01)
     # A batched condition would become a select, which takes every sub-step every time.
     assert "cond[" in str(jax.make_jaxpr(totals)(z, re))
-    steps = int(rom._dynamics.form.shortcut.horizon) + 1
+    steps = int(rom._dynamics.form.merged.horizon) + 1
     assert_allclose(rom.roll_out(z, steps, params={"nu": re})[:, :2], expected(re, 2), atol=1e-4)
 
 
@@ -288,7 +290,8 @@ def test_operators_past_the_size_limit_are_not_built(monkeypatch):
 
 
 def test_wrong_operators_fail_on_fresh_points(monkeypatch):
-    monkeypatch.setattr(operators, "taylor_weights", lambda *args: 1.005 * polynomial.taylor_weights(*args))
+    right = operators.taylor_weights
+    monkeypatch.setattr(operators, "taylor_weights", lambda *args: 1.005 * right(*args))
     _, rom = reduce(lambda x, nu: nu * x - 0.01 * x * x, 7, rank=3)
     assert rom.summary()["projection"] == "exact"
     assert "on fresh points" in rom.summary()["projection_note"].item()
@@ -314,17 +317,17 @@ def test_interpolation_on_new_trajectories(tmp_path, monkeypatch):
 
     z = rom.encode(new.x.values[:2, 0])
     rom.roll_out(z[0], 30, params={"r": 1.5})
-    compiled = polynomial._compiled()._cache_size()
+    compiled = fast_step._compiled_follow()._cache_size()
     load_rom(tmp_path / "rom.nc").roll_out(z[1], 30, params={"r": 1})
-    assert polynomial._compiled()._cache_size() == compiled
+    assert fast_step._compiled_follow()._cache_size() == compiled
 
 
 def test_taylor_weights_of_a_known_polynomial(x64):
-    table = polynomial.monomial_table([[range(4)] * 3, [range(1, 3), range(4, 6)]])
+    table = monomial_table([[range(4)] * 3, [range(1, 3), range(4, 6)]])
     assert table.shape == (3, 20 + 4)
     weights = np.random.default_rng(0).standard_normal((2, 24))
 
     def fn(w, weights):
         return weights @ jnp.stack([jnp.prod(w[np.extract(each, each)]) for each in table.T])
 
-    assert_allclose(polynomial.taylor_weights(fn, weights, table, 2**15), weights, rtol=1e-12)
+    assert_allclose(operators.taylor_weights(fn, weights, table, 2**15), weights, rtol=1e-12)
