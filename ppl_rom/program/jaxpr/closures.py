@@ -27,7 +27,7 @@ _LIBRARIES = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     str(Path(jax.__file__).parents[1] / "jax") + os.sep,
-    str(Path(__file__).parents[1]) + os.sep,
+    str(Path(__file__).parents[2]) + os.sep,
     "<frozen",
 )
 _MUTATORS = ("append", "appendleft", "extend", "add", "update", "setdefault", "pop", "clear", "put", "write")
