@@ -1,4 +1,4 @@
-"""Draws in a netCDF file or a Zarr store, with the values that they had before they were written."""
+"""Decoding draws from a netCDF file or a Zarr store, to the values that they had before being written."""
 
 import json
 from collections.abc import Hashable
@@ -11,17 +11,16 @@ from ppl_rom.results import layout
 
 
 def decoded(tree: xr.DataTree) -> xr.DataTree:
-    """`tree` was opened `cf.UNDECODED`. Its variables stay on disk."""
+    """Decode the dates and packed numbers of a tree that was opened with `cf.UNDECODED`, lazily."""
     return xr.DataTree.from_dict({name: _decoded(group) for name, group in tree.to_dict().items()})
 
 
 def unpacked(group: xr.Dataset) -> xr.Dataset:
-    """With no packing attributes on its variables, where its reader left them."""
-    marked = {
-        name: group.variables[name] for name in group if cf.PACKING & group.variables[name].attrs.keys()
-    }
-    for name, variable in marked.items():
-        marked[name] = cf.unpacked(variable) if _is_packed(group, name) else cf.descriptive(variable)
+    """Apply or drop the packing attributes, such as ``scale_factor``, that a reader left on variables."""
+    marked = {}
+    for name in group:
+        if cf.PACKING & (variable := group.variables[name]).attrs.keys():
+            marked[name] = cf.unpacked(variable) if _is_packed(group, name) else cf.descriptive(variable)
     return group.assign(marked) if marked else group
 
 
@@ -32,7 +31,7 @@ def _decoded(group: xr.Dataset) -> xr.Dataset:
 
 
 def _is_date(group: xr.Dataset, name: Hashable) -> bool:
-    """Whether units such as "days since 2000" make it dates. They don't for a state that is a date."""
+    """Tell whether a variable with units such as "days since 2000" holds dates. A site never does."""
     variable = group.variables[name]
     attrs = variable.attrs
     if layout.VERSION not in group.attrs:
@@ -44,9 +43,10 @@ def _is_date(group: xr.Dataset, name: Hashable) -> bool:
 
 
 def _is_packed(group: xr.Dataset, name: Hashable) -> bool:
-    """Layout 1 kept its data's packing attributes, on values that were already unpacked.
+    """Tell whether a variable's packing attributes are to be applied to its values.
 
-    There they count only where the user seems to have asked the file's writer for them.
+    Layout 1 kept the data's packing attributes on values that were already unpacked. There they count only
+    where the user seems to have asked the file's writer for them.
     """
     if not np.array_equal(group.attrs.get(layout.VERSION, 0), 1):
         return True

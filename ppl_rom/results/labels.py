@@ -1,162 +1,176 @@
-"""Dimension names, coordinates and attributes for a program's sites and data."""
+"""Choosing dimension names, coordinates and attributes for a program's sites and data."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
-from ppl_rom.data import times as clock
+from ppl_rom.data.timeline import Timeline
 from ppl_rom.results import layout
 from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT, PATH_TIME, TIME
 
 if TYPE_CHECKING:  # POD and DMD read labels, and don't wait for NumPyro to load
+    from ppl_rom.data.records import Dims, Records
     from ppl_rom.program.sites import Site
 
 
 @dataclass(frozen=True)
 class Labels:
+    """All that it takes to turn experiments' plain arrays into labelled results."""
+
     sites: dict[str, Site]
     dims: dict[str, tuple[str, ...]]  # of each site's value in one experiment
-    attrs: dict[str, dict[str, Any]]
+    attrs: dict[str, dict[str, object]]
     coords: dict[str, xr.Variable]
     arguments: dict[str, xr.Variable]  # the model's arguments, relabelled to match
-    observed: dict[str, str]  # site -> the argument that it observes unchanged
+    observed: dict[str, str]  # for each site that observes an argument unchanged, that argument
     lengths: np.ndarray | None  # along TIME
-    split: bool  # whether there is an experiment dimension
+    shared: Collection[str] = ()  # the sites whose posterior has one value for all experiments
+
+    @property
+    def split(self) -> bool:
+        """True if the results have an experiment dimension."""
+        return any(EXPERIMENT in each.dims for each in self.arguments.values())
+
+    def varies(self, group: str, name: str) -> bool:
+        """Tell whether a variable of the results has an experiment dimension."""
+        return self.split and (name not in self.shared or group in ("prior", layout.OMITTED))
+
+    def select(self, kept: list[int]) -> Labels:
+        """Keep the experiments of these numbers. Their coordinate then says which they are."""
+        count = max((each.sizes.get(EXPERIMENT, 0) for each in self.arguments.values()), default=0)
+        if len(kept) >= count:
+            return self
+        coords, arguments = (
+            {name: each.isel({EXPERIMENT: kept}, missing_dims="ignore") for name, each in part.items()}
+            for part in ({EXPERIMENT: xr.Variable(EXPERIMENT, range(count))} | self.coords, self.arguments)
+        )
+        lengths = None if self.lengths is None else self.lengths[kept]
+        return replace(self, coords=coords, arguments=arguments, lengths=lengths)
 
 
-def make_labels(
+def label_sites(
     sites: Sequence[Site],
     steps: int | None,
-    arguments: Mapping[str, xr.Variable],
-    observed: Mapping[str, str],
-    *,
-    dims: Mapping[str, Sequence[str]],
-    coords: xr.Coordinates,
-    attrs: Mapping[str, Mapping[str, Any]],
-    templates: Mapping[str, xr.Variable],
-    lengths: np.ndarray | None,
-    extra_in_front: bool | None = None,
+    data: Records,
+    observed: dict[str, str],
+    dims: Dims,
+    attrs: Mapping[str, Mapping[str, object]],
 ) -> Labels:
-    """Label `sites`, whose first scan has `steps` steps. What doesn't fit is refused before sampling."""
-    by_name = {site.name: site for site in sites}
-    if unknown := sorted({*dims, *attrs} - {*by_name, *arguments}):
-        raise ValueError(
-            f"dims= or attrs= names {unknown}, but the sites and data are {[*by_name, *arguments]}."
-        )
-    sized: list[Any] = [coords, *arguments.values()]
-    sizes = {str(dim): size for item in sized for dim, size in item.sizes.items()}
-    renames = _time_renames(by_name, steps, arguments, observed, dims, sizes)
-    if lengths is not None and steps:
-        lengths = lengths + steps - lengths.max()
-    has_scan, steps = steps is not None, steps or sizes.get(TIME)
-    times = {steps: TIME, steps + 1: PATH_TIME} if steps else {}
+    """Label the `sites` of a program whose first scan has `steps` steps, and refuse labels that don't fit.
+
+    `dims` and `attrs` are the user's. `observed` names the argument that a site observes unchanged.
+    """
+    plain = {name: value for name, value in data.others.items() if isinstance(value, int | str)}
+    arguments = data.arrays | {name: xr.Variable((), plain[name], {layout.STATIC: 1}) for name in plain}
+    names = [*(site.name for site in sites), *arguments]
+    if unknown := sorted({*dims, *attrs} - set(names)):
+        raise ValueError(f"dims= or attrs= names {unknown}, but the sites and data are {names}.")
+    dims, n_times = data.renamed(dims), data.size(TIME) or data.coords.sizes.get(TIME)
+    known_dims = {**dims, **{site: arguments[name].dims for site, name in observed.items()}}
+    renames = _time_renames(sites, steps, n_times, known_dims)
 
     def renamed(variable: xr.Variable) -> xr.Variable:
-        return xr.Variable(
-            [renames.get(str(dim), dim) for dim in variable.dims], variable.data, variable.attrs
-        )
+        return xr.Variable([renames.get(dim, dim) for dim in variable.dims], variable.data, variable.attrs)
 
-    arguments = {name: renamed(variable) for name, variable in arguments.items()}
-    named_coords = {
-        renames.get(str(name), str(name)): renamed(coord.variable) for name, coord in coords.items()
-    }
-    site_dims, site_attrs = {}, {}
+    arguments = {name: renamed(each) for name, each in arguments.items()}
+    coords = {renames.get(name, str(name)): renamed(each.variable) for name, each in data.coords.items()}
+    templates = {name: renamed(each) for name, each in data.templates.items()} | arguments
+    lengths = data.lengths
+    if lengths is not None and steps:
+        lengths = lengths + steps - lengths.max()
+    times = {n: TIME, n + 1: PATH_TIME} if (n := steps or n_times) else {}
+    labels = Labels({site.name: site for site in sites}, {}, {}, coords, arguments, observed, lengths)
     for site in sites:
-        template = (
-            arguments[observed[site.name]]
-            if site.name in observed
-            else (dict(templates) | arguments).get(site.name)
-        )
-        template = None if template is None else renamed(template)
-        given = [dims[site.name]] if isinstance(dims.get(site.name), str) else dims.get(site.name)
-        names = [renames.get(str(dim), str(dim)) for dim in given] if given is not None else None
+        name, template = site.name, templates.get(observed.get(site.name, site.name))
+        given = None
+        # The dims of an argument don't go for a site of its name, which may have reshaped it.
+        if name in dims and name not in observed and not (name in arguments and site.kind == "observed"):
+            given = [renames.get(dim, dim) for dim in dims[name]]
         # Outside a scan only length suggests time, so parameters and what precedes the scan are left out.
-        timed = site.in_scan or (site.kind != "latent" and (site.after_scan or not has_scan))
-        if site.name in observed or (site.name in arguments and site.kind == "observed"):
-            names = None  # they describe the argument, which a site of its name may have reshaped
-        site_dims[site.name] = _site_dims(site, times if timed else {}, names, template)
-        described = {**(template.attrs if template is not None else {}), **attrs.get(site.name, {})}
-        site_attrs[site.name] = storable(described) | _own_attrs(site, site_dims[site.name])
-    labels = Labels(
-        by_name,
-        site_dims,
-        site_attrs,
-        _with_both_clocks(named_coords, steps, extra_in_front),
-        arguments,
-        dict(observed),
-        lengths,
-        EXPERIMENT in sizes and any(EXPERIMENT in variable.dims for variable in arguments.values()),
-    )
+        timed = site.in_scan or (site.kind != "latent" and (site.after_scan or steps is None))
+        time = times.get(site.shape[0]) if timed and site.shape else None
+        labels.dims[name] = _site_dims(site, time, given, template)
+        inherited = {} if template is None else template.attrs
+        labels.attrs[name] = storable({**inherited, **attrs.get(name, {})})
+        labels.attrs[name] |= _layout_attrs(site, labels.dims[name])
     _check_sizes(labels)
     return labels
 
 
-def storable(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    """The attributes that netCDF can hold."""
+def with_both_clocks(labels: Labels, steps: int, in_front: bool) -> Labels:
+    """Label TIME and PATH_TIME from each other. PATH_TIME has one more entry, `in_front` or at the end."""
+    if (path := labels.coords.get(PATH_TIME)) is not None:
+        time = xr.Variable(TIME, path.values[in_front:][:steps], path.attrs)
+        return replace(labels, coords={TIME: time} | labels.coords)
+    time = labels.coords.get(TIME, xr.Variable(TIME, np.arange(steps)))
+    if (step := Timeline([time.values], time.attrs).step) is None:
+        return labels
+    if in_front:
+        parts = step.after(time.values[:1], np.array([-1])), time.values
+    else:
+        parts = time.values, step.after(time.values[-1:], np.array([1]))
+    path = xr.Variable(PATH_TIME, np.concatenate(parts), time.attrs)
+    return replace(labels, coords=labels.coords | {PATH_TIME: path})
+
+
+def storable(attrs: Mapping[str, object]) -> dict[str, object]:
+    """Keep the attributes that netCDF can hold."""
     kept = {name: value for name, value in attrs.items() if isinstance(value, str | Number | np.ndarray)}
     return {str(name): int(value) if isinstance(value, bool) else value for name, value in kept.items()}
 
 
+def variable_name(site: str) -> str:
+    """Give a site's name in the results, where "/" would separate groups."""
+    return site.replace("/", ".")
+
+
 def _time_renames(
-    sites: Mapping[str, Site],
-    steps: int | None,
-    arguments: Mapping[str, xr.Variable],
-    observed: Mapping[str, str],
-    dims: Mapping[str, Sequence[str]],
-    sizes: Mapping[str, int],
-) -> dict[str, str]:
-    """New names for the user's dimensions, so that TIME is the scan's axis whatever they called it."""
-    if steps is None:
+    sites: Sequence[Site], steps: int | None, n_times: int | None, dims: Mapping[str, Sequence[Hashable]]
+) -> dict[Hashable, str]:
+    """Rename the user's dimensions so that TIME is the scan's axis. Their own TIME has `n_times` entries."""
+    if steps is None or n_times == steps:
         return {}
-    if sizes.get(TIME, steps) != steps:
-        return {TIME: PATH_TIME if sizes[TIME] == steps + 1 else "data_time"}
-    if TIME in sizes:
-        return {}
-    for site in sites.values():
-        own = arguments[observed[site.name]].dims if site.name in observed else dims.get(site.name, ())
-        own = [str(dim) for dim in own if dim != EXPERIMENT]
+    if n_times is not None:
+        return {TIME: PATH_TIME if n_times == steps + 1 else layout.DATA_TIME}
+    for site in sites:
+        own = [dim for dim in dims.get(site.name, ()) if dim != EXPERIMENT]
         if site.in_scan and site.shape[0] == steps and len(own) == len(site.shape):
             return {own[0]: TIME}
     return {}
 
 
 def _site_dims(
-    site: Site, times: Mapping[int, str], given: list[str] | None, template: xr.Variable | None
+    site: Site, time: str | None, given: list[str] | None, template: xr.Variable | None
 ) -> tuple[str, ...]:
-    """The scan axis first, the user's names on the last axes, and numbered names between."""
-    time = times.get(site.shape[0]) if site.shape else None
+    """Name a site's axes: `time` first, the `given` names last, and numbered names between.
+
+    With none given, the names are those of `template`, a variable of the data, if its shape fits.
+    """
     if given is None and template is not None:
-        own = {str(dim): size for dim, size in template.sizes.items() if dim != EXPERIMENT}
-        if tuple(own.values()) == site.shape or (
-            time and TIME in own and tuple(own.values())[1:] == site.shape[1:]
-        ):
-            given = [time, *list(own)[1:]] if time and (site.in_scan or TIME in own) else list(own)
+        own = [str(dim) for dim in template.dims if dim != EXPERIMENT]
+        shape = tuple(template.sizes[dim] for dim in own)
+        if shape == site.shape or (time and TIME in own and shape[1:] == site.shape[1:]):
+            given = [time, *own[1:]] if time and (site.in_scan or TIME in own) else own
     given = [dim for dim in given or () if dim not in (CHAIN, DRAW, EXPERIMENT)]
     if len(given) > len(site.shape):
         raise ValueError(f"dims names {given} for site {site.name!r}, whose value has shape {site.shape}.")
     if len(given) == len(site.shape):
         return (time, *given[1:]) if time and given[0] == TIME else tuple(given)
-    unnamed = len(site.shape) - len(given) - bool(time)
-    return (
-        *filter(None, [time]),
-        *(f"{variable_name(site.name)}_dim_{axis}" for axis in range(unnamed)),
-        *given,
-    )
+    first = [time] if time else []
+    unnamed = range(len(site.shape) - len(given) - len(first))
+    return (*first, *(f"{variable_name(site.name)}_dim_{axis}" for axis in unnamed), *given)
 
 
-def variable_name(site: str) -> str:
-    """A site's name in the results. In a tree and in netCDF, "/" separates groups."""
-    return site.replace("/", ".")
-
-
-def _own_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
-    attrs = dict(zip([layout.TIME_DIM], [dim for dim in dims if dim in (TIME, PATH_TIME)], strict=False))
+def _layout_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
+    """Give the attributes that tell a reader the site's time dimension and its role."""
+    times = [dim for dim in dims if dim in (TIME, PATH_TIME)]
+    attrs = {layout.TIME_DIM: times[0]} if times else {}
     if site.kind == "latent":
         attrs[layout.ROLE] = layout.STEP_LATENT if site.in_scan else layout.PARAMETER
     elif site.kind == "deterministic":
@@ -164,49 +178,32 @@ def _own_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
     return attrs
 
 
-def _with_both_clocks(
-    coords: dict[str, xr.Variable], steps: int | None, in_front: bool | None
-) -> dict[str, xr.Variable]:
-    """Label TIME and PATH_TIME from each other, if it is known at which end PATH_TIME is longer."""
-    if in_front is None or not steps:
-        return coords
-    if PATH_TIME in coords:
-        return {
-            TIME: xr.Variable(TIME, coords[PATH_TIME].values[in_front:][:steps], coords[PATH_TIME].attrs)
-        } | coords
-    time = coords.get(TIME, xr.Variable(TIME, np.arange(steps)))
-    values = time.values
-    if (step := clock.step_of([values], time.attrs)) is None:
-        return coords
-    extra = step.after(values[:1] if in_front else values[-1:], np.array([-1 if in_front else 1]))
-    path = np.concatenate([extra, values] if in_front else [values, extra])
-    return coords | {PATH_TIME: xr.Variable(PATH_TIME, path, time.attrs)}
-
-
 def _check_sizes(labels: Labels) -> None:
-    sizes = {
-        str(dim): (size, name)
-        for name, variable in (labels.arguments | labels.coords).items()
-        for dim, size in variable.sizes.items()
-    }
-    stored = {name: site for name, site in labels.sites.items() if site.kind != "factor"}
-    for name, site in stored.items():
-        for dim, size in zip(labels.dims[name], site.shape, strict=True):
+    """Refuse a dimension that has two sizes, or that has the name of a site."""
+    sizes = {}
+    for name, variable in (labels.arguments | labels.coords).items():
+        sizes |= {dim: (size, name) for dim, size in variable.sizes.items()}
+    stored = [name for name, site in labels.sites.items() if site.kind != "factor"]
+    used = {CHAIN, DRAW, EXPERIMENT, layout.LOG_WEIGHTS}
+    for name in stored:
+        dims, shape = labels.dims[name], labels.sites[name].shape
+        used.update(dims)
+        for dim, size in zip(dims, shape, strict=True):
             expected, source = sizes.setdefault(dim, (size, name))
-            if size != expected or labels.dims[name].count(dim) > 1:
+            if size != expected or dims.count(dim) > 1:
                 raise ValueError(
-                    f"Site {name!r} has shape {site.shape} and dims {labels.dims[name]}, but {dim!r} must "
-                    f"appear once, with the {expected} entries that it has in {source!r}. "
-                    "Correct dims= or coords=."
+                    f"Site {name!r} has shape {shape} and dims {dims}, but {dim!r} must appear once, with "
+                    f"the {expected} entries that it has in {source!r}. Correct dims= or coords=."
                 )
-    used = {
-        CHAIN,
-        DRAW,
-        EXPERIMENT,
-        layout.LOG_WEIGHTS,
-        *(dim for name in stored for dim in labels.dims[name]),
-    }
-    if clash := sorted(used & set(stored)):
+    if clash := sorted(used.intersection(stored)):
         raise ValueError(
             f"{clash} would name both a site and a dimension of the results. Rename one of them."
         )
+
+
+def make_labels(sites, steps, arguments, observed, *, dims, coords, attrs, templates, lengths):  # type: ignore
+    from ppl_rom.data.records import Records
+
+    return label_sites(
+        sites, steps, Records(arguments, {}, coords, templates, lengths), observed, dims, attrs
+    )

@@ -13,8 +13,9 @@ Groups (a flat tree):
 """
 
 from ppl_rom.data import names
+from ppl_rom.formats import RESULTS_FORMAT
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = RESULTS_FORMAT.version
 
 # Groups.
 DRAW_GROUPS = ("posterior", "particles", "prior")
@@ -23,14 +24,13 @@ OMITTED = "omitted"
 # Dimensions.
 CHAIN, DRAW, EXPERIMENT, TIME = "chain", "draw", names.EXPERIMENT, names.TIME
 PATH_TIME = "path_time"  # the scan axis with the first state in front: one longer than TIME
+DATA_TIME = "data_time"  # the data's time axis, where it fits neither TIME nor PATH_TIME
 SKETCH = "omitted_sketch"
 
 # Attributes of groups.
 VERSION = "ppl_rom_layout"
 UNRELIABLE = "unreliable"  # what `sample` said, if some draws failed their checks
-NOT_DATES = (
-    "ppl_rom_not_dates"  # JSON: the units of variables that are numbers, though a file makes them dates
-)
+NOT_DATES = "ppl_rom_not_dates"  # JSON: the units of variables that are numbers, but look like dates
 
 # Attributes of variables.
 TIME_DIM = "time_dim"  # the variable's time dimension, where it has one
@@ -42,9 +42,7 @@ ROLE = "role"  # on draws: one of the three below
 PARAMETER = "parameter"  # sampled outside the scan
 STEP_LATENT = "step_latent"  # sampled at each step: a state or its noise
 DETERMINISTIC = "deterministic"
-COORDINATE = (
-    "coordinate"  # in constant_data: a label that isn't a dimension's own, which ArviZ 1 refuses on draws
-)
+COORDINATE = "coordinate"  # in constant_data: an auxiliary coordinate, which ArviZ 1 refuses on draws
 
 # Variables.
 LOG_WEIGHTS = "log_weights"

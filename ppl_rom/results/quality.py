@@ -8,7 +8,11 @@ from ppl_rom.results.read import Groups, Trajectories, for_draws
 
 
 def experiment_figures(groups: Groups, draws: Trajectories, *, posterior: bool) -> dict:
-    """Variables by experiment: `weight_ess`; and for a `posterior`, any `reliable`, `ess`, `kl`, `kl_se`."""
+    """Give the entries of a ROM's summary that run along the experiments, as a Dataset's variables.
+
+    `weight_ess` is the effective number of weighted draws. For a `posterior`, the results may also give
+    `reliable`, `ess`, and `kl` with its standard error: the KL divergence of the posterior from the prior.
+    """
     weights = draws.weights * draws.n_experiments
     figures = {"weight_ess": 1 / np.bincount(draws.experiment, weights**2)}
     stats = groups.get("sample_stats", xr.Dataset()) if posterior else xr.Dataset()
@@ -33,6 +37,5 @@ def experiment_figures(groups: Groups, draws: Trajectories, *, posterior: bool) 
             figures["kl_se"] = np.sqrt(variance / ess + per_experiment(layout.LOG_EVIDENCE_ERROR) ** 2)
     labels = draws.group[layout.EXPERIMENT].values if layout.EXPERIMENT in draws.batch_dims else [0]
     known = {name: values for name, values in figures.items() if not np.isnan(values).all()}
-    return {
-        name: (layout.EXPERIMENT, values) for name, values in {**known, layout.EXPERIMENT: labels}.items()
-    }
+    known[layout.EXPERIMENT] = np.asarray(labels)
+    return {name: (layout.EXPERIMENT, values) for name, values in known.items()}

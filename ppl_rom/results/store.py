@@ -5,33 +5,32 @@ and for which call. Its root group is written last, so no reader takes an unfini
 """
 
 import json
-import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
 from ppl_rom import cf
-from ppl_rom.files import require_format
+from ppl_rom.formats import STORE_FORMAT, require_format
 from ppl_rom.results import layout
 from ppl_rom.results.decoding import decoded
+from ppl_rom.types import FilePath
 
-STORE_FORMAT = 2
 NOTES = "_ppl_rom"
 
 # Attributes of the root.
 FORMAT = "ppl_rom_store_format"
-ORDER = "variables"  # of each group's, which Zarr doesn't keep
+ORDER = "variables"  # the order of each group's variables, which Zarr doesn't keep
 
 
-def agree(first: Any, second: Mapping[str, str]) -> bool:
-    """Whether two sets of fingerprints are of the same thing. Any one of them is enough to show it."""
+def agree(first: object, second: Mapping[str, str]) -> bool:
+    """Tell whether two sets of fingerprints are of the same program. One match is enough to show it."""
     return isinstance(first, Mapping) and any(first.get(kind) == value for kind, value in second.items())
 
 
 def require_extra(purpose: str, *modules: str) -> None:
+    """Raise ImportError, with advice, unless these optional packages are installed."""
     if missing := [name for name in modules if find_spec(name) is None]:
         raise ImportError(
             f"{purpose} needs {' and '.join(missing)}: pip install '.[scale]' in ppl_rom's clone."
@@ -39,11 +38,12 @@ def require_extra(purpose: str, *modules: str) -> None:
 
 
 def is_finished(path: Path) -> bool:
+    """Tell whether a store holds all its experiments, and has been made InferenceData."""
     return (path / ".zmetadata").exists()
 
 
-def open_store(path: str | os.PathLike) -> xr.DataTree:
-    """The groups of a finished store, or of another tool's Zarr. Values stay on disk until they are read."""
+def open_store(path: FilePath) -> xr.DataTree:
+    """Open a finished store, or another tool's Zarr. Values stay on disk until they are read."""
     require_extra("Reading Zarr", "zarr")
     path = Path(path).expanduser().resolve()
     if (path / NOTES).is_dir() and not is_finished(path):
@@ -67,14 +67,14 @@ def open_store(path: str | os.PathLike) -> xr.DataTree:
     return xr.DataTree.from_dict(groups)
 
 
-def read_notes(path: Path) -> dict[int, Any]:
-    """Of the finished experiments, in order."""
+def read_notes(path: Path) -> dict[int, dict]:
+    """Read the notes of the finished experiments, by their numbers and in order."""
     files = sorted((path / NOTES).glob("*.json"), key=lambda file: int(file.stem))
     return {int(file.stem): json.loads(file.read_text()) for file in files}
 
 
 def _with_verdicts(stats: xr.Dataset, path: Path) -> xr.Dataset:
-    """A store from before `layout.RELIABLE` has the outcome of the checks in its notes."""
+    """Add `layout.RELIABLE` to an earlier store's figures, from the failed checks in its notes."""
     passed = xr.Variable(layout.EXPERIMENT, [not note["doubts"] for note in read_notes(path).values()])
     if len(passed) != stats.sizes.get(layout.EXPERIMENT, 1):
         return stats

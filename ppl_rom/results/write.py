@@ -1,94 +1,93 @@
-"""Experiments' records as one InferenceData."""
+"""Joining the experiments' results into one InferenceData, in the layout that `layout` describes."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from typing import Any
+from typing import cast
 
 import numpy as np
 import xarray as xr
 
 from ppl_rom import cf
+from ppl_rom.formats import RESULTS_FORMAT
 from ppl_rom.results import layout
 from ppl_rom.results.labels import Labels, storable, variable_name
 from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT, PATH_TIME, TIME
-
-Arrays = dict[str, np.ndarray]
+from ppl_rom.types import Arrays, InferenceData
 
 _ARVIZ_HAS_A_CLASS = version("arviz").startswith("0.")  # later versions use DataTree, and needn't be imported
 _CHUNK_BYTES = 2**24
+_Variables = dict[str, xr.Variable]
 
 
 @dataclass
 class ExperimentResults:
-    """One experiment's results. Draws have the axes (chain, draw, *site's shape)."""
+    """One experiment's results, without labels. Draws have the axes (chain, draw, *site's shape).
 
-    posterior: Arrays
-    log_likelihood: Arrays  # by observed site, (chain, draw, point): the points that aren't missing
-    observations: Arrays
-    stats: Arrays  # of shape () or (chain, draw)
-    particles: Arrays  # empty unless weights are unequal; then with LOG_WEIGHTS and TOTAL_LOG_LIKELIHOOD
-    prior: Arrays
-    omitted: Arrays = field(default_factory=dict)  # one draw's latents, and sketches of its omitted sites
+    Attributes:
+        log_likelihood: by observed site, (chain, draw, point), for the points that aren't missing.
+        stats: figures of shape () or (chain, draw).
+        particles: empty unless weights are unequal; then with `LOG_WEIGHTS` and `TOTAL_LOG_LIKELIHOOD`.
+        omitted: one draw's latents, and a `replay.sketch` of each of its omitted sites.
+        failed_checks: the reasons not to trust the draws.
+    """
+
+    posterior: Arrays = field(default_factory=dict)
+    log_likelihood: Arrays = field(default_factory=dict)
+    observations: Arrays = field(default_factory=dict)
+    stats: Arrays = field(default_factory=dict)
+    particles: Arrays = field(default_factory=dict)
+    prior: Arrays = field(default_factory=dict)
+    omitted: Arrays = field(default_factory=dict)
     failed_checks: list[str] = field(default_factory=list)
 
 
-def to_inference_data(records: Sequence[ExperimentResults], labels: Labels, attrs: Mapping[str, Any]) -> Any:
-    """The results of all experiments. The records' draws are moved into them, not copied."""
+def to_inference_data(
+    records: Sequence[ExperimentResults], labels: Labels, attrs: Mapping[str, str]
+) -> InferenceData:
+    """Join the results of all experiments. Their draws are moved out of `records`, not copied."""
     return as_inference_data(to_datasets(dict(enumerate(records)), labels, attrs))
 
 
-def as_inference_data(groups: Mapping[str, Any]) -> Any:
-    """The installed ArviZ's InferenceData."""
+def as_inference_data(groups: Mapping[str, xr.Dataset]) -> InferenceData:
+    """Wrap the groups in the class that the installed ArviZ uses for results."""
     if _ARVIZ_HAS_A_CLASS:
         import arviz
 
         return arviz.InferenceData(**groups)
-    return xr.DataTree.from_dict(groups)
+    return cast(InferenceData, xr.DataTree.from_dict(groups))
 
 
 def to_datasets(
     finished: Mapping[int, ExperimentResults],
     labels: Labels,
-    attrs: Mapping[str, Any],
-    shared: Sequence[str] = (),
-    stacked: Mapping[str, Arrays] | None = None,
+    attrs: Mapping[str, str],
+    stored: Mapping[str, Arrays] | None = None,
 ) -> dict[str, xr.Dataset]:
-    """The groups for the experiments that `finished`, by number.
+    """Make the groups of InferenceData from the experiments that have `finished`, given by their numbers.
 
     Args:
-        stacked: by group, draws that already have their experiment axis, in place of the records' own.
+        stored: by group, a store's draws (experiment, chain, draw, ...), in place of the records' own.
     """
-    records, labels = [finished[index] for index in sorted(finished)], _select(labels, sorted(finished))
-    stacked = stacked or {
-        group: _stack_all([getattr(record, group) for record in records], 2, labels) for group in DRAW_GROUPS
-    }
-    omitted, omitted_sizes = _omitted(records, labels)
-    for record in records:
-        if record.stats:  # draws of the prior alone have none, and no checks
-            record.stats = {**record.stats, layout.RELIABLE: np.asarray(not record.failed_checks)}
-    groups = {
-        **{group: _draws(stacked[group], labels) for group in DRAW_GROUPS},
-        "sample_stats": _stats([record.stats for record in records], labels),
+    records, labels = [finished[index] for index in sorted(finished)], labels.select(sorted(finished))
+    groups = {}
+    for group in DRAW_GROUPS:
+        draws = stored[group] if stored else _stacked([getattr(each, group) for each in records], labels)
+        groups[group] = _labelled(draws, labels, group)
+    groups |= {
+        "sample_stats": _stats(records, labels),
         "log_likelihood": _log_likelihood(records),
         "observed_data": _observed_data(records, labels),
         "constant_data": _constant_data(labels),
-        layout.OMITTED: omitted,
+        layout.OMITTED: _omitted(records, labels),
     }
-    for group in ("posterior", "particles", "sample_stats"):
-        for name in {*shared, layout.JOINT_EVIDENCE, layout.JOINT_EVIDENCE_ERROR} & set(groups[group]):
-            groups[group][name] = groups[group][name].isel({EXPERIMENT: 0}, missing_dims="ignore")
-    attrs = {"inference_library": "ppl_rom", layout.VERSION: layout.LAYOUT_VERSION, **attrs}
-    return {
-        name: _dataset(variables, labels, attrs, omitted_sizes if name == layout.OMITTED else {})
-        for name, variables in groups.items()
-        if variables
-    }
+    marks = {"inference_library": "ppl_rom", layout.VERSION: RESULTS_FORMAT.version, **attrs}
+    return {name: _dataset(group, labels, marks) for name, group in groups.items() if group}
 
 
-def chunk_shape(sizes: Mapping[Any, int], dtype: np.dtype) -> tuple[int, ...]:
-    """Chunks of one experiment, filled from the last axis: whole states, trajectories, then chains."""
+def chunk_shape(sizes: Mapping[Hashable, int], dtype: np.dtype) -> tuple[int, ...]:
+    """Choose chunks of one experiment, filled from the last axis: states, trajectories, then chains."""
     room, chunks = _CHUNK_BYTES // dtype.itemsize, []
     for dim, size in reversed(list(sizes.items())):
         pieces = size if dim == EXPERIMENT else -(-size // max(room, 1))
@@ -100,13 +99,13 @@ def chunk_shape(sizes: Mapping[Any, int], dtype: np.dtype) -> tuple[int, ...]:
 def common_form(
     shapes: Sequence[tuple[int, ...] | None], dtype: np.dtype
 ) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape that holds all `shapes`, and a dtype that has NaN if some fall short of it, or are None."""
+    """Give the shape that holds all `shapes`, and a dtype that has NaN if some are smaller, or are None."""
     shape = tuple(map(max, zip(*(own for own in shapes if own is not None), strict=True)))
-    return shape, dtype if all(own == shape for own in shapes) else np.result_type(dtype, np.float32)
+    return shape, dtype if set(shapes) == {shape} else np.result_type(dtype, np.float32)
 
 
 def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """`values` in the first corner of `shape`, with NaN beyond."""
+    """Put `values` in the first corner of an array of `shape`, with NaN beyond."""
     if values.shape == shape:
         return values
     whole = np.full(shape, np.nan, np.result_type(values, np.float32))
@@ -114,109 +113,86 @@ def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return whole
 
 
-def _select(labels: Labels, kept: list[int]) -> Labels:
-    """The labels of some experiments. Their coordinate says which they are."""
-    count = max((each.sizes.get(EXPERIMENT, 0) for each in labels.arguments.values()), default=0)
-    if len(kept) >= count:
-        return labels
-
-    def picked(variables: Mapping[str, xr.Variable]) -> dict[str, xr.Variable]:
-        return {name: v.isel({EXPERIMENT: kept}, missing_dims="ignore") for name, v in variables.items()}
-
-    return replace(
-        labels,
-        coords=picked({EXPERIMENT: xr.Variable(EXPERIMENT, np.arange(count))} | labels.coords),
-        arguments=picked(labels.arguments),
-        lengths=None if labels.lengths is None else labels.lengths[kept],
-    )
-
-
-def _dataset(
-    variables: Mapping[str, xr.Variable], labels: Labels, attrs: Mapping[str, Any], more_sizes: dict[Any, int]
-) -> xr.Dataset:
-    sizes = {
-        dim: size for variable in variables.values() for dim, size in variable.sizes.items()
-    } | more_sizes
+def _dataset(variables: _Variables, labels: Labels, attrs: Mapping[str, object]) -> xr.Dataset:
+    """Make one group, with a coordinate for each dimension, those of omitted sites included."""
+    sizes: dict[Hashable, int] = {}
+    for name, variable in variables.items():
+        sizes |= variable.sizes
+        if layout.SITE_DIMS in variable.attrs:
+            sizes |= zip(labels.dims[name], labels.sites[name].shape, strict=True)
     coords = {dim: xr.Variable((dim,), np.arange(size)) for dim, size in sizes.items()}
     for name, coord in labels.coords.items():
         if coord.dims == (name,) and name in sizes:
-            coords[name] = cf.descriptive(xr.Variable(coord.dims, coord.data, storable(coord.attrs)))
-    variables = {variable_name(name): cf.descriptive(variable) for name, variable in variables.items()}
-    attrs = {**attrs, layout.TIME_DIM: TIME} if TIME in sizes else dict(attrs)
-    if not_dates := {
-        name: str(variable.attrs["units"])
-        for name, variable in (variables | coords).items()
-        if cf.has_date_units(variable)
-    }:
-        attrs[layout.NOT_DATES] = json.dumps(not_dates)
-    return xr.Dataset(variables, coords, attrs)
+            coords[name] = cf.descriptive(xr.Variable(name, coord.data, storable(coord.attrs)))
+    variables = {variable_name(name): cf.descriptive(each) for name, each in variables.items()}
+    group = xr.Dataset(variables, coords, attrs)
+    if TIME in sizes:
+        group.attrs[layout.TIME_DIM] = TIME
+    units = {name: str(v.attrs["units"]) for name, v in group.variables.items() if cf.has_date_units(v)}
+    if units:
+        group.attrs[layout.NOT_DATES] = json.dumps(units)
+    return group
 
 
-def _stack(arrays: Sequence[Arrays], name: str, axis: int, labels: Labels) -> np.ndarray:
-    """Move `name` out of each experiment's arrays, onto a new `axis`. NaN fills what an experiment lacks."""
+def _stacked(parts: Sequence[Arrays], labels: Labels) -> Arrays:
+    """Move the experiments' arrays onto a new first axis, with NaN for whatever an experiment lacks."""
     if not labels.split:
-        return arrays[0].pop(name)
-    shapes = [entry[name].shape if name in entry else None for entry in arrays]
-    first = next(own for own in shapes if own is not None)
-    if labels.lengths is not None and name in labels.sites:  # the longest experiment may have failed
-        shapes.append(first[:axis] + labels.sites[name].shape)
-    shape, dtype = common_form(shapes, np.result_type(*(entry[name] for entry in arrays if name in entry)))
-    stacked = np.empty((len(arrays), *shape), dtype)
-    for index, entry in enumerate(arrays):
-        stacked[index] = padded(entry.pop(name), shape) if name in entry else np.nan
-    return np.moveaxis(stacked, 0, axis)
+        return {name: values[None] for name, values in parts[0].items()}
+    stacked = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        shapes = [part[name].shape if name in part else None for part in parts]
+        if labels.lengths is not None and name in labels.sites:  # the longest experiment may have failed
+            first, longest = next(each for each in shapes if each is not None), labels.sites[name].shape
+            shapes.append(first[: len(first) - len(longest)] + longest)
+        shape, dtype = common_form(shapes, np.result_type(*(part[name] for part in parts if name in part)))
+        stacked[name] = np.empty((len(parts), *shape), dtype)
+        for index, part in enumerate(parts):
+            stacked[name][index] = padded(part.pop(name), shape) if name in part else np.nan
+    return stacked
 
 
-def _stack_all(arrays: Sequence[Arrays], axis: int, labels: Labels) -> Arrays:
-    return {name: _stack(arrays, name, axis, labels) for name in _names(arrays)}
+def _labelled(stacked: Arrays, labels: Labels, group: str) -> _Variables:
+    """Label arrays (experiment, [chain, draw], *site's shape), and put them in the order of the sites."""
+    variables = {}
+    for name in dict.fromkeys([*labels.sites, *stacked]):
+        if name in stacked:
+            own = labels.dims.get(name, ())
+            leading = (CHAIN, DRAW)[: stacked[name].ndim - len(own) - 1]
+            whole = xr.Variable((EXPERIMENT, *leading, *own), stacked[name], labels.attrs.get(name))
+            variables[name] = whole.transpose(*leading, ...) if labels.varies(group, name) else whole[0]
+    return variables
 
 
-def _names(arrays: Sequence[Arrays]) -> list[str]:
-    return list(dict.fromkeys(name for entry in arrays for name in entry))
-
-
-def _draws(
-    stacked: Arrays, labels: Labels, leading: tuple[str, ...] = (CHAIN, DRAW)
-) -> dict[str, xr.Variable]:
-    leading += (EXPERIMENT,) * labels.split
-    return {
-        name: xr.Variable(leading + labels.dims.get(name, ()), stacked[name], labels.attrs.get(name))
-        for name in dict.fromkeys([*labels.sites, *stacked])
-        if name in stacked
-    }
-
-
-def _omitted(
-    records: Sequence[ExperimentResults], labels: Labels
-) -> tuple[dict[str, xr.Variable], dict[Any, int]]:
-    """The examples, and the sizes of the omitted sites' dimensions."""
-    examples, sketches, sizes = [dict(record.omitted) for record in records], {}, dict[Any, int]()
-    for site in [labels.sites[name] for name in examples[0] if labels.sites[name].kind != "latent"]:
-        dims, dtype = labels.dims[site.name], site.dtype
+def _omitted(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
+    """Label each experiment's example: one draw's latents, and sketches that describe the omitted sites."""
+    examples, sketches = [dict(record.omitted) for record in records], {}
+    for name in [name for name in examples[0] if labels.sites[name].kind != "latent"]:
+        dims, dtype = labels.dims[name], labels.sites[name].dtype
         if labels.lengths is not None and {TIME, PATH_TIME} & set(dims):
             dtype = np.result_type(dtype, np.float32)
-        attrs = labels.attrs[site.name] | {layout.SITE_DIMS: json.dumps(dims), layout.SITE_DTYPE: dtype.name}
-        sketch = xr.Variable((EXPERIMENT, layout.SKETCH), [each.pop(site.name) for each in examples], attrs)
-        sketches[site.name] = sketch if labels.split else sketch[0]
-        sizes |= dict(zip(dims, site.shape, strict=True))
-    return _draws(_stack_all(examples, 0, labels), labels, ()) | sketches, sizes
+        attrs = labels.attrs[name] | {layout.SITE_DIMS: json.dumps(dims), layout.SITE_DTYPE: dtype.name}
+        sketch = xr.Variable((EXPERIMENT, layout.SKETCH), [each.pop(name) for each in examples], attrs)
+        sketches[name] = sketch if labels.split else sketch[0]
+    return _labelled(_stacked(examples, labels), labels, layout.OMITTED) | sketches
 
 
-def _stats(arrays: Sequence[Arrays], labels: Labels) -> dict[str, xr.Variable]:
-    stats = {}
-    for name in _names(arrays):
-        rank = next(entry[name].ndim for entry in arrays if name in entry)
-        dims = (CHAIN, DRAW)[:rank] + (EXPERIMENT,) * labels.split
-        stats[name] = xr.Variable(dims, _stack(arrays, name, rank, labels))
+def _stats(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
+    """Label the samplers' figures, and add whether each experiment passed its checks."""
+    if not records[0].stats:  # draws of the prior alone have none, and no checks
+        return {}
+    joint = [layout.JOINT_EVIDENCE, layout.JOINT_EVIDENCE_ERROR]
+    labels = replace(labels, sites={}, dims={}, attrs={}, shared=joint)  # a site may have a figure's name
+    parts = [each.stats | {layout.RELIABLE: np.asarray(not each.failed_checks)} for each in records]
+    stats = _labelled(_stacked(parts, labels), labels, "sample_stats")
     if layout.DIVERGING in stats and labels.split:  # ArviZ's plots need one flag a draw
-        stats[layout.DIVERGING_IN] = detail = stats[layout.DIVERGING] == 1
-        stats[layout.DIVERGING] = detail.any(EXPERIMENT)
+        stats[layout.DIVERGING_IN] = stats[layout.DIVERGING] == 1
+        stats[layout.DIVERGING] = stats[layout.DIVERGING_IN].any(EXPERIMENT)
     return stats
 
 
-def _log_likelihood(records: Sequence[ExperimentResults]) -> dict[str, xr.Variable]:
-    """The observed points of all experiments, end to end, in the order of ``observed_data``."""
-    variables: dict[str, xr.Variable] = {}
+def _log_likelihood(records: Sequence[ExperimentResults]) -> _Variables:
+    """Lay the observed points of all experiments end to end, in the order of ``observed_data``."""
+    variables = {}
     for name in list(records[0].log_likelihood):
         points = np.concatenate([record.log_likelihood.pop(name) for record in records], axis=-1)
         if points.size:
@@ -224,52 +200,41 @@ def _log_likelihood(records: Sequence[ExperimentResults]) -> dict[str, xr.Variab
     return variables
 
 
-def _observed_data(records: Sequence[ExperimentResults], labels: Labels) -> dict[str, xr.Variable]:
-    variables: dict[str, xr.Variable] = {}
-    observations = [dict(record.observations) for record in records]
-    for name in _names(observations):
-        if name in labels.observed:
-            stored = _argument(labels.observed[name], labels)
-            dims = (EXPERIMENT,) * (EXPERIMENT in stored.dims) + labels.dims[name]
-            variables[name] = xr.Variable(dims, stored.data, stored.attrs | labels.attrs[name])
-        else:
-            dims = (EXPERIMENT,) * labels.split + labels.dims[name]
-            variables[name] = xr.Variable(dims, _stack(observations, name, 0, labels), labels.attrs[name])
+def _observed_data(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
+    """Label the observed sites' values. A site that observes an argument unchanged stands for it."""
+    parts = [dict(record.observations) for record in records]
+    variables = _labelled(_stacked(parts, labels), labels, "observed_data")
+    for name, keyword in labels.observed.items():
+        stored = _argument(keyword, labels)
+        leading = [EXPERIMENT] if EXPERIMENT in stored.dims else []
+        variables[name] = xr.Variable((*leading, *labels.dims[name]), stored.data, stored.attrs)
+        variables[name].attrs |= labels.attrs[name]
     return variables
 
 
-def _constant_data(labels: Labels) -> dict[str, xr.Variable]:
-    taken = {
-        layout.LENGTH,
-        *labels.coords,
-        *(dim for value in labels.arguments.values() for dim in value.dims),
-    }
-    variables = {
-        f"{name}_values" if name in taken else name: _argument(name, labels)
-        for name in labels.arguments
-        if name not in labels.observed.values()
-    }
+def _constant_data(labels: Labels) -> _Variables:
+    """Label the arguments that aren't in ``observed_data``, the auxiliary coordinates and the lengths."""
+    dims = [dim for value in labels.arguments.values() for dim in value.dims]
+    taken, variables = {layout.LENGTH, *labels.coords, *dims}, {}
+    for name in labels.arguments:
+        if name not in labels.observed.values():
+            variables[f"{name}_values" if name in taken else name] = _argument(name, labels)
     for name, coord in labels.coords.items():
         if coord.dims and coord.dims != (name,):
-            variables[name] = xr.Variable(
-                coord.dims, coord.data, storable(coord.attrs) | {layout.ROLE: layout.COORDINATE}
-            )
+            attrs = storable(coord.attrs) | {layout.ROLE: layout.COORDINATE}
+            variables[name] = xr.Variable(coord.dims, coord.data, attrs)
     if labels.lengths is not None:
         variables[layout.LENGTH] = xr.Variable(EXPERIMENT, labels.lengths)
     return variables
 
 
 def _argument(name: str, labels: Labels) -> xr.Variable:
-    """A model argument as it is stored: a copy, with NaN past each experiment's end."""
+    """Copy one of the model's arguments for storing, with NaN past each experiment's end."""
     variable = labels.arguments[name].copy()
-    for dim, extra in ((TIME, 0), (PATH_TIME, 1)):
-        if (
-            labels.lengths is not None
-            and {EXPERIMENT, dim} <= set(variable.dims)
-            and variable.dtype.kind == "f"
-        ):
-            steps = xr.Variable(dim, np.arange(variable.sizes[dim]))
-            variable = variable.where(steps < xr.Variable(EXPERIMENT, labels.lengths + extra))
+    if labels.lengths is not None and EXPERIMENT in variable.dims and variable.dtype.kind == "f":
+        for dim in {TIME, PATH_TIME}.intersection(variable.dims):
+            ends = xr.Variable(EXPERIMENT, labels.lengths + int(dim == PATH_TIME))
+            variable = variable.where(xr.Variable(dim, np.arange(variable.sizes[dim])) < ends)
     variable.attrs = storable(labels.arguments[name].attrs) | {layout.ARGUMENT: name}
     feeds_a_site = any(name in site.arguments for site in labels.sites.values() if site.kind == "observed")
     if feeds_a_site and name not in labels.observed.values():

@@ -1,13 +1,14 @@
-"""Running a plan's tasks: on this machine's cores, or on a Dask cluster."""
+"""Running a plan's tasks, on this machine's cores or on a Dask cluster, with a progress bar."""
 
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
+from functools import lru_cache, partial
 from threading import Event, Lock
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
+from tqdm.auto import tqdm
 
 from ppl_rom.results.store import agree
 from ppl_rom.results.write import ExperimentResults
@@ -16,48 +17,70 @@ from ppl_rom.sampling.identity import MODEL, model_digests
 from ppl_rom.sampling.plan import Plan
 from ppl_rom.threads import one_blas_thread, thread_map
 
-Keep = Callable[
-    [int, ExperimentResults], None
-]  # takes an experiment's number and its record, as soon as it is finished
-Advance = Callable[[float], None]  # reports a share of one task as done
+if TYPE_CHECKING:
+    from distributed import Client
 
+_BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
 _UNPACKING = Lock()  # a worker's threads share one plan, and so its compilations
+_Outcome = dict[int, ExperimentResults]  # of one task, by experiment
 
 
-def run_here(plan: Plan, tasks: Sequence[int], keep: Keep, advance: Advance) -> dict[int, Exception]:
-    """Run `tasks` in threads. Returns the errors of those that failed."""
-    stopped, errors = Event(), {}
+def run_plan(
+    plan: Plan,
+    client: "Client | None",
+    progress: bool,
+    wanted: Collection[int],
+    keep: Callable[[int, ExperimentResults], None],
+) -> dict[int, Exception]:
+    """Sample the `wanted` experiments. Returns the errors of the tasks that failed, by task.
 
-    def advance_or_stop(share: float) -> None:
-        if stopped.is_set():
+    `keep` is given each experiment's number and results as soon as they are ready, on any thread.
+    """
+    tasks = [task for task, members in enumerate(plan.tasks) if any(index in wanted for index in members)]
+    total, stopped, errors = len(plan.tasks), Event(), {}
+
+    def advance(share: float) -> None:
+        if stopped.is_set():  # the caller was interrupted, and its threads must end
             raise InterruptedError
-        advance(share)
+        bar.update(min(share, total - bar.n))
 
-    def run(task: int) -> None:
+    def collect(task: int, outcome: Callable[[], _Outcome]) -> None:
         try:
-            records = plan.run(task, advance_or_stop)
+            records = outcome()
         except Exception as error:
             errors[task] = error
             return
-        for index, record in records.items():
-            keep(index, record)
+        for index in list(records):
+            keep(index, records.pop(index))
 
-    try:
-        with one_blas_thread():
-            thread_map(run, tasks)
-    finally:
-        stopped.set()
+    done = total - len(tasks)
+    with tqdm(
+        total=total, initial=done, desc=plan.first_method, disable=not progress, bar_format=_BAR
+    ) as bar:
+        if client is not None:
+            _run_on_cluster(client, plan, tasks, collect, advance)
+            return errors
+        try:
+            with one_blas_thread():
+                thread_map(lambda task: collect(task, partial(plan.run, task, advance)), tasks)
+        finally:
+            stopped.set()
     return errors
 
 
-def run_on_cluster(
-    client: Any, plan: Plan, tasks: Sequence[int], keep: Keep, advance: Advance
-) -> dict[int, Exception]:
-    """The same on a cluster. Dask reruns the tasks of a worker that dies."""
+def _run_on_cluster(
+    client: "Client",
+    plan: Plan,
+    tasks: list[int],
+    collect: Callable[[int, Callable[[], _Outcome]], None],
+    advance: Callable[[float], None],
+) -> None:
+    """Have a cluster's workers run the tasks. Dask reruns those of a worker that dies."""
     import cloudpickle
     from distributed import as_completed
 
-    request = replace(plan.request, data=replace(plan.request.data, templates={}))
+    request = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name != "experiments"}
+    request["data"] = replace(plan.data, templates={})
     try:
         packed = cloudpickle.dumps((request, model_digests(plan.experiments)))
     except (pickle.PicklingError, TypeError) as error:
@@ -66,28 +89,19 @@ def run_on_cluster(
         ) from error
     # As the result of a task it goes to each worker once, and the scheduler can restore it if they all die.
     parcel = client.submit(bytes, packed, pure=False)
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    x64 = jax.config.read("jax_enable_x64")
     pending = {client.submit(_run_on_worker, parcel, x64, task, pure=False): task for task in tasks}
-    errors = {}
     try:
         for future in as_completed(pending, loop=client.loop):
-            task = pending.pop(future)
-            try:
-                records = future.result()
-            except Exception as error:
-                errors[task] = error
-                continue
-            finally:
-                future.release()
-            while records:
-                keep(*records.popitem())
+            collect(pending[future], future.result)
+            del pending[future]
+            future.release()
             advance(1)
     finally:
         client.cancel([*pending, parcel])
-    return errors
 
 
-def _run_on_worker(packed: bytes, x64: bool, task: int) -> dict[int, ExperimentResults]:
+def _run_on_worker(packed: bytes, x64: bool, task: int) -> _Outcome:
     with jax.enable_x64(x64), one_blas_thread():
         with _UNPACKING:
             plan = _unpack(packed, x64)
@@ -96,11 +110,12 @@ def _run_on_worker(packed: bytes, x64: bool, task: int) -> dict[int, ExperimentR
 
 @lru_cache(maxsize=2)
 def _unpack(packed: bytes, x64: bool) -> Plan:
+    """Rebuild the plan on a worker, once for each precision, and check that the model is the same."""
     request, expected = pickle.loads(packed)
-    experiments = read_experiments(request.model, request.data)
+    experiments = read_experiments(request["model"], request["data"])
     if not all(map(agree, model_digests(experiments), expected)):
         raise ValueError(
             f"A worker differs from the caller in its {MODEL}. Workers import the model afresh: give them "
             "the same code and packages, and pass what you change at run time as data."
         )
-    return Plan(request, experiments)
+    return Plan(experiments, **request)

@@ -1,6 +1,10 @@
-"""Knowing the model of a format 1 store by its results, since its fingerprint can't be made again."""
+"""Resuming a store of format 1, whose fingerprint of the model can't be made again.
 
-from collections.abc import Callable, Mapping
+The model is recognised by its results instead: it must reproduce the stored sites, and a new sample of its
+posterior must agree with the stored one.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,9 +16,13 @@ from ppl_rom.results import layout
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.read import Groups
 from ppl_rom.results.replay import LOG_LIKELIHOOD, LOG_PRIOR, Replay, reproduces
-from ppl_rom.results.write import Arrays, ExperimentResults
+from ppl_rom.results.store import is_finished
+from ppl_rom.results.store_writer import StoreWriter
+from ppl_rom.results.write import ExperimentResults
 from ppl_rom.samplers.experiment import Experiment, draws_per_slice
+from ppl_rom.sampling.outputs import replay_sites
 from ppl_rom.sampling.plan import Plan
+from ppl_rom.types import Arrays
 
 _REPLAYED = 32  # draws of each experiment
 _SAMPLED = 4  # experiments: two values of a parameter can give any one of them the same evidence
@@ -22,27 +30,37 @@ _SIGMAS = 6  # there may be thousands of comparisons, and standard errors are th
 _finite = partial(np.nan_to_num, posinf=0, neginf=0)
 
 
-def stored_difference(
-    plan: Plan, sample: Callable[[list[int]], Mapping[int, ExperimentResults]], stored: Mapping[int, Groups]
-) -> str | None:
-    """What shows that another model made the `stored` experiments, in words. `sample` does some again."""
-    request, experiments = plan.request, plan.experiments
-    computed = [site.name for site in experiments[0].program.sites_of("deterministic")]
-    replay = Replay(request.model, request.data.others, [*computed, LOG_LIKELIHOOD])
-    for index, groups in stored.items():
-        if found := _replayed_difference(experiments[index], replay, groups):
-            return f"experiment number {index} differs in {found}"
-    reliable = [index for index, groups in stored.items() if groups["sample_stats"][layout.RELIABLE]]
-    chosen = (reliable or list(stored))[:_SAMPLED]
-    fresh, prior = sample(chosen), Replay(request.model, request.data.others, [LOG_PRIOR])
+def adopt_format_1(writer: StoreWriter, plan: Plan, run: Callable[..., dict[int, Exception]]) -> None:
+    """Take over a store's experiments of format 1, or refuse it. `run` is `run_plan` on the `plan`."""
+    if not (earlier := [index for index, note in writer.notes.items() if note["format"] == 1]):
+        return
+    groups, stored = writer.datasets({}), {}
+    for index in earlier:
+        own = {layout.EXPERIMENT: sorted(writer.notes).index(index)}
+        stored[index] = {name: group.isel(own, missing_dims="ignore") for name, group in groups.items()}
+    how = "with another model, or sampled wrongly by an earlier ppl_rom: experiment number"
+    computed = [site.name for site in plan.experiments[0].program.sites_of("deterministic")]
+    replay = Replay(plan.model, plan.data.others, [*computed, LOG_LIKELIHOOD])
+    for index in earlier:
+        if found := _replayed_difference(plan.experiments[index], replay, stored[index]):
+            raise writer.refusal(f"{how} {index} differs in {found}")
+    reliable = [index for index in earlier if stored[index]["sample_stats"][layout.RELIABLE]]
+    chosen = (reliable or earlier)[:_SAMPLED]
+    fresh: dict[int, ExperimentResults] = {}
+    for error in run(chosen, fresh.__setitem__).values():
+        raise error
+    prior = Replay(plan.model, plan.data.others, [LOG_PRIOR])
     for index in chosen:
-        if found := _sampled_difference(experiments[index], prior, stored[index], fresh[index]):
-            return f"experiment number {index}, sampled again, differs in {found}"
-    return None
+        if found := _sampled_difference(plan.experiments[index], prior, stored[index], fresh[index]):
+            raise writer.refusal(f"{how} {index}, sampled again, differs in {found}")
+    if not is_finished(writer.path):
+        with writer.naming():
+            for index in earlier:
+                writer.write_note(index, writer.notes[index])
 
 
 def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups) -> str | None:
-    """At the stored latents, the other sites and the likelihood must be the stored ones, but for rounding."""
+    """Name a site, or the likelihood, that differs by more than rounding at the stored latents."""
     some = {layout.CHAIN: 0, layout.DRAW: slice(min(_REPLAYED, draws_per_slice(experiment)))}
     sites = {variable_name(site.name) for site in experiment.program.sites_of("latent", "deterministic")}
     examples, eps = groups.get(layout.OMITTED, xr.Dataset()), np.finfo(experiment.program.dtype).eps
@@ -53,22 +71,27 @@ def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups)
     # Chaos and sharp readings magnify rounding. A nudge to the latents shows by how much.
     nudges = {site.name: site.dtype.kind == "f" and 100 * eps for site in experiment.program.latents}
     nudged = {k: draws[k] * (1 + size * rng.normal(size=draws[k].shape)) for k, size in nudges.items()}
-    found, moved = _run(experiment, replay, draws), _run(experiment, replay, nudged)
-    for name in [name for name in found if name in draws]:
-        expected, drift = draws[name].astype(float), _finite(moved[name]) - _finite(found[name].astype(float))
-        rounding = eps**0.5 * _finite(expected).std(0) + 100 * eps * abs(_finite(expected)).max(initial=0)
-        if not np.isclose(found[name], expected, 0, rounding + 10 * abs(drift).max(0), equal_nan=True).all():
+    found, moved = (replay_sites(experiment, replay, each) for each in (draws, nudged))
+    for name in found:
+        if name in draws:
+            expected = draws[name].astype(float)
+            drift = abs(_finite(moved[name]) - _finite(found[name].astype(float))).max(0)
+            rounding = eps**0.5 * _finite(expected).std(0) + 100 * eps * abs(_finite(expected)).max(initial=0)
+            same = np.allclose(found[name], expected, 0, rounding + 10 * drift, equal_nan=True)
+        else:  # an omitted site
+            same = reproduces(found[name][0], examples[variable_name(name)].values, found[name].dtype)
+        if not same:
             return "its likelihood" if name == LOG_LIKELIHOOD else repr(name)
-    for name in [name for name in found if name not in draws]:  # omitted sites
-        if not reproduces(found[name][0], examples[variable_name(name)].values, found[name].dtype):
-            return repr(name)
     return None
 
 
 def _sampled_difference(
     experiment: Experiment, prior: Replay, groups: Groups, fresh: ExperimentResults
 ) -> str | None:
-    """Priors and transitions leave no trace at given latents, so two samples of the posterior must agree."""
+    """Name a figure in which a `fresh` sample of the posterior differs from the stored one.
+
+    A change of a prior or a transition shows only here, since it leaves no trace at given latents.
+    """
     stats, latents = groups["sample_stats"], [site.name for site in experiment.program.latents]
     for name in {layout.LOG_EVIDENCE, layout.JOINT_EVIDENCE} & {*stats} & {*fresh.stats}:
         gap, error = abs(float(stats[name]) - fresh.stats[name]), f"{name}_se"
@@ -76,7 +99,7 @@ def _sampled_difference(
             return f"its log evidence, by {gap:.3g}"
     old = _values(experiment, groups["posterior"][list(map(variable_name, latents))], leading=2)
     both = {name: np.concatenate([*old[name], *fresh.posterior[name]]) for name in latents}
-    chains, both = len(old[latents[0]]), both | _run(experiment, prior, both)
+    chains, both = len(old[latents[0]]), both | replay_sites(experiment, prior, both)
     for name, values in both.items():
         # Ranks, and their distances from the middle, compare locations and spreads whatever the tails.
         ranks = rankdata(values.reshape(len(values), -1), axis=0)
@@ -92,10 +115,6 @@ def _sampled_difference(
 
 
 def _values(experiment: Experiment, group: xr.Dataset, leading: int = 1) -> Arrays:
+    """Give the stored values of the sites, without padding. They have `leading` axes that count draws."""
     names = [name for name in experiment.shapes if variable_name(name) in group.data_vars]
     return experiment.crop({name: group[variable_name(name)].values for name in names}, leading)
-
-
-def _run(experiment: Experiment, replay: Replay, draws: Arrays) -> Arrays:
-    arrays = {name: np.asarray(v) for name, v in experiment.arguments.items() if name not in replay.fixed}
-    return replay({variable_name(name): values for name, values in draws.items()}, arrays)

@@ -1,82 +1,117 @@
 """All that decides the draws of one call to `sample`, and the work of sampling any of its experiments."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from math import prod
 
 import jax
 import numpy as np
 
 from ppl_rom.checks import check_counts
 from ppl_rom.data.records import Records
-from ppl_rom.program.flat import N_STEPS
-from ppl_rom.results.layout import EXPERIMENT, TIME
+from ppl_rom.memory import require_memory
 from ppl_rom.results.replay import Replay
 from ppl_rom.results.write import ExperimentResults
 from ppl_rom.samplers.auto import Sampler, auto_samplers, named_samplers
-from ppl_rom.samplers.experiment import Experiment
+from ppl_rom.samplers.experiment import Experiment, bytes_per_draw, draws_per_slice
 from ppl_rom.samplers.job import Job, Settings
-from ppl_rom.sampling.outputs import make_record
+from ppl_rom.sampling.outputs import draw_prior, make_record
 from ppl_rom.sampling.shared import Joint
+from ppl_rom.threads import CORES
+from ppl_rom.types import Model, Seed
 
 # What workflows pass as `method`: from the experiments to the method's name and a sampler for each of them.
 Choose = Callable[[list[Experiment]], tuple[str, list[Sampler]]]
 
 
-@dataclass(frozen=True)
-class Request:
-    """Nothing in it is traced or compiled, so it can be sent to another process."""
+@dataclass
+class Plan:
+    """One call to `sample`. Of its fields only `experiments` is traced, so the rest can go to a worker.
 
-    model: Callable[..., Any]
+    Attributes:
+        first_method: the name of the sampler that is tried first.
+        tasks: the experiments that each task samples: one, or all of them if they share sites.
+    """
+
+    experiments: list[Experiment]
+    model: Model
     data: Records
     method: str | Choose
     settings: Settings
     streams: list[int]  # see `seed_sequence`
-    shared: Sequence[str]
-    omit: Sequence[str]
+    shared: list[str]
+    omit: list[str]
     prior_draws: int
 
-
-class Plan:
-    """A request's experiments with their samplers.
-
-    Attributes:
-        method: the name of the sampler that is tried first.
-        tasks: the experiments that each task samples: one, or all of them if they share sites.
-    """
-
-    def __init__(self, request: Request, experiments: list[Experiment]) -> None:
-        self.request, self.experiments = request, experiments
-        data, everyone = request.data, list(range(len(experiments)))
-        varying = {EXPERIMENT} if data.lengths is None else {EXPERIMENT, TIME}  # padding differs too
-        split = [N_STEPS, *(name for name, array in data.arrays.items() if varying & set(array.dims))]
-        self._joint = joint = Joint(experiments, request.shared, split) if request.shared else None
-        self.tasks = [everyone] if joint else [[index] for index in everyone]
-        self._targets = targets = [joint.experiment] if joint else experiments
-        choose = auto_samplers if request.method == "auto" else request.method
-        self.method, self._samplers = (
-            choose(targets) if callable(choose) else (choose, named_samplers(choose, targets))
-        )
-        self._replay = Replay(request.model, data.others, request.omit) if request.omit else None
+    def __post_init__(self) -> None:
+        computed = [site.name for site in self.experiments[0].program.sites_of("deterministic")]
+        if unknown := [name for name in self.omit if name not in computed]:
+            raise ValueError(
+                f"omit= names {unknown}, but only deterministic sites can be recomputed: here, {computed}."
+            )
+        self._replay = Replay(self.model, self.data.others, self.omit)
+        everyone = list(range(len(self.experiments)))
+        self._joint = Joint(self.experiments, self.shared, self.data) if self.shared else None
+        self.tasks = [everyone] if self._joint else [[index] for index in everyone]
+        self._targets = [self._joint.experiment] if self._joint else self.experiments
+        choose = auto_samplers if self.method == "auto" else self.method
+        if callable(choose):
+            self.first_method, self._samplers = choose(self._targets)
+        else:
+            self.first_method, self._samplers = choose, named_samplers(choose, self._targets)
 
     def run(self, task: int, advance: Callable[[float], None]) -> dict[int, ExperimentResults]:
-        """The records of one task, by experiment. They depend on no other task, nor on where this runs."""
-        request, members = self.request, self.tasks[task]
-        rng = np.random.default_rng([*request.streams, task])
-        job = Job(self._targets[task], request.settings, rng, advance)
-        draws = self._samplers[task](job)
-        failed_checks = [f"{job.experiment.where}: {doubt}." for doubt in draws.failed_checks]
+        """Sample one task's experiments. The results depend on no other task, nor on where this runs."""
+        target, rng = self._targets[task], np.random.default_rng([*self.streams, task])
+        draws = self._samplers[task](Job(target, self.settings, rng, advance))
+        parts = self._joint.part(draws) if self._joint else [draws]
         records = {}
-        for index, part in zip(members, self._joint.part(draws) if self._joint else [draws], strict=True):
-            own = replace(job, experiment=self.experiments[index])
-            records[index] = replace(
-                make_record(own, part, request.prior_draws, self._replay), failed_checks=failed_checks
-            )
+        for index, part in zip(self.tasks[task], parts, strict=True):
+            record = make_record(self.experiments[index], part, self.settings.chains, self._replay)
+            record.prior = draw_prior(self.experiments[index], rng, self.prior_draws, self.omit)
+            record.failed_checks = [f"{target.where}: {reason}." for reason in draws.failed_checks]
+            records[index] = record
         return records
 
+    def require_memory(self, stored: bool, remote: bool) -> None:
+        """Refuse a call that can't fit in this process, and say what each way out would take.
 
-def seed_sequence(seed: Any) -> list[int]:
-    """An integer or a JAX key, as the start of the entropy of NumPy's generators."""
+        Args:
+            stored: whether finished experiments go to a store.
+            remote: whether a cluster's workers do the sampling.
+        """
+        settings, total = self.settings, len(self.experiments)
+        count = settings.chains * settings.draws + self.prior_draws
+        if self.method == "sis":
+            count += settings.particles
+        largest = max({each.program: each for each in self.experiments}.values(), key=bytes_per_draw)
+        threads = 0 if remote else min(total, CORES)
+        in_progress = total if self.shared else max(threads, 1)
+        working = 100 * settings.particles * largest.program.dim
+        working += 2 * min(count, draws_per_slice(largest)) * bytes_per_draw(largest)
+
+        def size(stored: bool, omit: Collection[str]) -> float:
+            held = in_progress if stored else in_progress + total
+            return held * count * bytes_per_draw(largest, omit) + threads * working
+
+        ways = {}
+        if not stored:
+            ways["store=path, which keeps finished experiments on disk"] = size(True, self.omit)
+        if sites := [
+            site for site in largest.program.sites_of("deterministic") if site.name not in self.omit
+        ]:
+            omit = [*self.omit, max(sites, key=lambda site: prod(site.shape)).name]
+            ways[f"omit={omit}, which build_rom(..., model=) recomputes"] = size(stored, omit)
+            if not stored:
+                ways["both"] = size(True, omit)
+        options = "; ".join(f"{need / 1e9:,.1f} GB with {way}" for way, need in ways.items())
+        advice = f"It would take {options}. Or ask for fewer draws." if ways else "Ask for fewer draws."
+        what = f"{count:,} draws of {total} experiment(s), with working space,"
+        require_memory(size(stored, self.omit), what, advice)
+
+
+def seed_sequence(seed: Seed) -> list[int]:
+    """Turn an integer or a JAX key into the numbers that seed NumPy's generators."""
     if (
         isinstance(seed, jax.Array)
         and seed.size <= 2

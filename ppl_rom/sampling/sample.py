@@ -2,63 +2,60 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from tqdm.auto import tqdm
+from numpy.typing import ArrayLike
 
 from ppl_rom.checks import check_counts
 from ppl_rom.data.records import Dims, Records, read_data
+from ppl_rom.data.steps import GivenStep
 from ppl_rom.memory import require_memory
 from ppl_rom.results import layout, write
-from ppl_rom.results.labels import Labels
 from ppl_rom.results.store import require_extra
 from ppl_rom.samplers.auto import METHODS, SamplingError
-from ppl_rom.samplers.experiment import Experiment, bytes_per_draw, draws_per_slice, read_experiments
+from ppl_rom.samplers.experiment import Experiment, bytes_per_draw, read_experiments
 from ppl_rom.samplers.job import Settings
-from ppl_rom.sampling.executors import Keep, run_here, run_on_cluster
+from ppl_rom.sampling.executors import run_plan
 from ppl_rom.sampling.identity import identities
-from ppl_rom.sampling.migration import stored_difference
 from ppl_rom.sampling.outputs import draw_prior, label_results
-from ppl_rom.sampling.plan import Choose, Plan, Request, seed_sequence
-from ppl_rom.threads import CORES
+from ppl_rom.sampling.plan import Choose, Plan, seed_sequence
+from ppl_rom.types import Arrays, FilePath, InferenceData, Model, Seed
 
 if TYPE_CHECKING:
-    from ppl_rom.results.store_writer import StoreWriter
+    from distributed import Client
 
 _LEAST_PARTICLES = 256
-_BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
 
 
 def sample(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     method: str | Choose = "auto",
     draws: int = 250,
     chains: int = 4,
-    seed: Any = 0,
+    seed: Seed = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, Any] | None = None,
-    attrs: Mapping[str, Mapping[str, Any]] | None = None,
+    coords: Mapping[str, ArrayLike] | None = None,
+    attrs: Mapping[str, Mapping[str, object]] | None = None,
     lengths: Sequence[int] | None = None,
     experiment_dim: str | None = None,
     time_dim: str | None = None,
-    time_step: Any = None,
+    time_step: GivenStep | None = None,
     shared: str | Sequence[str] = (),
     warmup: int = 500,
     particles: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, ArrayLike] | None = None,
     prior_draws: int = 0,
     omit: str | Sequence[str] = (),
-    store: str | os.PathLike | None = None,
-    client: Any = None,
+    store: FilePath | None = None,
+    client: "Client | None" = None,
     progress: bool = True,
-) -> Any:
+) -> InferenceData:
     """Draw from the posterior of a NumPyro program, for each experiment in `data`.
 
     Args:
@@ -110,126 +107,99 @@ def sample(
     axes = {"experiment_dim": experiment_dim, "time_dim": time_dim, "time_step": time_step}
     given = read_data(model, data, dims, coords or {}, lengths, **axes)
     experiments = read_experiments(model, given)
-    labels = label_results(given, experiments, dims, attrs or {})
+    labels = replace(label_results(given, experiments, dims, attrs or {}), shared=_as_list(shared))
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
-    omit = _checked_omit(_as_list(omit), experiments[0])
-    request = Request(model, given, method, settings, streams, _as_list(shared), omit, prior_draws)
-    _check_memory(request, experiments, stored=store is not None, remote=client is not None)
-    plan = Plan(request, experiments)
+    plan = Plan(
+        experiments, model, given, method, settings, streams, _as_list(shared), _as_list(omit), prior_draws
+    )
+    plan.require_memory(stored=store is not None, remote=client is not None)
+    run = partial(run_plan, plan, client, progress)
+    if store is None:
+        records: dict[int, write.ExperimentResults] = {}
+        errors = run(range(len(experiments)), records.__setitem__)
+        failed_checks = {index: record.failed_checks for index, record in records.items()}
+        outcome = _describe_outcome(plan, failed_checks, errors)
+        groups = write.to_datasets(records, labels, outcome)
+    else:
+        from ppl_rom.results.store_writer import StoreWriter  # Zarr is optional
+        from ppl_rom.sampling.migration import adopt_format_1
 
-    records: dict[int, write.ExperimentResults] = {}
-    described = {"method": plan.method}
-    with nullcontext() if store is None else _draft(store, plan, labels) as draft:
-        if draft:
-            draft.adopt(partial(stored_difference, plan, partial(_rerun, plan, client, progress)))
-        keep: Keep = draft.save if draft else records.__setitem__
-        errors = _run(plan, draft.failed_checks if draft else (), keep, client, progress)
-        failed_checks = (
-            draft.failed_checks
-            if draft
-            else {index: record.failed_checks for index, record in records.items()}
-        )
-        if not failed_checks:  # nothing is finished, so the fault is hardly one experiment's
-            raise errors[min(errors)]
-        unreliable = _describe_failed_checks(failed_checks)
-        if unreliable:
-            described[layout.UNRELIABLE] = unreliable
-        if draft:
-            groups = draft.datasets(described) if errors else draft.finish(described)
-        else:
-            groups = write.to_datasets(records, labels, described, request.shared)
-    idata = write.as_inference_data(groups)
+        writer = StoreWriter(store, identities(plan, labels), labels, [each.shapes for each in experiments])
+        with writer.claimed():
+            adopt_format_1(writer, plan, run)
+            errors = run(set(range(len(experiments))) - set(writer.notes), writer.save)
+            failed_checks = {index: note["doubts"] for index, note in writer.notes.items()}
+            outcome = _describe_outcome(plan, failed_checks, errors)
+            if not errors:
+                writer.finish(outcome)
+            groups = writer.datasets(outcome)
+
+    idata, unreliable = write.as_inference_data(groups), outcome.get(layout.UNRELIABLE, "")
     failed = [index for index in range(len(experiments)) if failed_checks.get(index, True)]
     if errors:
         message = _describe_errors(errors, experiments, stored=store is not None)
         raise SamplingError(f"{message} {unreliable}".strip(), idata, failed) from errors[min(errors)]
     if unreliable and method == "auto":
-        raise SamplingError(
+        message = (
             f"{unreliable} No method passed its checks; this error's .idata has the best draws. Try more "
-            "draws= or particles=, a start with init=, tighter priors or a shorter record.",
-            idata,
-            failed,
+            "draws= or particles=, a start with init=, tighter priors or a shorter record."
         )
+        raise SamplingError(message, idata, failed)
     if unreliable:
         warnings.warn(unreliable, stacklevel=2)
     return idata
 
 
 def sample_prior(
-    model: Callable[..., Any],
-    data: Any = None,
-    *,
-    draws: int = 1000,
-    seed: Any = 0,
-    dims: Dims | None = None,
-    coords: Mapping[str, Any] | None = None,
-    attrs: Mapping[str, Mapping[str, Any]] | None = None,
-    **reading: Any,
-) -> Any:
-    """The ``prior`` group and the data, as `sample` labels them. `reading` is its `lengths`, `time_dim`, …"""
+    model: Model, data: object = None, *, draws: int = 1000, seed: Seed = 0, dims: Dims | None = None
+) -> InferenceData:
+    """Draw from the prior alone, and label the ``prior`` group and the data as `sample` does."""
     check_counts(draws=(draws, 1))
-    streams = seed_sequence(seed)
-    given = data if isinstance(data, Records) else read_data(model, data, dims or {}, coords or {}, **reading)
+    streams, dims = seed_sequence(seed), dims or {}
+    given = data if isinstance(data, Records) else read_data(model, data, dims, {})
     experiments = read_experiments(model, given)
-    labels = label_results(given, experiments, dims or {}, attrs or {})
+    labels = label_results(given, experiments, dims, {})
     size = (len(experiments) + 1) * draws * max(map(bytes_per_draw, experiments))
     require_memory(size, f"{draws:,} draws of {len(experiments)} experiment(s)", "Ask for fewer draws.")
     records = []
     for index, experiment in enumerate(experiments):
         prior = draw_prior(experiment, np.random.default_rng([*streams, index]), draws)
-        records.append(write.ExperimentResults({}, {}, experiment.observations, {}, {}, prior))
+        records.append(write.ExperimentResults(observations=experiment.observations, prior=prior))
     return write.to_inference_data(records, labels, {"method": "prior"})
 
 
-def _run(
-    plan: Plan, finished: Collection[int], keep: Keep, client: Any, progress: bool
-) -> dict[int, Exception]:
-    """Run the tasks that aren't finished yet. Returns the errors of those that failed."""
-    total = len(plan.tasks)
-    tasks = [task for task in range(total) if not all(index in finished for index in plan.tasks[task])]
-    engine: Any = run_here if client is None else partial(run_on_cluster, client)
-    done = total - len(tasks)
-    with tqdm(total=total, initial=done, desc=plan.method, disable=not progress, bar_format=_BAR) as bar:
-        return engine(plan, tasks, keep, lambda share: bar.update(min(share, total - bar.n)))
-
-
-def _rerun(plan: Plan, client: Any, progress: bool, chosen: list[int]) -> dict[int, write.ExperimentResults]:
-    records: dict[int, write.ExperimentResults] = {}
-    others = set(range(len(plan.experiments))) - set(chosen)
-    for error in _run(plan, others, records.__setitem__, client, progress).values():
-        raise error
-    return records
-
-
-def _draft(path: str | os.PathLike, plan: Plan, labels: Labels) -> "StoreWriter":
-    from ppl_rom.results.store_writer import StoreWriter  # Zarr is optional
-
-    shapes = [experiment.shapes for experiment in plan.experiments]
-    return StoreWriter(path, identities(plan, labels), labels, shapes, plan.request.shared)
-
-
-def _describe_failed_checks(failed_checks: Mapping[int, list[str]]) -> str:
-    if not (reasons := [failed_checks[index][0] for index in sorted(failed_checks) if failed_checks[index]]):
-        return ""
-    others = f" So are those of {len(reasons) - 1} more experiment(s)." if len(reasons) > 1 else ""
-    return f"The draws are unreliable{reasons[0]}{others}"
+def _describe_outcome(
+    plan: Plan, failed_checks: Mapping[int, list[str]], errors: Mapping[int, Exception]
+) -> dict[str, str]:
+    """Give the results' attributes, from the checks that each finished experiment failed."""
+    if not failed_checks:  # nothing is finished, so the fault is hardly one experiment's
+        raise errors[min(errors)]
+    attrs = {"method": plan.first_method}
+    if reasons := [checks[0] for _, checks in sorted(failed_checks.items()) if checks]:
+        others = f" So are those of {len(reasons) - 1} more experiment(s)." if len(reasons) > 1 else ""
+        attrs[layout.UNRELIABLE] = f"The draws are unreliable{reasons[0]}{others}"
+    return attrs
 
 
 def _describe_errors(errors: Mapping[int, Exception], experiments: list[Experiment], stored: bool) -> str:
+    """Say which experiments failed, why the first one did, and what is left of the others."""
     first, *others = sorted(errors)
     message = f"Sampling failed{experiments[first].where}: {type(errors[first]).__name__}: {errors[first]}\n"
     if others:
         places = ",".join(experiments[index].where for index in others[:5])
-        message += f"It failed in {len(others)} more too:{places}{', …' * (len(others) > 5)}. "
+        message += f"It failed in {len(others)} more too:{places}{', …' if len(others) > 5 else ''}. "
     message += "This error's .idata has the other experiments."
-    return message + " The same call tries only the failed ones again, and their data may be mended." * stored
+    if stored:
+        message += " The same call tries only the failed ones again, and their data may be mended."
+    return message
 
 
 def _as_list(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _check_scaling(store: Any, client: Any) -> None:
+def _check_scaling(store: object, client: object) -> None:
+    """Refuse a `store` or a `client` of the wrong kind, or one whose packages aren't installed."""
     if store is not None:
         if not isinstance(store, str | os.PathLike) or not str(store) or "://" in str(store):
             raise ValueError(f"store= must be the path of a folder on a file system; got {store!r}.")
@@ -242,60 +212,11 @@ def _check_scaling(store: Any, client: Any) -> None:
             raise TypeError(f"client= must be a dask.distributed.Client, not a {type(client).__name__}.")
 
 
-def _checked_omit(omit: list[str], experiment: Experiment) -> list[str]:
-    computed = [site.name for site in experiment.program.sites_of("deterministic")]
-    if unknown := [name for name in omit if name not in computed]:
-        raise ValueError(
-            f"omit= names {unknown}, but only deterministic sites can be recomputed: here, {computed}."
-        )
-    return omit
-
-
-def _checked_init(init: Mapping[str, Any], experiment: Experiment) -> dict[str, np.ndarray]:
-    program = experiment.program
-    shapes = {site.name: site.shape for site in program.latents}
+def _checked_init(init: Mapping[str, ArrayLike], experiment: Experiment) -> Arrays:
+    """Broadcast the user's starting values to the shapes of their sites."""
+    shapes, dtype = {site.name: site.shape for site in experiment.program.latents}, experiment.program.dtype
     try:
-        return {
-            name: np.broadcast_to(np.asarray(value, program.dtype), shapes[name])
-            for name, value in init.items()
-        }
+        return {name: np.broadcast_to(np.asarray(init[name], dtype), shapes[name]) for name in init}
     except (KeyError, ValueError):
         given = {name: np.shape(value) for name, value in init.items()}
         raise ValueError(f"init= has the shapes {given}, but the latent sites are {shapes}.") from None
-
-
-def _check_memory(request: Request, experiments: list[Experiment], stored: bool, remote: bool) -> None:
-    """Refuse what can't fit in this process, and say what each way out would take."""
-    settings, total = request.settings, len(experiments)
-    count = settings.chains * settings.draws + request.prior_draws
-    count += settings.particles * (request.method == "sis")
-    largest = max({each.program: each for each in experiments}.values(), key=bytes_per_draw)
-    at_once = total if request.shared else 1 if remote else min(total, CORES)
-    working = 100 * settings.particles * largest.program.dim
-    working += 2 * min(count, draws_per_slice(largest)) * bytes_per_draw(largest)
-
-    def size(stored: bool, omit: Collection[str]) -> float:
-        record = count * bytes_per_draw(largest, omit)
-        return (
-            (0 if stored else total * record)
-            + at_once * record
-            + min(at_once, CORES) * working * (not remote)
-        )
-
-    sites = [site for site in largest.program.sites_of("deterministic") if site.name not in request.omit]
-    omit = [*request.omit, max(sites, key=lambda site: prod(site.shape)).name] if sites else []
-    ways = (
-        {"store=path, which keeps finished experiments on disk": size(True, request.omit)}
-        if not stored
-        else {}
-    )
-    if omit:
-        ways[f"omit={omit}, which build_rom(..., model=) recomputes"] = size(stored, omit)
-    if len(ways) == 2:
-        ways["both"] = size(True, omit)
-    advice = "; ".join(f"{need / 1e9:,.1f} GB with {way}" for way, need in ways.items())
-    require_memory(
-        size(stored, request.omit),
-        f"{count:,} draws of {total} experiment(s), with working space,",
-        f"It would take {advice}. Or ask for fewer draws." if ways else "Ask for fewer draws.",
-    )

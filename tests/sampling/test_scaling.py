@@ -24,12 +24,13 @@ from hypothesis import strategies as st
 from numpyro.contrib.control_flow import scan
 
 import ppl_rom
-from ppl_rom.results import store, write
-from ppl_rom.results import store_writer as draft
+from ppl_rom.data.records import read_data
+from ppl_rom.formats import STORE_FORMAT
+from ppl_rom.internals.of_xarray import in_memory
+from ppl_rom.results import store, store_writer, write
 from ppl_rom.results.read import open_groups
 from ppl_rom.samplers.auto import named_samplers
 from ppl_rom.samplers.experiment import read_experiments
-from ppl_rom.sampling import sample as sampling
 from ppl_rom.sampling.identity import model_digests
 from ppl_rom.sampling.plan import Plan
 
@@ -104,7 +105,7 @@ def test_a_finished_store_is_lazy_inference_data(plain, finished, ran):
     before = contents(finished)
     idata = run(store=finished)
     assert not ran and contents(finished) == before
-    assert type(idata) is type(plain) and not idata.posterior.x.variable._in_memory
+    assert type(idata) is type(plain) and not in_memory(idata.posterior.x.variable)
     assert_same(idata, plain)
     pd.testing.assert_frame_equal(az.summary(idata, var_names="start"), az.summary(plain, var_names="start"))
     xr.testing.assert_equal(xr.open_datatree(finished).posterior.x, plain.posterior.x)
@@ -119,7 +120,7 @@ def test_a_finished_store_is_lazy_inference_data(plain, finished, ran):
     [
         {"data": DATA.isel(experiment=0), "prior_draws": 3, "omit": "x"},
         {"lengths": [4, 2, 3], "method": "sis", "prior_draws": 3},
-        {"shared": "start"},
+        {"shared": "start", "prior_draws": 3},
     ],
     ids=["one", "ragged", "shared"],
 )
@@ -203,9 +204,9 @@ def test_a_change_is_seen_beside_a_huge_entry(tmp_path):
 
 
 def test_with_shared_sites_any_experiments_data_binds_all(tmp_path, monkeypatch):
-    save = draft.StoreWriter.save
+    save = store_writer.StoreWriter.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(draft.StoreWriter, "save", lambda *arguments: (save(*arguments), 1 / 0))
+        patch.setattr(store_writer.StoreWriter, "save", lambda *arguments: (save(*arguments), 1 / 0))
         run(store=tmp_path, shared="start")
     with pytest.raises(ValueError, match="number 0 differs in its data"):
         run(DATA.assign(noise=DATA.noise * [1, 1, 2]), store=tmp_path, shared="start")
@@ -235,7 +236,7 @@ def test_the_fingerprint_sees_constants_and_callbacks_but_not_rounding(x64):
             numpyro.factor("f", jax.jit(lambda x: matrix @ x)(x).sum())
             numpyro.factor("g", jax.pure_callback(lambda x: x + offset, x[0], x[0], vmap_method="sequential"))
 
-        return model_digests(read_experiments(model, sampling.read_data(model, None, {}, {})))[0]
+        return model_digests(read_experiments(model, read_data(model, None, {}, {})))[0]
 
     matrix = np.random.default_rng(0).normal(size=(40, 40))
     first, nudged = identity(matrix), matrix.copy()
@@ -255,7 +256,7 @@ def test_the_fingerprint_sees_the_wiring_but_not_the_order_of_numpyros_fields(mo
             start = numpyro.sample("start", dist.Normal())
             scan(step, (start, start), y)
 
-        return model_digests(read_experiments(model, sampling.read_data(model, {"y": Y[1, :, 0]}, {}, {})))[0]
+        return model_digests(read_experiments(model, read_data(model, {"y": Y[1, :, 0]}, {}, {})))[0]
 
     steps = [
         lambda a, b: (a + b, a * b),
@@ -281,7 +282,7 @@ def test_foreign_paths_are_left_alone(tmp_path):
 
 
 def test_a_second_caller_is_turned_away(plain, tmp_path, monkeypatch):
-    save, refusals, once = draft.StoreWriter.save, [], threading.Lock()
+    save, refusals, once = store_writer.StoreWriter.save, [], threading.Lock()
 
     def save_and_intrude(*arguments):
         save(*arguments)
@@ -290,7 +291,7 @@ def test_a_second_caller_is_turned_away(plain, tmp_path, monkeypatch):
                 run(store=tmp_path)
             refusals.append(refusal)
 
-    monkeypatch.setattr(draft.StoreWriter, "save", save_and_intrude)
+    monkeypatch.setattr(store_writer.StoreWriter, "save", save_and_intrude)
     assert_same(run(store=tmp_path), plain)
     assert refusals
 
@@ -343,7 +344,7 @@ def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     with pytest.raises(ValueError, match="another model"):
         run(model=make_model(rate=0.801), omit="x", store=tmp_path)
     assert written == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
-    (tmp_path / ".zattrs").write_text(json.dumps({store.FORMAT: store.STORE_FORMAT + 1}))
+    (tmp_path / ".zattrs").write_text(json.dumps({store.FORMAT: STORE_FORMAT.version + 1}))
     with pytest.raises(ValueError, match="Upgrade ppl_rom"):
         ppl_rom.build_rom(tmp_path)
 
@@ -364,7 +365,7 @@ def test_the_memory_refusal_counts_the_ways_out(monkeypatch):
         numpyro.deterministic("x", level * jax.numpy.ones(10**6))
         numpyro.sample("y", dist.Normal(level), obs=y)
 
-    monkeypatch.setattr(sampling, "CORES", 2)
+    monkeypatch.setattr("ppl_rom.sampling.plan.CORES", 2)
     data = xr.Dataset({"y": ("experiment", np.zeros(100))})
     with pytest.raises(
         MemoryError, match=r"40,80\d\.\d GB.* 80\d\.\d GB with store=.* 0\.\d GB with omit=\['x'\]"

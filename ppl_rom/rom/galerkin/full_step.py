@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from ppl_rom.device import precise
+from ppl_rom.internals import of_jax
 from ppl_rom.program.cache import refresh_constants
 from ppl_rom.program.dynamics import ProgramStep, Spec
 from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
@@ -124,7 +125,7 @@ class FullStep:
         if self._pinned is None:
             return
         reference, expected = self._pinned
-        with jax.core.eval_context():  # this may be called under the user's own trace
+        with of_jax.eval_context():  # this may be called under the user's own trace
             found = self._callbacks_after(reference)
         if found is None or expected not in (None, found):
             raise ValueError(

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import jit
+from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.degrees import expand, is_interpolated
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
@@ -127,7 +128,7 @@ def candidates(
 def _affordable_expansion(function: Projected, rank: int) -> "_Expansion":
     """Expand the function to the highest degree whose operators are worth building at this rank."""
     size, of_state = function.state.aval.size, [node for node in function.nodes if node.level == Level.STATE]
-    full_cost = sum(node.aval.size * node.params.get("length", 1) for node in of_state)
+    full_cost = sum(node.aval.size * node.params.get(of_jax.LENGTH, 1) for node in of_state)
     full_cost += 2 * size * rank // (function.integrator.calls if function.integrator else 1)
     # A product in a matrix multiplication costs a fraction of one in an array operation.
     most = min(max(_CHEAP_WEIGHTS, 4 * full_cost), MOST_WEIGHTS, rank * _MOST_WORK // size)

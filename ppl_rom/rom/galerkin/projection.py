@@ -7,7 +7,6 @@ from functools import cache, cached_property, partial
 
 import jax
 import numpy as np
-import xarray as xr
 
 from ppl_rom.program.cache import refresh_constants
 from ppl_rom.program.jaxpr.graph import Graph
@@ -68,8 +67,9 @@ class Projection:
         require_arguments(model, keywords)
         self.observed = find_observed(model, keywords, draws.n_times)
         arguments.observed.update(self.observed.arguments)
-        for name in [name for name in arguments.static if name in self.observed.arguments]:
-            arguments.arrays[name] = xr.DataArray(arguments.static.pop(name))  # a ROM stores plain numbers
+        arguments.make_arrays(
+            self.observed.arguments
+        )  # or the ROM would store them, as it does plain numbers
         arrays, sites = arguments.of_experiment(experiment), sites_of(draws, example, site_names(draws))
         given = Example(arguments.static, arrays, arguments.observed, arguments.split, sites, series)
         self.arguments, self.reading = arguments, read_transition(model, given, use_all=var_names is not None)
