@@ -1,26 +1,27 @@
-"""The order-1 map: it takes N(0, I) to a Gaussian."""
+"""The Gaussian as a map from N(0, I), in forms that need no d x d matrix where the dimension d is large."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-from ppl_rom.device import Array, namespace, precise
+from ppl_rom.device import namespace, precise
+from ppl_rom.types import Array, PyTree, SameArray
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
 
 
-def standard_normal_log_density(u: Any) -> Any:
-    """log N(u; 0, I) over the last axis, for NumPy or JAX arrays."""
+def standard_normal_log_density(u: SameArray) -> SameArray:
+    """Evaluate log N(u; 0, I) over the last axis, for NumPy or JAX arrays."""
     return -(u.__array_namespace__().vecdot(u, u) + u.shape[-1] * LOG_TWO_PI) / 2
 
 
 class Factor(NamedTuple):
     """A lower-triangular matrix L ``(d, d)`` and its inverse; or their diagonals ``(d,)``, if that is all."""
 
-    matrix: Array
-    inverse: Array
+    matrix: np.ndarray
+    inverse: np.ndarray
 
     @classmethod
     def diagonal(cls, widths: np.ndarray) -> "Factor":
@@ -28,14 +29,15 @@ class Factor(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        return bool(self.matrix.ndim == 2)
+        return self.matrix.ndim == 2
 
     @property
-    def log_det(self) -> Array:
-        return namespace(self.matrix).log(self.matrix.diagonal() if self.is_dense else self.matrix).sum()
+    def dense(self) -> np.ndarray:
+        """L as a matrix ``(d, d)``, even if it is diagonal."""
+        return self.matrix if self.is_dense else np.diag(self.matrix)
 
-    def times(self, v: Array, power: int = 1, transposed: bool = False) -> Array:
-        """L v or L⁻¹ v, over the last axis."""
+    def times(self, v: SameArray, power: int = 1, transposed: bool = False) -> SameArray:
+        """Multiply the last axis of v by L, or by L⁻¹ if `power` is -1, or by the transpose of either."""
         matrix = self.matrix if power > 0 else self.inverse
         if not self.is_dense:
             return v * matrix
@@ -43,7 +45,7 @@ class Factor(NamedTuple):
 
 
 class Gaussian(Transform):
-    """x = mean + L S u, with the symmetric S = I + V (diag(scales) - I) Vᵀ.
+    """The map x = mean + L S u from N(0, I) to a Gaussian, with S = I + V (diag(scales) - I) Vᵀ.
 
     The orthonormal columns of V = `directions` ``(d, r)`` have the standard deviations `scales` ``(r,)``, and
     all other directions have 1. With r = d this is any Gaussian; with r ≪ d nothing is d x d.
@@ -51,20 +53,21 @@ class Gaussian(Transform):
     NumPy arrays in give NumPy arrays out, with no compilation.
     """
 
-    domain = constraints.real_vector
-    codomain = constraints.real_vector
+    domain = codomain = constraints.real_vector
 
-    def __init__(self, mean: Any, directions: Any, scales: Any, *, factor: Factor | None = None) -> None:
+    def __init__(
+        self, mean: np.ndarray, directions: np.ndarray, scales: np.ndarray, *, factor: Factor | None = None
+    ) -> None:
         self.mean, self.directions, self.scales, self.factor = mean, directions, scales, factor
 
     @classmethod
     def standard(cls, mean: np.ndarray, factor: Factor | None = None) -> "Gaussian":
-        """N(mean, I), or N(mean, L Lᵀ)."""
+        """Make N(mean, I), or N(mean, L Lᵀ) for the `factor` L."""
         return cls(mean, np.empty((len(mean), 0)), np.empty(0), factor=factor)
 
     @classmethod
     def from_factor(cls, mean: np.ndarray, factor: np.ndarray) -> "Gaussian":
-        """N(mean, factor factorᵀ), for a factor ``(d, d or more)``."""
+        """Make N(mean, factor factorᵀ), for a factor ``(d, d or more)``."""
         directions, scales, _ = namespace(factor).linalg.svd(factor, full_matrices=False)
         return cls(mean, directions, scales)
 
@@ -73,16 +76,20 @@ class Gaussian(Transform):
         return self.directions.shape[0]
 
     @property
-    def log_det(self) -> Any:
-        log_det = self.scales.__array_namespace__().log(self.scales).sum()
-        return log_det + self.factor.log_det if self.factor else log_det
+    def log_det(self) -> float:
+        """log det L S, which is half the log-determinant of the covariance."""
+        log_det = namespace(self.scales).log(self.scales).sum()
+        if not self.factor:
+            return log_det
+        widths = self.factor.matrix.diagonal() if self.factor.is_dense else self.factor.matrix
+        return log_det + namespace(widths).log(widths).sum()
 
-    def centred_at(self, mean: Array) -> "Gaussian":
+    def centred_at(self, mean: np.ndarray) -> "Gaussian":
         return Gaussian(mean, self.directions, self.scales, factor=self.factor)
 
     @precise
-    def stretch(self, v: Any, power: int = 1) -> Any:
-        """Over the last axis, L S v or its inverse for a `power` of ±1; the covariance's for ±2."""
+    def stretch(self, v: SameArray, power: int = 1) -> SameArray:
+        """Multiply the last axis of v by L S, or by the covariance if `power` is 2. -1 and -2 invert them."""
         if not self.factor:
             return self._along_directions(v, power)
         if power > 0:
@@ -92,13 +99,13 @@ class Gaussian(Transform):
         return self.factor.times(u, -1, transposed=True) if power == -2 else u
 
     @precise
-    def pull(self, gradient: Any) -> Any:
-        """(L S)ᵀ gradient: a gradient in x, as one in u."""
+    def pull(self, gradient: SameArray) -> SameArray:
+        """Turn a gradient in x into one in u, by multiplying its last axis by (L S)ᵀ."""
         gradient = self.factor.times(gradient, transposed=True) if self.factor else gradient
         return self._along_directions(gradient, 1)
 
-    def _along_directions(self, v: Any, power: int) -> Any:
-        """S^power v."""
+    def _along_directions(self, v: SameArray, power: int) -> SameArray:
+        """Multiply the last axis of v by a power of S."""
         if self.factor and not len(self.scales):
             return v
         along = v @ self.directions
@@ -107,23 +114,23 @@ class Gaussian(Transform):
         return v + (along * (self.scales**power - 1)) @ self.directions.T
 
     def cholesky(self) -> np.ndarray:
-        """The covariance's Cholesky factor ``(d, d)``: the same Gaussian as a triangular map."""
-        upper: Any = np.linalg.qr(self.stretch(np.eye(self.dim)), mode="r")
+        """Find the covariance's Cholesky factor ``(d, d)``: the same Gaussian, as a triangular map."""
+        upper = np.linalg.qr(self.stretch(np.eye(self.dim)), mode="r")
         return upper.T * np.sign(np.diag(upper))
 
-    def log_prob(self, x: Any) -> Any:
-        """The log density at x ``(..., d)``."""
+    def log_prob(self, x: SameArray) -> SameArray:
+        """Evaluate the log density at x ``(..., d)``."""
         return standard_normal_log_density(self._inverse(x)) - self.log_det
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: SameArray) -> SameArray:
         return self.mean + self.stretch(x)
 
-    def _inverse(self, y: Any) -> Any:
+    def _inverse(self, y: SameArray) -> SameArray:
         return self.stretch(y - self.mean, -1)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        return x.__array_namespace__().zeros_like(x[..., 0]) + self.log_det
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: PyTree = None) -> Array:
+        return namespace(x).zeros_like(x[..., 0]) + self.log_det
 
-    def tree_flatten(self) -> tuple[Any, Any]:
+    def tree_flatten(self) -> tuple[PyTree, PyTree]:
         names = "mean", "directions", "scales", "factor"
         return tuple(getattr(self, name) for name in names), (names, {})

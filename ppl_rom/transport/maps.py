@@ -1,254 +1,232 @@
-"""What every map offers, and the maps that are made of other maps.
+"""What every map offers, and the maps that are linear or made of other maps.
 
 A map T takes reference points x ~ N(0, I) to target points z. NumPy arrays in give NumPy arrays out, with
 nothing compiled; if the points or the map's own arrays are JAX's, so is the result.
 """
 
 from collections.abc import Callable, Sequence
-from os import PathLike
-from typing import Any
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-from ppl_rom.device import Array, namespace, precise
+from ppl_rom.device import namespace, precise
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
+from ppl_rom.transport.storage import StoredMap
+from ppl_rom.types import Array, FilePath, PyTree, SameArray
+
+Mapped = tuple[SameArray, SameArray]  # points (..., dim), and the log-determinant (...) of the map at each
 
 
 class Map(Transform):
     """A smooth bijection of R^dim. Points have the shape ``(..., dim)``, and log-determinants ``(...)``."""
 
-    domain = constraints.real_vector
-    codomain = constraints.real_vector
+    domain = codomain = dist.constraints.real_vector
+    dim: int
     leaves: tuple[str, ...] = ()  # the attributes that JAX traces
-    static: tuple[str, ...] = ()  # those that it compiles for
 
-    @property
-    def dim(self) -> int:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
+        """Give z = T(x) and log |det ∇T(x)|."""
         raise NotImplementedError
 
-    def forward(self, x: Array) -> tuple[Array, Array]:
-        """z = T(x) and log |det ∇T(x)|."""
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
+        """Give x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
         raise NotImplementedError
 
-    def inverse(self, z: Array) -> tuple[Array, Array]:
-        """x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
-        raise NotImplementedError
-
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
-        """∇ₓ[f(T(x)) + log |det ∇T(x)|], given ∇f at T(x). All are ``(N, dim)``."""
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+        """Find ∇ₓ[f(T(x)) + log |det ∇T(x)|], given the `gradient` ∇f at T(x). All are ``(N, dim)``."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient written out: use jax.grad")
 
-    def log_prob(self, z: Array) -> Array:
-        """The log density of the push-forward T♯N(0, I)."""
+    def log_prob(self, z: SameArray) -> SameArray:
+        """Evaluate at z the log density that T(x) has, for x ~ N(0, I)."""
         x, log_det = self.inverse(z)
         return standard_normal_log_density(x) + log_det
 
     def push_forward(self) -> dist.Distribution:
-        """The distribution of T(x) for x ~ N(0, I)."""
+        """Make the NumPyro distribution of T(x), for x ~ N(0, I)."""
         return dist.TransformedDistribution(dist.Normal().expand([self.dim]).to_event(1), self)
 
-    def pull_back(self, log_density: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        """The log density of T⁻¹(z), for z of the given log density."""
+    def pull_back(self, log_density: Callable[[SameArray], SameArray]) -> Callable[[SameArray], SameArray]:
+        """Turn a log density of z into that of x = T⁻¹(z)."""
 
-        def pulled_back(x: Array) -> Array:
+        def pulled_back(x: SameArray) -> SameArray:
             z, log_det = self.forward(x)
             return log_density(z) + log_det
 
         return pulled_back
 
-    def save(self, path: str | PathLike) -> None:
+    def save(self, path: FilePath) -> None:
         """Write a netCDF file for `load_map`. A failed save leaves whatever was there whole."""
-        from ppl_rom.transport.storage import write  # xarray is slow to import
+        self._stored().write(path)
 
-        write(jax.tree.map(_unfactored, self, is_leaf=lambda node: isinstance(node, GaussianMap)), path)
+    def _stored(self) -> StoredMap:
+        raise TypeError(f"the file format has no place for a {type(self).__name__}")
 
     def _check(self, points: Array) -> None:
         if points.shape[-1:] != (self.dim,):
             raise ValueError(f"this map takes points of shape (..., {self.dim}), not {points.shape}")
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: SameArray) -> SameArray:
         return self.forward(x)[0]
 
-    def _inverse(self, y: Array) -> Array:
+    def _inverse(self, y: SameArray) -> SameArray:
         return self.inverse(y)[0]
 
-    def call_with_intermediates(self, x: Array) -> tuple[Array, Array]:
+    def call_with_intermediates(self, x: SameArray) -> Mapped[SameArray]:
         return self.forward(x)
 
-    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Array = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Array | None = None) -> Array:
         return self.forward(x)[1] if intermediates is None else intermediates
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        static = {name: getattr(self, name) for name in self.static}
-        return tuple(getattr(self, name) for name in self.leaves), (self.leaves, static)
+    def tree_flatten(self) -> tuple[PyTree, PyTree]:
+        return tuple(getattr(self, name) for name in self.leaves), (self.leaves, {"dim": self.dim})
 
 
-def load_map(path: str | PathLike) -> Map:
-    """Read what `Map.save` wrote, as NumPy arrays."""
-    from ppl_rom.transport.storage import read
-
-    return read(path)
-
-
-def _for_each_point(value: Array, points: Array) -> Array:
-    return namespace(value, points).zeros(points.shape[:-1], points.dtype) + value
+def _with_log_det(points: SameArray, log_det: float) -> Mapped[SameArray]:
+    """Pair the images of a linear map with its one log-determinant, repeated for each."""
+    return points, namespace(log_det, points).zeros(points.shape[:-1], points.dtype) + log_det
 
 
 class AffineMap(Map):
-    """z = shift + matrix x, for any invertible matrix ``(d, d)``."""
+    """The map z = shift + matrix x, for any invertible matrix ``(d, d)``."""
 
     leaves = ("shift", "matrix")
 
     def __init__(self, shift: Array, matrix: Array) -> None:
-        self.shift, self.matrix = shift, matrix
-
-    @property
-    def dim(self) -> int:
-        return len(self.matrix)
+        self.shift, self.matrix, self.dim = shift, matrix, len(matrix)
 
     @precise
-    def forward(self, x: Array) -> tuple[Array, Array]:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
         self._check(x)
-        z = self.shift + x @ self.matrix.T
-        return z, _for_each_point(namespace(self.matrix).linalg.slogdet(self.matrix)[1], z)
+        log_det = namespace(self.matrix).linalg.slogdet(self.matrix)[1]
+        return _with_log_det(self.shift + x @ self.matrix.T, log_det)
 
     @precise
-    def inverse(self, z: Array) -> tuple[Array, Array]:
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
         self._check(z)
         linalg = namespace(self.matrix).linalg
         x = (z - self.shift) @ linalg.inv(self.matrix).T
-        return x, _for_each_point(-linalg.slogdet(self.matrix)[1], x)
+        return _with_log_det(x, -linalg.slogdet(self.matrix)[1])
 
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
         return gradient @ self.matrix
+
+    def _stored(self) -> StoredMap:
+        return StoredMap("affine", {"shift": self.shift, "matrix": self.matrix})
 
 
 class GaussianMap(Map):
-    """A `Gaussian` as a map. If that is identity-plus-low-rank, nothing is d x d."""
+    """A `Gaussian` as a map. If its covariance is the identity plus a low rank, nothing is d x d."""
 
     leaves = ("gaussian",)
 
     def __init__(self, gaussian: Gaussian) -> None:
-        self.gaussian = gaussian
+        self.gaussian, self.dim = gaussian, gaussian.dim
 
-    @property
-    def dim(self) -> int:
-        return self.gaussian.dim
-
-    def forward(self, x: Array) -> tuple[Array, Array]:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
         self._check(x)
-        z = self.gaussian(x)
-        return z, _for_each_point(self.gaussian.log_det, z)
+        return _with_log_det(self.gaussian(x), self.gaussian.log_det)
 
-    def inverse(self, z: Array) -> tuple[Array, Array]:
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
         self._check(z)
-        x = self.gaussian.inv(z)
-        return x, _for_each_point(-self.gaussian.log_det, x)
+        return _with_log_det(self.gaussian.inv(z), -self.gaussian.log_det)
 
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
         return self.gaussian.pull(gradient)
 
-
-def _unfactored(node: Any) -> Any:
-    """A `GaussianMap` that has a factor, as two maps for which the file format has a place."""
-    if not (isinstance(node, GaussianMap) and (factor := node.gaussian.factor)):
-        return node
-    mean, directions, scales = node.gaussian.mean, node.gaussian.directions, node.gaussian.scales
-    outer = AffineMap(mean, factor.matrix if factor.is_dense else np.diag(factor.matrix))
-    return ComposedMap([GaussianMap(Gaussian(np.zeros_like(mean), directions, scales)), outer])
+    def _stored(self) -> StoredMap:
+        mean, directions, scales = self.gaussian.mean, self.gaussian.directions, self.gaussian.scales
+        if factor := self.gaussian.factor:  # the format has no place for it, but as a second map
+            inner = GaussianMap(Gaussian(np.zeros_like(mean), directions, scales))
+            return ComposedMap([inner, AffineMap(mean, factor.dense)])._stored()
+        return StoredMap("gaussian", {"mean": mean, "directions": directions, "scales": scales})
 
 
 class LazyMap(Map):
-    """z = U τ(Uᵀx) + (I - UUᵀ) x: τ = `inner` on the orthonormal columns of U = `basis` ``(d, r)``."""
+    """A map that acts along a few directions, and is the identity across them.
+
+    z = U τ(Uᵀx) + (I - UUᵀ) x, where τ is `inner`, and U = `basis` ``(d, r)`` has orthonormal columns.
+    """
 
     leaves = ("basis", "inner")
 
     def __init__(self, basis: Array, inner: Map) -> None:
         if basis.shape[1:] != (inner.dim,):
             raise ValueError(f"the basis needs {inner.dim} columns, as the inner map has, not {basis.shape}")
-        self.basis, self.inner = basis, inner
-
-    @property
-    def dim(self) -> int:
-        return len(self.basis)
+        self.basis, self.inner, self.dim = basis, inner, len(basis)
 
     @precise
-    def _along_basis(
-        self, move: Callable[[Array], tuple[Array, Array]], points: Array
-    ) -> tuple[Array, Array]:
+    def _along_basis(self, move: Callable[[Array], Mapped], points: SameArray) -> Mapped[SameArray]:
         self._check(points)
         along = points @ self.basis
         moved, log_det = move(along)
         return points + (moved - along) @ self.basis.T, log_det
 
-    def forward(self, x: Array) -> tuple[Array, Array]:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
         return self._along_basis(self.inner.forward, x)
 
-    def inverse(self, z: Array) -> tuple[Array, Array]:
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
         return self._along_basis(self.inner.inverse, z)
 
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
         along = gradient @ self.basis
         return gradient + (self.inner.pull_gradient(x @ self.basis, along) - along) @ self.basis.T
 
+    def _stored(self) -> StoredMap:
+        return StoredMap("lazy", {"basis": self.basis}, [self.inner._stored()])
+
 
 class ComposedMap(Map):
-    """The `parts` applied in turn, first to last, as in NumPyro's `ComposeTransform`."""
+    """The map that applies its `parts` in turn, first to last, as NumPyro's `ComposeTransform` does."""
 
     leaves = ("parts",)
 
     def __init__(self, parts: Sequence[Map]) -> None:
         if len({part.dim for part in parts}) != 1:
             raise ValueError(f"give one or more maps of one dimension, not {[part.dim for part in parts]}")
-        self.parts: tuple[Map, ...] = tuple(
-            piece for part in parts for piece in (part.parts if isinstance(part, ComposedMap) else [part])
-        )
+        self.dim = parts[0].dim
+        self.parts: tuple[Map, ...] = ()
+        for part in parts:
+            self.parts += part.parts if isinstance(part, ComposedMap) else (part,)
 
-    @property
-    def dim(self) -> int:
-        return self.parts[0].dim
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
+        return _in_turn([part.forward for part in self.parts], x)
 
-    def forward(self, x: Array) -> tuple[Array, Array]:
-        return _chain([part.forward for part in self.parts], x)
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
+        return _in_turn([part.inverse for part in reversed(self.parts)], z)
 
-    def inverse(self, z: Array) -> tuple[Array, Array]:
-        return _chain([part.inverse for part in reversed(self.parts)], z)
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+        first, *later = self.parts
+        if later:
+            gradient = ComposedMap(later).pull_gradient(first(x), gradient)
+        return first.pull_gradient(x, gradient)
 
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
-        inputs = [x]
-        for part in self.parts[:-1]:
-            inputs.append(part(inputs[-1]))
-        for part, points in zip(reversed(self.parts), reversed(inputs), strict=True):
-            gradient = part.pull_gradient(points, gradient)
-        return gradient
+    def _stored(self) -> StoredMap:
+        return StoredMap("composed", {}, [part._stored() for part in self.parts])
 
 
-def _chain(moves: Sequence[Callable[[Array], tuple[Array, Array]]], points: Array) -> tuple[Array, Array]:
-    total = 0.0
-    for move in moves:
+def _in_turn(moves: Sequence[Callable[[Array], Mapped]], points: SameArray) -> Mapped[SameArray]:
+    """Apply maps one after another, and add up their log-determinants."""
+    points, total = moves[0](points)
+    for move in moves[1:]:
         points, log_det = move(points)
         total = total + log_det
     return points, total
 
 
 class InverseMap(Map):
-    """The inverse of `inner`, as a map."""
+    """The inverse of the map `inner`."""
 
     leaves = ("inner",)
 
     def __init__(self, inner: Map) -> None:
-        self.inner = inner
+        self.inner, self.dim = inner, inner.dim
 
-    @property
-    def dim(self) -> int:
-        return self.inner.dim
-
-    def forward(self, x: Array) -> tuple[Array, Array]:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
         return self.inner.inverse(x)
 
-    def inverse(self, z: Array) -> tuple[Array, Array]:
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
         return self.inner.forward(z)
+
+    def _stored(self) -> StoredMap:
+        return StoredMap("inverse", {}, [self.inner._stored()])

@@ -5,12 +5,12 @@ h is a polynomial, given by its coefficients of 1, t, t², … along the first a
 """
 
 from functools import cache
-from typing import Any
 
 import jax
 import numpy as np
 
-from ppl_rom.device import Array, loop, namespace
+from ppl_rom.device import loop, namespace
+from ppl_rom.types import Array, PyTree
 
 # Both are part of the file format.
 MIN_SLOPE = 1e-3  # ε
@@ -21,12 +21,13 @@ _MAX_ITERATIONS = 100
 
 @cache
 def unit_quadrature(count: int) -> list[tuple[float, float]]:
-    """Gauss-Legendre nodes and weights on [0, 1]. They are exact for h², if h has `count` coefficients."""
+    """List Gauss-Legendre nodes and weights on [0, 1], which are exact for h² if h has `count` terms."""
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
 
 
 def polynomial(coefficients: Array, t: Array) -> Array:
+    """Evaluate Σₙ coefficients[n] tⁿ by Horner's rule, which unlike NumPy's `polyval` can be traced."""
     value = coefficients[-1]
     for power in reversed(range(len(coefficients) - 1)):
         value = value * t + coefficients[power]
@@ -34,7 +35,7 @@ def polynomial(coefficients: Array, t: Array) -> Array:
 
 
 def integral(h: Array, x: Array) -> tuple[Array, Array]:
-    """I(x) and its slope."""
+    """Evaluate I(x) = ∫₀ˣ h² + ε dt, and its slope at x."""
     if len(h) == 1:
         slope = h[0] ** 2 + MIN_SLOPE
         return slope * x, slope
@@ -47,7 +48,7 @@ def integral(h: Array, x: Array) -> tuple[Array, Array]:
 
 
 def solve(h: Array, value: Array) -> tuple[Array, Array]:
-    """The x at which I(x) = value, and the slope there."""
+    """Find the x at which ∫₀ˣ h² + ε dt = value, and the integral's slope there."""
     if len(h) == 1:
         slope = h[0] ** 2 + MIN_SLOPE
         return value / slope, slope
@@ -61,7 +62,10 @@ def solve(h: Array, value: Array) -> tuple[Array, Array]:
 
 
 def _search(h: Array, value: Array) -> Array:
-    """The root to half precision: Newton's method, bisecting where it leaves the bracket or stalls."""
+    """Solve I(x) = value to half precision, by Newton's method.
+
+    It bisects instead where a step would leave the bracket around the root, or where the steps stall.
+    """
     xp = namespace(h, value)
     tolerance = float(np.finfo(value.dtype).eps) ** 0.5
     radius = xp.full_like(value, SLOPE_RADIUS)
@@ -70,11 +74,7 @@ def _search(h: Array, value: Array) -> Array:
     inside = abs(value) < abs(at_edge)
     start = xp.where(inside, edge * value / at_edge, edge + (value - at_edge) / edge_slope)
 
-    def unfinished(state: Any) -> Array:
-        iteration, *_, last_move = state
-        return (iteration < _MAX_ITERATIONS) & (last_move > tolerance).any()
-
-    def step(state: Any) -> Any:
+    def step(state: PyTree) -> PyTree:
         iteration, x, low, high, last_move = state
         reached, slope = integral(h, x)
         low, high = xp.where(reached < value, x, low), xp.where(reached < value, high, x)
@@ -84,4 +84,6 @@ def _search(h: Array, value: Array) -> Array:
         return iteration + 1, moved, low, high, abs(moved - x)
 
     state = (0, start, xp.minimum(edge, 0), xp.maximum(edge, 0), 2 * radius * inside)
-    return loop(xp, unfinished, step, state)[1]
+    return loop(xp, lambda state: (state[0] < _MAX_ITERATIONS) & (state[-1] > tolerance).any(), step, state)[
+        1
+    ]

@@ -1,6 +1,6 @@
 """Triangular maps whose terms are arrays of a few standard sizes, so that one compilation serves many."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -8,42 +8,42 @@ import numpy as np
 from ppl_rom.device import pytree
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
+from ppl_rom.types import Array, PyTree
 
 _LEAST_ORDER = 5
 _LEAST_TERMS, _LEAST_FEATURES = 128, 64
+_TABLES = "live", "part", "component", "feature", "factors", "slots", "by_component", "to_powers"
 
 
 def standard_size(size: int, least: int) -> int:
-    """The first of `least`, twice that, and so on, that holds `size`."""
+    """Round `size` up to the first of `least`, twice that, and so on, that holds it."""
     return least << (max(size - 1, 0) // least).bit_length()
 
 
-def fill(array: np.ndarray, shape: tuple[int, ...], value: Any = 0) -> np.ndarray:
-    """`array`, with its leading axes extended to `shape`."""
-    widths = [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=False)]
-    return np.pad(array, widths + [(0, 0)] * (array.ndim - len(shape)), constant_values=value)
+def fill(array: Array, shape: tuple[int, ...], value: float = 0) -> np.ndarray:
+    """Extend the leading axes of `array` to `shape`, with `value` in the new entries."""
+    filled = np.full(shape + array.shape[len(shape) :], value, array.dtype)
+    filled[tuple(map(slice, array.shape))] = array
+    return filled
 
 
-@pytree(
-    *("live", "part", "component", "feature", "factors", "slots", "by_component", "to_powers"),
-    static=("dim", "table_degree"),
-)
+@pytree(*_TABLES, static=("dim", "table_degree"))
 class PaddedTerms:
-    """The tables of `Terms`, followed by idle entries. `live` is False at the terms that only fill space."""
+    """The tables of `Terms`, followed by idle entries. `live` is False at the terms that only fill space.
+
+    JAX traces these tables, where it would compile anew for each `Terms`.
+    """
 
     def __init__(self, terms: Terms) -> None:
         size, order = standard_size(len(terms), _LEAST_TERMS), max(terms.order, _LEAST_ORDER)
         self.dim, self.table_degree, self.live = terms.dim, order, np.arange(size) < len(terms)
-        self.part, self.component, self.feature = (
-            fill(indices, (size,)) for indices in (terms.part, terms.component, terms.feature)
-        )
+        self.part, self.component = fill(terms.part, (size,)), fill(terms.component, (size,))
+        self.feature = fill(terms.feature, (size,))
 
         def widened(factors: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             features = standard_size(slots.shape[-1], _LEAST_FEATURES)
-            return (
-                fill(factors, (*factors.shape[:-2], features, order)),
-                fill(np.where(slots < len(terms), slots, size), (order + 1, terms.dim, features), size),
-            )
+            slots = fill(np.where(slots < len(terms), slots, size), (order + 1, terms.dim, features), size)
+            return fill(factors, (*factors.shape[:-2], features, order)), slots
 
         self.factors, self.slots = widened(terms.factors, terms.slots)
         self.by_component = widened(*terms.by_component)
@@ -53,18 +53,13 @@ class PaddedTerms:
         return len(self.live)
 
 
-class PaddedMap(TriangularMap):
-    leaves = ("coefficients", "terms")
-    static = ()
+def pad_maps(tree: PyTree) -> PyTree:
+    """Replace each triangular map in `tree` by one of `PaddedTerms`, which computes the same."""
 
-
-def pad_maps(tree: Any) -> Any:
-    """`tree`, with each triangular map in it as a `PaddedMap` that computes the same."""
-
-    def pad(node: Any) -> Any:
-        if type(node) is not TriangularMap:
+    def pad(node: PyTree) -> PyTree:
+        if not isinstance(node, TriangularMap) or isinstance(node.terms, PaddedTerms):
             return node
-        terms: Any = PaddedTerms(node.terms)
-        return PaddedMap(terms, fill(node.coefficients, (len(terms),)))
+        terms = cast(Terms, PaddedTerms(node.terms))
+        return TriangularMap(terms, fill(node.coefficients, (len(terms),)))
 
     return jax.tree.map(pad, tree, is_leaf=lambda node: isinstance(node, TriangularMap))

@@ -1,71 +1,23 @@
-"""A JAX log density over batches, compiled once: NumPy in and float64 out, or inside a loop on the device."""
+"""A log density written in JAX for one point, as compiled functions of batches of points.
+
+They take NumPy arrays and give float64 ones, or run inside a loop that is traced for an accelerator.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
-from threading import RLock
-from typing import Any
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import Array, block_size, jit, namespace, on_accelerator, pytree
-from ppl_rom.threads import CORES, thread_map
-from ppl_rom.transport.derivatives import lacks_derivative
+from ppl_rom.device import block_size, fusable, namespace, pytree
+from ppl_rom.transport.batching import Batched
+from ppl_rom.types import PyTree, SameArray, Scalar
 
-_USUAL_WORK = 2**27  # at most, in a block that suits a CPU
+_USUAL_WORK = 2**27  # elements computed, at most, in a block that suits a CPU
 
-
-class Batched:
-    """``fn(point, args)`` over any number of points, compiled for one block size. Threads may share it."""
-
-    def __init__(self, fn: Callable[[Any, Any], Any], block: int, heavy: bool = False) -> None:
-        self._fn, self.block = fn, block
-        self._jitted = jit(jax.vmap(fn, in_axes=(0, None)), heavy)
-        self._lowered: Any = None  # or the error that says which derivative is lacking
-        self._compiled: Callable[..., Any] | None = None
-        self._lock = RLock()
-
-    def traces(self, points: np.ndarray, args: Any) -> bool:
-        """False if the function needs a derivative that JAX lacks. Any other error in tracing is raised."""
-        with self._lock:
-            if self._lowered is None:
-                block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), jnp.result_type(points))
-                try:
-                    self._lowered = self._jitted.lower(block, args)
-                except Exception as error:
-                    if not lacks_derivative(error):
-                        raise
-                    self._lowered = error
-        return not isinstance(self._lowered, Exception)
-
-    def compile(self, points: np.ndarray, args: Any) -> Callable[..., Any]:
-        with self._lock:
-            if not self.traces(points, args):
-                raise self._lowered
-            if self._compiled is None:
-                self._compiled = self._lowered.compile()
-        return self._compiled
-
-    def __call__(self, points: Array, args: Any) -> Any:
-        if isinstance(points, jax.core.Tracer):
-            return jax.lax.map(lambda point: self._fn(point, args), points, batch_size=self.block)
-        compiled = self.compile(points, args)
-        count = len(points)
-        shape = (-(-count // self.block) * self.block, *points.shape[1:])
-        padded = np.empty(shape, jax.dtypes.canonicalize_dtype(points.dtype))
-        with np.errstate(over="ignore"):
-            padded[:count], padded[count:] = points, points[0]
-        blocks = padded.reshape(-1, self.block, *shape[1:])
-
-        def run(share: np.ndarray) -> list[Any]:
-            return jax.device_get([compiled(block, args) for block in share])
-
-        spread = len(blocks) >= 2 * CORES and not on_accelerator()
-        shares = thread_map(run, np.array_split(blocks, CORES)) if spread else [run(blocks)]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chain.from_iterable(shares))
+_OfPoint = Callable[[jax.Array, PyTree], jax.Array]  # (z, args)
 
 
 class Density:
@@ -81,44 +33,45 @@ class Density:
 
     def __init__(
         self,
-        log_terms: Callable[[jax.Array, Any], jax.Array],
+        log_terms: _OfPoint,
         dim: int,
         block: int = 256,
-        residuals: Callable[[jax.Array, Any], jax.Array] | None = None,
+        residuals: _OfPoint | None = None,
         heavy: bool = False,
     ) -> None:
         self.log_terms, self.dim, self.block, self.residuals = log_terms, dim, block, residuals
         self.terms = Batched(lambda z, args: jnp.ravel(log_terms(z, args)), block, heavy)
         self.terms_and_grad = Batched(self._terms_and_grad, block, heavy)
-        self.gauss_newton = Batched(self._gauss_newton, 1, heavy)
+        self.gauss_newton = Batched(partial(_with_jacobian, residuals or log_terms), 1, heavy)
 
-    def _terms_and_grad(self, z: jax.Array, args: Any) -> tuple[jax.Array, jax.Array]:
+    def _terms_and_grad(self, z: jax.Array, args: PyTree) -> tuple[jax.Array, jax.Array]:
+        """Evaluate the terms ``(m,)`` and the gradient of their sum ``(dim,)``, in reverse mode."""
         terms, pull_back = jax.vjp(lambda z: jnp.ravel(self.log_terms(z, args)), z)
         return terms, pull_back(jnp.ones_like(terms))[0]
 
-    def _gauss_newton(self, z: jax.Array, args: Any) -> tuple[jax.Array, jax.Array]:
-        residuals: Any = self.residuals
-        return jax.vmap(
-            lambda tangent: jax.jvp(lambda z: residuals(z, args), (z,), (tangent,)), out_axes=(None, 0)
-        )(jnp.eye(self.dim, dtype=z.dtype))
+
+def _with_jacobian(residuals: _OfPoint, z: jax.Array, args: PyTree) -> tuple[jax.Array, jax.Array]:
+    """Evaluate the residuals ``(m,)`` and their transposed Jacobian ``(dim, m)``, in forward mode."""
+    along = partial(jax.jvp, lambda z: residuals(z, args), (z,))
+    return jax.vmap(along, out_axes=(None, 0))((jnp.eye(len(z), dtype=z.dtype),))
 
 
-@pytree("_device_args", "level", static=("density",))
+@pytree("_device_args", "baseline", static=("density",))
 @dataclass(frozen=True)
 class Target:
-    """An unnormalised density on R^dim with its data. Where it isn't finite, it counts as zero.
+    """An unnormalised density on R^dim, with its data. Where its log isn't finite, it counts as zero.
 
-    Under a JAX trace there may be no float64 to add up the terms in. There, `level` is taken from them first,
-    so that what is left is small, and the values are lower by `offset`.
+    Under a JAX trace there may be no float64 in which to add up the log density's terms. There, `baseline` is
+    subtracted from them first, so that what is left is small, and the values are lower by its sum, `offset`.
     """
 
     density: Density
-    args: Any = None
-    level: Array = 0.0
+    args: PyTree = None
+    baseline: Scalar = 0.0
 
     @classmethod
     def of(cls, log_density: Callable[[jax.Array], jax.Array], dim: int, block: int = 256) -> "Target":
-        """The target of a JAX function from a vector of length `dim` to a scalar."""
+        """Make a target of a JAX function from a vector of length `dim` to its log density."""
         return cls(Density(lambda z, _: log_density(z), dim, block_size(block, _USUAL_WORK // block)))
 
     @property
@@ -127,27 +80,29 @@ class Target:
 
     @property
     def offset(self) -> float:
-        return float(np.sum(self.level, dtype=np.float64))
+        return float(np.sum(self.baseline, dtype=np.float64))
 
     def near(self, z: np.ndarray) -> "Target":
-        """The same target, levelled at z if loops will run on an accelerator."""
-        if not on_accelerator():
-            return self
-        terms = self.density.terms(z[None], self._device_args)[0]
-        return replace(self, level=np.where(np.isfinite(terms), terms, 0))
+        """Take the terms at the typical point z as the `baseline`, if loops will run on an accelerator."""
+
+        def with_baseline() -> Target:
+            terms = self.density.terms(z[None], self._device_args)[0]
+            return replace(self, baseline=np.where(np.isfinite(terms), terms, 0))
+
+        return fusable(self, with_baseline)
 
     @cached_property
-    def _device_args(self) -> Any:
+    def _device_args(self) -> PyTree:
         return jax.device_put(self.args)
 
     @property
     def differentiable(self) -> bool:
-        """Whether `value_and_grad` works: callbacks and while loops have no reverse-mode derivative."""
+        """True if `value_and_grad` works: callbacks and while loops have no reverse-mode derivative."""
         return self.density.terms_and_grad.traces(np.zeros((1, self.dim)), self._device_args)
 
     @property
     def least_squares(self) -> bool:
-        """Whether `linearise` works: ODE solvers often have no forward-mode derivative."""
+        """True if `linearise` works. It needs residuals, and forward mode, which ODE solvers often lack."""
         gauss_newton, point = self.density.gauss_newton, np.zeros((1, self.dim))
         return self.density.residuals is not None and gauss_newton.traces(point, self._device_args)
 
@@ -159,24 +114,28 @@ class Target:
         elif self.differentiable:
             self.density.terms_and_grad.compile(point, self._device_args)
 
-    def log_density(self, z: Array) -> Array:
-        """``(N, dim) -> (N,)``."""
+    def log_density(self, z: SameArray) -> SameArray:
+        """Evaluate the log density ``(N,)`` at the points z ``(N, dim)``."""
         return self._total(self.density.terms(z, self._device_args))
 
-    def value_and_grad(self, z: Array) -> tuple[Array, Array]:
-        """``(N, dim) -> (N,), (N, dim)``. A point without a finite gradient gets -inf and zeros."""
+    def value_and_grad(self, z: SameArray) -> tuple[SameArray, SameArray]:
+        """Evaluate the log density ``(N,)`` and its gradient ``(N, dim)`` at the points z ``(N, dim)``.
+
+        A point without a finite gradient gets -inf and zeros.
+        """
         terms, grad = self.density.terms_and_grad(z, self._device_args)
         xp = namespace(terms)
         value = xp.where(xp.isfinite(grad).all(axis=-1), self._total(terms), -np.inf)
         return value, xp.where(xp.isfinite(value)[:, None], grad, 0).astype(float)
 
     def linearise(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The residuals r ``(m,)`` at one point, and their transposed Jacobian ``(dim, m)``."""
+        """Evaluate the residuals ``(m,)`` at one point, and their transposed Jacobian ``(dim, m)``."""
         residuals, jacobian = self.density.gauss_newton(z[None], self._device_args)
         return residuals[0].astype(np.float64), jacobian[0].astype(np.float64)
 
-    def _total(self, terms: Array) -> Array:
+    def _total(self, terms: SameArray) -> SameArray:
+        """Add up each point's terms ``(N, m)``, giving -inf where the sum isn't finite."""
         xp = namespace(terms)
         with np.errstate(invalid="ignore"):
-            total = (terms if xp is np else terms - self.level).sum(axis=-1, dtype=float)
+            total = xp.sum(terms if xp is np else terms - self.baseline, axis=-1, dtype=float)
         return xp.where(xp.isfinite(total), total, -np.inf)

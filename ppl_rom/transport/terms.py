@@ -11,57 +11,70 @@ from functools import cached_property
 from itertools import combinations_with_replacement
 from math import comb, factorial, sqrt
 
+import jax
 import numpy as np
+from numpy.polynomial.hermite_e import herme2poly
 
-from ppl_rom.device import Array, namespace
+from ppl_rom.device import namespace
+from ppl_rom.types import Array, SameArray
 
 Term = tuple[int, tuple[int, ...]]
 
+RADIUS = 6.0  # earlier variables are clipped here, except in linear shifts; part of the file format
 MAX_TERMS = 100_000
 MAX_WEIGHTS = 20_000_000  # entries of the matrix that takes the products to every cₖ and hₖ
 
-
-def hermite(x: Array, degree: int) -> list[Array]:
-    """ψ₁(x), …, ψ_degree(x), which are orthonormal under N(0, 1)."""
-    values = [1.0, x]
-    for n in range(1, degree):
-        values.append((x * values[n] - sqrt(n) * values[n - 1]) * (1 / sqrt(n + 1)))
-    return values[1 : degree + 1]
+_TOO_LARGE = (
+    "a triangular map with {:,} terms in {:,} dimensions is too large: "
+    "lower the order, give a sparsity pattern, or use a lazy map"
+)
 
 
-def hermite_table(x: Array, degree: int, radius: float) -> Array:
-    """For x ``(d, N)``, the rows 1, x, ψ₁(x̄), …, ψ_degree(x̄), where x̄ is x clipped to ±radius."""
+def hermite_table(x: SameArray, degree: int, radius: float = RADIUS) -> SameArray:
+    """Stack the rows 1, x, ψ₁(x̄), …, ψ_degree(x̄), for x ``(d, N)`` and x̄ = x clipped to ±radius.
+
+    The ψₙ are the Hermite polynomials that are orthonormal under N(0, 1).
+    """
     xp = namespace(x)
-    return xp.concatenate([xp.ones_like(x[:1]), x, *hermite(xp.clip(x, -radius, radius), degree)])
+    psi = [1.0, xp.clip(x, -radius, radius)]
+    for n in range(1, degree):
+        psi.append((psi[1] * psi[n] - sqrt(n) * psi[n - 1]) * (1 / sqrt(n + 1)))
+    return xp.concatenate([xp.ones_like(x[:1]), x, *psi[1 : degree + 1]])
 
 
 def table_rows(variables: Sequence[int], dim: int) -> tuple[int, ...]:
-    """The rows of `hermite_table` whose product is the Hermite product of `variables`."""
+    """List the rows of `hermite_table` whose product is the Hermite product of `variables`."""
     return tuple(1 + variables.count(j) * dim + j for j in dict.fromkeys(variables))
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> np.ndarray:
-    """Lists of unequal lengths as one integer array, at least one column wide."""
+    """Make lists of unequal lengths into one integer array, at least one column wide."""
     width = max(1, *map(len, rows))
     return np.array([(*row, *[fill] * (width - len(row))) for row in rows])
 
 
-def products(table: Array, factors: Array) -> Array:
-    """``(M, N)``: for each of the M rows of `factors`, the product of the rows of `table` that it names."""
+def products(table: SameArray, factors: Array) -> SameArray:
+    """For each of the M rows of `factors`, multiply the rows of `table` that it names, giving ``(M, N)``."""
     result = table[factors[:, 0]]
     for column in range(1, factors.shape[1]):
         result *= table[factors[:, column]]
     return result
 
 
+def up_to_order(variables: Sequence[int], order: int) -> list[tuple[int, ...]]:
+    """List the products of `variables` of each degree from 0 to `order`, as sorted tuples with repeats."""
+    return [used for n in range(order + 1) for used in combinations_with_replacement(variables, n)]
+
+
+@jax.tree_util.register_static
 class Terms:
-    """An ordered set of terms in `dim` dimensions. It is hashable, and static under `jit`.
+    """The ordered terms of a triangular map in `dim` dimensions. It is hashable, and static under `jit`.
 
     Term i adds its coefficient times the product `feature[i]` to `part[i]` of `component[i]`. Part 0 is the
     shift, and part m > 0 is the coefficient of ψₘ₋₁(t) in h.
     """
 
-    live = None  # all of them are; see `PaddedTerms`
+    live: Array | None = None  # False at terms that only fill space; see `PaddedTerms`
 
     def __init__(self, dim: int, terms: Iterable[Term]) -> None:
         self.dim = dim
@@ -88,11 +101,11 @@ class Terms:
         self.parts = int(self.part.max()) + 1
         self.table_degree = max(int(self.factors.max()) - 1, 0) // dim
         if self.parts * dim * len(features) > MAX_WEIGHTS:
-            raise ValueError(_too_large(dim, len(self)))
+            raise ValueError(_TOO_LARGE.format(len(self), dim))
 
     @classmethod
-    def total_order(cls, dim: int, order: int, sparsity: Array = None) -> "Terms":
-        """All terms up to `order`. Component k uses an earlier variable j only where ``sparsity[k, j]``."""
+    def total_order(cls, dim: int, order: int, sparsity: np.ndarray | None = None) -> "Terms":
+        """List all terms up to `order`. Component k uses an earlier variable j only if ``sparsity[k, j]``."""
         if order < 1:
             raise ValueError(f"the order of a map is at least 1, not {order}")
         if sparsity is not None and np.shape(sparsity) != (dim, dim):
@@ -102,20 +115,12 @@ class Terms:
             for k in range(dim)
         ]
         if (count := sum(comb(len(used) + order, order) for used in inputs)) > MAX_TERMS:
-            raise ValueError(_too_large(dim, count))
-        return cls(
-            dim,
-            (
-                (k, variables)
-                for k, used in enumerate(inputs)
-                for degree in range(order + 1)
-                for variables in combinations_with_replacement(used, degree)
-            ),
-        )
+            raise ValueError(_TOO_LARGE.format(count, dim))
+        return cls(dim, ((k, variables) for k in range(dim) for variables in up_to_order(inputs[k], order)))
 
     @classmethod
     def diagonal(cls, dim: int) -> "Terms":
-        """A shift and a scale for each component."""
+        """List the terms of a map that only shifts and scales each variable."""
         return cls(dim, ((k, variables) for k in range(dim) for variables in [(), (k,)]))
 
     @property
@@ -124,26 +129,24 @@ class Terms:
 
     @cached_property
     def slots(self) -> np.ndarray:
-        """``(parts, dim, features)``: the index of each weight's term, or len(self) where there is none."""
+        """The term at each ``(part, component, feature)``, by its index; len(self) where there is none."""
         slots = np.full((self.parts, self.dim, len(self.factors)), len(self), np.int32)
         slots[self.part, self.component, self.feature] = np.arange(len(self))
         return slots
 
     @cached_property
     def by_component(self) -> tuple[np.ndarray, np.ndarray]:
-        """`factors` ``(dim, M, ·)`` and `slots` ``(parts, dim, M)`` of each component's own products."""
+        """`factors` ``(dim, M, ·)`` and `slots` ``(parts, dim, M)``, for each component's M products."""
         used = padded([np.flatnonzero(row).tolist() for row in self.slots.min(axis=0) < len(self)], -1)
         slots = np.take_along_axis(self.slots, used[None], axis=-1)
         return self.factors[used] * (used >= 0)[..., None], np.where(used >= 0, slots, len(self))
 
     @cached_property
     def to_powers(self) -> np.ndarray:
-        """``(parts, parts)``: takes the coefficients of ψₙ(t) in h to those of tⁿ, and leaves the shift."""
+        """The matrix ``(parts, parts)`` that takes h's coefficients of ψₙ(t) to those of tⁿ. Shifts stay."""
         matrix = np.eye(self.parts)
         for n in range(self.parts - 1):
-            for m in range(n // 2 + 1):
-                count = factorial(n) // (factorial(m) * factorial(n - 2 * m) * 2**m)
-                matrix[1 + n - 2 * m, 1 + n] = (-1) ** m * count / sqrt(factorial(n))
+            matrix[1 : n + 2, n + 1] = herme2poly(np.eye(n + 1)[n]) / sqrt(factorial(n))
         return matrix
 
     def __len__(self) -> int:
@@ -157,10 +160,3 @@ class Terms:
 
     def __repr__(self) -> str:
         return f"Terms(dim={self.dim}, order={self.order}, count={len(self)})"
-
-
-def _too_large(dim: int, count: int) -> str:
-    return (
-        f"a triangular map with {count:,} terms in {dim:,} dimensions is too large: "
-        "lower the order, give a sparsity pattern, or use a lazy map"
-    )

@@ -1,70 +1,67 @@
 """Monotone triangular maps, Tₖ(x) = cₖ(x₀, …, xₖ₋₁) + ∫₀^xₖ hₖ(x₀, …, xₖ₋₁, t)² + ε dt.
 
+The shifts cₖ and the roots hₖ of the slopes are sums of the Hermite products that `terms` describes.
 Inside this file points are columns, ``(dim, N)``, so that each variable is contiguous.
 """
 
 from collections.abc import Callable
 from math import sqrt
-from typing import Any
 
 import jax
 import numpy as np
 
-from ppl_rom.device import Array, namespace, precise, put
+from ppl_rom.device import namespace, precise, put
 from ppl_rom.transport import monotone
-from ppl_rom.transport.maps import Map
+from ppl_rom.transport.maps import Map, Mapped
 from ppl_rom.transport.monotone import MIN_SLOPE, SLOPE_RADIUS, polynomial
-from ppl_rom.transport.terms import Terms, hermite_table, products
+from ppl_rom.transport.storage import StoredMap
+from ppl_rom.transport.terms import RADIUS, Terms, hermite_table, padded, products
+from ppl_rom.types import Array, SameArray
 
-RADIUS = 6.0  # earlier variables are clipped here, except in linear shifts; part of the file format
 _BLOCK = 2**15  # NumPy works through about this many numbers at a time, which stay in the cache
 
 
 class TriangularMap(Map):
-    """The map with one coefficient for each of `terms`; by default, the identity.
+    """The monotone triangular map that has one coefficient for each of `terms`; by default, the identity.
 
     It is a bijection whatever the coefficients are, and grows at most linearly.
     """
 
-    leaves: tuple[str, ...] = ("coefficients",)
-    static: tuple[str, ...] = ("terms",)
+    leaves = ("coefficients", "terms")
 
-    def __init__(self, terms: Terms, coefficients: Array = None) -> None:
+    def __init__(self, terms: Terms, coefficients: Array | None = None) -> None:
         if coefficients is None:
             coefficients = sqrt(1 - MIN_SLOPE) * np.array([used == (k,) for k, used in terms.terms])
         if coefficients.shape != (len(terms),):
             raise ValueError(f"{terms} needs coefficients of shape ({len(terms)},), not {coefficients.shape}")
-        self.terms, self.coefficients = terms, coefficients
-
-    @property
-    def dim(self) -> int:
-        return self.terms.dim
+        self.terms, self.coefficients, self.dim = terms, coefficients, terms.dim
 
     def with_terms(self, terms: Terms) -> "TriangularMap":
-        """The map that keeps the coefficients of shared terms, and starts new terms at zero."""
+        """Make a map of other terms. Shared terms keep their coefficients, and new ones start at zero."""
         known = dict(zip(self.terms.terms, self.coefficients.tolist(), strict=True))
         return TriangularMap(terms, np.array([known.get(term, 0.0) for term in terms.terms]))
 
     @precise
-    def forward(self, x: Array) -> tuple[Array, Array]:
+    def forward(self, x: SameArray) -> Mapped[SameArray]:
         weights = self.weights(self.terms.slots)
 
-        def move(x: Array) -> tuple[Array, Array]:
-            parts = combine(weights, products(self.table(x), self.terms.factors))
+        def move(x: Array) -> Mapped:
+            parts = _combine(weights, products(self.table(x), self.terms.factors))
             rise, slope = monotone.integral(parts[1:], x)
             return parts[0] + rise, slope
 
         return self._on_columns(move, x, _BLOCK // self.dim)
 
     @precise
-    def inverse(self, z: Array) -> tuple[Array, Array]:
+    def inverse(self, z: SameArray) -> Mapped[SameArray]:
         xp = namespace(z, self.coefficients)
         factors, slots = self.terms.by_component
         factors, weights = xp.asarray(factors), xp.asarray(self.weights(slots))
         own_rows = 1 + self.dim * np.arange(self.terms.table_degree + 1)
 
-        def move(z: Array) -> tuple[Array, Array]:
-            def solve_component(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def move(z: Array) -> Mapped:
+            def solve_component(k: int, state: Mapped) -> Mapped:
+                """Solve for xₖ, and add it to the table of the earlier variables' polynomials."""
                 table, slopes = state
                 parts = weights[:, k] @ products(table, factors[k])
                 straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
@@ -75,35 +72,33 @@ class TriangularMap(Map):
             if xp is np:
                 for k in range(self.dim):
                     state = solve_component(k, state)
-            else:
+            else:  # unlike `device.loop`, this has a derivative in reverse mode
                 state = jax.lax.fori_loop(0, self.dim, solve_component, state)
             return state[0][1 : 1 + self.dim], 1 / state[1]
 
         return self._on_columns(move, z, _BLOCK // 8)
 
-    def pull_gradient(self, x: Array, gradient: Array) -> Array:
+    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
         return Linearisation(self, x).point_gradient(gradient)
 
     def table(self, x: Array) -> Array:
-        return hermite_table(x, self.terms.table_degree, RADIUS)
+        return hermite_table(x, self.terms.table_degree)
 
     def weights(self, slots: np.ndarray) -> Array:
-        """The coefficients laid out by `slots`, with h in powers of t."""
+        """Lay the coefficients out as `Terms.slots` says, with h in powers of t."""
         xp = namespace(self.coefficients)
         spread = xp.concatenate([self.coefficients, xp.zeros_like(self.coefficients[:1])])[slots]
-        return combine(self.terms.to_powers.astype(spread.dtype), spread.reshape(len(slots), -1)).reshape(
-            slots.shape
-        )
+        return _combine(self.terms.to_powers.astype(spread.dtype), spread)
 
     def _on_columns(
-        self, move: Callable[[Array], tuple[Array, Array]], points: Array, block: int
-    ) -> tuple[Array, Array]:
+        self, move: Callable[[Array], Mapped], points: SameArray, block: int
+    ) -> Mapped[SameArray]:
         """Apply `move`, which gives new columns and the Jacobian's diagonal, to points ``(..., dim)``."""
         self._check(points)
         xp = namespace(points, self.coefficients)
         rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
         if xp is np:
-            moved, log_det, block = np.empty_like(rows), np.empty_like(rows[:, 0]), max(block, 64)
+            moved, log_det, block = xp.empty_like(rows), xp.empty_like(rows[:, 0]), max(block, 64)
             for start in range(0, len(rows), block):
                 columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
                 moved[start : start + block] = columns.T
@@ -113,14 +108,20 @@ class TriangularMap(Map):
             moved, log_det = columns.T, xp.log(slopes).sum(axis=0)
         return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
 
+    def _stored(self) -> StoredMap:
+        variables = padded([used for _, used in self.terms.terms], -1)
+        arrays = {"component": self.terms.component, "variables": variables}
+        return StoredMap("triangular", {**arrays, "coefficients": self.coefficients})
 
-def combine(weights: Array, features: Array) -> Array:
-    """``(..., M), (M, N) -> (..., N)``, as one matrix product."""
-    return (weights.reshape(-1, len(features)) @ features).reshape(*weights.shape[:-1], features.shape[1])
+
+def _combine(weights: Array, features: Array) -> Array:
+    """Contract `weights` ``(..., M)`` with `features` ``(M, ...)``, as one matrix product."""
+    size, shape = len(features), weights.shape[:-1] + features.shape[1:]
+    return (weights.reshape(-1, size) @ features.reshape(size, -1)).reshape(shape)
 
 
 class Linearisation:
-    """A map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x).
+    """A triangular map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x).
 
     They are written out because automatic differentiation would compile for each new set of terms.
     The methods take `gradient` ``(N, dim)``, which is ∇f at the images `z`.
@@ -128,17 +129,18 @@ class Linearisation:
 
     def __init__(self, transport: TriangularMap, x: Array) -> None:
         self._xp = xp = namespace(x, transport.coefficients)
-        self._terms, self._x = transport.terms, np.ascontiguousarray(x.T) if xp is np else x.T
+        self._terms = transport.terms
+        self._x = xp.ascontiguousarray(x.T) if xp is np else x.T
         self._table = transport.table(self._x)
         self._features = products(self._table, self._terms.factors)
         self._weights = transport.weights(self._terms.slots)
-        parts = combine(self._weights, self._features)
+        parts = _combine(self._weights, self._features)
         self._h, self._edge = parts[1:], self._x.clip(-SLOPE_RADIUS, SLOPE_RADIUS)
         rise, self.slope = monotone.integral(self._h, self._x)
         self.z, self.log_det = (parts[0] + rise).T, xp.log(self.slope).sum(axis=0)
 
     def _power_gradient(self, gradient: Array) -> Array:
-        """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of tⁿ in h."""
+        """Find the derivatives ``(parts, dim, N)`` of L by the shifts, and by the coefficients of tⁿ in h."""
         g, h, edge = gradient.T, self._h, self._edge
         result = [g, *[0.0] * len(h)]
         # L depends on h through its values at the quadrature's nodes, and at the edge.
@@ -151,24 +153,24 @@ class Linearisation:
         return self._xp.stack(result)
 
     def part_gradient(self, gradient: Array) -> Array:
-        """``(parts, dim, N)``: the derivatives of L by the shifts, and by the coefficients of ψₙ(t) in h."""
-        return self._xp.tensordot(self._terms.to_powers.T, self._power_gradient(gradient), 1)
+        """Find the derivatives ``(parts, dim, N)`` of L by the shifts, and by h's coefficients of ψₙ(t)."""
+        return _combine(self._terms.to_powers.T, self._power_gradient(gradient))
 
-    def coefficient_gradient(self, gradient: Array) -> Array:
-        """``(terms, N)``: the derivative of L at each point by each coefficient."""
+    def coefficient_gradient(self, gradient: SameArray) -> SameArray:
+        """Find the derivatives ``(terms, N)`` of L at each point by each coefficient."""
         terms = self._terms
         result = self.part_gradient(gradient)[terms.part, terms.component]
         result *= self._features[terms.feature]
         return result if terms.live is None else result * terms.live[:, None]
 
     def mean_coefficient_gradient(self, gradient: Array, weights: Array) -> Array:
-        """``coefficient_gradient(gradient) @ weights``, without that matrix."""
+        """Find ``coefficient_gradient(gradient) @ weights``, without forming that matrix."""
         terms = self._terms
-        sums = combine(self.part_gradient(gradient), (self._features * weights).T)
+        sums = _combine(self.part_gradient(gradient), (self._features * weights).T)
         return sums[terms.part, terms.component, terms.feature]
 
-    def point_gradient(self, gradient: Array) -> Array:
-        """``(N, dim)``: ∇ₓL."""
+    def point_gradient(self, gradient: SameArray) -> SameArray:
+        """Find ∇ₓL ``(N, dim)``: through each component's own variable, and then through earlier ones."""
         xp, terms, x, h = self._xp, self._terms, self._x, self._h
         result = gradient.T * self.slope
         if len(h) > 1:

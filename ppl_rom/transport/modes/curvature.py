@@ -1,4 +1,7 @@
-"""The curvature H = -∇²log π of a large density, in the cheapest form that matches it.
+"""The curvature H = -∇²log π of a density at a point z, as the Gaussian N(z, H⁻¹).
+
+A small density's H is found whole: from its residuals' Jacobian, from differences of gradients, or from
+differences of values. A large density's is found in the cheapest of these forms that matches it:
 
 | form of H                   | suits                                    | gradients | a draw costs |
 |-----------------------------|------------------------------------------|-----------|--------------|
@@ -6,9 +9,11 @@
 | the same, scaled diagonally | independent unknowns, and a few shared   | O(r)      | d r          |
 | dense, as a Cholesky factor | any                                      | 2 d       | d²           |
 
-H is seen only through differences of gradients. They need no second derivatives, which ODE solvers often
-lack, and they see past kinks.
+Differences need no second derivatives, which ODE solvers often lack, and they see past kinks. Their steps are
+sized by the last Gaussian that was fitted, so each fit improves the next.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import scipy.linalg
@@ -16,6 +21,7 @@ import scipy.linalg
 from ppl_rom.memory import require_memory
 from ppl_rom.transport.gaussian import Factor, Gaussian
 from ppl_rom.transport.quality import HostDensity
+from ppl_rom.transport.target import Target
 
 MAX_RANK = 256
 MAX_DENSE = 16_384  # dimensions, at which one d x d matrix takes 2 GB
@@ -26,109 +32,167 @@ _BATCH_ELEMENTS = 2**21
 _DIAGONAL_PROBES = 64
 
 
-def hessian_times(
-    target: HostDensity, z: np.ndarray, vectors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """H v at z for each row v, backing off from where the density vanishes; and the gradient."""
+class NoCurvatureError(ArithmeticError):
+    """The density vanishes right beside the point, or its derivatives there aren't finite."""
+
+
+def from_derivatives(
+    target: HostDensity, z: np.ndarray, last: Gaussian | None
+) -> tuple[Gaussian, np.ndarray]:
+    """Fit all of H at z, and give the gradient there too.
+
+    If the log density is -½|z|² - ½|r|², for residuals r with the Jacobian J, H is Gauss-Newton's I + JᵀJ.
+    Otherwise it comes from 2 d differences of gradients, along the axes of the `last` fit.
+    """
+    if isinstance(target, Target) and target.least_squares:
+        residuals, jacobian = target.linearise(z)
+        gram = jacobian @ jacobian.T
+        if not np.isfinite(gram).all():
+            raise NoCurvatureError
+        information, directions = np.linalg.eigh(gram)
+        return Gaussian(z, directions, (1 + information.clip(0)) ** -0.5), -z - jacobian @ residuals
+    frame = last.stretch(np.eye(len(z))) if last else np.eye(len(z)) / 10
+    products, gradient = _hessian_times(target, z, frame)
+    whitened = frame @ products.T
+    return _widened(z, frame, (whitened + whitened.T) / 2, 1e-3), gradient
+
+
+def from_values(
+    log_density: Callable[[np.ndarray], np.ndarray], z: np.ndarray, value: float, last: Gaussian | None
+) -> tuple[Gaussian, np.ndarray]:
+    """Fit all of H, and the gradient, from d (d + 1) values around the `value` at z.
+
+    A central difference along v gives vᵀH v, for v = each axis of the last fit and each sum of two axes. The
+    steps are half a standard deviation, so the density may be rough on finer scales.
+    """
+    dim = len(z)
+    rows, columns = np.tril_indices(dim, -1)
+    frame = last.stretch(np.eye(dim)) if last else 0.3 * np.eye(dim)
+    for _ in range(10):
+        steps = np.vstack([frame, frame[rows] + frame[columns]]) / 2
+        ahead, behind = log_density(z + np.vstack([steps, -steps])).reshape(2, -1)
+        if np.isfinite([ahead, behind]).all():
+            along = 4 * (2 * value - ahead - behind)
+            whitened = np.diag(along[:dim])
+            whitened[rows, columns] = (along[dim:] - along[rows] - along[columns]) / 2
+            return _widened(z, frame, whitened, 0.1), np.linalg.solve(frame, (ahead - behind)[:dim])
+        frame = frame / 4
+    raise NoCurvatureError
+
+
+def _widened(z: np.ndarray, frame: np.ndarray, whitened: np.ndarray, floor: float) -> Gaussian:
+    """Make N(z, H⁻¹) from the lower triangle of `whitened` = F H F, where F = `frame` is symmetric.
+
+    Eigenvalues are made positive and at least `floor`, so that flat directions widen step by step.
+    """
+    curvatures, axes = np.linalg.eigh(whitened)
+    return Gaussian.from_factor(z, frame @ axes / np.sqrt(np.abs(curvatures).clip(floor)))
+
+
+def _hessian_times(target: HostDensity, z: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find H v for each row v of `vectors` ``(k, d)``, and the gradient at z.
+
+    The central differences get shorter until the density is positive at both ends of each.
+    """
     for step in _PROBE * np.logspace(0, -4, 5):
-        values, gradients = target.value_and_grad(np.vstack([z, z - step * vectors, z + step * vectors]))
+        offsets = step * vectors
+        values, gradients = target.value_and_grad(np.vstack((z, z - offsets, z + offsets)))
         if np.isfinite(values).all():
             behind, ahead = np.split(gradients[1:], 2)
             return (behind - ahead) / (2 * step), gradients[0]
-    return None
+    raise NoCurvatureError
 
 
 def mismatch(target: HostDensity, fit: Gaussian) -> float:
-    """¼ ‖H - I‖² in the coordinates of `fit`: ½ Var of the log weights, were the target Gaussian."""
+    """Estimate ¼ ‖H - I‖² in the coordinates that `fit` whitens, from a few random directions.
+
+    Were the target Gaussian, that would be half the variance of the fit's log importance weights.
+    """
     rng = np.random.default_rng([fit.dim, len(fit.scales)])  # not the stream that the fit was probed with
     probes = rng.standard_normal((7, fit.dim)) / np.sqrt(fit.dim)
-    if not (probed := hessian_times(target, fit.mean, fit.stretch(probes))):
+    try:
+        products, _ = _hessian_times(target, fit.mean, fit.stretch(probes))
+    except NoCurvatureError:
         return np.inf
-    return float(np.square(fit.pull(probed[0]) - probes).sum(axis=1).mean() * fit.dim / 4)
+    return float(np.square(fit.pull(products) - probes).sum(axis=1).mean() * fit.dim / 4)
 
 
-def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian | None:
-    """The Gaussian with the target's curvature at the mean of `last`, whose form is the first to be tried.
-
-    None if the probes find no density around that point.
-    """
-    fit: Gaussian | None = last
-    complete = False
-    if not last.factor:
-        fit, complete = _low_rank(target, last)
-    if fit and not complete and not (last.factor and last.factor.is_dense):
-        scaled = _diagonal(target, last)
-        fit, complete = _low_rank(target, scaled) if scaled else (None, False)
-    if fit and not complete and target.dim <= MAX_DENSE:
-        return _dense(target, fit)
-    return fit
+def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian:
+    """Fit a large density's H at the mean of `last`, trying the three forms in turn from that of `last`."""
+    fit, matches = (last, False) if last.factor else _low_rank(target, last)
+    if not matches and not (last.factor and last.factor.is_dense):
+        fit, matches = _low_rank(target, _diagonal(target, last))
+    return fit if matches or target.dim > MAX_DENSE else _dense(target, fit)
 
 
-def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian | None, bool]:
-    """The leading eigenpairs of LᵀH L - I, by subspace iteration from those of `fit`; and whether they do.
+def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian, bool]:
+    """Refit the directions of `fit`, keeping its factor L, and say whether the result matches H.
 
-    The subspace doubles while it is full and the fit doesn't match, up to `MAX_RANK`.
+    They are the leading eigenvectors of LᵀH L - I, by subspace iteration from the old ones. The subspace
+    doubles while it is full and the fit doesn't match, up to `MAX_RANK`.
     """
     z, rank = fit.mean, len(fit.scales)
     outer = Gaussian.standard(z, fit.factor or Factor.diagonal(np.ones(len(z))))
     width, rng = min(max(rank + 8, 16), MAX_RANK), np.random.default_rng(rank)
+    # Beside the prior, a flat direction means a poor point; beside a diagonal, a shared unknown.
+    floor = 1e-8 if fit.factor else 1e-2
     while True:
         images = np.vstack([fit.directions.T, rng.standard_normal((width - len(fit.scales), len(z)))])
         for _ in range(2):
             basis = np.linalg.qr(images.T)[0].T
             probes = outer.stretch(basis)
             lengths = 1 / np.linalg.norm(fit.stretch(probes, -1), axis=-1, keepdims=True)
-            if not (probed := hessian_times(target, z, probes * lengths)):
-                return None, False
-            images = outer.pull(probed[0]) / lengths - basis
-        small = basis @ images.T
-        excess, axes = np.linalg.eigh((small + small.T) / 2)
+            images = outer.pull(_hessian_times(target, z, probes * lengths)[0]) / lengths - basis
+        projected = basis @ images.T
+        excess, axes = np.linalg.eigh((projected + projected.T) / 2)
         keep = np.abs(excess) > 0.02
-        # Beside the prior, a flat direction means a poor point; beside a diagonal, a shared unknown.
-        curvatures = np.abs(1 + excess[keep]).clip(1e-8 if fit.factor else 1e-2)
+        curvatures = abs(1 + excess[keep]).clip(floor)
         fit = Gaussian(z, basis.T @ axes[:, keep], curvatures**-0.5, factor=fit.factor)
-        complete = (keep.sum() < width - 2 and not fit.factor) or mismatch(target, fit) < MATCHED
-        if complete or width == MAX_RANK:
-            return fit, bool(complete)
+        matches = (keep.sum() < width - 2 and not fit.factor) or mismatch(target, fit) < MATCHED
+        if matches or width == MAX_RANK:
+            return fit, bool(matches)
         width = min(2 * width, MAX_RANK)
 
 
-def _diagonal(target: HostDensity, last: Gaussian) -> Gaussian | None:
-    """The Gaussian with H's diagonal, from E[v ⊙ H v] over random signs v. It is exact if H is diagonal.
+def _diagonal(target: HostDensity, last: Gaussian) -> Gaussian:
+    """Fit H's diagonal by Hutchinson's estimator, E[v ⊙ H v] over random signs v.
 
-    Each pass works in the units that the one before found, so that large entries don't drown the others.
+    It is exact if H is diagonal. Each pass works in the units that the one before found, so that large
+    entries don't drown the others.
     """
     widths = last.factor.matrix if last.factor else np.ones(last.dim)
     rng = np.random.default_rng(0)
     for _ in range(3):
-        signs = rng.choice([-1.0, 1.0], (_DIAGONAL_PROBES, last.dim))
-        if not (probed := hessian_times(target, last.mean, signs * widths)):
-            return None
-        widths = widths / np.sqrt(np.abs(np.mean(signs * widths * probed[0], axis=0)).clip(1e-2))
+        probes = widths * rng.choice([-1.0, 1.0], (_DIAGONAL_PROBES, last.dim))
+        curvatures = np.mean(probes * _hessian_times(target, last.mean, probes)[0], axis=0)
+        widths = widths / np.sqrt(abs(curvatures).clip(1e-2))
     return Gaussian.standard(last.mean, Factor.diagonal(widths))
 
 
-def _dense(target: HostDensity, last: Gaussian) -> Gaussian | None:
-    """All of H, probed along the columns of the last factor L. With LᵀH L = U Uᵀ, the next one is L U⁻ᵀ."""
+def _dense(target: HostDensity, last: Gaussian) -> Gaussian:
+    """Fit all of H as a Cholesky factor, by probing along the columns of the last factor L.
+
+    With LᵀH L = U Uᵀ for an upper triangular U, the new factor is L U⁻ᵀ.
+    """
     z, dim = last.mean, last.dim
     require_memory(6 * 8 * dim**2, f"A Gaussian fit to {dim:,} coupled unknowns", "Use method='nuts'.")
     outer = last.factor or Factor.diagonal(np.ones(dim))
-    columns = outer.matrix.T if outer.is_dense else np.diag(outer.matrix)
+    columns = outer.dense.T
     whitened, size = np.empty((dim, dim)), max(_BATCH_ELEMENTS // dim, 1)
     for start in range(0, dim, size):
-        if not (probed := hessian_times(target, z, columns[start : start + size])):
-            return None
-        whitened[start : start + size] = outer.times(probed[0], transposed=True)
-    upper = _positive_cholesky(((whitened + whitened.T) / 2)[::-1, ::-1])[::-1, ::-1]
+        products, _ = _hessian_times(target, z, columns[start : start + size])
+        whitened[start : start + size] = outer.times(products, transposed=True)
+    upper = np.flip(_positive_cholesky(np.flip(whitened + whitened.T) / 2))
     matrix = scipy.linalg.solve_triangular(upper, columns, check_finite=False).T
     return Gaussian.standard(z, Factor(matrix, outer.times(upper.T, -1, transposed=True)))
 
 
 def _positive_cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The Cholesky factor. Away from a peak, the eigenvalues are first made positive."""
+    """Take the Cholesky factor. Away from a peak there is none, until the eigenvalues are made positive."""
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         curvatures, axes = np.linalg.eigh(matrix)
-        root = axes * np.sqrt(np.abs(curvatures).clip(max(1e-3, 1e-12 * np.abs(curvatures).max())))
+        curvatures = abs(curvatures)
+        root = axes * np.sqrt(curvatures.clip(max(1e-3, 1e-12 * curvatures.max())))
         return np.linalg.cholesky(root @ root.T)

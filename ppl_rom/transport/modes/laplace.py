@@ -1,186 +1,192 @@
-"""The Gaussian fit: find modes by damped Newton steps, or in many dimensions by L-BFGS, and their curvature.
+"""The Laplace fit: ascend to a mode z of a density π, and fit N(z, H⁻¹) there, where H = -∇²log π.
 
-Each step evaluates its probes, and then all its trial points, as one batch of the target's compiled
-functions. A library optimiser would evaluate one point at a time, or compile the simulator again.
+Up to `DENSE_LIMIT` dimensions the ascent is by damped Newton steps. Above it, SciPy's L-BFGS ascends.
 """
 
-from collections import deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.transport.gaussian import LOG_TWO_PI, Gaussian
-from ppl_rom.transport.modes.curvature import MATCHED, hessian_times, mismatch, structured_curvature
+from ppl_rom.transport.line_search import StepOutcome, line_search
+from ppl_rom.transport.modes import curvature
+from ppl_rom.transport.modes.curvature import MATCHED, NoCurvatureError
 from ppl_rom.transport.quality import HostDensity
 from ppl_rom.transport.target import Target
+from ppl_rom.types import Array
 
-DENSE_LIMIT = 600  # up to this dimension, each step of a climb can afford the whole curvature
+DENSE_LIMIT = 600  # up to this dimension, each step of an ascent can afford the whole curvature
 MAX_STEPS = 60
-_MAX_REFITS = 12  # of the curvature in one climb, above `DENSE_LIMIT`
-_SECANTS = 12
-_LENGTHS = np.array([1, 2, 4, 0.5, 0.2, 0.03, 1e-3, 1e-5])  # of a quasi-Newton step: the smallest block
-_CONVERGED = 1e-2  # the squared length of the Newton step, in standard deviations
+_MAX_REFITS = 12  # of the curvature in one ascent, above `DENSE_LIMIT`
+_LEAST_GAIN = 1e-3  # in the log density, for an ascent to go on
 
 
 class LaplaceFit(NamedTuple):
+    """The Gaussian that has a density's mode as its mean, and the density's curvature there."""
+
     gaussian: Gaussian
     log_peak: float  # the target's log density at the mean
     reached: int = 1  # from how many starts
 
     @property
     def log_evidence(self) -> float:
-        """The target's mass around this mode, were it Gaussian."""
+        """The log of the target's mass around this mode, were it Gaussian."""
         return float(self.log_peak + self.gaussian.log_det + self.gaussian.dim * LOG_TWO_PI / 2)
 
 
-def laplace_fits(
-    target: HostDensity, starts: np.ndarray, known: Sequence[LaplaceFit] = ()
-) -> list[LaplaceFit]:
-    """One Gaussian for each distinct mode, `known` or reached from `starts` ``(N, dim)``, the heaviest first.
+class DerivativeFree(NamedTuple):
+    """A log density that is known only by its values, each of which is costly and may be a little noisy."""
 
-    Starts of zero density are passed over, so the list can be empty.
+    log_density: Callable[[np.ndarray], np.ndarray]  # (N, dim) -> (N,)
+
+
+class _Iterate(NamedTuple):
+    """A point on the way up to a mode."""
+
+    z: np.ndarray
+    value: float  # of the log density
+    fit: Gaussian | None = None  # the latest curvature, centred wherever it was taken
+
+
+def laplace_fits(
+    target: HostDensity | DerivativeFree, starts: np.ndarray, known: Sequence[LaplaceFit] = ()
+) -> list[LaplaceFit]:
+    """Fit a Gaussian at each distinct mode that is reached by ascending from `starts` ``(N, dim)``.
+
+    The result includes the `known` fits, and has the mode of most mass first. It can be empty, since starts
+    of zero density are passed over, and a `Target` without derivatives can't be ascended.
     """
     fits = list(known)
     for start, value in zip(starts, target.log_density(starts), strict=True):
-        if np.isfinite(value) and (fit := _climb(target, start, value, fits)):
-            fits = [*(other for other in fits if other.gaussian is not fit.gaussian), fit]
+        if np.isfinite(value):
+            _add_mode(fits, target, _Iterate(start, value))
     return sorted(fits, key=lambda fit: -fit.log_evidence)
 
 
-def _climb(target: HostDensity, z: np.ndarray, value: float, known: list[LaplaceFit]) -> LaplaceFit | None:
-    """The fit at the mode above z; None if there is no curvature to be had."""
-    least_squares = isinstance(target, Target) and target.dim <= DENSE_LIMIT and target.least_squares
+def _add_mode(fits: list[LaplaceFit], target: HostDensity | DerivativeFree, at: _Iterate) -> None:
+    """Ascend from a point. Add the mode above it to `fits`, or count a known one as reached once more."""
+    bulk = 1.125 if isinstance(target, DerivativeFree) else 2 + np.sqrt(len(at.z))
+    ascent = _ascent(target, at, fits[0].gaussian if fits else Gaussian.standard(at.z))
+    with suppress(NoCurvatureError):  # the last curvature stands
+        for at in ascent:
+            for index, mode in enumerate(fits):
+                drop = np.square(mode.gaussian.inv(at.z)).sum() / 2  # below the peak, by the known fit
+                if drop < bulk and at.value < mode.log_peak - drop / 2 + 0.1:  # on that mode's slope
+                    fits[index] = mode._replace(reached=mode.reached + 1)
+                    return
+    if at.fit is None:
+        return
+    new = LaplaceFit(at.fit.centred_at(at.z), float(at.value))
+    for index, mode in enumerate(fits):
+        if isinstance(target, DerivativeFree) and not _has_valley(target, new, mode):
+            higher = new if new.log_peak > mode.log_peak + 1 else mode
+            fits[index] = higher._replace(reached=mode.reached + 1)
+            return
+    fits.append(new)
+
+
+def _has_valley(target: DerivativeFree, first: LaplaceFit, second: LaplaceFit) -> bool:
+    """True if the density dips between two fits. If it doesn't, noise has stopped an ascent short."""
+    between = np.linspace(first.gaussian.mean, second.gaussian.mean, 5)[1:-1]
+    return not target.log_density(between).min() > min(first.log_peak, second.log_peak) - 1
+
+
+def _ascent(target: HostDensity | DerivativeFree, at: _Iterate, guess: Gaussian) -> Iterator[_Iterate]:
+    """Take damped Newton steps H⁻¹g, until the Newton decrement gᵀH⁻¹g is small and H has settled.
+
+    A large density is left to L-BFGS, which starts with the curvature of `guess`.
+    """
+    dense = len(at.z) <= DENSE_LIMIT
+    least_squares = dense and isinstance(target, Target) and target.least_squares
     if isinstance(target, Target) and not (least_squares or target.differentiable):
-        return None
-    if target.dim > DENSE_LIMIT:
-        return _climb_with_few_refits(target, z, value, known)
-    fit = None
+        return
+    if not dense and not isinstance(target, DerivativeFree):
+        yield from _quasi_newton_ascent(target, at, guess)
+        return
+    # Measured, SciPy's BFGS takes 2 to 3 times as long, and optimistix's spends over 1 s more on compiling.
     for _ in range(MAX_STEPS):
-        local = _gauss_newton(target, z) if least_squares else _newton(target, z, fit)
-        if local is None:
-            break
-        previous, (fit, gradient) = fit, local
-        settled = least_squares or (previous is not None and _alike(previous, fit))
-        trials = z + _damped_steps(fit, gradient)
-        values = target.log_density(trials)
-        gain = values.max() - value
-        if gain > 0:
-            z, value = trials[values.argmax()], values.max()
-        if mode := _reached(known, z, value):
-            return mode
-        if settled and (np.sum(fit.stretch(gradient) ** 2) < _CONVERGED or gain < _CONVERGED / 10):
-            break
-    return fit and LaplaceFit(fit.centred_at(z), float(value))
+        last = at
+        if isinstance(target, DerivativeFree):
+            fit, gradient = curvature.from_values(target.log_density, at.z, at.value, at.fit)
+            at, tolerance = _halved_step(target, at, fit, gradient), 0.1
+        else:
+            fit, gradient = curvature.from_derivatives(target, at.z, at.fit)
+            at, tolerance = _damped_step(target, at, fit, gradient), 0.01
+        yield at
+        decrement = np.square(fit.stretch(gradient)).sum()
+        arrived = decrement < tolerance or at.value - last.value < _LEAST_GAIN
+        if arrived and (least_squares or (last.fit and _alike(last.fit, fit))):
+            return
 
 
-def _climb_with_few_refits(
-    target: HostDensity, z: np.ndarray, value: float, known: list[LaplaceFit]
-) -> LaplaceFit | None:
-    """L-BFGS does the climbing, and the curvature, which is costly here, is taken only where that stops."""
-    guess = known[0].gaussian if known else Gaussian.standard(z)
-    fit = None
-    for refits in range(_MAX_REFITS):
-        before, (z, value) = value, _quasi_newton(target, z, fit or guess)
-        if mode := _reached(known, z, value):
-            return mode
-        # The first curvature came from probes of the prior's size, so it has to be checked.
-        arrived = value - before < MATCHED
-        if fit and ((arrived and refits > 1) or _is_the_peak(target, fit.centred_at(z))):
-            break
-        if not (refitted := structured_curvature(target, (fit or guess).centred_at(z))):
-            break
-        fit = refitted
-    return fit and LaplaceFit(fit.centred_at(z), float(value))
+def _damped_step(target: HostDensity, at: _Iterate, fit: Gaussian, gradient: np.ndarray) -> _Iterate:
+    """Take the best of 16 steps, if it gains: multiples of Newton's H⁻¹g, and Levenberg's (H + μI)⁻¹g.
+
+    A compiled block evaluates them all for the price of one.
+    """
+    precisions = fit.scales**-2.0
+    dampings = np.geomspace(precisions.min(initial=1), 100 * precisions.max(initial=1), 9)[:, None]
+    levenberg = (gradient @ fit.directions / (precisions + dampings)) @ fit.directions.T
+    newton = np.outer([2, 1, 0.6, 0.3, 0.1, 0.02, 0.002], fit.stretch(gradient, 2))
+    trials = at.z + np.vstack([newton, levenberg])
+    values = target.log_density(trials)
+    if values.max() > at.value:
+        return _Iterate(trials[values.argmax()], values.max(), fit)
+    return at._replace(fit=fit)
 
 
-def _is_the_peak(target: HostDensity, fit: Gaussian) -> bool:
-    gradient = target.value_and_grad(fit.mean[None])[1][0]
-    return bool(np.sum(fit.pull(gradient) ** 2) < MATCHED and mismatch(target, fit) < MATCHED)
+def _halved_step(target: DerivativeFree, at: _Iterate, fit: Gaussian, gradient: np.ndarray) -> _Iterate:
+    """Halve Newton's step until it gains, or is under a twentieth of a standard deviation of `fit`."""
+    step = fit.stretch(gradient, 2)
+    step /= max(abs(step).max() / 2, 1)  # at most two of the prior's standard deviations
+    shortest = 0.05 / max(abs(fit.stretch(step, -1)).max(), 0.05)
 
+    def attempt(start: _Iterate, length: Array) -> StepOutcome:
+        z = start.z + float(length) * step
+        value = target.log_density(z[None])[0]
+        return StepOutcome(_Iterate(z, value), value > start.value)
 
-def _quasi_newton(target: HostDensity, z: np.ndarray, fit: Gaussian) -> tuple[np.ndarray, float]:
-    """The point and value at which L-BFGS stops, in the coordinates that `fit` whitens."""
-    (value,), (gradient,) = target.value_and_grad(z[None])
-    gradient, secants = fit.pull(gradient), deque[tuple[np.ndarray, np.ndarray]](maxlen=_SECANTS)
-    for _ in range(MAX_STEPS):
-        step = _inverse_hessian_times(gradient, secants)
-        trials = z + _LENGTHS[:, None] * fit.stretch(step)
-        values, gradients = target.value_and_grad(trials)
-        best = values.argmax()
-        if not (gain := values[best] - value) > 0:
-            break
-        change = gradient - (reached := fit.pull(gradients[best]))
-        if step @ change > 0:
-            secants.append((_LENGTHS[best] * step, change))
-        z, value, gradient = trials[best], values[best], reached
-        if gain < _CONVERGED / 10:
-            break
-    return z, float(value)
-
-
-def _inverse_hessian_times(
-    gradient: np.ndarray, secants: Sequence[tuple[np.ndarray, np.ndarray]]
-) -> np.ndarray:
-    """L-BFGS's two loops. Without secants, the gradient, cut to a standard deviation in each coordinate."""
-    if not secants:
-        return gradient / max(1, np.sqrt(np.mean(gradient**2)))
-    shares = []
-    for step, change in reversed(secants):
-        shares.append(step @ gradient / (step @ change))
-        gradient = gradient - shares[-1] * change
-    step, change = secants[-1]
-    result = gradient * (step @ change) / (change @ change)
-    for (step, change), share in zip(secants, reversed(shares), strict=True):
-        result = result + (share - change @ result / (step @ change)) * step
-    return result
-
-
-def _reached(known: list[LaplaceFit], z: np.ndarray, value: float) -> LaplaceFit | None:
-    """The known mode whose slope z is on, counted as reached once more."""
-    mode = next((mode for mode in known if _on_the_slope(mode, z, value)), None)
-    return mode and mode._replace(reached=mode.reached + 1)
+    search = line_search(np, attempt, at, lambda search: not search.accepted and search.length > shortest)
+    return search.best._replace(fit=fit)
 
 
 def _alike(first: Gaussian, second: Gaussian) -> bool:
-    """Whether the probes were sized for the curvature that they found, to a factor of two."""
+    """True if two Gaussians' widths agree to a factor of two, along each direction of the second."""
     ratios = np.linalg.norm(first.stretch(second.directions.T, -1), axis=-1) * second.scales
-    return bool(np.all(np.abs(np.log(ratios)) < np.log(2)))
+    return bool(abs(np.log(ratios)).max() < np.log(2))
 
 
-def _on_the_slope(mode: LaplaceFit, z: np.ndarray, value: float) -> bool:
-    """Whether z is in the bulk of a known fit, and about as high as that fit says."""
-    drop = np.sum(mode.gaussian.inv(z) ** 2) / 2
-    return drop < 2 + np.sqrt(len(z)) and value < mode.log_peak - drop / 2 + 0.1
+def _quasi_newton_ascent(target: HostDensity, at: _Iterate, fit: Gaussian) -> Iterator[_Iterate]:
+    """Ascend by L-BFGS, preconditioned by `fit`. The costly curvature is refitted only where that stops."""
+    at, _ = _lbfgs(target, fit.centred_at(at.z), at.value)
+    yield at._replace(fit=None)
+    for refits in range(_MAX_REFITS):
+        fit, before = curvature.structured_curvature(target, fit.centred_at(at.z)), at.value
+        at, decrement = _lbfgs(target, fit, at.value)
+        yield at
+        if refits and at.value - before < MATCHED:
+            return
+        # The first curvature came from probes of the prior's size, so it has to be checked.
+        if decrement < MATCHED and curvature.mismatch(target, fit.centred_at(at.z)) < MATCHED:
+            return
 
 
-def _damped_steps(fit: Gaussian, gradient: np.ndarray) -> np.ndarray:
-    """Multiples of the Newton step H⁻¹g, and Levenberg's steps (H + μI)⁻¹g over a ladder of μ."""
-    precisions = fit.scales**-2.0
-    ladder = np.geomspace(precisions.min(initial=1), 100 * precisions.max(initial=1), 9)[:, None]
-    along = gradient @ fit.directions
-    across = gradient - fit.directions @ along
-    levenberg = (along / (precisions + ladder)) @ fit.directions.T + across / (1 + ladder)
-    return np.vstack([np.outer([2, 1, 0.6, 0.3, 0.1, 0.02, 0.002], fit.stretch(gradient, 2)), levenberg])
+def _lbfgs(target: HostDensity, fit: Gaussian, value: float) -> tuple[_Iterate, float]:
+    """Run L-BFGS from the mean of `fit`, whose log density is `value`, in the coordinates that `fit` whitens.
 
+    Returns the point where it stops, and the squared length of the gradient there in those coordinates.
+    """
+    from scipy.optimize import minimize  # slow to import
 
-def _gauss_newton(target: Any, z: np.ndarray) -> tuple[Gaussian, np.ndarray] | None:
-    """H = I + JᵀJ and the gradient -z - Jᵀr."""
-    residuals, jacobian = target.linearise(z)
-    gram = jacobian @ jacobian.T
-    if not np.isfinite(gram).all():
-        return None
-    information, directions = np.linalg.eigh(gram)
-    return Gaussian(z, directions, (1 + information.clip(0)) ** -0.5), -z - jacobian @ residuals
+    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
+        (reached,), (gradient,) = target.value_and_grad(fit(u)[None])
+        # SciPy would stop at an infinite loss. From one that is just worse than the start's, it backs off.
+        return (value - reached if reached > -np.inf else 1.0), -fit.pull(gradient)
 
-
-def _newton(target: HostDensity, z: np.ndarray, fit: Gaussian | None) -> tuple[Gaussian, np.ndarray] | None:
-    """The Hessian from gradient differences that are sized by the last fit, made positive; the gradient."""
-    frame = fit.stretch(np.eye(target.dim)) if fit else np.eye(target.dim) / 10
-    if not (probed := hessian_times(target, z, frame)):
-        return None
-    products, gradient = probed
-    hessian = frame @ products.T
-    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    factor = frame @ axes / np.sqrt(np.abs(curvatures).clip(1e-3))  # flat directions widen step by step
-    return Gaussian.from_factor(z, factor), gradient
+    # Its test for convergence is on the gain of a step, as a share of the gain so far if that is over 1.
+    options = {"maxiter": MAX_STEPS, "maxcor": 12, "ftol": _LEAST_GAIN / 1000, "gtol": 0}
+    end = minimize(loss, np.zeros(fit.dim), jac=True, method="L-BFGS-B", options=options).x
+    fall, gradient = loss(end)  # after a failed line search, SciPy's own figures may be a rejected point's
+    return _Iterate(fit(end), value - fall, fit), float(gradient @ gradient)

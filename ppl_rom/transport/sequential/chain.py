@@ -2,21 +2,26 @@
 
     s₋₁ = start(u₋₁),    sₜ = step(t, sₜ₋₁, uₜ),    t = 0 … length - 1
 
-Each move also has a log weight wₜ, and the posterior of the noise is Π N(uₜ; 0, I) exp(wₜ), whose integral is
-the evidence. No transition density is needed, so a state may be partly deterministic.
+The start and each step are called moves. A move also has a log weight wₜ, and the posterior of the noise is
+Π N(uₜ; 0, I) exp(wₜ), whose integral is the evidence. No transition density is needed, so a state may be
+partly deterministic.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from ppl_rom.types import PyTree, Scalar
+
 
 class Move(NamedTuple):
+    """What one move of a chain gives: the next state, and how well it explains the readings."""
+
     state: jax.Array  # (state_dim,)
     log_weight: jax.Array  # the log-likelihood, plus log p(u) - log N(u; 0, I) where the noise isn't normal
     residuals: jax.Array | None  # r, if the log weight is -½|r|² plus a constant
-    outputs: Any = None  # whatever else the move makes
+    outputs: PyTree = None  # whatever else the move makes
     kinks: jax.Array | None = None  # k, where -½|k|² has about the curvature that kinks hide from derivatives
 
 
@@ -24,9 +29,11 @@ Transition = Callable[[jax.Array, jax.Array], Move]  # (state, noise) -> Move
 
 
 class Chain(NamedTuple):
+    """A state-space model with its readings, as JAX functions of the state and of standardised noise."""
+
     start: Transition  # takes an empty state
-    step: Callable[[Any, jax.Array, jax.Array], Move]  # (t, state, noise)
-    draw_noise: Callable[[Any, jax.Array, jax.Array], jax.Array]  # (t, state, key) -> a step's, by its prior
+    step: Callable[[Scalar, jax.Array, jax.Array], Move]  # (t, state, noise)
+    draw_noise: Callable[[Scalar, jax.Array, jax.Array], jax.Array]  # (t, state, key) -> noise, by its prior
     length: int
     start_dim: int  # of the first move's noise
     state_dim: int

@@ -1,6 +1,6 @@
 """A monotone polynomial map for a density that a Gaussian fit has already brought close to N(0, I).
 
-Near the identity, each coefficient of a triangular map changes the log weight log T♯π - log ρ by a known
+Near the identity, each coefficient of a triangular map changes the log importance weight by a known
 polynomial. Regressing the log weights at fixed points on those polynomials therefore gives the natural
 gradient of the KL divergence, by one fixed matrix product: a small correction, which is composed with the
 map so far. This needs no derivative of the target, runs inside a scan, and has no Monte Carlo noise once the
@@ -8,26 +8,27 @@ map is exact.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
-from itertools import combinations_with_replacement
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import choose, loop
+from ppl_rom.device import Condition, choose, namespace
 from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.line_search import LineSearch, StepOutcome, line_search
+from ppl_rom.transport.maps import Mapped
 from ppl_rom.transport.points import quasi_monte_carlo
-from ppl_rom.transport.terms import Terms, hermite_table, padded, products, table_rows
-from ppl_rom.transport.triangular import RADIUS, Linearisation, TriangularMap
+from ppl_rom.transport.terms import RADIUS, Terms, hermite_table, padded, products, table_rows, up_to_order
+from ppl_rom.transport.triangular import Linearisation, TriangularMap
+from ppl_rom.types import Array, Namespace, PyTree, SameArray
 
 MAX_TERMS = 2500
 _POINTS_PER_TERM, _LEAST_POINTS = 3, 128
 _MAX_ITERATIONS = 12
-_SAFE_GAIN = (
-    1e-3  # a step that promises less than this fall in KL divergence is taken unchecked, and is the last
-)
+# A step that promises less than this fall in KL divergence is taken unchecked, and is the last.
+_SAFE_GAIN = 1e-3
 
 
 class Polynomials:
@@ -35,31 +36,33 @@ class Polynomials:
 
     def __init__(self, dim: int, degree: int, radius: float = RADIUS) -> None:
         self.degree, self.radius = degree, radius
+        listed = up_to_order(range(dim), degree)
         self._factors = padded(
-            [
-                (1 + variables[0],) if order == 1 else table_rows(variables, dim)
-                for order in range(degree + 1)
-                for variables in combinations_with_replacement(range(dim), order)
-            ]
+            [(1 + used[0],) if len(used) == 1 else table_rows(used, dim) for used in listed]
         )
 
     def __len__(self) -> int:
         return len(self._factors)
 
-    def __call__(self, x: Any) -> Any:
-        """``(N, dim) -> (N, polynomials)``, in NumPy or JAX."""
+    def __call__(self, x: SameArray) -> SameArray:
+        """Evaluate the polynomials ``(N, count)`` at the points x ``(N, dim)``, in NumPy or JAX."""
         if not x.shape[1]:
-            return x.__array_namespace__().ones((len(x), 1))
+            return namespace(x).ones((len(x), 1))
         return products(hermite_table(x.T, self.degree, self.radius), self._factors).T
 
 
 class LayerFit(NamedTuple):
+    """The coefficients of a fitted `Layer`, and the log of its target's integral over the free variables."""
+
     coefficients: jax.Array
-    log_integral: jax.Array  # of the target over the free variables, on `Layer.polynomials` of the given ones
+    log_integral: jax.Array  # as coefficients of `Layer.polynomials` in the given variables
 
 
 class Layer:
-    """Maps of the given `terms` that leave the first `given` variables as they are, and condition on them."""
+    """Triangular maps of these `terms` that condition on the first `given` variables, and leave them alone.
+
+    It holds the fixed points and the regression matrices with which any such map is fitted.
+    """
 
     def __init__(self, terms: Terms, given: int = 0) -> None:
         self.terms = terms = Terms(terms.dim, (t for t in terms.terms if t[0] >= given or t[1] == (t[0],)))
@@ -84,19 +87,23 @@ class Layer:
         self._quadratic = np.array([len(variables) <= 2 for _, variables in terms.terms])[free]
         self._gram = effects.T @ effects / len(x)
 
-    def apply(self, coefficients: Any, x: Any) -> tuple[Any, Any]:
-        """The images of x ``(..., dim)``, and the log-determinants."""
+    def apply(self, coefficients: Array | None, x: SameArray) -> Mapped[SameArray]:
+        """Map the points x ``(..., dim)``, and give the log-determinants too."""
         return TriangularMap(self.terms, coefficients).forward(x)
 
-    def fit(self, log_density: Callable[[jax.Array], jax.Array], xp: Any = jnp) -> LayerFit:
-        """Fit to `log_density` ``(N, dim) -> (N,)``. If that isn't finite near N(0, I), the result is the
-        identity, with a NaN integral. `xp` is the namespace that it runs in."""
+    def fit(self, log_density: Callable[[jax.Array], jax.Array], xp: Namespace = jnp) -> LayerFit:
+        """Fit a map to `log_density` ``(N, dim) -> (N,)``, by natural-gradient steps in the namespace `xp`.
+
+        If the density isn't finite near N(0, I), the result is the identity, with a NaN integral.
+        """
         x, known = xp.asarray(self.points), len(self.polynomials)
         constant = xp.arange(known) == 0
         log_reference = standard_normal_log_density(x[:, self.given :])
 
-        def attempt(coefficients: jax.Array) -> tuple[LayerFit, jax.Array, jax.Array]:
-            (moved, log_det), carry_along = _linearise(lambda x: self.apply(coefficients, x), x)
+        def attempt(best: PyTree, length: Array) -> StepOutcome:
+            last, step, gain = best  # a fit, the step from it, and the fall in KL divergence that it promises
+            coefficients = last.coefficients + length * step / xp.sqrt(xp.maximum(4 * gain, 1))
+            (moved, log_det), carry_along = _linearise(partial(self.apply, coefficients), x)
             log_weights = log_density(moved) + log_det - log_reference
             fitted = self._regression @ (log_weights - log_weights[0])
             # Higher orders wait for the quadratic terms: they would chase the square of a large first step.
@@ -104,34 +111,21 @@ class Layer:
             excess = xp.where(low @ self._gram @ low / 2 > _SAFE_GAIN, low, fitted[known:])
             correction = self._shifts.T @ (xp.pad(-excess, (self.given, 0))[:, None] * self._owner)
             step = ((self._projection @ carry_along(correction)[0]) * self._owner).sum(axis=1)
+            fit = LayerFit(coefficients, fitted[:known] + constant * log_weights[0])
             gain = excess @ self._gram @ excess / 2
-            return LayerFit(coefficients, fitted[:known] + constant * log_weights[0]), step, gain
+            return StepOutcome((fit, step, gain), fit.log_integral[0] > last.log_integral[0])
 
-        def unfinished(search: Any) -> jax.Array:
-            iteration, length, (_, _, gain) = search
-            return (iteration == 0) | ((iteration < _MAX_ITERATIONS) & (length**2 * gain > _SAFE_GAIN))
+        def unfinished(search: LineSearch) -> Condition:
+            return (search.trials < _MAX_ITERATIONS) & (search.length**2 * search.best[2] > _SAFE_GAIN)
 
-        def iterate(search: Any) -> Any:
-            iteration, length, best = search
-            fit, step, gain = best
-            trial = attempt(fit.coefficients + length * step / xp.sqrt(xp.maximum(4 * gain, 1)))
-            better = (iteration == 0) | (trial[0].log_integral[0] > fit.log_integral[0])
-            length = xp.where(better, xp.minimum(2 * length, 1), length / 2)
-            return iteration + 1, length, choose(better, trial, best)
-
-        start = (
-            LayerFit(xp.asarray(self.identity), xp.zeros(known)),
-            xp.zeros(len(self.terms)),
-            xp.zeros(()),
-        )
-        fit, step, gain = loop(xp, unfinished, iterate, (0, xp.ones(()), start))[2]
-        return choose(
-            gain <= _SAFE_GAIN, LayerFit(fit.coefficients + step, fit.log_integral + constant * gain), fit
-        )
+        blank = LayerFit(xp.asarray(self.identity), xp.zeros(known)), xp.zeros(len(self.terms)), xp.zeros(())
+        fit, step, gain = line_search(xp, attempt, blank, unfinished, blank_start=True).best
+        stepped = LayerFit(fit.coefficients + step, fit.log_integral + constant * gain)
+        return choose(gain <= _SAFE_GAIN, stepped, fit)
 
 
-def _linearise(fn: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """`jax.linearize`. NumPy, in float64, takes differences."""
+def _linearise(fn: Callable[[Array], Mapped], x: Array) -> tuple[Mapped, Callable[[Array], PyTree]]:
+    """Do as `jax.linearize` does. For NumPy arrays, which are in float64, take differences."""
     if not isinstance(x, np.ndarray):
         return jax.linearize(fn, x)
     at = fn(x)
@@ -140,5 +134,5 @@ def _linearise(fn: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], A
 
 @lru_cache(maxsize=16)
 def full_layer(dim: int, order: int, given: int = 0) -> Layer:
-    """The layer with all terms up to `order`."""
+    """Make the layer that has all terms up to `order`."""
     return Layer(Terms.total_order(dim, order), given)

@@ -1,136 +1,145 @@
-"""Finds the most probable path of a chain, and the rules around it, by the passes of `whole_path`."""
+"""Find the most probable path of a chain, and the rules for drawing around it, by the passes of `whole_path`.
 
-from collections.abc import Callable
+Methods take a chain's static parameters `theta`, and the `args` that hold its readings.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ppl_rom.device import Array, either, jit, loop, on_accelerator
+from ppl_rom.device import Condition, either, fusable, jit
 from ppl_rom.transport.gaussian import LOG_TWO_PI
+from ppl_rom.transport.line_search import LineSearch, StepOutcome, line_search
+from ppl_rom.transport.sequential import whole_path
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.quadratic import TRUSTED_STEP
-from ppl_rom.transport.sequential.whole_path import ModeGuess, Moves, Visit, bend, filtered_path, follow, plan
+from ppl_rom.transport.sequential.whole_path import ChainSizes, ModeGuess, Moves, Visit
+from ppl_rom.types import Array, Namespace, PyTree
 
-_MAX_ITERATIONS = 50
+_MAX_STEPS = 49
 _TOLERANCE = 1e-2  # of a Gauss-Newton step's squared length, in standard deviations
+
+_Pass = Callable[..., PyTree]  # one of `whole_path`'s, with (theta, args) in the place of the chain
 
 
 class PathFit(NamedTuple):
-    rules: Moves
-    path: Moves  # that the rules were planned around
-    log_evidence: float  # an approximation; -inf if the fit failed
+    """A fit to the posterior of a chain's path, for given parameters."""
+
+    rules: Moves  # of `Rule`s, which draw each move's noise
+    path: Moves  # of `Visit`s, that the rules were planned around
+    log_evidence: float = -np.inf  # an approximation; -inf if the fit failed, or is only a start for one
 
 
-class _Planned(NamedTuple):
-    path: Moves
-    rules: Moves
-    decrement: Array  # the squared length of the step to the rules' centre
-
-
-def zero_path(chain: Any, dtype: Any) -> tuple[np.ndarray, Moves]:
-    """A last state and a path, with everything zero. `chain` may be anything with its sizes."""
-    zeros: Any = partial(np.zeros, dtype=dtype)
-    length = chain.length
-    shapes = (0, chain.start_dim, ()), ((length, chain.state_dim), (length, chain.noise_dim), length)
-    return zeros(chain.state_dim), Moves(*(Visit(*map(zeros, own)) for own in shapes))
+def zero_path(chain: ChainSizes, dtype: DTypeLike) -> tuple[np.ndarray, Moves]:
+    """Make a last state and a path of a chain's sizes, with everything zero."""
+    zeros: _Pass = partial(np.zeros, dtype=dtype)
+    first, length = Visit(zeros(0), zeros(chain.start_dim), zeros(())), chain.length
+    steps = Visit(zeros((length, chain.state_dim)), zeros((length, chain.noise_dim)), zeros(length))
+    return zeros(chain.state_dim), Moves(first, steps)
 
 
 class PathFitter:
-    """Fits rules for the chains ``make_chain(theta, args)``. Each pass is compiled once, for all threads.
+    """Fits the paths of the chains ``make_chain(theta, args)``. Each pass is compiled once, for all threads.
 
     Fits start from a filter's path. Chains that are `linear` and Gaussian need none, since one step from
     anywhere is exact. `origin` is the chains' `zero_path`.
     """
 
     def __init__(
-        self, make_chain: Callable[[Any, Any], Chain], origin: tuple[np.ndarray, Moves], linear: bool
+        self, make_chain: Callable[..., Chain], origin: tuple[np.ndarray, Moves], linear: bool
     ) -> None:
-        def on_chain(function: Callable[..., Any]) -> Callable[..., Any]:
+        def on_chain(function: _Pass) -> _Pass:
             return lambda inputs, *rest: function(make_chain(*inputs), *rest)
 
-        self._filter, self._plan, self._bend = (jit(on_chain(each)) for each in (filtered_path, plan, bend))
-        self._follow, self._origin, self.linear = jit(on_chain(follow)), jax.device_put(origin), linear
-        first, steps = origin[1]
-        points = first.noise, np.hstack([steps.noise, steps.before])
+        plan = on_chain(lambda *arguments: whole_path.plan_ahead(*arguments)[:2])
+        follow = on_chain(whole_path.follow)
+        self._plan, self._follow = jit(plan), jit(follow)
+        self._filter = jit(on_chain(whole_path.filtered_path))
+        self._add_polynomials = jit(on_chain(whole_path.add_polynomials))
+        on_host: _Pass = partial(_ascend, np, self._plan, self._follow)
+        self._ascend = fusable(on_host, lambda: jit(partial(_ascend, jnp, plan, follow)))
+        self._origin, self.linear = jax.device_put(origin), linear
+        points = (np.hstack([visit.noise, visit.before]) for visit in origin[1])
         self._zero_starts = jax.device_put(
             Moves(*(ModeGuess(w, np.zeros(w.shape[:-1], bool)) for w in points))
         )
-        self._climb = partial(_climb, np, self._plan, self._follow)
-        if on_accelerator():
-            self._climb = jit(partial(_climb, jnp, on_chain(plan), on_chain(follow)))
 
-    def quick_evidence(self, theta: np.ndarray, args: Any) -> float:
-        """The log evidence by the extended Kalman filter, or the exact one of a linear-Gaussian chain."""
+    def quick_evidence(self, theta: np.ndarray, args: PyTree) -> float:
+        """Estimate the log evidence by the extended Kalman filter; exactly, if it is linear-Gaussian."""
         if self.linear:
             return self.affine(theta, args).log_evidence
         return float(_total(np, [log_densities(np, self.filtered(theta, args)[1])]))
 
-    def filtered(self, theta: np.ndarray, args: Any, starts: Moves | None = None) -> tuple[jax.Array, Moves]:
-        """The last state and the path of `filtered_path`."""
+    def filtered(
+        self, theta: np.ndarray, args: PyTree, starts: Moves | None = None
+    ) -> tuple[jax.Array, Moves]:
+        """Run the iterated extended Kalman filter, and give its last state and path. See `filtered_path`."""
         return self._filter((theta, args), starts or self._zero_starts)
 
-    def around(self, theta: np.ndarray, args: Any, last: jax.Array, path: Moves) -> PathFit:
-        """A start for `affine`, from a path whose moves needn't join up."""
-        return PathFit(self._plan((theta, args), last, path)[0], path, -np.inf)
+    def around(self, theta: np.ndarray, args: PyTree, last: Array, path: Moves) -> PathFit:
+        """Make a start for `affine`, from a path whose moves needn't join up."""
+        return PathFit(self._plan((theta, args), last, path)[0], path)
 
-    def follow(self, theta: np.ndarray, args: Any, fit: PathFit) -> Moves:
-        """The path at the centre of the fit's rules."""
+    def follow(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> Moves:
+        """Run the chain along the centre of the fit's rules, and give that path."""
         return self._follow((theta, args), fit.rules, fit.path, np.ones((), theta.dtype))[1]
 
-    def affine(self, theta: np.ndarray, args: Any, near: PathFit | None = None) -> PathFit:
-        """Gauss-Newton with step halving, from the start or from the fit for a `near` theta."""
+    def affine(self, theta: np.ndarray, args: PyTree, near: PathFit | None = None) -> PathFit:
+        """Make the Laplace fit to the path, by Gauss-Newton steps, starting from any fit that is `near`."""
         if near is None:
-            near = self.around(theta, args, *(self._origin if self.linear else self.filtered(theta, args)))
+            start = self._origin if self.linear else self.filtered(theta, args)
+            near = self.around(theta, args, *start)
         with np.errstate(invalid="ignore"):
-            path, rules, decrement = self._climb((theta, args), near.rules, near.path)
+            rules, path, decrement = self._ascend((theta, args), near.rules, near.path)
         if (decrement := float(decrement)) > TRUSTED_STEP:
             rules = Moves(*(rule._replace(noise=at.noise) for rule, at in zip(rules, path, strict=True)))
         volume = _total(np, [np.asarray(rule.log_scale) + LOG_TWO_PI / 2 for rule in rules])
         value = _total(np, [log_densities(np, path)])
         return PathFit(rules, path, float(value + min(decrement, TRUSTED_STEP) / 2 + volume))
 
-    def bent(self, theta: np.ndarray, args: Any, fit: PathFit) -> PathFit:
-        rules, terms = self._bend((theta, args), fit.rules)
+    def bent(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> PathFit:
+        """Add polynomial terms to the rules of an `affine` fit, for a posterior that isn't Gaussian."""
+        rules, terms = self._add_polynomials((theta, args), fit.rules)
         return PathFit(rules, fit.path, float(_total(np, terms)))
 
 
-def _climb(xp: Any, plan: Any, follow: Any, inputs: Any, rules: Moves, path: Moves) -> _Planned:
-    """Follow `rules` from `path`, and go on from there to the most probable path."""
-    one = xp.ones((), inputs[0].dtype)
+def _ascend(xp: Namespace, plan: _Pass, follow: _Pass, inputs: PyTree, rules: Moves, path: Moves) -> PyTree:
+    """Follow `rules` from `path`, and go on by Gauss-Newton steps to the most probable path.
 
-    def planned(last: jax.Array, path: Moves) -> _Planned:
+    Returns the rules there, that path, and the squared length of the step from it to the rules' centre.
+    """
+    one = xp.ones(())
+
+    def planned(last: jax.Array, path: Moves) -> PyTree:
         rules, decrements = plan(inputs, last, path)
-        return _Planned(path, rules, _total(xp, decrements))
+        return rules, path, _total(xp, decrements)
 
-    def unfinished(search: tuple[Any, Array, _Planned]) -> Array:
-        moves, length, best = search
-        return (moves < _MAX_ITERATIONS) & (length**2 * best.decrement > _TOLERANCE)
-
-    def step(search: tuple[Any, Array, _Planned]) -> Any:
-        moves, length, best = search
-        last, path = follow(inputs, best.rules, best.path, length)
-        new, old = log_densities(xp, path), log_densities(xp, best.path)
+    def attempt(best: PyTree, length: Array) -> StepOutcome:
+        last, path = follow(inputs, *best[:2], length)
+        new, old = log_densities(xp, path), log_densities(xp, best[1])
         # Differences first: a long path's total is too coarse in float32.
-        better = xp.where(
-            _total(xp, [old]) > -np.inf, _total(xp, [new - old]) > 0, _total(xp, [new]) > -np.inf
-        )
-        return either(
-            better, lambda: (moves + 1, one, planned(last, path)), lambda: (moves, length / 2, best)
-        )
+        gains = _total(xp, [new - old]) > 0
+        better = xp.where(_total(xp, [old]) > -np.inf, gains, _total(xp, [new]) > -np.inf)
+        return StepOutcome(either(better, lambda: planned(last, path), lambda: best), better, one)
 
-    return loop(xp, unfinished, step, (1, one, planned(*follow(inputs, rules, path, one))))[2]
+    def unfinished(search: LineSearch) -> Condition:
+        return (search.accepted < _MAX_STEPS) & (search.length**2 * search.best[2] > _TOLERANCE)
+
+    return line_search(xp, attempt, planned(*follow(inputs, rules, path, one)), unfinished).best
 
 
-def log_densities(xp: Any, path: Moves) -> Array:
-    """``(length + 1,)``: each move's share of the path's log density."""
+def log_densities(xp: Namespace, path: Moves) -> np.ndarray:
+    """List each move's share ``(length + 1,)`` of a path's log density."""
     return xp.append(xp.asarray(path.first.log_density), xp.asarray(path.steps.log_density))
 
 
-def _total(xp: Any, parts: Any) -> Array:
-    """The sum of all entries, which NumPy takes in float64; -inf if it isn't finite."""
+def _total(xp: Namespace, parts: Iterable[Array]) -> float:
+    """Add up all entries, which NumPy does in float64. A sum that isn't finite gives -inf."""
     with np.errstate(invalid="ignore"):
         total = sum(xp.asarray(part).sum(dtype=float) for part in parts)
     return xp.where(xp.isfinite(total), total, -np.inf)

@@ -1,15 +1,17 @@
-"""Gaussian approximations of one move, in square-root form: no covariance or precision is ever formed."""
+"""Gaussian approximations of one move of a chain, in square-root form: no covariance is ever formed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from ppl_rom.device import choose, namespace
+from ppl_rom.device import namespace
+from ppl_rom.transport.line_search import LineSearch, StepOutcome, line_search
 from ppl_rom.transport.sequential.chain import Move
+from ppl_rom.types import Array, PyTree, SameArray
 
 _MAX_ITERATIONS = 50
 _LEAPS = np.append(0, np.geomspace(1, 1000, 31))  # distances along an axis, in units of the noise
@@ -18,7 +20,7 @@ TRUSTED_STEP = 0.1  # a search that stalls with a longer step than this, as at a
 
 
 class Quadratic(NamedTuple):
-    """δ ↦ gradient·δ - ½|residuals + root δ|², up to a constant."""
+    """The function δ ↦ gradient·δ - ½|residuals + root δ|²: a log density near a point, up to a constant."""
 
     gradient: jax.Array  # (k,)
     root: jax.Array  # (rows, k)
@@ -30,16 +32,19 @@ class Quadratic(NamedTuple):
 
     @classmethod
     def normal(cls, at: jax.Array, size: int) -> "Quadratic":
-        """log N(at + δ; 0, I), for the first entries of a δ of length `size`."""
+        """Make log N(at + δ; 0, I), as a function of the first entries of a δ of length `size`."""
         return cls(jnp.zeros(size), jnp.eye(len(at), size), at)
 
-    def after(self, matrix: jax.Array, shift: Any) -> "Quadratic":
-        """The same function, of `matrix` δ + `shift`."""
+    def after(self, matrix: jax.Array, shift: jax.Array) -> "Quadratic":
+        """Change variables, by putting `matrix` δ + `shift` in the place of δ."""
         return Quadratic(self.gradient @ matrix, self.root @ matrix, self.residuals + self.root @ shift)
 
 
 class Maximum(NamedTuple):
-    """A sum of quadratics in (a, b) as -½|root (a - step - gain b)|² + rest(b)."""
+    """A sum of quadratics in (a, b), written as -½|root (a - step - gain b)|² + rest(b).
+
+    So for a given b it peaks at a = step + gain b, where it is rest(b).
+    """
 
     step: jax.Array
     gain: jax.Array
@@ -49,17 +54,19 @@ class Maximum(NamedTuple):
 
 
 def maximise(parts: list[Quadratic], size: int) -> Maximum:
-    """Eliminate the first `size` variables from the sum of `parts`."""
+    """Maximise the sum of `parts` over its first `size` variables, by one QR factorisation."""
     gradient = sum(part.gradient for part in parts[1:]) + parts[0].gradient
     factor = upper_root(jnp.vstack([jnp.column_stack([part.root, part.residuals]) for part in parts]))
     head, tail = factor[:size], factor[size : len(gradient)]
-    scale = _upper_inverse(head[:, :size])
+    scale = solve_triangular(head[:, :size], jnp.eye(size))
     whitened, gain = gradient[:size] @ scale - head[:, -1], -scale @ head[:, size:-1]
     rest = Quadratic(gradient[size:] + gradient[:size] @ gain, tail[:, size:-1], tail[:, -1])
     return Maximum(scale @ whitened, gain, scale, rest, whitened @ whitened)
 
 
 class Expansion(NamedTuple):
+    """A move near a point: its state to first order, and its log weight to second order."""
+
     state: jax.Array
     jacobian: jax.Array  # of the state
     log_weight: jax.Array
@@ -67,22 +74,19 @@ class Expansion(NamedTuple):
 
 
 def expand(move: Callable[[jax.Array], Move], at: jax.Array) -> Expansion:
-    """The move near `at`. Least squares get Gauss-Newton's curvature, and other weights their own."""
+    """Expand a move about `at`. Least squares get Gauss-Newton's curvature, and other weights their own."""
 
-    def differentiated(w: jax.Array) -> Any:
+    def differentiated(w: jax.Array) -> PyTree:
         result = move(w)
         slope = jax.grad(lambda w: move(w).log_weight)(w) if result.residuals is None else result.residuals
-        return (result.state, slope, result.kinks), (result[:3], slope)
+        return (result.state, slope, result.kinks), (*result[:3], slope)
 
-    (jacobian, second, kinks), ((state, log_weight, residuals), slope) = jax.jacfwd(
-        differentiated, has_aux=True
-    )(at)
-    if residuals is None:
-        root = jnp.vstack([positive_root(-second), *([] if kinks is None else [kinks])])
-        change = Quadratic(slope, root, jnp.zeros(len(root)))
-    else:
-        change = Quadratic(jnp.zeros_like(at), second, residuals)
-    return Expansion(state, jacobian, log_weight, change)
+    derivatives, (state, log_weight, residuals, slope) = jax.jacfwd(differentiated, has_aux=True)(at)
+    jacobian, second, kinks = derivatives
+    if residuals is not None:
+        return Expansion(state, jacobian, log_weight, Quadratic(jnp.zeros_like(at), second, residuals))
+    root = positive_root(-second) if kinks is None else jnp.vstack([positive_root(-second), kinks])
+    return Expansion(state, jacobian, log_weight, Quadratic(slope, root, jnp.zeros(len(root))))
 
 
 class Mode(NamedTuple):
@@ -95,11 +99,13 @@ class Mode(NamedTuple):
     log_evidence: jax.Array
 
 
-class _Attempt(NamedTuple):
+class _Linearised(NamedTuple):
+    """A point of the search for a move's mode, with the Gauss-Newton step from it and the fit there."""
+
     at: jax.Array
-    value: jax.Array
+    value: jax.Array  # of the log density; NaN if the move fails
     step: jax.Array
-    decrement: jax.Array
+    decrement: jax.Array  # the step's squared length, in standard deviations
     mode: Mode
 
 
@@ -109,13 +115,14 @@ def find_mode(
     directions: jax.Array | None = None,
     start: jax.Array | None = None,
 ) -> Mode:
-    """Gauss-Newton with a line search. Outside `directions` ``(size, r)``, w stays N(0, I).
+    """Find the mode of N(w; 0, I) exp(log weight) by Gauss-Newton steps, under a JAX trace.
 
-    It begins at `start` if the move works there, and otherwise at w = 0. The log evidence isn't finite if the
-    move fails there too.
+    Outside `directions` ``(size, r)``, w stays N(0, I). The search begins at `start` if the move works there,
+    and otherwise at w = 0. The log evidence isn't finite if the move fails there too.
     """
 
-    def attempt(w: jax.Array) -> _Attempt:
+    # Measured, optimistix's Levenberg-Marquardt is no faster, takes only least squares, and gives no scale.
+    def linearise(w: jax.Array) -> _Linearised:
         near = expand(move, w)
         change, ignored = near.change, jnp.zeros(())
         if directions is not None:
@@ -126,34 +133,31 @@ def find_mode(
         state, spread = near.state + near.jacobian @ step, near.jacobian @ best.scale
         value = jnp.where(jnp.isfinite(state.sum() + spread.sum() + best.decrement), value, jnp.nan)
         gain = jnp.minimum(best.decrement, TRUSTED_STEP) - ignored
-        mode = Mode(
-            w + step, best.scale, state, spread, value + gain / 2 + jnp.log(jnp.diag(best.scale)).sum()
-        )
-        return _Attempt(w, value, best.step, best.decrement, mode)
+        log_evidence = value + gain / 2 + jnp.log(jnp.diag(best.scale)).sum()
+        mode = Mode(w + step, best.scale, state, spread, log_evidence)
+        return _Linearised(w, value, best.step, best.decrement, mode)
 
-    def unfinished(search: tuple[Any, jax.Array, _Attempt]) -> jax.Array:
-        iteration, length, best = search
-        hopeful = jnp.isfinite(best.value) & (length**2 * best.decrement > _TOLERANCE)
-        return (iteration == 0) | (hopeful & (iteration < _MAX_ITERATIONS))
-
-    def iterate(search: tuple[Any, jax.Array, _Attempt]) -> Any:
-        iteration, length, best = search
-        trial = attempt(best.at + length * best.step)
+    def attempt(best: _Linearised, length: Array) -> StepOutcome:
+        trial = linearise(best.at + length * best.step)
         rounding = 10 * jnp.finfo(length.dtype).eps * (1 + abs(best.value))
-        better = (iteration == 0) | (trial.value > best.value - rounding)
-        far = (iteration > 0) & (trial.decrement > best.decrement / 2) & (trial.step @ best.step > 0)
-        length = jnp.where(better, jnp.where(far, 2 * length, jnp.minimum(2 * length, 1)), length / 2)
-        return iteration + 1, length, choose(better, trial, best)
+        # While steps go on in one direction and hardly shrink, they may grow beyond Gauss-Newton's length.
+        far = (trial.decrement > best.decrement / 2) & (trial.step @ best.step > 0)
+        next_length = jnp.minimum(2 * length, jnp.where(far, jnp.inf, 1))
+        return StepOutcome(trial, trial.value > best.value - rounding, next_length)
 
-    blank = zeros_like(jax.eval_shape(attempt, jnp.zeros(size)))
+    def unfinished(search: LineSearch) -> jax.Array:
+        hopeful = jnp.isfinite(search.best.value) & (search.length**2 * search.best.decrement > _TOLERANCE)
+        return hopeful & (search.trials < _MAX_ITERATIONS)
+
+    blank = zeros_like(jax.eval_shape(linearise, jnp.zeros(size)))
     if start is not None:
         first = move(start)
         blank = blank._replace(at=jnp.where(jnp.isfinite(first.log_weight + first.state.sum()), start, 0))
-    return jax.lax.while_loop(unfinished, iterate, (0, jnp.ones(()), blank))[2].mode
+    return line_search(jnp, attempt, blank, unfinished, blank_start=True).best.mode
 
 
 def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.Array:
-    """`point`, with each of its first `axes` entries at the highest peak beyond a valley, if there is one.
+    """Move each of the first `axes` entries of `point` to the highest peak beyond a valley, if there is one.
 
     With heavy tails, a surprising reading is an outlier or a jump. A search from the centre finds only the
     first, and one from a random point crawls.
@@ -173,27 +177,30 @@ def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.
 
 
 def informed_directions(change: Quadratic, rank: int) -> jax.Array:
-    """``(k, rank)``: the leading eigenvectors of E[∇q ∇qᵀ] under N(0, I), for the quadratic q."""
+    """Find the directions ``(k, rank)`` that the log weight q informs most: E[∇q ∇qᵀ]'s leading eigenvectors.
+
+    The mean is under N(0, I).
+    """
     slope = change.gradient - change.residuals @ change.root
     stacked = jnp.vstack([upper_root(change.root.T) @ change.root, slope])
     return jnp.linalg.svd(stacked, full_matrices=False)[2][:rank].T
 
 
-def upper_root(matrix: jax.Array) -> jax.Array:
-    """The upper trapezoidal R with RᵀR = MᵀM and no negative entry on its diagonal."""
+def upper_root(matrix: SameArray) -> SameArray:
+    """For a matrix M, find the upper trapezoidal R with RᵀR = MᵀM and no negative entry on its diagonal."""
     xp = namespace(matrix)
     root = xp.linalg.qr(matrix, mode="r")
     return root * xp.where(xp.diag(root) < 0, -1, 1)[:, None]
 
 
-def lower_root(matrix: jax.Array, columns: int = 0) -> jax.Array:
-    """The lower trapezoidal L with L Lᵀ = M Mᵀ, padded with zeros to at least `columns` columns."""
+def lower_root(matrix: SameArray, columns: int = 0) -> SameArray:
+    """For a matrix M, find the lower trapezoidal L with L Lᵀ = M Mᵀ. Zeros pad it to `columns` columns."""
     root = upper_root(matrix.T).T
     return namespace(root).pad(root, ((0, 0), (0, max(columns - root.shape[1], 0))))
 
 
 def positive_root(matrix: jax.Array) -> jax.Array:
-    """R with RᵀR = M if M is positive semi-definite. Otherwise Cholesky's method drops the negative part."""
+    """Find R with RᵀR = M by Cholesky's method. If M isn't positive semi-definite, drop its negative part."""
     index, floor = jnp.arange(len(matrix)), 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -204,9 +211,6 @@ def positive_root(matrix: jax.Array) -> jax.Array:
     return jax.lax.scan(eliminate, matrix, index, unroll=len(matrix) <= 4)[1] if len(matrix) else matrix
 
 
-def _upper_inverse(root: jax.Array) -> jax.Array:
-    return solve_triangular(root, jnp.eye(len(root)))
-
-
-def zeros_like(tree: Any) -> Any:
+def zeros_like(tree: PyTree) -> PyTree:
+    """Make zeros of the shapes and types in `tree`, such as the result of `jax.eval_shape`."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)

@@ -10,29 +10,30 @@ The feedback Kₜ holds a chaotic path near the data, so that rounding errors do
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 
-from ppl_rom.device import Array, choose
+from ppl_rom.device import choose
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain, Move, Transition
 from ppl_rom.transport.sequential.layer import Layer, full_layer
-from ppl_rom.transport.sequential.quadratic import (
-    Quadratic,
-    expand,
-    find_mode,
-    leap,
-    lower_root,
-    maximise,
-)
+from ppl_rom.transport.sequential.quadratic import Quadratic, expand, find_mode, leap, lower_root, maximise
+from ppl_rom.types import Array, PyTree
 
 _LAYER_LIMIT = 8  # variables in a move's polynomial: its state and its noise
 
+_Each = TypeVar("_Each")
+
 
 class Rule(NamedTuple):
-    """How one move's noise is drawn. Any finite entries give a bijection, so they may be interpolated."""
+    """How one move's noise u is drawn, given the state s before it: u = ū + K (s - s̄) + L T(x; s).
+
+    Any finite entries give a bijection from x to u, so they may be interpolated.
+    """
 
     before: jax.Array  # s̄
     noise: jax.Array  # ū
@@ -40,79 +41,45 @@ class Rule(NamedTuple):
     shear: jax.Array  # L, with each column divided by its diagonal entry
     log_scale: jax.Array  # of that diagonal
     whitening: jax.Array | None = None  # takes s - s̄ to about N(0, I), for T
-    coefficients: jax.Array | None = None  # of T
+    coefficients: jax.Array | None = None  # of T, which is otherwise the identity
 
     @property
     def scale(self) -> jax.Array:
         return self.shear * jnp.exp(self.log_scale)
 
     def affine(self, before: jax.Array, x: jax.Array) -> jax.Array:
+        """Find the noise for the reference point x, without the polynomials T."""
         return self.noise + self.gain @ (before - self.before) + self.shear @ (jnp.exp(self.log_scale) * x)
 
     def affine_log_density(self, before: jax.Array, noise: jax.Array) -> jax.Array:
-        """The log density of `noise`, were it drawn by `affine`."""
+        """Evaluate the log density of `noise`, were it drawn by `affine` from x ~ N(0, I)."""
         miss = noise - self.noise - self.gain @ (before - self.before)
-        x = jax.scipy.linalg.solve_triangular(self.shear, miss, unit_diagonal=True) / jnp.exp(self.log_scale)
+        x = solve_triangular(self.shear, miss, unit_diagonal=True) / jnp.exp(self.log_scale)
         return standard_normal_log_density(x) - self.log_scale.sum()
 
     def draw(self, before: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The noise for the reference point x, and log det ∂u/∂x."""
-        log_det = self.log_scale.sum()
-        if self.coefficients is not None and self.whitening is not None:
-            both = jnp.concatenate([self.whitening @ (before - self.before), x])
-            both, bent = _layer(len(before), len(x)).apply(self.coefficients, both)
-            x, log_det = both[len(before) :], log_det + bent
-        return self.affine(before, x), log_det
+        """Find the noise u for the reference point x, and log det ∂u/∂x."""
+        if self.whitening is None:
+            return self.affine(before, x), self.log_scale.sum()
+        both = jnp.concatenate([self.whitening @ (before - self.before), x])
+        both, log_det = _layer(len(before), len(x)).apply(self.coefficients, both)
+        return self.affine(before, both[len(before) :]), self.log_scale.sum() + log_det
 
 
 class Visit(NamedTuple):
-    """One move of a path."""
+    """One move of a path: the state before it, its noise, and its share of the path's log density."""
 
     before: jax.Array
     noise: jax.Array
     log_density: jax.Array  # log N(u) + log weight, plus the log-determinant if it was drawn through a `Rule`
-    outputs: Any = None
+    outputs: PyTree = None
 
 
-class Moves(NamedTuple):
-    """Something for the first move, and the same for all steps, stacked."""
+class Moves(NamedTuple, Generic[_Each]):
+    """A record for a chain's first move, and records of the same kind for all its steps, stacked."""
 
-    first: Any
-    steps: Any
-
-
-def forwards(chain: Chain, visit: Callable[[Transition, Any, Any], Any], carry: Any, inputs: Moves) -> Any:
-    """Scan ``carry, output = visit(transition, carry, input)`` over the first move and the steps."""
-    carry, first = visit(chain.start, carry, inputs.first)
-    carry, steps = jax.lax.scan(_on_step(chain, visit), carry, (jnp.arange(chain.length), inputs.steps))
-    return carry, Moves(first, steps)
-
-
-def backwards(chain: Chain, visit: Callable[[Transition, Any, Any], Any], carry: Any, inputs: Moves) -> Any:
-    """As `forwards`, from the last step to the first move."""
-    indexed = jnp.arange(chain.length), inputs.steps
-    carry, steps = jax.lax.scan(_on_step(chain, visit), carry, indexed, reverse=True)
-    carry, first = visit(chain.start, carry, inputs.first)
-    return carry, Moves(first, steps)
-
-
-def _on_step(chain: Chain, visit: Callable[[Transition, Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda carry, inputs: visit(lambda s, u: chain.step(inputs[0], s, u), carry, inputs[1])
-
-
-def transport(
-    chain: Chain, rules: Moves, x: jax.Array, read: Callable[[Any], Rule] = lambda rule: rule
-) -> Any:
-    """The last state and the `Visit`s of the path for the reference point x. Their log densities add up to
-    the pull-back's. `read` makes a `Rule` of each entry of `rules`."""
-
-    def visit(transition: Transition, before: jax.Array, inputs: Any) -> tuple[jax.Array, Visit]:
-        noise, log_det = read(inputs[0]).draw(before, inputs[1])
-        move = transition(before, noise)
-        return move.state, Visit(before, noise, _log_density(move, noise) + log_det, move.outputs)
-
-    first, steps = x[: chain.start_dim], x[chain.start_dim :].reshape(chain.length, chain.noise_dim)
-    return forwards(chain, visit, jnp.zeros(0), Moves((rules.first, first), (rules.steps, steps)))
+    first: _Each
+    steps: _Each
 
 
 class ModeGuess(NamedTuple):
@@ -122,24 +89,59 @@ class ModeGuess(NamedTuple):
     leap: Array  # whether the noise first leaps to any far peak; see `leap`
 
 
-def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
-    """The lag-1 means of an iterated extended Kalman filter, with log evidences for log densities.
+def _sweep(
+    chain: Chain, visit: Callable[..., PyTree], carry: _Each, *inputs: Moves, backwards: bool = False
+) -> tuple[_Each, Moves]:
+    """Scan ``carry, output = visit(transition, carry, *inputs)`` over a chain's first move and its steps."""
+    of_first, of_steps = zip(*inputs, strict=True)
 
-    Its moves don't join up, which `plan` allows for. Other `starts` may lead it to other modes: they also
-    displace the first move from its mode, by that many standard deviations.
+    def on_step(carry: _Each, row: PyTree) -> PyTree:
+        return visit(partial(chain.step, row[0]), carry, *row[1:])
+
+    if not backwards:
+        carry, first = visit(chain.start, carry, *of_first)
+    carry, steps = jax.lax.scan(on_step, carry, (jnp.arange(chain.length), *of_steps), reverse=backwards)
+    if backwards:
+        carry, first = visit(chain.start, carry, *of_first)
+    return carry, Moves(first, steps)
+
+
+def transport(
+    chain: Chain, rules: Moves[Rule], x: jax.Array, read: Callable[[Rule], Rule]
+) -> tuple[jax.Array, Moves[Visit]]:
+    """Run the chain with the noise that `rules` make of the reference point x. Give the last state and path.
+
+    The path's log densities add up to the posterior's, as a density of x. `read` is applied to each move's
+    entry of `rules` first, so that these may be stored in another form.
     """
 
-    def visit(transition: Transition, belief: Any, start: ModeGuess) -> Any:
-        mean, factor = belief
-        size, noise_dim = len(start.point), len(start.point) - len(mean)
+    def visit(transition: Transition, before: jax.Array, rule: Rule, x: jax.Array) -> PyTree:
+        noise, log_det = read(rule).draw(before, x)
+        move = transition(before, noise)
+        return move.state, Visit(before, noise, _log_density(move, noise) + log_det, move.outputs)
+
+    steps = x[chain.start_dim :].reshape(chain.length, chain.noise_dim)
+    return _sweep(chain, visit, jnp.zeros(0), rules, Moves(x[: chain.start_dim], steps))
+
+
+def filtered_path(chain: Chain, starts: Moves[ModeGuess]) -> tuple[jax.Array, Moves[Visit]]:
+    """Run an iterated extended Kalman filter. Give its last mean, and its lag-1 smoothed means as a path.
+
+    That path has each move's log evidence for its log density. Its moves don't join up, which `plan_ahead`
+    allows for. Other `starts` than zero may lead it to other modes: they also displace the first move from
+    its mode, by that many standard deviations.
+    """
+
+    def visit(transition: Transition, belief: tuple[jax.Array, jax.Array], start: PyTree) -> PyTree:
+        (mean, factor), point = belief, start.point
+        noise_dim = len(point) - len(mean)
 
         def move(w: jax.Array) -> Move:
             return transition(mean + factor @ w[noise_dim:], w[:noise_dim])
 
-        point = start.point
         if noise_dim and jax.eval_shape(move, point).residuals is None:  # Gaussian tails leave no far peaks
             point = jax.lax.cond(start.leap, lambda: leap(move, start.point, noise_dim), lambda: start.point)
-        mode = find_mode(move, size, start=point)
+        mode = find_mode(move, len(point), start=point)
         if transition is chain.start:  # only later readings tell a first state's modes apart
             moved = mode.mean + mode.scale @ start.point
             state = move(moved).state
@@ -148,19 +150,18 @@ def filtered_path(chain: Chain, starts: Moves) -> tuple[jax.Array, Moves]:
         lagged = Visit(mean + factor @ mode.mean[noise_dim:], mode.mean[:noise_dim], mode.log_evidence)
         return (mode.state, lower_root(mode.spread, chain.state_dim)), lagged
 
-    (last, _), path = forwards(chain, visit, (jnp.zeros(0), jnp.zeros((0, 0))), starts)
+    (last, _), path = _sweep(chain, visit, (jnp.zeros(0), jnp.zeros((0, 0))), starts)
     return last, path
 
 
-def plan(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves]:
-    """The affine rules from a backward pass around `path`, and the squared length of each move's step."""
-    return plan_ahead(chain, last, path)[:2]
+def plan_ahead(chain: Chain, last: jax.Array, path: Moves[Visit]) -> tuple[Moves, ...]:
+    """Make one backward Gauss-Newton pass around `path`, which ends in the state `last`.
 
+    Returns three records for each move: its affine `Rule`; the squared length of its step from `path`, in
+    standard deviations; and log p(later data | state) after it, as a centre and a `Quadratic` about that.
+    """
 
-def plan_ahead(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves, Moves]:
-    """As `plan`, with a centre and the `Quadratic` log p(later data | state) after each move."""
-
-    def visit(transition: Transition, future: tuple[jax.Array, Quadratic], at: Visit) -> Any:
+    def visit(transition: Transition, future: tuple[jax.Array, Quadratic], at: Visit) -> PyTree:
         size, both = len(at.noise), jnp.concatenate([at.noise, at.before])
         near = expand(lambda w: transition(w[size:], w[:size]), both)
         later = future[1].after(near.jacobian, near.state - future[0])
@@ -169,54 +170,56 @@ def plan_ahead(chain: Chain, last: jax.Array, path: Moves) -> tuple[Moves, Moves
         rule = Rule(at.before, at.noise + best.step, best.gain, best.scale / diagonal, jnp.log(diagonal))
         return (at.before, best.rest), (rule, best.decrement, future)
 
-    _, (first, steps) = backwards(chain, visit, (last, Quadratic.zero(len(last))), path)
-    return Moves(first[0], steps[0]), Moves(first[1], steps[1]), Moves(first[2], steps[2])
+    _, outputs = _sweep(chain, visit, (last, Quadratic.zero(len(last))), path, backwards=True)
+    return tuple(map(Moves, *outputs))
 
 
-def follow(chain: Chain, rules: Moves, path: Moves, length: jax.Array) -> tuple[jax.Array, Moves]:
-    """The path that takes the share `length` of the step from `path` to the centre of `rules`."""
+def follow(
+    chain: Chain, rules: Moves[Rule], path: Moves[Visit], length: jax.Array
+) -> tuple[jax.Array, Moves]:
+    """Go the share `length` of the way from `path` to the centre of `rules`. Give the last state and path."""
 
-    def visit(transition: Transition, before: jax.Array, inputs: tuple[Rule, Visit]) -> Any:
-        rule, old = inputs
+    def visit(transition: Transition, before: jax.Array, rule: Rule, old: Visit) -> PyTree:
         noise = old.noise + length * (rule.noise - old.noise) + rule.gain @ (before - rule.before)
         move = transition(before, noise)
         return move.state, Visit(before, noise, _log_density(move, noise))
 
-    return forwards(chain, visit, jnp.zeros(0), Moves(*zip(rules, path, strict=True)))
+    return _sweep(chain, visit, jnp.zeros(0), rules, path)
 
 
-def can_bend(chain: Any) -> bool:
-    """Whether the moves are small enough for polynomial terms. `chain` may be anything with its sizes."""
+class ChainSizes(Protocol):
+    """Anything that knows the sizes of a `Chain`."""
+
+    length: int
+    start_dim: int
+    state_dim: int
+    noise_dim: int
+
+
+def can_bend(chain: ChainSizes) -> bool:
+    """True if a chain's state and noise are small enough for its rules to have polynomial terms."""
     return max(chain.state_dim + chain.noise_dim, chain.start_dim) <= _LAYER_LIMIT
 
 
-def bend(chain: Chain, rules: Moves) -> tuple[Moves, Moves]:
-    """Add polynomial terms to affine `rules`. Also gives terms that add up to a bound on the log evidence.
+def add_polynomials(chain: Chain, rules: Moves[Rule]) -> tuple[Moves, ...]:
+    """Add polynomial terms to affine `rules`. Also give terms that add up to a bound on the log evidence.
 
-    Going backwards, log p(later data | state) is a polynomial in the whitened state: fitting a move's map
-    against it leaves, as the log of its integral, the polynomial for the move before.
+    A forward pass finds each state's spread, by which it is whitened. Going backwards, log p(later data |
+    state) is a polynomial in the whitened state: fitting a move's map against it leaves, as the log of its
+    integral, the polynomial for the move before.
     """
 
-    def widen(transition: Transition, spread: jax.Array, rule: Rule) -> Any:
-        size = len(rule.before)
+    def widen(transition: Transition, spread: jax.Array, rule: Rule) -> PyTree:
+        both = jnp.zeros(len(rule.before) + len(rule.noise))
+        jacobian = jax.jacfwd(lambda both: _whitened_move(transition, rule, spread, both)[0].state)(both)
+        return lower_root(jacobian, chain.state_dim), spread
 
-        def moved(w: jax.Array) -> jax.Array:
-            before = rule.before + spread @ w[:size]
-            return transition(before, rule.affine(before, w[size:])).state
-
-        return lower_root(jax.jacfwd(moved)(jnp.zeros(size + len(rule.noise))), chain.state_dim), spread
-
-    def visit(transition: Transition, future: Any, inputs: tuple[Rule, jax.Array]) -> Any:
-        (centre, whitening_after, value), (rule, (spread, whitening)) = (
-            future,
-            (inputs[0], _whiten(inputs[1])),
-        )
-        size = len(rule.before)
+    def visit(transition: Transition, future: PyTree, rule: Rule, spread: jax.Array) -> PyTree:
+        centre, whitening_after, value = future
+        spread, whitening = _whiten(spread)
 
         def one(both: jax.Array) -> tuple[jax.Array, jax.Array]:
-            before = rule.before + spread @ both[:size]
-            noise = rule.affine(before, both[size:])
-            move = transition(before, noise)
+            move, noise = _whitened_move(transition, rule, spread, both)
             return _log_density(move, noise) + rule.log_scale.sum(), whitening_after @ (move.state - centre)
 
         def log_density(points: jax.Array) -> jax.Array:
@@ -224,17 +227,24 @@ def bend(chain: Chain, rules: Moves) -> tuple[Moves, Moves]:
             return now + polynomials(after) @ value
 
         if len(rule.noise):
-            coefficients, value = _layer(size, len(rule.noise)).fit(log_density)
+            coefficients, value = _layer(len(rule.before), len(rule.noise)).fit(log_density)
             rule = rule._replace(whitening=whitening, coefficients=coefficients)
         else:  # a known first state
             value = log_density(jnp.zeros((1, 0)))
         return (rule.before, whitening, value.at[0].set(0)), (rule, value[0])
 
-    polynomials = _layer(chain.state_dim, chain.noise_dim).polynomials
-    _, spreads = forwards(chain, widen, jnp.zeros((0, 0)), rules)
-    end = jnp.zeros(chain.state_dim), jnp.zeros((chain.state_dim,) * 2), jnp.zeros(len(polynomials))
-    _, (first, steps) = backwards(chain, visit, end, Moves(*zip(rules, spreads, strict=True)))
-    return Moves(first[0], steps[0]), Moves(first[1], steps[1])
+    size, polynomials = chain.state_dim, _layer(chain.state_dim, chain.noise_dim).polynomials
+    _, spreads = _sweep(chain, widen, jnp.zeros((0, 0)), rules)
+    end = jnp.zeros(size), jnp.zeros((size, size)), jnp.zeros(len(polynomials))
+    _, outputs = _sweep(chain, visit, end, rules, spreads, backwards=True)
+    return tuple(map(Moves, *outputs))
+
+
+def _whitened_move(transition: Transition, rule: Rule, spread: jax.Array, both: jax.Array) -> PyTree:
+    """Give the move and the noise that an affine rule makes of a whitened state and a reference point."""
+    before = rule.before + spread @ both[: len(rule.before)]
+    noise = rule.affine(before, both[len(rule.before) :])
+    return transition(before, noise), noise
 
 
 def _layer(state_dim: int, noise_dim: int) -> Layer:
@@ -243,12 +253,11 @@ def _layer(state_dim: int, noise_dim: int) -> Layer:
 
 
 def _whiten(spread: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A factor a little wider than `spread`, and its inverse on the components that vary at all."""
+    """Find a covariance factor a little wider than `spread`, and its inverse on the components that vary."""
     deviations = jnp.linalg.norm(spread, axis=1)
     varies = deviations > 0
     wider = lower_root(jnp.hstack([spread, jnp.diag(jnp.where(varies, 0.01 * deviations, 1))]))
-    inverse = jax.scipy.linalg.solve_triangular(wider, jnp.eye(len(wider)), lower=True)
-    return wider * varies[:, None], inverse * varies
+    return wider * varies[:, None], solve_triangular(wider, jnp.eye(len(wider)), lower=True) * varies
 
 
 def _log_density(move: Move, noise: jax.Array) -> jax.Array:

@@ -195,7 +195,7 @@ def test_lazy_layer_separates_skewed_directions_of_equal_eigenvalue(precision):
 
 
 def test_greedy_layers_take_what_the_first_leaves(monkeypatch):
-    monkeypatch.setattr("ppl_rom.transport.fitting.MAX_RANK", 2)
+    monkeypatch.setattr("ppl_rom.transport.fitting.density.MAX_RANK", 2)
     _, target = ridges(20, np.array([0.0, 0, 1, 1]))
     one, several = (fit_map(target, tolerance=1e-3, max_layers=layers) for layers in [1, 4])
     assert len(several.map.parts) > len(one.map.parts) == 2

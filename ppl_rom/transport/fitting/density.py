@@ -1,94 +1,93 @@
-"""Fit a map to an unnormalised density: with given terms and points, or automatically in greedy layers."""
+"""Fit a map to an unnormalised density: with given terms and points, or automatically in greedy layers.
+
+A map is judged by the variance diagnostic: half the variance of its log importance weights, which is zero if
+it is exact.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.transport.coverage import TailPoints
+from ppl_rom.transport.fitting.coverage import TailPoints
+from ppl_rom.transport.fitting.growth import grow
+from ppl_rom.transport.fitting.solver import Limits, Problem, minimise
 from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.growth import grow
 from ppl_rom.transport.lazy import PullBack, Section, Spectrum, separating_rotation
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, LazyMap, Map
 from ppl_rom.transport.modes.laplace import laplace_fits
 from ppl_rom.transport.points import Points, RandomSource
 from ppl_rom.transport.quality import Counted, HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Problem, TrialMap, minimise
 from ppl_rom.transport.target import Target
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
 
 MAX_RANK = 128  # the most variables or directions that one automatic layer acts on
 _WIDE_LAYER = 16  # see `max_evaluations`
-_PROBES = 256  # gradients for the matrix H
+_PROBES = 256  # gradients, from which the directions of a layer are chosen
 _LAYER_GAIN = 0.2  # the share by which a layer must lower the diagnostic, to be worth evaluating ever after
 _FAIR = 0.25  # if a layer's first round gets the diagnostic below this, no other axes are tried
 
 
 class MapFit(NamedTuple):
+    """A map that was fitted to a density, with figures of its quality and its cost."""
+
     map: Map  # takes N(0, I) to about the target
     diagnostic: float  # ½ Var of the log weights, at held-out points where the target has density
     outside: float  # the share of those points where it has none
     evaluations: int  # of the target, not counting the Laplace fit
 
 
-class _Search:
+@dataclass
+class _LayerSearch:
     """The settings of one automatic fit, and the held-out points on which it compares whole maps."""
 
-    def __init__(
-        self,
-        target: Counted,
-        rng: np.random.Generator,
-        tolerance: float,
-        max_order: int,
-        max_evaluations: int,
-    ) -> None:
-        self.target, self.rng, self.tolerance = target, rng, tolerance
-        self.max_order, self.max_evaluations = max_order, max_evaluations
-        self.check = _check_points(target.dim, rng)
-        self.surcharge = 0.0  # the work on wide layers, in evaluations
+    target: Counted
+    rng: np.random.Generator
+    tolerance: float
+    max_order: int
+    budget: float  # of evaluations, less the work on wide layers so far
+    check: np.ndarray
 
     @property
     def exhausted(self) -> bool:
-        return self.target.count + self.surcharge >= self.max_evaluations
+        return self.target.count >= self.budget
 
-    def assess(self, transport: Map) -> Quality:
-        return Quality.of(log_weights(transport, self.target, self.check))
-
-    def _rounds(self, section: HostDensity) -> Iterator[TriangularMap]:
-        before = self.target.count
-        for grown in grow(section, self.rng, self.tolerance, self.max_order):
-            self.surcharge += (self.target.count - before) * max(section.dim / _WIDE_LAYER - 1, 0)
-            yield grown
-            before = self.target.count
+    def assess(self, transport: Map) -> tuple[Map, Quality]:
+        return transport, Quality.of(log_weights(transport, self.target, self.check))
 
     def add_layer(self, base: Map) -> tuple[Map, Quality] | None:
-        """Give each set of axes one round, until one does fairly well. Then grow the best of them.
+        """Give each set of axes one round of growth, until one does fairly well. Then grow the best of them.
 
-        None if what `base` leaves is spread over more directions than a layer has.
+        Returns None if what `base` leaves is spread over more directions than a layer has.
         """
-
-        def layered(basis: np.ndarray | None, inner: TriangularMap) -> tuple[Map, Quality]:
-            whole = ComposedMap([inner if basis is None else LazyMap(basis, inner), base])
-            return whole, self.assess(whole)
-
         entries = []
-        for basis, section in _frames(PullBack(self.target, base), self.rng, self.tolerance):
-            rounds = self._rounds(section)
-            first = next(rounds)
-            whole, quality = layered(basis, first)
-            entries.append((quality, whole, basis, first, rounds))
+        for basis, section in _layer_axes(PullBack(self.target, base), self.rng, self.tolerance):
+            rounds = self._rounds(base, basis, section)
+            first, quality = self.assess(next(rounds))
+            entries.append((first, quality, rounds))
             if quality.diagnostic < max(_FAIR, self.tolerance) or self.exhausted:
                 break
         if not entries:
             return None
-        quality, whole, basis, first, rounds = max(entries, key=lambda entry: entry[0].elbo)
+        first, quality, rounds = max(entries, key=lambda entry: entry[1].elbo)
         last = first
         while not self.exhausted and (grown := next(rounds, None)):
             last = grown
-        if last is not first and (later := layered(basis, last))[1].beats(quality):
+        if last is not first and (later := self.assess(last))[1].beats(quality):
             return later
-        return whole, quality
+        return first, quality
+
+    def _rounds(self, base: Map, basis: np.ndarray | None, section: HostDensity) -> Iterator[Map]:
+        """Grow a layer on the density along `basis`, and yield it with `base` after each round."""
+        before, best, whole = self.target.count, None, base
+        for grown in grow(section, self.rng, self.tolerance, self.max_order):
+            self.budget -= (self.target.count - before) * max(section.dim / _WIDE_LAYER - 1, 0)
+            if grown is not best:
+                best, whole = grown, ComposedMap([grown if basis is None else LazyMap(basis, grown), base])
+            yield whole
+            before = self.target.count
 
 
 def fit_map(
@@ -101,48 +100,43 @@ def fit_map(
     max_layers: int = 4,
     max_evaluations: int = 200_000,
 ) -> MapFit:
-    """A map from N(0, I) to the target: a Gaussian, and as many nonlinear layers and terms as pay.
+    """Fit a map from N(0, I) to the target: a Gaussian, and as many nonlinear layers and terms as pay.
 
     Each layer is fitted to what the earlier ones leave. It is kept only if it does better on held-out
     points, so the result is never worse than `start` there. Only the target's own functions are compiled.
 
     Args:
         start: by default, the Laplace fit at the mode above the origin.
-        tolerance: growth stops once the variance diagnostic is below this.
+        tolerance: growth stops once half the variance of the log importance weights is below this.
         max_evaluations: no round of growth starts after this many evaluations of the target. In a
             layer of r > 16 directions, where the map's own algebra is the cost, each counts r / 16 times.
     """
     if not tolerance > 0 or max_order < 1:
         raise ValueError(f"need tolerance > 0 and max_order ≥ 1, not {tolerance} and {max_order}")
-    start = start or _laplace(target)
-    gaussian = base = _gaussian_map(target, start)
+    start, rng = _checked_start(target, start), np.random.default_rng(seed)
     counted = Counted(target.near(start.mean))
-    search = _Search(counted, np.random.default_rng(seed), tolerance, max_order, max_evaluations)
-    gaussian_quality = quality = search.assess(base)
+    search = _LayerSearch(counted, rng, tolerance, max_order, max_evaluations, _check_points(target.dim, rng))
+    gaussian = best, quality = search.assess(_gaussian_map(start))
     if not quality.loss < target.dim:
         # A mode can lie far from the mass, as in a funnel's neck. The reference is then a better start.
-        reference = _gaussian_map(target, Gaussian.standard(np.zeros(target.dim)))
-        if (other := search.assess(reference)).elbo > quality.elbo:
-            base, quality = reference, other
+        reference = search.assess(_gaussian_map(Gaussian.standard(np.zeros(target.dim))))
+        best, quality = max(gaussian, reference, key=lambda pair: pair[1].elbo)
 
     for _ in range(max_layers):
-        if quality.diagnostic < tolerance or search.exhausted:
+        if quality.diagnostic < tolerance or search.exhausted or not (added := search.add_layer(best)):
             break
-        if not (added := search.add_layer(base)):
+        if not added[1].beats(quality, 0 if added[1].diagnostic < tolerance else _LAYER_GAIN):
             break
-        layered, reached = added
-        if not reached.beats(quality, 0 if reached.diagnostic < tolerance else _LAYER_GAIN):
-            break
-        base, quality = layered, reached
-    if gaussian_quality.loss <= quality.loss:
-        base, quality = gaussian, gaussian_quality
-    return MapFit(base, quality.diagnostic, quality.outside, search.target.count)
+        best, quality = added
+    if gaussian[1].loss <= quality.loss:
+        best, quality = gaussian
+    return MapFit(best, quality.diagnostic, quality.outside, counted.count)
 
 
 def fit_terms(
     target: Target, terms: Terms, points: Points, start: Gaussian | None = None, *, seed: RandomSource = 0
 ) -> MapFit:
-    """The triangular map with these terms that minimises KL(map ‖ target), as estimated on `points`.
+    """Fit the triangular map with these terms that minimises KL(map ‖ target), as estimated on `points`.
 
     The map is followed by the Cholesky factor of `start`, which is by default the Laplace fit.
     """
@@ -151,13 +145,11 @@ def fit_terms(
             f"the target, terms and points must have one dimension, not {target.dim}, {terms.dim} and "
             f"{points.x.shape[1]}"
         )
-    start = start or _laplace(target)
+    start = _checked_start(target, start)
     counted = Counted(target.near(start.mean))
     base = AffineMap(start.mean, start.cholesky())
-    trial = TrialMap(
-        TriangularMap(terms), Problem(PullBack(counted, base), points, TailPoints.none(target.dim))
-    )
-    trial = minimise(trial, tolerance=1e-8, max_steps=200, precision=1e-6)
+    problem = Problem(PullBack(counted, base), points, TailPoints.none(target.dim))
+    trial = minimise(TriangularMap(terms), problem, Limits(tolerance=1e-8, max_steps=200, precision=1e-6))
     transport = ComposedMap([trial.map, base])
     # A stream of its own, since `points` may come from the same seed.
     check = _check_points(target.dim, np.random.default_rng(seed).spawn(1)[0])
@@ -169,27 +161,29 @@ def _check_points(dim: int, rng: np.random.Generator) -> np.ndarray:
     return rng.standard_normal((2048 if dim <= 256 else 512, dim))
 
 
-def _laplace(target: Target) -> Gaussian:
-    fits = laplace_fits(target, np.zeros((1, target.dim)))
-    if not fits:
+def _checked_start(target: Target, start: Gaussian | None) -> Gaussian:
+    """Check the Gaussian that a fit starts from. If none is given, make the Laplace fit."""
+    if start is None:
+        if fits := laplace_fits(target, np.zeros((1, target.dim))):
+            return fits[0].gaussian
         raise ValueError(
             "the target has no finite density and gradient at the origin: "
             "give `start`, a Gaussian near its mass (see `laplace_fits`)"
         )
-    return fits[0].gaussian
-
-
-def _gaussian_map(target: Target, start: Gaussian) -> Map:
-    """Where it is small, the Gaussian's triangular form, which keeps each variable clear of later ones."""
     if start.dim != target.dim:
         raise ValueError(f"start has {start.dim} dimensions, and the target {target.dim}")
-    return AffineMap(start.mean, start.cholesky()) if target.dim <= MAX_RANK else GaussianMap(start)
+    return start
 
 
-def _frames(
+def _gaussian_map(start: Gaussian) -> Map:
+    """Make a map of a Gaussian. A small one is triangular, which keeps each variable clear of later ones."""
+    return AffineMap(start.mean, start.cholesky()) if start.dim <= MAX_RANK else GaussianMap(start)
+
+
+def _layer_axes(
     pull_back: PullBack, rng: np.random.Generator, tolerance: float
 ) -> Iterator[tuple[np.ndarray | None, HostDensity]]:
-    """Axes for the next layer, the likeliest first: a lazy map's basis, and the density along it."""
+    """Propose axes for the next layer, the likeliest first: a lazy map's basis, and the density along it."""
     dim = pull_back.dim
     anchors = rng.standard_normal((_PROBES, dim))
     spectrum = Spectrum.of(pull_back, anchors)
@@ -210,6 +204,6 @@ def _frames(
 
 
 def _held_share(pull_back: PullBack, basis: np.ndarray, rng: np.random.Generator) -> float:
-    """The share of H's trace along `basis`, at new points: those that chose it would flatter it."""
+    """Find the share of a `Spectrum`'s trace along `basis`, at new points: those that chose it flatter it."""
     factor = Spectrum.of(pull_back, rng.standard_normal((_PROBES // 4, pull_back.dim))).factor
     return float(np.square(factor @ basis).sum() / np.square(factor).sum())

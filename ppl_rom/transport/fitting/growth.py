@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppl_rom.transport.coverage import Shortfall, TailPoints
+from ppl_rom.transport.fitting.coverage import TailPenalty, TailPoints
+from ppl_rom.transport.fitting.solver import Limits, Problem, TrialMap, minimise
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.quality import HostDensity, Quality, log_weights
-from ppl_rom.transport.solver import Problem, TrialMap, minimise
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
-from ppl_rom.transport.triangular import RADIUS, TriangularMap
+from ppl_rom.transport.triangular import TriangularMap
 
 MAX_NEW_TERMS = 300  # beyond a shift and a scale for each variable
 _BATCH = 512  # training sets are multiples of this
 _POINTS_PER_TERM = 8
 _WIDE_SHARE, _WIDE_SCALE = 0.3, 2.5
-_WITNESSES = 64  # from each round
+_TAIL_POINTS = 64  # from each round
 _CHECK_POINTS = 1024
 _MAX_ROUNDS = 12
 _MAX_STEPS = 30  # in a round
@@ -30,30 +30,27 @@ def grow(
     Yields the best map so far after each round. A round may use one more order than the last. After a round
     without progress, the training points are doubled and weaker evidence admits a term.
     """
-    check = rng.standard_normal((_CHECK_POINTS, target.dim))
-    x = _wide_draws(_BATCH, target.dim, rng)
-    best = current = TriangularMap(Terms.diagonal(target.dim))
-    trial = TrialMap(current, Problem(target, _weighted(x), TailPoints.none(target.dim)))
-    witnesses = trial.as_witnesses(_BATCH)
-    quality = Quality(np.inf, 1, -np.inf)
+    dim, no_tails = target.dim, TailPoints.none(target.dim)
+    check = rng.standard_normal((_CHECK_POINTS, dim))
+    x = _wide_draws(_BATCH, dim, rng)
+    best = current = TriangularMap(Terms.diagonal(dim))
+    trial = TrialMap(current, Problem(target, _weighted(x), no_tails))
+    tails, quality = trial.tail_points(_BATCH), Quality(np.inf, 1, -np.inf)
     stalls, stalled = 0, False
     for order in range(2, 2 + _MAX_ROUNDS):
         new = _promising_terms(trial, min(order, max_order), tolerance, lenient=stalls > 0)
-        terms = Terms(target.dim, [*current.terms.terms, *new])
+        terms = Terms(dim, [*current.terms.terms, *new])
         count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
-        x = np.vstack([x, _wide_draws(count - len(x), target.dim, rng)])
-        bends = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't flatten
-        trial = TrialMap(
-            current.with_terms(terms),
-            Problem(target, _weighted(x), witnesses if bends else TailPoints.none(target.dim)),
-        )
-        trial = minimise(trial, tolerance, _MAX_STEPS, precision=0.01)
-        witnesses = witnesses.join(trial.as_witnesses(_WITNESSES))
+        x = np.vstack([x, _wide_draws(count - len(x), dim, rng)])
+        can_flatten = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't
+        problem = Problem(target, _weighted(x), tails if can_flatten else no_tails)
+        trial = minimise(current.with_terms(terms), problem, Limits(float(tolerance), _MAX_STEPS, 0.01))
+        tails = tails.join(trial.tail_points(_TAIL_POINTS))
         current = _pruned(trial, tolerance)
         reached = Quality.of(log_weights(current, target, check))
         # A map that has given up a tail looks better on its own draws than it is.
-        shortfall = Shortfall(current, witnesses, reached.elbo + trial.divergence).value
-        reached = reached._replace(diagnostic=reached.diagnostic + shortfall)
+        penalty = TailPenalty(current, tails, reached.elbo + trial.divergence).value
+        reached = reached._replace(diagnostic=reached.diagnostic + penalty)
         stalled = not reached.beats(quality, _PROGRESS)
         stalls += stalled
         if reached.beats(quality):
@@ -64,7 +61,7 @@ def grow(
 
 
 def _wide_draws(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-    """Reference draws, some with one coordinate stretched, so that the fit sees every variable's tails."""
+    """Draw from N(0, I), with one coordinate of some draws stretched, so that a fit sees all the tails."""
     x = rng.standard_normal((count, dim))
     rows = np.arange(round(_WIDE_SHARE * count))
     x[rows, (rows + rng.integers(dim)) % dim] *= _WIDE_SCALE
@@ -72,37 +69,36 @@ def _wide_draws(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _weighted(x: np.ndarray) -> Points:
-    """`_wide_draws` with their importance weights."""
+    """Give the points from `_wide_draws` the importance weights with which they stand for N(0, I)."""
     ratios = np.exp(x**2 * (1 - _WIDE_SCALE**-2) / 2).mean(axis=1) / _WIDE_SCALE
     weights = 1 / (1 - _WIDE_SHARE + _WIDE_SHARE * ratios)
     return Points(x, weights / weights.sum())
 
 
 def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: bool) -> list[Term]:
-    """The absent terms that promise most, among those that stand out from the sampling noise.
+    """Choose the absent terms that promise most, among those that stand out from the sampling noise.
 
     Near the identity, the term (k, β) changes the log weight ℓ by a multiple of ψ_β with one more degree in
     xₖ. By Stein's identity, ℓ has the coefficient E[∂ₖℓ ψ_β] / √(βₖ + 1) there. So each gradient tells of
     every candidate at once. A candidate is a present term, or a low power of one variable, times a variable.
     """
     terms, x = trial.map.terms, trial.problem.points.x.T
-    table = hermite_table(x, order + 1, RADIUS)
-    parents: list[dict] = [
-        dict.fromkeys((j,) * degree for degree in range(min(order, 3)) for j in range(k + 1))
-        for k in range(terms.dim)
-    ]
-    for k, variables in terms.terms:
-        if len(variables) < order:
-            parents[k][variables] = None
-
+    table = hermite_table(x, order + 1)
     gains: dict[Term, float] = {}
     for k, residual in enumerate(_tamed_residuals(trial).T):
+        powers = [(j,) * degree for degree in range(min(order, 3)) for j in range(k + 1)]
+        present = [used for component, used in terms.terms if component == k and len(used) < order]
+        parents = list(dict.fromkeys(powers + present))
+        means, squares = _moments(residual, table, parents, k, terms.dim)
         # On the squared z-score: about the largest of as many nulls, or just beyond a typical one.
-        threshold = 3 if lenient else 1.5 * np.log(terms.dim * len(parents[k]) * (k + 1))
-        for variables, mean in _projections(residual, table, list(parents[k]), k, terms.dim, threshold):
-            gains[k, variables] = mean**2 / (2 * variables.count(k) + 2)
-    present = set(terms.terms)
-    ranked = sorted((term for term in gains if term not in present), key=lambda term: -gains[term])
+        threshold = 3 if lenient else 1.5 * np.log(terms.dim * means.size)
+        significant = len(residual) * means**2 > threshold * (squares - means**2)
+        for row, j in np.argwhere(significant).tolist():
+            variables = tuple(sorted((*parents[row], j)))
+            gains[k, variables] = means[row, j] ** 2 / (2 * variables.count(k) + 2)
+    for term in terms.terms:
+        gains.pop(term, None)
+    ranked = sorted(gains, key=lambda term: -gains[term])
     room = min(max(2 * terms.dim if lenient else len(terms), 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
     chosen = [term for term in ranked[: max(room, 0)] if gains[term] > tolerance / (10 * len(terms))]
     # Off centre, a power needs the one below it, which the larger term hides for now.
@@ -110,7 +106,8 @@ def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: boo
 
 
 def _tamed_residuals(trial: TrialMap) -> np.ndarray:
-    """∇ℓ ``(N, dim)``, centred and weighted. It is clipped, since one wild point would hide every signal."""
+    """Centre and weight the log weights' gradients ``(N, dim)``. One wild point would hide every signal, so
+    they are clipped too."""
     residuals = trial.residuals()
     residuals -= trial.weights @ residuals
     cap = 4 * np.median(np.abs(residuals), axis=0)
@@ -118,38 +115,29 @@ def _tamed_residuals(trial: TrialMap) -> np.ndarray:
     return (residuals - trial.weights @ residuals) * (len(residuals) * trial.weights[:, None])
 
 
-def _projections(
-    residual: np.ndarray,
-    table: np.ndarray,
-    parents: list[tuple[int, ...]],
-    k: int,
-    dim: int,
-    threshold: float,
-) -> list[tuple[tuple[int, ...], float]]:
-    """(β, E[residual ψ_β]) wherever that mean is clearly not zero, for β = a parent and one of x₀, …, xₖ."""
-    count = len(residual)
+def _moments(
+    residual: np.ndarray, table: np.ndarray, parents: list[tuple[int, ...]], k: int, dim: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Find the means ``(parents, k + 1)`` of residual ψ_β and of its square, for β = a parent times an xⱼ."""
     repeats = [(row, j) for row, parent in enumerate(parents) for j in set(parent)]
     listed = [*parents, *((*parents[row], j) for row, j in repeats)]
     weighted = residual * products(table, padded([table_rows(variables, dim) for variables in listed]))
-    base, repeated = weighted[: len(parents)], weighted[len(parents) :]
+    base, repeated = np.split(weighted, [len(parents)])
     # A new variable only multiplies the parent's product; a repeated one changes a factor.
     x = table[1 : k + 2].T
-    means, squares = base @ x / count, base**2 @ x**2 / count
+    means, squares = base @ x / len(x), base**2 @ x**2 / len(x)
     if repeats:
         index = tuple(np.transpose(repeats))
         means[index], squares[index] = repeated.mean(axis=1), (repeated**2).mean(axis=1)
-    rows, columns = np.nonzero(count * means**2 > threshold * (squares - means**2))
-    found = zip(rows.tolist(), columns.tolist(), strict=True)
-    return [(tuple(sorted((*parents[row], j))), means[row, j]) for row, j in found]
+    return means, squares
 
 
 def _pruned(trial: TrialMap, tolerance: float) -> TriangularMap:
-    """The map without the terms that do next to nothing, or no more than fit the sampling noise."""
+    """Drop the terms of a fitted map that do next to nothing, or no more than fit the sampling noise."""
     transport, terms = trial.map, trial.map.terms
-    curvatures = trial.jacobian**2 @ trial.weights + np.diag(trial.shortfall.curvature())
+    curvatures = trial.jacobian**2 @ trial.weights + np.diag(trial.penalty.curvature())
     effects = curvatures * transport.coefficients**2 / 2
-    idle = effects < max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
-    kept = [
-        (k, used) for (k, used), drop in zip(terms.terms, idle, strict=True) if not drop or used in [(), (k,)]
-    ]
+    least = max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
+    pairs = zip(terms.terms, effects < least, strict=True)
+    kept = [(k, used) for (k, used), idle in pairs if not idle or used in [(), (k,)]]
     return transport.with_terms(Terms(terms.dim, kept))

@@ -1,7 +1,7 @@
 """Keep a fit from giving up a hard tail.
 
-KL(map ‖ target) charges little for mass that the map misses, and the map's own draws can't show it. So
-points that earlier maps reached are kept as witnesses, and a map pays for each one at which its density has
+KL(map ‖ target) charges little for mass that the map misses, and the map's own draws can't show it. So tail
+points that earlier maps reached are kept, and a map pays a penalty for each one at which its density has
 fallen far below the target's. That is the tail of KL(target ‖ map), and is zero for a good map.
 """
 
@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.device import Array, loop, namespace
+from ppl_rom.device import loop, namespace
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
+from ppl_rom.types import PyTree
 
 _FREE_EXCESS = 0.5  # log(target / map) up to this costs nothing
 _PRICE = 2.0
-_MAX_MASS = 0.02  # of one witness, since importance weights can be wild
+_MAX_MASS = 0.02  # of one point, since importance weights can be wild
 
 
 class TailPoints(NamedTuple):
+    """Points in the target's tails, which every later map must go on covering."""
+
     z: np.ndarray  # (N, dim)
     log_density: np.ndarray  # (N,), the target's
     log_mass: np.ndarray  # (N,), of the unnormalised target that each stands for
@@ -32,15 +35,13 @@ class TailPoints(NamedTuple):
         return TailPoints(*map(np.concatenate, zip(self, other, strict=True)))
 
 
-class Shortfall:
-    """The charge: it grows as Σ mass · (e - log(1 + e)), where e > 0 is a witness's excess log weight."""
+class TailPenalty:
+    """The penalty Σ mass · (e - log(1 + e)), over the tail points whose log(target / map) has an excess e."""
 
-    def __init__(self, transport: TriangularMap, witnesses: TailPoints, log_evidence: Array) -> None:
-        x, log_det = transport.inverse(witnesses.z)
-        excess = (
-            witnesses.log_density - log_evidence - standard_normal_log_density(x) - log_det - _FREE_EXCESS
-        )
-        xp, missed, log_mass = namespace(excess), excess > 0, witnesses.log_mass
+    def __init__(self, transport: TriangularMap, tails: TailPoints, log_evidence: float) -> None:
+        x, log_det = transport.inverse(tails.z)
+        excess = tails.log_density - log_evidence - standard_normal_log_density(x) - log_det - _FREE_EXCESS
+        xp, missed, log_mass = namespace(excess), excess > 0, tails.log_mass
         if xp is np:
             x, excess, log_mass, missed = (part[missed] for part in (x, excess, log_mass, missed))
         self._map, self._missed = transport, missed
@@ -50,14 +51,14 @@ class Shortfall:
             self.value = self._mass @ (self._excess - xp.log1p(self._excess))
 
     @cached_property
-    def _jacobian(self) -> Array:
-        """``(terms, missed)``: the derivatives of the excess by the coefficients, with z held fixed."""
+    def _jacobian(self) -> np.ndarray:
+        """The derivatives ``(terms, missed)`` of the excess by the coefficients, with z held fixed."""
         if not len(self._x):
             return np.empty((len(self._map.terms), 0))
         xp, local = namespace(self._x), Linearisation(self._map, self._x)
 
         # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
-        def sweep(state: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
+        def sweep(state: PyTree) -> PyTree:
             correction = (local.point_gradient(state[1]) + self._x) / local.slope.T
             return state[0] + 1, state[1] - correction, abs(correction).max()
 
@@ -65,8 +66,8 @@ class Shortfall:
         score = loop(xp, lambda state: (state[0] < self._map.dim) & (state[2] >= 1e-3), sweep, start)[1]
         return xp.where(self._missed, local.coefficient_gradient(score), 0)
 
-    def gradient(self) -> Array:
+    def gradient(self) -> np.ndarray:
         return self._jacobian @ (self._mass * self._excess / (1 + self._excess))
 
-    def curvature(self) -> Array:
+    def curvature(self) -> np.ndarray:
         return self._jacobian * (self._mass / (1 + self._excess)) @ self._jacobian.T

@@ -13,7 +13,7 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import AffineMap, ComposedMap, InverseMap, Map
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
-from ppl_rom.transport.triangular import RADIUS, Linearisation, TriangularMap
+from ppl_rom.transport.triangular import Linearisation, TriangularMap
 
 MAX_GROWN_DIM = 32  # there are dim³/6 candidates of order 2
 _FOLDS = 5
@@ -22,6 +22,8 @@ _CANDIDATE_BLOCK = 256
 
 
 class SampleFit(NamedTuple):
+    """A map that was fitted to samples, with its score on those that were held out."""
+
     map: Map  # takes N(0, I) to about the samples' distribution
     log_score: float  # the mean log density of held-out samples, before the last refit took them in too
 
@@ -33,7 +35,7 @@ def fit_samples(
     terms: Terms | None = None,
     max_order: int = 5,
 ) -> SampleFit:
-    """A map for the samples ``(N, dim)``. Without `terms`, it grows while held-out samples gain by it.
+    """Fit a map to the samples ``(N, dim)``. Without `terms`, it grows while held-out samples gain by it.
 
     Samples are held out in runs, so keep a chain's draws, or a particle's copies, side by side.
     """
@@ -57,6 +59,7 @@ def fit_samples(
 
 
 def _checked(samples: ArrayLike, log_weights: ArrayLike | None, terms: Terms | None) -> Points:
+    """Check that the samples can support a map, and keep those that have weight."""
     x = np.asarray(samples, np.float64)
     if x.ndim != 2 or not x.size:
         raise ValueError(f"samples must have the shape (N, dim), not {x.shape}")
@@ -73,10 +76,8 @@ def _checked(samples: ArrayLike, log_weights: ArrayLike | None, terms: Terms | N
             f"terms are chosen automatically up to {MAX_GROWN_DIM} dimensions, not {dim}: give `terms`"
         )
     needed = max(20, 4 * (np.bincount(terms.component).max() if terms else dim + 1))
-    if (effective := weight_ess(log_weights)) < needed or weights.max() > 0.2:
-        raise ValueError(
-            f"the samples' effective size is {effective:.0f}, and this map needs {needed} or more"
-        )
+    if (ess := weight_ess(log_weights)) < needed or weights.max() > 0.2:
+        raise ValueError(f"the samples' effective size is {ess:.0f}, and this map needs {needed} or more")
     return _subset(Points(x, weights), weights > 0)
 
 
@@ -85,11 +86,12 @@ def _subset(points: Points, chosen: np.ndarray) -> Points:
 
 
 def _log_score(standardiser: TriangularMap, points: Points) -> float:
+    """Find the mean log density of `points`, under the distribution that the map takes to N(0, I)."""
     return float(points.weights @ standardiser.pull_back(standard_normal_log_density)(points.x))
 
 
 def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
-    """L-BFGS, in units of each coefficient's Fisher information."""
+    """Maximise the likelihood of `points` by L-BFGS, in units of each coefficient's Fisher information."""
     from scipy.optimize import minimize  # slow to import
 
     local = Linearisation(start, points.x)
@@ -108,6 +110,7 @@ def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
 
 
 def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
+    """Add terms to a linear map, until two rounds in a row haven't raised the score on `check`."""
     dim = training.x.shape[1]
     best = current = _maximise(TriangularMap(Terms.total_order(dim, 1)), training)
     stalls = 0
@@ -122,13 +125,12 @@ def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
 
 
 def _significant_terms(standardiser: TriangularMap, points: Points, order: int) -> list[Term]:
-    """For each component, the best one or two absent terms, if Rao's score test finds them clearly needed."""
+    """Choose each component's best one or two absent terms, if Rao's score test finds them clearly needed."""
     dim, root = standardiser.dim, np.sqrt(points.weights)
     # One idle term of full order makes room for every part of h.
-    local = Linearisation(
-        standardiser.with_terms(Terms(dim, [*standardiser.terms.terms, (0, (0,) * order)])), points.x
-    )
-    by_part, table = local.part_gradient(-local.z) * root, hermite_table(points.x.T, order, RADIUS)
+    roomy = Terms(dim, [*standardiser.terms.terms, (0, (0,) * order)])
+    local = Linearisation(standardiser.with_terms(roomy), points.x)
+    by_part, table = local.part_gradient(-local.z) * root, hermite_table(points.x.T, order)
 
     def scores(k: int, listed: list[tuple[int, ...]]) -> np.ndarray:
         factors = padded([table_rows([j for j in used if j < k], dim) for used in listed])
@@ -148,7 +150,6 @@ def _significant_terms(standardiser: TriangularMap, points: Points, order: int) 
             novel -= novel @ span @ span.T
             statistics += ((novel @ root) ** 2 / (novel**2 @ points.weights + 1e-300)).tolist()
         ranked = sorted(zip(statistics, candidates, strict=True), reverse=True)[:2]
-        found += [
-            (k, used) for statistic, used in ranked if statistic > 2 * np.log(dim * len(candidates)) + 4
-        ]
+        threshold = 2 * np.log(dim * max(len(candidates), 1)) + 4
+        found += [(k, used) for statistic, used in ranked if statistic > threshold]
     return found

@@ -1,0 +1,254 @@
+"""Minimise KL(T♯ρ ‖ π) = log Z - E[ℓ] over a triangular map's coefficients.
+
+Here ρ = N(0, I), π is the target with the integral Z, and ℓ(x) = log π(T(x)) + log det ∇T(x) - log ρ(x) is
+the log importance weight.
+
+The objective is λ log Ẑ - mean ℓ, where Ẑ is the mean of exp ℓ over the same points. Far from the optimum Ẑ
+is too noisy to use, so λ = 0, and the steps are quasi-Newton. Near it λ tends to 1, and the steps are
+Gauss-Newton. The two sampling errors then cancel: the objective is about ½ Var ℓ, and zero at an exact map
+whatever the points. With λ = 1 throughout, a map could lower it by shrinking onto a part of the target;
+while λ > 0, the penalty of `coverage` is added against that too.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_rom.device import choose, either, fusable, fused, loop, namespace, pytree
+from ppl_rom.transport.fitting.coverage import TailPenalty, TailPoints
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.line_search import StepOutcome, line_search
+from ppl_rom.transport.padding import fill, pad_maps, standard_size
+from ppl_rom.transport.points import Points
+from ppl_rom.transport.quality import HostDensity, add_evaluations
+from ppl_rom.transport.triangular import Linearisation, TriangularMap
+from ppl_rom.types import Array, Scalar
+
+_MIN_STIFFNESS = 0.3
+_MEMORY = 12  # secant pairs
+_SECANT_LIMIT = 0.9  # above this λ, Gauss-Newton does better alone
+_MAX_SLOPE_STEP = 0.5  # in a coefficient of h: longer steps can jump across h = 0, to a poor local minimum
+_LEAST_ROWS = 1024  # on an accelerator, training points and tail points are padded to standard sizes
+
+
+@pytree("target", "points", "tails")
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What stays fixed while a map's coefficients move."""
+
+    target: HostDensity
+    points: Points  # of the reference, on which the map is trained
+    tails: TailPoints
+
+
+@pytree(
+    *("map", "inside", "weights", "errors", "divergence"),
+    *("_values", "_gradient", "_all_weights", "_log_evidence"),
+    static=("problem",),
+)
+class TrialMap:
+    """A map on the training points, for one batch of the target's gradients. In NumPy, or under a JAX trace.
+
+    If some points have no density, the objective is that of the map cut down to the target's support.
+
+    Attributes:
+        inside: ``(N,)``, True where the target has density.
+        weights: ``(N,)``, the points' weights, which sum to 1 over those inside.
+        errors: ``(N,)``, ℓ - log Ẑ.
+        divergence: log Ẑ - mean ℓ, which estimates KL(map ‖ target).
+    """
+
+    def __init__(self, transport: TriangularMap, problem: Problem) -> None:
+        self.map, self.problem = transport, problem
+        xp, points = namespace(transport.coefficients), problem.points
+        values, gradient = problem.target.value_and_grad(self._local.z)
+        self._values, self.inside = values, xp.isfinite(values)
+        # Points outside stand for the flow across the support's edge, with about the map's own score.
+        self._gradient = xp.where(self.inside[:, None], gradient, -points.x / self._local.slope.T)
+        share = points.weights @ self.inside
+        self._all_weights = points.weights / choose(share > 0, share, 1.0)
+        self.weights = self.inside * self._all_weights
+
+        def weigh() -> tuple[np.ndarray, float, float]:
+            log_weights = values + self._local.log_det - standard_normal_log_density(points.x)
+            peak = log_weights.max()
+            log_mean = peak + xp.log(self.weights @ xp.exp(log_weights - peak))
+            errors = xp.where(self.inside, log_weights - log_mean, 0)
+            return errors, self.weights @ (xp.expm1(errors) - errors), log_mean + xp.log(share)
+
+        nowhere = xp.zeros_like(values), np.inf, 0.0
+        self.errors, self.divergence, self._log_evidence = either(share > 0, weigh, lambda: nowhere)
+
+    def tail_points(self, count: int) -> TailPoints:
+        """Pick the `count` images of highest log weight, where the map is thinnest. For NumPy alone."""
+        rows = np.argsort(np.where(self.inside, -self.errors, np.inf))[: min(count, self.inside.sum())]
+        log_mass = self._log_evidence + self.errors[rows] + np.log(self.weights[rows])
+        return TailPoints(self._local.z[rows], self._values[rows], log_mass)
+
+    @cached_property
+    def _local(self) -> Linearisation:
+        return Linearisation(self.map, self.problem.points.x)
+
+    @cached_property
+    def penalty(self) -> TailPenalty:
+        return TailPenalty(self.map, self.problem.tails, self._log_evidence)
+
+    @property
+    def trust(self) -> float:
+        """λ, which is zero unless the importance weights are even enough to estimate Z and its gradient."""
+        xp, terms = namespace(self.errors), self.map.terms
+        effective = 1 / xp.sum((self.weights * xp.exp(self.errors)) ** 2)
+        enough = effective > 1.5 * (len(terms) if terms.live is None else terms.live.sum())
+        return choose(enough, xp.maximum(1 - self.divergence**0.5, 0), 0.0)
+
+    @cached_property
+    def jacobian(self) -> np.ndarray:
+        """The derivatives ``(terms, N)`` of the log weights ℓ by the coefficients."""
+        return self._local.coefficient_gradient(self._gradient)
+
+    def residuals(self) -> np.ndarray:
+        """Find the log weights' gradients ∇ₓℓ ``(N, dim)``, which are zero if the map is exact."""
+        return self._local.point_gradient(self._gradient) + self.problem.points.x
+
+    def loss(self, trust: float) -> float:
+        """Evaluate the objective λ log Ẑ - mean ℓ for λ = `trust`, with the penalty for missed tails."""
+        loss = self.divergence - (1 - trust) * self._log_evidence
+        return loss + either((trust > 0) & (loss < np.inf), lambda: self.penalty.value, lambda: 0.0)
+
+    def gradient(self, trust: float) -> np.ndarray:
+        """Find the derivatives ``(terms,)`` of `loss` by the coefficients."""
+        excess = namespace(self.errors).expm1(self.errors)
+        gradient = self.jacobian @ (self._all_weights * (trust * excess + trust - 1))
+        return gradient + either(trust > 0, lambda: self.penalty.gradient(), lambda: 0.0)
+
+    def curvature(self, trust: float) -> np.ndarray:
+        """Make a positive definite stand-in ``(terms, terms)`` for the Hessian of `loss`."""
+        xp, doubt = namespace(self.errors), (1 - trust) ** 2
+        matrix = either(doubt > 1e-3, lambda: doubt * self._block_curvature(), lambda: 0.0)
+        matrix += either(trust > 0, lambda: self._gauss_newton(1 - doubt), lambda: 0.0)
+        diagonal = xp.diag(matrix)
+        ridge = max(1e-6, 100 * float(np.finfo(diagonal.dtype).eps))
+        return matrix + xp.diag(ridge * diagonal + 1e-9)
+
+    def _gauss_newton(self, share: float) -> np.ndarray:
+        """Add the penalty's curvature to a `share` of that of reweighted least squares on the log weights.
+
+        In the reweighting, very low log weights count linearly.
+        """
+        xp = namespace(self.errors)
+        errors = xp.where(self.errors == 0, 1e-20, self.errors)
+        weights = self.weights * xp.expm1(errors) / errors
+        scaled = (self.jacobian - (self.jacobian @ weights / weights.sum())[:, None]) * xp.sqrt(weights)
+        return share * (scaled @ scaled.T) + self.penalty.curvature()
+
+    def _block_curvature(self) -> np.ndarray:
+        """Find the Hessian as if each component stood alone, with the target's mean curvature along it.
+
+        That mean comes from the gradients, by Stein's identity.
+        """
+        xp, slope, groups = namespace(self.errors), self._local.slope.T, self.map.terms.component
+        stiffness = (self.weights @ (-self._gradient * slope * self.problem.points.x)).clip(_MIN_STIFFNESS)
+        by_log_det = self._local.coefficient_gradient(xp.zeros_like(slope))
+        by_move = self._local.coefficient_gradient(xp.sqrt(stiffness) / slope) - by_log_det
+        rows = xp.hstack([by_move, by_log_det]) * xp.tile(xp.sqrt(self._all_weights), 2)
+        if xp is not np:
+            return rows @ rows.T * (groups[:, None] == groups)
+        matrix = np.zeros((len(rows), len(rows)))
+        for component in range(self.map.dim):  # NumPy skips the zeros between the blocks
+            own = np.flatnonzero(groups == component)
+            block = rows[own]
+            matrix[own[:, None], own] = block @ block.T
+        return matrix
+
+
+class Limits(NamedTuple):
+    """When the descent of a map's coefficients stops."""
+
+    tolerance: float  # below this divergence, steps must head for an exact map; a millionth of it ends them
+    max_steps: int
+    precision: float  # the least gain that a step must promise, as a share of min(divergence, 1)
+
+
+def minimise(start: TriangularMap, problem: Problem, limits: Limits) -> TrialMap:
+    """Fit the coefficients of a map's terms, from those of `start`."""
+    return fusable(_descend, lambda: _descend_padded)(start, problem, limits)[0]
+
+
+def _descend_padded(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[TrialMap, int]:
+    """Run `_descend` as one compiled program, with all arrays padded so that other problems can reuse it."""
+    target, (x, weights), tails = problem.target, problem.points, problem.tails
+    rows = standard_size(len(x), _LEAST_ROWS)
+    points = Points(np.resize(x, (rows, target.dim)), fill(weights, (rows,)))
+    shape = (standard_size(len(tails.z), _LEAST_ROWS),)
+    logs = (fill(values - target.offset, shape, -np.inf) for values in tails[1:])
+    padded = pad_maps((start, Problem(target, points, TailPoints(fill(tails.z, shape), *logs))))
+    found, trials = fused(_coefficients_reached)(*padded, limits)
+    add_evaluations(target, int(trials) * len(x))
+    return TrialMap(TriangularMap(start.terms, found[: len(start.terms)]), problem), trials
+
+
+def _coefficients_reached(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[Array, int]:
+    trial, trials = _descend(start, problem, limits)
+    return trial.map.coefficients, trials
+
+
+class _Descent(NamedTuple):
+    """The state of the descent, between two steps."""
+
+    trial: TrialMap
+    secants: np.ndarray  # (2, _MEMORY, terms): the last steps and their changes in the gradient, or zeros
+    before: tuple[Array, Array, float]  # the last trial's coefficients, gradient and λ
+    steps_left: int
+    trials: Scalar
+
+
+def _descend(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[TrialMap, int]:
+    """Take preconditioned L-BFGS steps. Returns the map that they reach, and the number of maps tried."""
+    xp = namespace(start.coefficients)
+
+    def unfinished(state: _Descent) -> bool:
+        divergence = state.trial.divergence
+        return (state.steps_left > 0) & (1e-6 * limits.tolerance < divergence) & (divergence < np.inf)
+
+    def iterate(state: _Descent) -> _Descent:
+        trial, trust = state.trial, state.trial.trust
+        gradient, coefficients, loss = trial.gradient(trust), trial.map.coefficients, trial.loss(trust)
+        pair = xp.stack([coefficients - state.before[0], trial.gradient(state.before[2]) - state.before[1]])
+        longer = xp.concatenate([state.secants[:, 1:], pair[:, None]], axis=1)
+        secants = choose(pair[0] @ pair[1] > 0, longer, state.secants)
+        step = -_solve(trial.curvature(trust), secants * (trust < _SECANT_LIMIT), gradient)
+        precision = choose(trial.divergence < limits.tolerance, 0.25, limits.precision)
+        worthwhile = -gradient @ step / 2 >= precision * xp.minimum(trial.divergence, 1)
+        allowed = worthwhile * choose(trust > 0, 3, 6)
+        step /= xp.maximum(1, abs(step * (start.terms.part > 0)).max() / _MAX_SLOPE_STEP)
+
+        def attempt(_: TrialMap, length: Array) -> StepOutcome:
+            other = TrialMap(TriangularMap(start.terms, coefficients + length * step), problem)
+            return StepOutcome(other, other.loss(trust) < loss + 0.01 * length * gradient @ step)  # Armijo
+
+        search = line_search(xp, attempt, trial, lambda at: (at.trials < allowed) & (at.accepted == 0), 0.3)
+        steps_left = choose(search.accepted > 0, state.steps_left - 1, 0)
+        before = coefficients, gradient, trust
+        return _Descent(search.best, secants, before, steps_left, state.trials + search.trials)
+
+    first, secants = start.coefficients, xp.zeros((2, _MEMORY, len(start.terms)))
+    state = _Descent(TrialMap(start, problem), secants, (first, first, 0.0), limits.max_steps, 0)
+    state = loop(xp, unfinished, iterate, state)
+    return state.trial, state.trials
+
+
+def _solve(curvature: np.ndarray, secants: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Find B⁻¹ vector, where B is `curvature`, rescaled and updated by BFGS with the `secants`.
+
+    This is L-BFGS's two-loop recursion, written as two triangular solves.
+    """
+    xp, (steps, changes) = namespace(vector), secants
+    products = xp.triu(steps @ changes.T)
+    used = xp.diag(products) > 0
+    upper = products + xp.diag(1.0 - used)
+    shares = xp.linalg.solve(upper, steps @ vector)
+    result, reply = xp.linalg.solve(curvature, xp.stack([vector - shares @ changes, changes[-1]], axis=1)).T
+    result = result * either(used[-1], lambda: products[-1, -1] / (changes[-1] @ reply), lambda: 1.0)
+    return result + xp.linalg.solve(upper.T, xp.diag(products) * shares - changes @ result) @ steps
