@@ -180,7 +180,7 @@ def _layout_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
 
 def _check_sizes(labels: Labels) -> None:
     """Refuse a dimension that has two sizes, or that has the name of a site."""
-    sizes = {}
+    sizes: dict[Hashable, tuple[int, str]] = {}
     for name, variable in (labels.arguments | labels.coords).items():
         sizes |= {dim: (size, name) for dim, size in variable.sizes.items()}
     stored = [name for name, site in labels.sites.items() if site.kind != "factor"]

@@ -154,7 +154,7 @@ class StoreWriter:
         shape, dtype = write.common_form(shapes, values.dtype)
         if not (folder / ".zarray").exists():
             experiments = {EXPERIMENT: len(self.shapes)} if varies else {}
-            sizes = {CHAIN: len(values), DRAW: values.shape[1]} | experiments | dict(enumerate(shape))
+            sizes: dict = {CHAIN: len(values), DRAW: values.shape[1]} | experiments | dict(enumerate(shape))
             zarr.create_array(
                 _Durable(folder),
                 shape=tuple(sizes.values()),

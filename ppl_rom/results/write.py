@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from importlib.metadata import version
 from typing import cast
 
@@ -53,9 +54,7 @@ def to_inference_data(
 def as_inference_data(groups: Mapping[str, xr.Dataset]) -> InferenceData:
     """Wrap the groups in the class that the installed ArviZ uses for results."""
     if _ARVIZ_HAS_A_CLASS:
-        import arviz
-
-        return arviz.InferenceData(**groups)
+        return import_module("arviz").InferenceData(**groups)
     return cast(InferenceData, xr.DataTree.from_dict(groups))
 
 

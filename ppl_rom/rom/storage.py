@@ -1,12 +1,10 @@
-"""A ROM's parts as the groups of a netCDF file."""
+"""The parts of a ROM, and how they are laid out as the groups of a netCDF file."""
 
-import os
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 import xarray as xr
 
-from ppl_rom.files import load_tree, save_tree, whole
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.dmd.dynamics import LinearDynamics
@@ -14,62 +12,51 @@ from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.summary import Summary
 from ppl_rom.rom.validation.bands import ErrorModel
+from ppl_rom.types import Model
 
-KIND, FORMAT = "ROM", 3
-
-
-class Parts(NamedTuple):
-    layout: StateLayout
-    basis: Basis
-    dynamics: Dynamics | None
-    clock: Clock
-    summary: Summary
-    errors: ErrorModel | None
+_BASIS_DIMS = {"center": ("cell",), "modes": ("mode", "cell"), "encoder": ("mode", "cell")}
 
 
-def save_parts(parts: Parts, path: str | os.PathLike) -> None:
-    basis = parts.basis
-    arrays = {
-        "center": ("cell", basis.center),
-        "modes": (("mode", "cell"), basis.modes),
-        "encoder": (("mode", "cell"), basis.encoder),
-    }
-    groups = {"basis": xr.Dataset(arrays), "summary": parts.summary.data}
-    groups["time"] = parts.clock.to_dataset()
-    groups |= {f"state/{number}": each for number, each in enumerate(parts.layout.to_datasets())}
-    if parts.dynamics:
-        groups["dynamics"] = parts.dynamics.to_dataset()
-    if parts.errors:
-        groups["errors"] = parts.errors.to_dataset()
-    save_tree(xr.DataTree.from_dict(groups), path, KIND, FORMAT)
+@dataclass(frozen=True, repr=False, eq=False)
+class RomParts:
+    """What a ROM is made of. Each part is one group of its file, or one for each variable of the state."""
 
+    _layout: StateLayout
+    _basis: Basis
+    _dynamics: Dynamics | None  # None for POD
+    _clock: Clock
+    _summary: Summary
+    _errors: ErrorModel | None  # None if there are no held-out errors to make bands of
 
-def load_parts(path: str | os.PathLike, model: Callable | None) -> Parts:
-    tree = load_tree(path, KIND, FORMAT)
-    groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
-    with whole(path):
-        layout = StateLayout.from_datasets(
-            [groups[f"state/{number}"] for number in range(len(tree["state"]))]
-        )
-        basis = Basis(*(groups["basis"][name].values for name in ("center", "modes", "encoder")))
-        clock, summary = Clock.from_dataset(groups["time"]), Summary(groups["summary"])
+    def _to_tree(self) -> xr.DataTree:
+        basis = xr.Dataset({name: (dims, getattr(self._basis, name)) for name, dims in _BASIS_DIMS.items()})
+        groups = {"basis": basis, "summary": self._summary.data, "time": self._clock.to_dataset()}
+        for number, template in enumerate(self._layout.to_datasets()):
+            groups[f"state/{number}"] = template
+        if self._dynamics:
+            groups["dynamics"] = self._dynamics.to_dataset()
+        if self._errors:
+            groups["errors"] = self._errors.to_dataset()
+        return xr.DataTree.from_dict(groups)
+
+    @classmethod
+    def _from_tree(cls, tree: xr.DataTree, model: Model | None) -> Self:
+        """Read the groups of any format so far. A missing part raises LookupError."""
+        groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
+        layout = StateLayout.from_datasets([groups[f"state/{at}"] for at in range(len(tree["state"]))])
+        basis = Basis(*(groups["basis"][name].values for name in _BASIS_DIMS))
         errors = ErrorModel.from_dataset(groups["errors"]) if "errors" in groups else None
-        method = summary.data.attrs["method"]
-        dynamics = (
-            None if method == "pod" else _load_dynamics(method, groups["dynamics"], layout, basis, model)
-        )
-    return Parts(layout, basis, dynamics, clock, summary, errors)
+        method = groups["summary"].attrs["method"]
+        dynamics: Dynamics | None = None
+        if method == "dmd" and "reader" in groups["dynamics"]:
+            dynamics = LinearDynamics(basis, groups["dynamics"]["reader"].values)
+        elif method == "galerkin":
+            from ppl_rom.rom.galerkin import fast  # POD and DMD don't wait for NumPyro to load
 
+            dynamics = fast.load_dynamics(groups["dynamics"], layout, basis, model)
+        elif method != "pod":
+            from ppl_rom.rom.opinf import learning
 
-def _load_dynamics(
-    method: str, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Callable | None
-) -> Dynamics:
-    if method == "dmd" and "reader" in saved:
-        return LinearDynamics(basis, saved["reader"].values)
-    if method == "galerkin":
-        from ppl_rom.rom.galerkin import fast  # POD and DMD don't wait for NumPyro to load
-
-        return fast.load_dynamics(saved, layout, basis, model)
-    from ppl_rom.rom.opinf import learning
-
-    return learning.load_dynamics(saved, basis)
+            dynamics = learning.load_dynamics(groups["dynamics"], basis)
+        clock = Clock.from_dataset(groups["time"])
+        return cls(layout, basis, dynamics, clock, Summary(groups["summary"]), errors)

@@ -39,7 +39,7 @@ _SETTINGS = ("cutoff", "projection", "input_lead")  # still true of a truncated 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as tables. `summary[name]` is one figure, and `summary.data` holds them all.
+    """A ROM's diagnostics, which print as tables. `summary[name]` is one figure, and `data` holds all.
 
     Errors are root-mean-square over the weighted training trajectories, relative to those trajectories'
     norm. A name that ends in `_se` is a Monte Carlo standard error.
@@ -74,10 +74,12 @@ class Summary:
 
     @property
     def by_rank(self) -> pd.DataFrame:
+        """The variance captured and the errors at each rank up to the ROM's own."""
         return self._along("rank")
 
     @property
     def by_experiment(self) -> pd.DataFrame:
+        """The effective number of draws, and what else the results say of each experiment."""
         return self._along("experiment")
 
     def _along(self, dim: str) -> pd.DataFrame:
@@ -106,6 +108,6 @@ class Summary:
         return [self.figures, by_rank.loc[shown, columns], self.by_experiment]
 
     def truncate(self, rank: int) -> "Summary":
-        """Without the figures that hold at the full rank only."""
+        """Give the summary up to `rank`, without the figures that hold only at the full rank."""
         stale = [name for name in self.data if not self.data[name].dims and name not in _SETTINGS]
         return Summary(self.data.drop_vars(stale).isel(rank=slice(rank)))

@@ -13,7 +13,7 @@ from ppl_rom.results.replay import Replay, differing, sketch
 from ppl_rom.results.write import ExperimentResults
 from ppl_rom.samplers.experiment import Experiment, draws_per_slice
 from ppl_rom.samplers.job import Draws
-from ppl_rom.types import Arrays, PyTree, SameArray
+from ppl_rom.types import Array, Arrays, PyTree
 
 
 def label_results(
@@ -91,15 +91,15 @@ def draw_prior(
     if not count:
         return {}
     program, data = experiment.program, experiment.data
-    normal = program.normal_coordinates.all()  # if so, there is nothing more to compile
 
-    def sites(points: SameArray) -> Arrays:
+    def sites(points: PyTree) -> Arrays:
         values = program.evaluate(points, data)["values"] if normal else program.draw_prior(points, data)
         return experiment.crop({name: values[name] for name in values if name not in omit}, leading=1)
 
-    if normal:
+    if normal := program.normal_coordinates.all():  # if so, there is nothing more to compile
         return _in_slices(experiment, sites, rng.standard_normal((count, program.dim)), 1)
-    return _in_slices(experiment, sites, jax.random.split(jax.random.key(rng.integers(2**31)), count), 1)
+    keys = jax.random.split(jax.random.key(rng.integers(2**31)), count)
+    return _in_slices(experiment, sites, keys, 1)
 
 
 def replay_sites(experiment: Experiment, replay: Replay, latents: Arrays) -> Arrays:
@@ -108,7 +108,7 @@ def replay_sites(experiment: Experiment, replay: Replay, latents: Arrays) -> Arr
     return replay({variable_name(name): values for name, values in latents.items()}, arrays)
 
 
-def _in_slices(experiment: Experiment, fn: Callable[..., PyTree], points: SameArray, chains: int) -> PyTree:
+def _in_slices(experiment: Experiment, fn: Callable[..., PyTree], points: Array, chains: int) -> PyTree:
     """Give ``fn(points)`` with the axes (chain, draw) in front, from a few points at a time.
 
     Whatever `fn` computes and drops is then never held for all points at once.

@@ -104,8 +104,16 @@ def sample(
         raise ValueError("init= can't be combined with shared=. Leave it out, or narrow the priors instead.")
     _check_scaling(store, client)
     streams, dims = seed_sequence(seed), dims or {}
-    axes = {"experiment_dim": experiment_dim, "time_dim": time_dim, "time_step": time_step}
-    given = read_data(model, data, dims, coords or {}, lengths, **axes)
+    given = read_data(
+        model,
+        data,
+        dims,
+        coords or {},
+        lengths,
+        experiment_dim=experiment_dim,
+        time_dim=time_dim,
+        time_step=time_step,
+    )
     experiments = read_experiments(model, given)
     labels = replace(label_results(given, experiments, dims, attrs or {}), shared=_as_list(shared))
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))

@@ -190,7 +190,7 @@ def _fetch(result: jax.Array) -> np.ndarray:
     """Wait for a compiled roll-out, polling for a moment before the thread goes to sleep."""
     # `block_until_ready` takes about 40 µs longer: 154 µs against 114 µs for 200 steps at rank 20.
     deadline = perf_counter() + _POLL_SECONDS
-    while not result.is_ready() and perf_counter() < deadline:
+    while not result.is_ready() and perf_counter() < deadline:  # type: ignore[attr-defined]
         pass
     return np.array(result, float)
 

@@ -48,7 +48,8 @@ class MergedSteps(NamedTuple):
         def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             state, stiffness = carry
             after, (first, second, third) = merged.sub_step(rate, state)
-            curvature, length = abs(first - 2 * second + third).max(axis=0), abs(state).max(axis=0)
+            curvature = xp.abs(first - 2 * second + third).max(axis=0)
+            length = xp.abs(state).max(axis=0)
             stiffness = xp.maximum(stiffness, size * curvature / (length + xp.finfo(length.dtype).tiny))
             return xp.where(stiffness <= self.limit, after, state), stiffness  # stop short of overflow
 

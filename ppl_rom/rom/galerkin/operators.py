@@ -217,7 +217,8 @@ def taylor_weights(
         value, slope = jax.jvp(partial(derivative, monomial[:-1], arrays), (point,), (direction,))
         return jnp.where(monomial[-1] == 0, value, slope)  # variable 0 is padding
 
-    compiled = jit(jax.vmap(lambda *given: derivative(*given, jnp.zeros(n_variables)), (1, None), 1))
+    at_zero = partial(derivative, point=jnp.zeros(n_variables))
+    compiled = jit(jax.vmap(at_zero, (1, None), 1))
     size, arrays = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256))), jax.device_put(arrays)
     parts = [compiled(table[:, rows], arrays) for rows in padded_blocks(count, size)]
     repeats = [((table[: at + 1] == row) & (row > 0)).sum(axis=0).clip(1) for at, row in enumerate(table)]
