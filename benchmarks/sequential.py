@@ -24,7 +24,6 @@ from ppl_rom.models import linear_gaussian, lorenz, stochastic_volatility
 from ppl_rom.program.flat import Program
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.threads import one_blas_thread
-from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.lag_one import Recursion
 
 SERIES = Path(__file__).resolve().parents[2] / "shared" / "data" / "series"
@@ -107,18 +106,17 @@ def composed_map(problem, order):
         chain = space.chain(jnp.zeros(0), args)
 
         def forwards(belief, t):
-            link = recursion.advance(partial(chain.step, t), size, belief)[0]
+            link = recursion.advance(chain, t, belief)[0]
             return recursion.belief(link), (t, belief, link)
 
         def backwards(z, inputs):
             (t, belief, link), v = inputs
             both = jnp.hstack([z, v])
-            bent, log_det = recursion.bend(link, both)
-            target = recursion.log_density(partial(chain.step, t), belief, link, bent) + log_det
+            log_weights = recursion.log_weights(partial(chain.step, t), belief, link, both)
             state = recursion.state(recursion.belief(link), z)
-            return recursion.back(link, both)[0], (target - standard_normal_log_density(both), state)
+            return recursion.back(link, both)[0], (log_weights, state)
 
-        first = recursion.belief(recursion.start(chain.start, size)[0])  # exact, so it adds no weight
+        first = recursion.belief(recursion.start(chain)[0])  # exact, so it adds no weight
         steps = jax.lax.scan(forwards, first, jnp.arange(chain.length))[1]
         return jax.lax.scan(backwards, x[0], (steps, x[1:]), reverse=True)[1]
 

@@ -1,8 +1,7 @@
 """`Assimilator`: filtering, smoothing and parameter estimation, one observation at a time."""
 
 import json
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,29 +9,30 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.checks import check_counts
-from ppl_rom.data import rows
-from ppl_rom.online import checkpoint, monitor
+from ppl_rom.data.steps import step_name
+from ppl_rom.data.timeline import step_attrs
+from ppl_rom.online import checkpoint
+from ppl_rom.online.agreement import resume
 from ppl_rom.online.batches import Delivery, on_the_clock, read_batch, read_constants
-from ppl_rom.online.engine import Lost, Track, follow
 from ppl_rom.online.filters import METHODS
 from ppl_rom.online.ladder import AUTO, Ladder
-from ppl_rom.online.reports import Reporter
-from ppl_rom.online.series import Rows, TracedStep
-from ppl_rom.results.store import agree
-from ppl_rom.threads import one_blas_thread
+from ppl_rom.online.reports import Reporter, label_sites
+from ppl_rom.online.series import Rows, TracedStep, split_steps
+from ppl_rom.types import FilePath, InferenceData, Model
 
 
 class Assimilator:
     """Follows one experiment of a NumPyro program with a `scan`, as its data arrives.
 
     By default it chooses its own filter, checks it at every step, and repairs or replaces one that fails.
-    If none passes, its readers run `sample` on the record. A call that raises changes nothing.
+    If none passes, its draws come from `sample` on all the data so far.
+    A call that raises changes nothing.
 
     Args:
         model: the program. Its data must reach the steps as the scan's inputs, and in no other way.
         constants: the model's arguments that don't run along time, as a dict or a Dataset.
         method: "auto"; "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option
-            `particles`. The last two are never repaired: their readers warn if "auto" gives another answer.
+            `particles`. The last two are never repaired: their draws warn if "auto" gives another answer.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
         time_dim, time_step: the data's name for time, and the length of one step, as in `sample`.
@@ -43,23 +43,23 @@ class Assimilator:
 
     def __init__(
         self,
-        model: Callable[..., Any],
-        constants: Mapping[Any, Any] | None = None,
+        model: Model,
+        constants: Mapping | None = None,
         *,
         method: str = "auto",
         seed: int = 0,
         dims: Mapping[str, Sequence[str]] | None = None,
-        coords: Mapping[str, Any] | None = None,
-        attrs: Mapping[str, Mapping[str, Any]] | None = None,
+        coords: Mapping[str, object] | None = None,
+        attrs: Mapping[str, Mapping[str, object]] | None = None,
         time_dim: str | None = None,
         time_step: Any = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         if method not in (AUTO, *METHODS):
             raise ValueError(f"Unknown method {method!r}: choose one of {', '.join([AUTO, *METHODS])}.")
         check_counts(seed=(seed, 0))
         self.model = model
-        self._setup: Reporter | None = None  # what the first data fixes
+        self._ladder: Ladder | None = None  # made from the first data, which fixes the shapes
         settings = {
             "method": "transport" if options and method == AUTO else method,
             "impute": True,
@@ -68,7 +68,7 @@ class Assimilator:
             "dims": dims or {},
             "attrs": attrs or {},
             "time_dim": time_dim,
-            "time_step": rows.step_name(time_step),
+            "time_step": step_name(time_step),
         }
         given = {} if constants is None else constants
         self._memory = checkpoint.Memory(
@@ -77,57 +77,57 @@ class Assimilator:
         )
 
     def __copy__(self) -> "Assimilator":
-        """A branch, which goes on without changing this one."""
+        """Make a branch, which can take other data from here on without changing this Assimilator."""
         branch, memory = type(self)(self.model), self._memory
-        track = memory.track and Track(*memory.track[:2], *map(list, memory.track[2:]))
-        branch._memory = replace(memory, rows=list(memory.rows), times=list(memory.times), track=track)
-        branch._setup = self._setup and self._setup.fresh()
+        branch._memory = replace(memory, rows=list(memory.rows), times=list(memory.times))
+        branch._ladder = self._ladder and self._ladder.branch(branch._memory)
         return branch
 
     @property
     def steps(self) -> int:
-        """How many have been assimilated."""
+        """The number of steps that have been assimilated."""
         return len(self._memory.rows)
 
     @property
     def log_evidence(self) -> float:
         """log p(all the data so far)."""
-        return self._setup.log_evidence(self._memory) if self._setup else 0.0
+        return self._ladder.log_evidence if self._ladder else 0.0
 
-    def update(self, data: Mapping[Any, Any] | None = None, /, **arrays: Any) -> float:
+    def update(self, data: Mapping | None = None, /, **arrays: object) -> float:
         """Assimilate one step, such as ``update(y=y_t)`` or ``update(records.isel(time=t))``.
 
         NaN marks a missing reading, and after the first step readings may be left out altogether.
         Returns the step's log evidence, log p(its data | earlier data).
         """
-        return self._assimilate(self._batch(data, arrays, single=True), single=True)
+        return self._assimilate(data, arrays, single=True)
 
-    def extend(self, data: Mapping[Any, Any] | None = None, /, **arrays: Any) -> float:
+    def extend(self, data: Mapping | None = None, /, **arrays: object) -> float:
         """Assimilate several steps, along ``time`` or plain arrays' first axis. Returns their log evidence.
 
         A Dataset's arguments without ``time`` are constants. If any step is refused, none is kept.
         """
-        return self._assimilate(self._batch(data, arrays, single=False), single=False)
+        return self._assimilate(data, arrays, single=False)
 
-    def filtered(self, draws: int = 1000, *, history: bool = False, seed: int = 0) -> Any:
+    def filtered(self, draws: int = 1000, *, history: bool = False, seed: int = 0) -> InferenceData:
         """InferenceData of the last step's sites and the parameters, given the data so far.
 
         With `history`, of every step given the data up to it; the parameters then run along time too, and
         the draws of different steps are unrelated.
         """
-        return self._reporter(draws, seed).filtered(self._memory, draws, history, seed)
+        reporter = self._reporter(draws, seed)
+        return reporter.history() if history else reporter.filtered()
 
-    def parameters(self, draws: int = 1000, *, seed: int = 0) -> Any:
+    def parameters(self, draws: int = 1000, *, seed: int = 0) -> InferenceData:
         """InferenceData of the static parameters, given the data so far."""
-        return self._reporter(draws, seed).parameters(self._memory, draws, seed)
+        return self._reporter(draws, seed).parameters()
 
-    def smoothed(self, draws: int = 1000, *, seed: int = 0) -> Any:
+    def smoothed(self, draws: int = 1000, *, seed: int = 0) -> InferenceData:
         """InferenceData of whole paths, given the data so far."""
-        return self._reporter(draws, seed).smoothed(self._memory, draws, seed)
+        return self._reporter(draws, seed).smoothed()
 
     def forecast(
-        self, steps: int, inputs: Mapping[Any, Any] | None = None, *, draws: int = 1000, seed: int = 0
-    ) -> Any:
+        self, steps: int, inputs: Mapping | None = None, *, draws: int = 1000, seed: int = 0
+    ) -> InferenceData:
         """InferenceData of the next `steps` steps. `inputs` holds the scan's known inputs for them."""
         check_counts(steps=(steps, 1))
         reporter, memory = self._reporter(draws, seed), self._memory
@@ -136,7 +136,7 @@ class Assimilator:
         ahead, times = on_the_clock(batch, self._values(batch), length, memory, reporter.stepper)
         if len(times) != steps:
             raise ValueError(f"inputs= has {len(times)} steps, but the forecast has {steps}.")
-        return reporter.forecast(memory, ahead, times, draws, seed)
+        return reporter.forecast(ahead, times)
 
     def diagnostics(self, *, seed: int = 0) -> xr.Dataset:
         """The filter's health at each step, along ``time``.
@@ -145,131 +145,100 @@ class Assimilator:
         earlier data). ``variance_diagnostic`` is about the KL divergence that the step added, and
         ``weight_ess`` the effective number of particles, or of draws of the parameters.
         """
-        reporter, memory = self._reporter(1, seed), self._memory
-        track = memory.track
-        assert track is not None
-        return monitor.step_diagnostics(reporter.stepper, reporter.ladder[track.engine], track, memory, seed)
+        return self._reporter(1, seed).diagnostics()
 
-    def save(self, path: str | os.PathLike) -> None:
+    def save(self, path: FilePath) -> None:
         """Write everything but the model to a netCDF file. A failed save leaves whatever was there whole."""
-        checkpoint.save(self._memory, self._setup.stepper if self._setup else None, path)
+        running = (self._ladder.stepper, self._ladder.engine) if self._ladder else None
+        checkpoint.save(path, self._memory, running)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, model: Callable[..., Any]) -> "Assimilator":
+    def load(cls, path: FilePath, model: Model) -> "Assimilator":
         """Go on from a file that `save` wrote for the same `model`. Raises ValueError for another."""
-        loaded, (memory, identity) = cls(model), checkpoint.load(path)
-        if memory.track:
-            loaded._setup = setup = _prepare(model, memory, memory.rows[0])
-            if not (track := _restored(setup, memory.track, memory.rows, identity)):
+        loaded = cls(model)
+        loaded._memory, saved = checkpoint.load(path)
+        if saved:
+            loaded._ladder = loaded._prepare(loaded._memory, loaded._memory.rows[0])
+            if not (engine := resume(loaded._ladder, saved)):
                 raise ValueError(f"{path} was saved for another model: this one's steps are different.")
-            memory = replace(memory, track=track)
-        loaded._memory = memory
+            loaded._ladder.engine = engine
         return loaded
 
-    def _batch(self, data: Mapping[Any, Any] | None, arrays: dict[str, Any], single: bool) -> Delivery:
+    def _assimilate(self, data: Mapping | None, arrays: Mapping, single: bool) -> float:
+        """Read new data, follow it, and only then keep it. Returns its log evidence."""
         if data is not None and arrays:
             raise TypeError("Give the data as one dict or Dataset, or as keywords, not both.")
-        return read_batch(self.model, arrays if data is None else data, self._memory, single)
-
-    def _values(self, batch: Delivery) -> Rows:
-        """The batch's series, with their axes in the order that they first had."""
-        memory, values = self._memory, {}
-        for name, variable in batch.rows.items():
-            dims = memory.row_dims.get(name, ())
-            if name not in memory.constants:
-                values[name] = (
-                    variable.transpose(*dims) if set(dims) == set(variable.dims) else variable
-                ).values
-        return values
-
-    def _assimilate(self, batch: Delivery, single: bool) -> float:
-        memory, setup, given = self._memory, self._setup, self._values(batch)
-        repeated = [
-            (name, row) for name, rows in batch.rows.items() if name in memory.constants for row in rows
-        ]
-        for name, value in [*batch.constants.items(), *repeated]:
-            if name not in memory.constants and setup is None:
-                memory = replace(memory, constants=memory.constants | {name: checkpoint.frozen(value)})
-            elif name not in memory.constants or not checkpoint.same(memory.constants[name], value):
-                raise ValueError(f"{name!r} doesn't match the constants {list(memory.constants)}.")
-        if setup is None:
-            memory, setup = self._begin(memory, batch, given)
-        length = 1 if single else batch.length
-        series, times = on_the_clock(batch, given, length, memory, setup.stepper)
-        before = self.steps
+        batch = read_batch(self.model, arrays if data is None else data, self._memory, single)
+        self._check_constants(batch)
+        given, before = self._values(batch), self.steps
+        ladder = self._ladder or self._begin(batch, given)
+        memory = ladder.memory
+        series, times = on_the_clock(batch, given, 1 if single else batch.length, memory, ladder.stepper)
         try:
-            memory.rows.extend(
-                {name: each[t : t + 1] for name, each in series.items()} for t in range(len(times))
-            )
-            with one_blas_thread():
-                track = setup.ladder.follow(memory.track, memory.rows)
+            memory.rows += split_steps(series)
+            ladder.follow()
         except BaseException:
             del memory.rows[before:]
             raise
         memory.times.extend(times)
         # Labels that come late still fix the order of what follows them.
-        late = {dim: batch.labels[dim] for dim in batch.labels.indexes if dim not in memory.labels.indexes}
-        labels = memory.labels.assign_coords(late) if late else memory.labels
-        self._memory, self._setup = replace(memory, track=track, labels=labels), setup
-        return sum(track.log_evidence[before + 1 :])
+        if late := [dim for dim in batch.labels.indexes if dim not in memory.labels.indexes]:
+            memory.labels = memory.labels.assign_coords({dim: batch.labels[dim] for dim in late})
+        self._memory, self._ladder = memory, ladder
+        return sum(ladder.engine.log_evidence[before + 1 :])
 
-    def _begin(
-        self, memory: checkpoint.Memory, batch: Delivery, given: Rows
-    ) -> tuple[checkpoint.Memory, Reporter]:
+    def _check_constants(self, batch: Delivery) -> None:
+        """Refuse data that changes a constant, or that brings a new one after the first step."""
+        constants = self._memory.constants
+        repeated = [(name, row) for name, rows in batch.rows.items() if name in constants for row in rows]
+        for name, value in [*batch.constants.items(), *repeated]:
+            allowed = self._ladder is None
+            if name in constants:
+                kept = checkpoint.plain(constants[name])
+                allowed = np.array_equal(kept, value.values, equal_nan=value.dtype.kind == "f")
+            if not allowed:
+                raise ValueError(f"{name!r} doesn't match the constants {list(constants)}.")
+
+    def _values(self, batch: Delivery) -> Rows:
+        """The batch's series, with their axes in the order that they first had."""
+        values = {}
+        for name, variable in batch.rows.items():
+            dims = self._memory.row_dims.get(name, ())
+            if set(dims) == set(variable.dims):
+                variable = variable.transpose(*dims)
+            if name not in self._memory.constants:
+                values[name] = variable.values
+        return values
+
+    def _begin(self, batch: Delivery, given: Rows) -> Ladder:
+        """Take the shapes, labels and further constants from the first data, into a new `Memory`."""
         if not given:
             raise ValueError("The first step needs its data, for the shapes: use NaN if it has no readings.")
-        memory = replace(
-            memory,
-            labels=batch.labels.merge(memory.labels, compat="override", join="override"),
-            row_dims={name: batch.rows[name].dims for name in given},
-            row_attrs={name: batch.rows[name].attrs for name in given},
-            rows=[],
-            times=[],
-            time_attrs={}
-            if batch.times is None
-            else batch.times.attrs | rows.described(memory.settings.get("time_step")),
+        old = self._memory
+        memory = checkpoint.Memory(
+            old.settings,
+            dict(old.constants),
+            batch.labels.merge(old.labels, compat="override", join="override"),
+            {name: batch.rows[name].dims for name in given},
+            {name: batch.rows[name].attrs for name in given},
         )
-        return memory, _prepare(self.model, memory, {name: values[:1] for name, values in given.items()})
+        for name, value in batch.constants.items():
+            memory.constants.setdefault(name, checkpoint.frozen(value))
+        if batch.times is not None:
+            memory.time_attrs = batch.times.attrs | step_attrs(old.settings.get("time_step"))
+        return self._prepare(memory, {name: values[:1] for name, values in given.items()})
+
+    def _prepare(self, memory: checkpoint.Memory, example: Rows) -> Ladder:
+        """Trace the model on one `example` step, and refuse wrong dims= before anything is filtered."""
+        settings = memory.settings
+        constants = {name: checkpoint.plain(value) for name, value in memory.constants.items()}
+        stepper = TracedStep(self.model, constants, example, settings.get("impute", False))
+        ladder = Ladder(stepper, memory, settings["method"], settings["options"])
+        label_sites(ladder, stepper.space.sites, stepper.example, np.arange(1))
+        return ladder
 
     def _reporter(self, draws: int, seed: int) -> Reporter:
         check_counts(draws=(draws, 1), seed=(seed, 0))
-        if self._setup is None:
+        if self._ladder is None:
             raise ValueError("Nothing has been assimilated yet: call `update` or `extend` first.")
-        return self._setup
-
-
-def _prepare(model: Callable[..., Any], memory: checkpoint.Memory, example: Rows) -> Reporter:
-    settings, constants = (
-        memory.settings,
-        {name: checkpoint.plain(each) for name, each in memory.constants.items()},
-    )
-    stepper = TracedStep(model, constants, example, settings.get("impute", False))
-    reporter = Reporter(Ladder(stepper, settings["seed"], settings["method"], settings["options"]))
-    reporter.check_labels(memory)
-    return reporter
-
-
-def _restored(setup: Reporter, saved: Track, rows: list[Rows], identity: Mapping[str, Any]) -> Track | None:
-    """The `saved` track, ready to go on; None if it is another model's.
-
-    Digests decide where they can. Otherwise the first steps are redone, and must come out the same.
-    """
-    own = checkpoint.identity(setup.stepper) if identity else {}
-    proved = bool(identity) and identity["versions"] == own["versions"]
-    if saved.engine not in setup.ladder.rungs or (proved and not agree(identity["digests"], own["digests"])):
-        return None
-    engine, first = (
-        setup.ladder[saved.engine],
-        rows[: 1 if proved else monitor.steps_to_replay(setup.stepper, rows)],
-    )
-    try:
-        with one_blas_thread():
-            replayed = follow(engine, Track(saved.engine, None, [], []), first)
-    except Lost:
-        return None
-    track = checkpoint.restore(saved, replayed)
-    return (
-        track
-        if track and (proved or monitor.behaves_alike(setup.stepper, engine, track, replayed, first))
-        else None
-    )
+        return Reporter(self._ladder, draws, seed)

@@ -1,11 +1,10 @@
-"""All that an `Assimilator` remembers, and its file."""
+"""The data and settings that an `Assimilator` remembers, and the file that holds them with its engine."""
 
 import json
-import os
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,78 +12,90 @@ import numpy as np
 import numpyro
 import xarray as xr
 
-from ppl_rom.data import tables
-from ppl_rom.data import times as clock
-from ppl_rom.files import load_tree, save_tree, whole
-from ppl_rom.online.engine import Track
-from ppl_rom.online.series import Rows, TracedStep
+from ppl_rom.data import dates, tables
+from ppl_rom.data.timeline import Timeline
+from ppl_rom.formats import ASSIMILATOR_FORMAT, load_tree, save_tree, whole
+from ppl_rom.online.engine import Engine
+from ppl_rom.online.series import Rows, TracedStep, split_steps
 from ppl_rom.program.digest import digests
 from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
+from ppl_rom.types import FilePath, PyTree
 
-_KIND, _VERSION = "Assimilator", 3
 _RECENT = 16  # so many steps show the pace of the times
 
 
-@dataclass(frozen=True)
+@dataclass
 class Memory:
+    """An Assimilator's settings, and all the data that it has been given, with its labels."""
+
     settings: dict[str, Any]  # as JSON holds them
-    constants: dict[str, Any]  # arrays are xarray Variables
-    labels: xr.Dataset  # see `Batch`
-    row_dims: dict[str, Any] = field(default_factory=dict)
-    row_attrs: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, object]  # arrays with labels are xarray Variables
+    labels: xr.Dataset  # see `Delivery`
+    row_dims: dict[str, tuple] = field(default_factory=dict)  # of each series, with time first
+    row_attrs: dict[str, dict] = field(default_factory=dict)
     rows: list[Rows] = field(default_factory=list)  # for each step
-    times: list[Any] = field(default_factory=list)  # plain labels
-    time_attrs: dict[str, Any] = field(default_factory=dict)
-    track: Track | None = None  # from the first step on
+    times: list = field(default_factory=list)  # plain labels
+    time_attrs: dict = field(default_factory=dict)
 
     def series(self, steps: slice = slice(None)) -> Rows:
+        """Join the data of `steps` along time."""
         rows = self.rows[steps]
         return {name: np.concatenate([row[name] for row in rows]) for name in self.row_dims}
+
+    def labelled(self, rows: Rows) -> dict[str, xr.Variable]:
+        """Give each series of `rows` the dimensions and attributes that it first came with."""
+        return {name: xr.Variable(self.row_dims[name], rows[name], self.row_attrs[name]) for name in rows}
 
     def recent_times(self) -> np.ndarray:
         return np.array(self.times[-_RECENT:])
 
     def continued(self, count: int) -> np.ndarray:
-        """The next `count` labels, at the usual pace; or else the steps' numbers."""
+        """The time labels of the next `count` steps, at the usual pace; or else the steps' numbers."""
         recent, ahead, stated = self.recent_times(), np.arange(1, count + 1), self.settings.get("time_step")
-        if not len(recent) or clock.kind(recent) == "text":
+        if not len(recent) or dates.kind(recent) == "text":
             return len(self.times) - 1 + ahead
-        if step := clock.step_of([recent], self.time_attrs, None if stated == clock.ROW else stated):
+        if step := Timeline([recent], self.time_attrs, stated).step:
             return step.after(recent[-1:], ahead)
-        if clock.kind(recent) == "numbers":
+        if dates.kind(recent) == "numbers":
             return recent[-1] + ahead * (recent[-1] - recent[-2] if len(recent) > 1 else 1)
         raise ValueError("One date doesn't tell when the next step is. Give the Assimilator time_step=.")
 
 
-def frozen(value: Any) -> Any:
-    """A constant as it is kept: a copy of an array, which later changes by the user don't reach."""
+class SavedEngine(NamedTuple):
+    """An `Engine` as a file holds it, with each pytree as a list of its arrays; see `agreement.resume`."""
+
+    name: str
+    state: list[np.ndarray]
+    records: list[list[np.ndarray]]
+    log_evidence: list[float]
+    identity: dict[str, dict]  # of its program; empty before format 3
+
+
+def frozen(value: object) -> object:
+    """Copy a constant that is an array, so that the user's later changes to it have no effect."""
     if isinstance(value, xr.DataArray | xr.Variable):
         return xr.Variable(value.dims, np.array(value.values), value.attrs)
     return np.array(tables.numbers(value, "A constant")) if hasattr(value, "__array__") else value
 
 
 def plain(value: Any) -> Any:
-    """A constant as the model gets it."""
+    """A constant as the model gets it: without labels, and as a Python number if it has no axes."""
     value = value.values if isinstance(value, xr.Variable) else value
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def same(kept: Any, value: xr.Variable) -> bool:
-    return np.array_equal(plain(kept), value.values, equal_nan=value.dtype.kind == "f")
-
-
-def identity(stepper: TracedStep) -> dict[str, Any]:
-    """The program's digests, which can be compared only between the same versions of what traces it."""
+def identity(stepper: TracedStep) -> dict[str, dict]:
+    """The program's digests, and the versions of what traced it. Only digests of equal versions compare."""
     versions = {"jax": jax.__version__, "numpyro": numpyro.__version__, "ppl_rom": version("ppl-rom")}
     return {"versions": versions, "digests": digests([(stepper.program, stepper.example)])[0]}
 
 
-def save(memory: Memory, stepper: TracedStep | None, path: str | os.PathLike) -> None:
-    arrays = {
-        name: value for name, value in memory.constants.items() if isinstance(value, np.ndarray | xr.Variable)
-    }
-    others = {name: value for name, value in memory.constants.items() if name not in arrays}
+def save(path: FilePath, memory: Memory, running: tuple[TracedStep, Engine] | None) -> None:
+    """Write `memory` to `path`, with the program's identity and its engine if any data has come."""
+    constants = memory.constants
+    arrays = {name: value for name, value in constants.items() if isinstance(value, np.ndarray | xr.Variable)}
+    others = {name: value for name, value in constants.items() if name not in arrays}
     try:
         described = json.dumps(memory.settings | {"constants": others})
     except TypeError:
@@ -97,94 +108,67 @@ def save(memory: Memory, stepper: TracedStep | None, path: str | os.PathLike) ->
         "constants": _dataset(arrays),
         "labels": _dataset(memory.labels.variables).set_coords(memory.labels.coords).drop_encoding(),
     }
-    if stepper and (track := memory.track):
-        groups["/"].attrs |= {"engine": track.engine, "program": json.dumps(identity(stepper))}
-        series = {
-            name: xr.Variable(memory.row_dims[name], values, memory.row_attrs[name])
-            for name, values in memory.series().items()
-        }
+    if running:
+        stepper, engine = running
+        groups["/"].attrs |= {"engine": engine.name, "program": json.dumps(identity(stepper))}
+        times = dates.packed("step", np.array(memory.times), memory.time_attrs)
         groups |= {
-            "series": _dataset(series),
-            "clock": _dataset(
-                {
-                    "times": clock.packed("step", np.array(memory.times), memory.time_attrs),
-                    "log_evidence": np.array(track.log_evidence),
-                }
-            ),
-            "state": _leaves(track.state),
-            "first_record": _leaves(track.records[0]),
-            "records": _leaves(jax.tree.map(lambda *leaves: np.stack(leaves), *track.records[1:])),
+            "series": _dataset(memory.labelled(memory.series())),
+            "clock": _dataset({"times": times, "log_evidence": np.array(engine.log_evidence)}),
+            "state": _leaves(engine.state),
+            "first_record": _leaves(engine.records[0]),
+            "records": _leaves(jax.tree.map(lambda *leaves: np.stack(leaves), *engine.records[1:])),
         }
-    save_tree(xr.DataTree.from_dict(groups), path, _KIND, _VERSION)
+    save_tree(xr.DataTree.from_dict(groups), path, ASSIMILATOR_FORMAT)
 
 
-def load(path: str | os.PathLike) -> tuple[Memory, dict[str, Any]]:
-    """The saved memory, and its program's `identity`, which is empty before format 3.
+def load(path: FilePath) -> tuple[Memory, SavedEngine | None]:
+    """Read what `save` wrote, in any format so far. There is no engine if no data had come."""
+    tree = load_tree(path, ASSIMILATOR_FORMAT)
 
-    Its track's state and records are lists of leaves until they are `restore`d.
-    """
-    tree = load_tree(path, _KIND, _VERSION)
+    def leaves(group: str) -> list[np.ndarray]:
+        return [tree[group][f"leaf_{index}"].values for index in range(len(tree[group].data_vars))]
+
     with whole(path):
-        return _from_tree(tree, path), json.loads(tree.attrs.get("program", "{}"))
-
-
-def _from_tree(tree: Any, path: str | os.PathLike) -> Memory:
-    if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
-        raise ValueError(
-            f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) first."
-        )
-    settings = json.loads(tree.attrs["settings"])
-    constants = settings.pop("constants") | dict(tree["constants"].to_dataset().variables)
-    memory = Memory(
-        settings, {name: frozen(value) for name, value in constants.items()}, tree["labels"].to_dataset()
-    )
-    if not {"series", "clock", "state"} & set(tree.children):
-        return memory
-    series = {str(name): value for name, value in tree["series"].to_dataset().variables.items()}
-    state, first, records = (
-        [tree[group][f"leaf_{index}"].values for index in range(len(tree[group].data_vars))]
-        for group in ("state", "first_record", "records")
-    )
-    steps = range(tree["series"].sizes[TIME])
-    times, time_attrs = clock.unpacked(tree["clock"]["times"].variable)
-    return replace(
-        memory,
-        row_dims={name: value.dims for name, value in series.items()},
-        row_attrs={name: value.attrs for name, value in series.items()},
-        rows=[{name: value.values[t : t + 1] for name, value in series.items()} for t in steps],
-        times=list(times),
-        time_attrs=time_attrs,
-        track=Track(
+        if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
+            raise ValueError(
+                f"{path} was saved in {precision}. Call numpyro.enable_x64({precision == 'float64'}) first."
+            )
+        settings = json.loads(tree.attrs["settings"])
+        stored = settings.pop("constants") | dict(tree["constants"].to_dataset().variables)
+        constants = {name: frozen(value) for name, value in stored.items()}
+        memory = Memory(settings, constants, tree["labels"].to_dataset())
+        if not {"series", "clock", "state"} & set(tree.children):
+            return memory, None
+        series = {}
+        for name, value in tree["series"].to_dataset().variables.items():
+            series[name], memory.row_dims[name], memory.row_attrs[name] = (
+                value.values,
+                value.dims,
+                value.attrs,
+            )
+        times, memory.time_attrs = dates.unpacked(tree["clock"]["times"].variable)
+        steps, stacked = range(tree["series"].sizes[TIME]), leaves("records")
+        memory.rows, memory.times = split_steps(series), list(times)
+        return memory, SavedEngine(
             tree.attrs.get("engine", settings["method"]),
-            state,
-            [first, *([leaf[t] for leaf in records] for t in steps)],
+            leaves("state"),
+            [leaves("first_record"), *([leaf[t] for leaf in stacked] for t in steps)],
             tree["clock"]["log_evidence"].values.tolist(),
-        ),
-    )
+            json.loads(tree.attrs.get("program", "{}")),
+        )
 
 
-def restore(saved: Track, replayed: Track) -> Track | None:
-    """`saved` with the pytrees of `replayed`, which has redone its first steps. None if they don't fit."""
-    pairs = list(zip(saved.records[:2], replayed.records[:2], strict=True))
-    if len(saved.state) != len(jax.tree.leaves(replayed.state)) or any(
-        [leaf.shape for leaf in old] != [leaf.shape for leaf in jax.tree.leaves(new)] for old, new in pairs
-    ):
-        return None
-    trees = replayed.state, *replayed.records[:2]
-    state, first, step = (partial(jax.tree.unflatten, jax.tree.structure(tree)) for tree in trees)
-    records = [first(saved.records[0]), *map(step, saved.records[1:])]
-    return saved._replace(state=state(saved.state), records=records)
-
-
-def _leaves(tree: Any) -> xr.Dataset:
+def _leaves(tree: PyTree) -> xr.Dataset:
     return _dataset({f"leaf_{index}": np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(tree))})
 
 
-def _dataset(arrays: Any) -> xr.Dataset:
+def _dataset(arrays: Mapping) -> xr.Dataset:
     return xr.Dataset({name: as_variable(name, array) for name, array in arrays.items()})
 
 
-def as_variable(name: str, array: Any) -> xr.Variable:
+def as_variable(name: str, array: np.ndarray | xr.Variable) -> xr.Variable:
+    """Make `array` fit for a netCDF file: name any unnamed axes, and drop attributes that it can't hold."""
     if isinstance(array, xr.Variable):
         return xr.Variable(array.dims, array.values, storable(array.attrs))
     return xr.Variable([f"{name}_dim_{axis}" for axis in range(np.ndim(array))], array)

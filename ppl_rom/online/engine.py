@@ -1,12 +1,19 @@
-"""What an `Assimilator` asks of a filter, and the loop that takes one along a record."""
+"""The base of an `Assimilator`'s filters, which are called its engines.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+A program's chain makes one *move* for each step of the data, and a first move that draws the first state.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.memory import require_memory
 from ppl_rom.online.series import Rows
+from ppl_rom.program.statespace import StateSpace
+from ppl_rom.types import Array, Arrays, PyTree
 
 START = -1  # the number of the chain's first move, which comes before step 0
 
@@ -15,77 +22,78 @@ class Lost(Exception):
     """An engine failed its checks and can't repair itself. The message says why."""
 
 
-class FilterStep(NamedTuple):
-    state: Any  # what the next step needs: a pytree of arrays
-    record: Any  # what is kept of every step: a pytree of arrays whose shapes stay the same
-    log_evidence: float  # of this step's data, given all before it
-
-
-class Track(NamedTuple):
-    """One engine's way along the record. The lists have an entry for the first move, then for each step."""
-
-    engine: str
-    state: Any
-    records: list[Any]
-    log_evidence: list[float]
-
-
 class RecentSteps(NamedTuple):
     """Joint draws of the last few steps. Each array starts with the axis of draws."""
 
-    theta: np.ndarray
-    first: np.ndarray | None  # the first move's noise, if the steps reach back to it
-    states: list[np.ndarray]  # before each step, and after the last
-    noise: list[np.ndarray]  # of each step
+    theta: Array  # the static parameters
+    first: Array | None  # the first move's noise, if the steps reach back to it
+    states: list[Array]  # before each step, and after the last
+    noise: list[Array]  # of each step
 
 
-class Engine(Protocol):
-    """`rows` is always the whole record. Any method may raise `Lost`."""
+@dataclass
+class Engine(ABC):
+    """One filter, and how far it has come along an experiment's data. Any method may raise `Lost`."""
 
-    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> FilterStep:
-        """Assimilate step `t`. At `START` there is no state yet."""
+    name: str
+    space: StateSpace
+    rows: list[Rows]  # each step's data, to which the Assimilator appends
+    seed: int
+    _: KW_ONLY
+    state: PyTree = None  # what the next step needs
+    # These have an entry for the first move, and then one for each step.
+    records: list[PyTree] = field(default_factory=list)  # arrays whose shapes stay the same
+    log_evidence: list[float] = field(default_factory=list)  # log p(the step's data | earlier data)
 
-    def path(
-        self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
-    ) -> RecentSteps:
-        """`count` draws of the last `length` steps, which are none, one or all."""
+    def follow(self) -> None:
+        """Assimilate the steps that are new in `rows`. Nothing changes unless all of them succeed."""
+        steps = range(len(self.records) + START, len(self.rows))
+        require_memory(
+            self.bytes_for(len(steps)),
+            f"Filtering {steps.stop - max(steps.start, 0):,} step(s) of this program",
+            "Reduce its state, for instance with a ROM, or use `sample`.",
+        )
+        state, records, log_evidence = self.state, [], []
+        for t in steps:
+            state, record, term = self.advance(state, t)
+            records.append(record)
+            log_evidence.append(term)
+        self.state = state
+        self.records += records
+        self.log_evidence += log_evidence
 
-    def history(
-        self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
-    ) -> Iterator[RecentSteps]:
-        """Draws of each step, given the data up to it."""
+    def args(self, t: int) -> PyTree:
+        """The chain's arguments for move `t`. The first move takes those of step 0."""
+        return self.space.args(self.rows[max(t, 0)])
 
-    def figures(self, track: Track, rows: Sequence[Rows], rng: np.random.Generator) -> Mapping[str, Any]:
-        """Its health at each step, by the names in `layout`."""
+    @abstractmethod
+    def advance(self, state: PyTree, t: int) -> tuple[PyTree, PyTree, float]:
+        """Assimilate move `t`, and return its state, record and log evidence. At `START`, `state` is None."""
 
+    @abstractmethod
+    def path(self, length: int, count: int, rng: np.random.Generator) -> RecentSteps:
+        """Draw the last `length` steps, which are none, one or all, given all the data."""
+
+    @abstractmethod
+    def history(self, count: int, rng: np.random.Generator) -> Iterator[RecentSteps]:
+        """Draw each step in turn, given only the data up to it."""
+
+    @abstractmethod
+    def figures(self, rng: np.random.Generator) -> Arrays:
+        """The diagnostics of each step, by their names in `results.layout`."""
+
+    @abstractmethod
     def bytes_for(self, steps: int) -> float:
-        """About how much memory it needs to take so many more steps."""
+        """About how much memory the filter needs to take so many more steps."""
 
 
-def follow(engine: Engine, track: Track, rows: Sequence[Rows]) -> Track:
-    """`track`, taken on to the end of `rows`. Its lists grow in place, and only if every step succeeds."""
-    steps = range(len(track.records) + START, len(rows))
-    require_memory(
-        engine.bytes_for(len(steps)),
-        f"Filtering {len(rows) - max(steps.start, 0):,} step(s) of this program",
-        "Reduce its state, for instance with a ROM, or use `sample`.",
-    )
-    state, records, log_evidence = track.state, [], []
-    for t in steps:
-        state, record, term = engine.advance(state, rows, t)
-        records.append(record)
-        log_evidence.append(term)
-    track.records.extend(records)
-    track.log_evidence.extend(log_evidence)
-    return track._replace(state=state)
+def refusal(t: int, reason: str) -> ValueError:
+    """The error for data that move `t` can't take."""
+    place = "the start" if t == START else f"step {t}"
+    return ValueError(f"The data of {place} was refused, since {reason}")
 
 
-def place(t: int) -> str:
-    return "the start" if t == START else f"step {t}"
-
-
-def zero_density_error(t: int) -> ValueError:
-    return ValueError(
-        f"The data of {place(t)} was refused, since the model gives it a zero or NaN density. Check that it "
-        "lies in its distribution's support, and that the inputs and the simulator are finite."
-    )
+ZERO_DENSITY = (
+    "the model gives it a zero or NaN density. Check that it lies in its distribution's support, and that "
+    "the inputs and the simulator are finite."
+)

@@ -1,10 +1,9 @@
-"""The filters that `method=` names, as engines. They keep a record of each step, and repair nothing."""
+"""The engines that `method=` names. They keep a record of each step, and don't repair themselves."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from math import prod
-from types import SimpleNamespace
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +12,8 @@ from ppl_rom.checks import check_counts
 from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import weight_ess
 from ppl_rom.online.bootstrap import particle_filter
-from ppl_rom.online.engine import START, FilterStep, RecentSteps, Track, place, zero_density_error
-from ppl_rom.online.series import Rows, TracedStep
-from ppl_rom.online.stretches import keys
+from ppl_rom.online.compiled import random_keys
+from ppl_rom.online.engine import START, ZERO_DENSITY, Engine, RecentSteps, refusal
 from ppl_rom.program.likelihood.imputation import UNOBSERVED
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
@@ -24,6 +22,7 @@ from ppl_rom.transport.quality import Quality
 from ppl_rom.transport.sequential.filtering import Filter, lag_one_filter, lag_one_filter_with_parameters
 from ppl_rom.transport.sequential.lag_one import Recursion
 from ppl_rom.transport.sequential.parameters import nodes_for
+from ppl_rom.types import Arrays, PyTree
 
 MAX_PARAMETERS = 12  # beyond it, the quadratics in θ need too many nodes
 MAX_STATE = 1000
@@ -34,14 +33,17 @@ _WORKING_COPIES = 16  # of a step's record, which its factorisations and derivat
 
 def transport_filter(
     space: StateSpace,
-    args: Any,
+    args: PyTree,
     *,
     order: int | None = None,
     rank: int | None = None,
     data_rank: int | None = None,
-    sparsity: Any = None,
+    sparsity: np.ndarray | None = None,
 ) -> Filter:
-    """The lag-1 recursion; see `Recursion`. By default the order is 2 for small nonlinear chains, else 1."""
+    """Build the lag-1 transport filter, or refuse a program or options that it can't serve.
+
+    The options are those of `Recursion`. By default the order is 2 for small nonlinear chains, and else 1.
+    """
     refuse_discrete(space.sites)
     if names := space.uniform_readings:
         raise ValueError(
@@ -80,6 +82,7 @@ def transport_filter(
 
 
 def refuse_carried(space: StateSpace) -> None:
+    """Refuse static parameters that are passed along in the state, since no step would renew them."""
     if space.carried:
         raise ValueError(
             f"{space.carried} ride in the scan's carry unchanged, where a filter can't learn them. Take them "
@@ -91,70 +94,64 @@ def refuse_carried(space: StateSpace) -> None:
 METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc": particle_filter}
 
 
-class Named:
-    """An `Engine` for one of `METHODS`. Nothing that it compiles depends on the number of steps."""
+@dataclass
+class NamedFilter(Engine):
+    """The engine for one of `METHODS`. Nothing that it compiles depends on the number of steps."""
 
-    def __init__(self, stepper: TracedStep, seed: int, method: str, options: Mapping[str, Any]) -> None:
-        self.space, self.seed, self.method = stepper.space, seed, method
-        args, key = self.space.args(stepper.example), json.dumps([method, options], sort_keys=True)
-        self.filter, self._record_bytes = self.space.kernels.once(
-            key, lambda: _compiled(METHODS[method](self.space, args, **options), args)
-        )
+    method: str
+    options: Mapping[str, object]
 
-    def advance(self, state: Any, rows: Sequence[Rows], t: int) -> FilterStep:
-        key = np.random.SeedSequence([self.seed, t - START]).generate_state(2)
-        if t == START:
-            update = self.filter.start(self.space.args(rows[0]), key)
-        else:
-            update = self.filter.update(state, self.space.args(rows[t]), 0, key)
+    def __post_init__(self) -> None:
+        key = json.dumps([self.method, self.options], sort_keys=True)
+        self.filter, self._record_bytes = self.space.kernels.once(key, self._compile)
+
+    def _compile(self) -> tuple[Filter, int]:
+        """Put the filter's functions under `jit`, and find the size of a step's record without a run."""
+        args, key = self.args(0), np.zeros(2, np.uint32)
+        functions = METHODS[self.method](self.space, args, **self.options)
+        start, update, _, *others = map(jit, functions)
+        record = update.eval_shape(start.eval_shape(args, key).state, args, key).record
+        size = sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
+        return Filter(start, update, jit(functions.draw, static_argnums=2), *others), size
+
+    def advance(self, state: PyTree, t: int) -> tuple[PyTree, PyTree, float]:
+        inputs = self.args(t), np.random.SeedSequence([self.seed, t - START]).generate_state(2)
+        update = self.filter.start(*inputs) if t == START else self.filter.update(state, *inputs)
         if not np.isfinite(log_evidence := float(update.log_evidence)):
-            raise zero_density_error(t)
+            raise refusal(t, ZERO_DENSITY)
         if (ess := float(update.ess)) < _LEAST_ESS:
-            raise ValueError(
-                f"The data of {place(t)} was refused, since it collapses the particles to an ESS of "
-                f"{ess:.1f}. Raise particles=, leave method= out, or pass NaN for a reading that is wrong."
-            )
-        return FilterStep(update.state, jax.tree.map(np.array, update.record), log_evidence)
+            advice = "Raise particles=, leave method= out, or pass NaN for a reading that is wrong."
+            raise refusal(t, f"it collapses the particles to an ESS of {ess:.1f}. {advice}")
+        return update.state, jax.tree.map(np.array, update.record), log_evidence
 
-    def path(
-        self, track: Track, rows: Sequence[Rows], length: int, count: int, rng: np.random.Generator
-    ) -> RecentSteps:
-        return self._path(track.records[-length - 1 :], 0 < length == len(rows), count, rng)
+    def path(self, length: int, count: int, rng: np.random.Generator) -> RecentSteps:
+        return self._path(self.records[-length - 1 :], 0 < length == len(self.rows), count, rng)
 
-    def history(
-        self, track: Track, rows: Sequence[Rows], count: int, rng: np.random.Generator
-    ) -> Iterator[RecentSteps]:
-        return (self._path(track.records[t : t + 2], t == 0, count, rng) for t in range(len(rows)))
+    def history(self, count: int, rng: np.random.Generator) -> Iterator[RecentSteps]:
+        for t in range(len(self.rows)):
+            yield self._path(self.records[t : t + 2], t == 0, count, rng)
 
-    def figures(self, track: Track, rows: Sequence[Rows], rng: np.random.Generator) -> Mapping[str, Any]:
-        each = (
-            np.asarray(self.filter.log_weights(*track.records[t : t + 2], self.space.args(row), key))
-            for t, (row, key) in enumerate(zip(rows, keys(rng, len(rows)), strict=True))
+    def figures(self, rng: np.random.Generator) -> Arrays:
+        steps = (
+            np.asarray(self.filter.log_weights(*self.records[t : t + 2], self.args(t), key))
+            for t, key in enumerate(random_keys(rng, len(self.rows)))
         )
         if self.method == "smc":
-            return {layout.WEIGHT_ESS: [weight_ess(log_weights) for log_weights in each]}
-        return {layout.VARIANCE_DIAGNOSTIC: [Quality.of(log_weights).diagnostic for log_weights in each]}
+            return {layout.WEIGHT_ESS: np.array([weight_ess(step) for step in steps])}
+        return {layout.VARIANCE_DIAGNOSTIC: np.array([Quality.of(step).diagnostic for step in steps])}
 
     def bytes_for(self, steps: int) -> float:
         nodes_a_polynomial = 5 if self.space.parameter_dim else 1
         return (steps + _WORKING_COPIES * nodes_a_polynomial) * self._record_bytes
 
-    def _path(self, records: Sequence[Any], whole: bool, count: int, rng: np.random.Generator) -> RecentSteps:
-        """The steps between `records`, and if they are the `whole` record, the first move too."""
-        theta, cursor = self.filter.draw(records[-1], keys(rng), count)
-        states, noise = [self.filter.states(records[-1], theta, cursor)], []
-        for back in range(1, len(records)):
-            cursor, own = self.filter.back(records[-back], theta, cursor, keys(rng))
-            states.append(self.filter.states(records[-back - 1], theta, cursor))
-            noise.append(own)
-        first = self.filter.back(records[0], theta, cursor, keys(rng))[1] if whole else None
+    def _path(self, records: list[PyTree], whole: bool, count: int, rng: np.random.Generator) -> RecentSteps:
+        """Draw the steps between `records` backwards, and the first move too if they are the `whole` run."""
+        theta, position = self.filter.draw(records[-1], random_keys(rng), count)
+        states, noise = [], []
+        for back, record in enumerate(reversed(records), start=1):
+            states.append(self.filter.states(record, theta, position))
+            if whole or back < len(records):
+                position, own = self.filter.back(record, theta, position, random_keys(rng))
+                noise.append(own)
+        first = noise.pop() if whole else None
         return RecentSteps(theta, first, states[::-1], noise[::-1])
-
-
-def _compiled(functions: Filter, args: Any) -> tuple[SimpleNamespace, int]:
-    """The functions under `jit`, and the size of a step's record, for which nothing is computed."""
-    compiled = SimpleNamespace(**{name: jit(function) for name, function in functions._asdict().items()})
-    compiled.draw, key = jit(functions.draw, static_argnums=2), np.zeros(2, np.uint32)
-    state = compiled.start.eval_shape(args, key).state
-    record = compiled.update.eval_shape(state, args, 0, key).record
-    return compiled, sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))

@@ -1,105 +1,143 @@
-"""Which engine follows a program: the first that passes its checks, on a ladder that its structure gives."""
+"""Choose the filter that follows a program, and replace it when it fails its checks.
+
+A program's structure gives a *ladder* of engines to try in turn, from the cheapest to the most general.
+"""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+
+import numpy as np
 
 from ppl_rom.online.bank.islands import Islands
 from ppl_rom.online.bank.particles import Particles
 from ppl_rom.online.bank.population import ParameterBank
 from ppl_rom.online.bank.proposal import MAX_PARAMETERS
 from ppl_rom.online.bank.sigma_points import Gaussians, count_residuals
-from ppl_rom.online.engine import Engine, Lost, Track, follow
-from ppl_rom.online.filters import MAX_STATE, Named, refuse_carried
-from ppl_rom.online.series import Rows, TracedStep
+from ppl_rom.online.checkpoint import Memory
+from ppl_rom.online.engine import Engine, Lost
+from ppl_rom.online.filters import MAX_STATE, NamedFilter, refuse_carried
+from ppl_rom.online.series import TracedStep
+from ppl_rom.online.whole_record import Answer, sample_record
 from ppl_rom.program.sites import refuse_discrete
-from ppl_rom.samplers.checks.cross_check import is_linear
+from ppl_rom.threads import one_blas_thread
 from ppl_rom.transport.derivatives import if_differentiable
 
 logger = logging.getLogger("ppl_rom")
 
 AUTO = "auto"
-GUIDE = "guide"  # the maps, unchecked: they give each step's evidence, and readers go to `sample`
+GUIDE = "guide"  # the lag-1 maps, unchecked: they give each step's evidence, but draws come from `sample`
+DEFAULT_DRAWS = 1000
 
 _ALLOWANCES = {"particles": 2**19, "many particles": 2**21}  # see `Bank`
 _SMALL_STATE = 8  # up to here, particles are tried before a Gaussian
 
 
+@dataclass
 class Ladder:
-    """The engines of one program, by name. A named `method` is a ladder of one rung."""
+    """The engines that may follow the data in `memory`. A `method` other than "auto" allows only itself."""
 
-    def __init__(self, stepper: TracedStep, seed: int, method: str, options: Mapping[str, Any]) -> None:
-        self.stepper, self.space, self.seed, self.options = stepper, stepper.space, seed, options
-        self.rungs = self._choose() if method == AUTO else [method]
-        self._engines: dict[str, Engine] = {}
-
-    def __getitem__(self, name: str) -> Engine:
-        if name not in self._engines:
-            self._engines[name] = self._make(name)
-        return self._engines[name]
-
-    def follow(self, track: Track | None, rows: Sequence[Rows]) -> Track:
-        """`track`, taken on to the end of `rows`. If its engine is lost, the next starts afresh."""
-        track, reasons = track or Track(self.rungs[0], None, [], []), []
-        for successor in [*self.rungs[self.rungs.index(track.engine) + 1 :], None]:
-            try:
-                return follow(self[track.engine], track, rows)
-            except Lost as reason:
-                logger.info("The Assimilator gives up its engine %r, since %s.", track.engine, reason)
-                reasons.append(str(reason))
-            if successor is None or (successor == GUIDE and not self._has_guide()):
-                break
-            track = Track(successor, None, [], [])
-        raise ValueError(
-            f"The data was refused, since no filter can follow it: {'; '.join(dict.fromkeys(reasons))}. "
-            "Pass NaN for a reading that is wrong, narrow the priors, or use `sample` on the whole record."
-        )
-
-    def is_exact(self, name: str) -> bool:
-        """Whether the engine is the Kalman filter, which needs no check."""
-        kalman = name == "transport" and "data_rank" not in self.options
-        return kalman and not self.space.parameter_dim and self._linear
+    stepper: TracedStep
+    memory: Memory
+    method: str = AUTO
+    options: Mapping[str, object] = field(default_factory=dict)
+    _answers: dict[tuple[int, int, int], Answer] = field(default_factory=dict, init=False)
 
     @cached_property
-    def _linear(self) -> bool:
-        """Whether the chain is linear-Gaussian, given θ."""
-        discrete = any(site.discrete for site in self.space.sites)
-        return not discrete and is_linear(self.space, self.space.args(self.stepper.example))
-
-    def _choose(self) -> list[str]:
-        space = self.space
+    def rungs(self) -> list[str]:
+        """The names of the engines, in the order in which they are tried."""
+        if self.method != AUTO:
+            return [self.method]
+        space = self.stepper.space
         refuse_discrete(site for site in space.sites if site.name in space.parameters)
         if space.parameter_dim > MAX_PARAMETERS:
             raise ValueError(
                 f"The program has {space.parameter_dim} static parameters; the limit is {MAX_PARAMETERS}. "
                 "Use `sample`."
             )
-        if self._linear:
+        if self.stepper.linear:
             if space.parameter_dim:
                 return ["gaussian", GUIDE]
             return ["transport" if space.state_dim + space.noise_dim <= 2 * MAX_STATE else "gaussian"]
         refuse_carried(space)
         if not count_residuals(self.stepper):
             return ["many particles", GUIDE]
-        return ["particles"] * (space.state_dim <= _SMALL_STATE) + ["gaussian", "many particles", GUIDE]
+        general = ["gaussian", "many particles", GUIDE]
+        return ["particles", *general] if space.state_dim <= _SMALL_STATE else general
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The engine in use."""
+        return self.make(self.rungs[0])
+
+    @cached_property
+    def default(self) -> "Ladder":
+        """The ladder of "auto" on the same data, against which a named method's draws are checked."""
+        return Ladder(self.stepper, self.memory)
+
+    @property
+    def needs_check(self) -> bool:
+        """True for a named method, which doesn't check itself, unless it is the exact Kalman filter."""
+        kalman = self.method == "transport" and "data_rank" not in self.options and self.stepper.affine
+        return self.method != AUTO and not kalman
+
+    @property
+    def log_evidence(self) -> float:
+        """log p(all the data so far)."""
+        if self.engine.name == GUIDE:
+            return self.sampled(DEFAULT_DRAWS, 0).log_evidence
+        return float(np.sum(self.engine.log_evidence))
+
+    @one_blas_thread()
+    def follow(self) -> None:
+        """Assimilate the new steps. If the engine is lost, the next one starts again from the first step."""
+        reasons = []
+        for name in self.rungs[self.rungs.index(self.engine.name) :]:
+            if name == GUIDE and not self._has_guide():
+                break
+            try:
+                engine = self.engine if name == self.engine.name else self.make(name)
+                engine.follow()
+                self.engine = engine
+                return
+            except Lost as reason:
+                logger.info("The Assimilator gives up its engine %r, since %s.", name, reason)
+                reasons.append(str(reason))
+        raise ValueError(
+            f"The data was refused, since no filter can follow it: {'; '.join(dict.fromkeys(reasons))}. "
+            "Pass NaN for a reading that is wrong, narrow the priors, or use `sample` on the whole record."
+        )
+
+    def make(self, name: str) -> Engine:
+        """Build the engine `name`, which has yet to take a step."""
+        stepper, space = self.stepper, self.stepper.space
+        common = name, space, self.memory.rows, self.memory.settings["seed"]
+        if name == "gaussian":
+            return ParameterBank(*common, space.kernels.once(name, lambda: Gaussians(stepper)))
+        if name in _ALLOWANCES:
+            members = space.kernels.once("bank of particles", lambda: Particles(stepper))
+            bank = ParameterBank if space.parameter_dim else Islands
+            return bank(*common, members, _ALLOWANCES[name])
+        return NamedFilter(*common, "transport" if name == GUIDE else name, self.options)
+
+    def sampled(self, draws: int, seed: int) -> Answer:
+        """Run `sample` on all the data. The latest answer is kept, for callers who ask again."""
+        key = len(self.memory.rows), draws, seed
+        if key not in self._answers:
+            self._answers = {key: sample_record(self.stepper, self.memory.series(), draws, seed)}
+        return self._answers[key]
+
+    def branch(self, memory: Memory) -> "Ladder":
+        """A copy that goes on with `memory`, which is a copy too, and leaves this ladder as it is."""
+        other, engine = replace(self, memory=memory), self.engine
+        records, log_evidence = list(engine.records), list(engine.log_evidence)
+        other.engine = replace(engine, rows=memory.rows, records=records, log_evidence=log_evidence)
+        return other
 
     def _has_guide(self) -> bool:
-        """The maps refuse discrete latents, bounded readings and steps without derivatives."""
+        """False if the maps refuse the program, for discrete latents, bounded readings or no derivatives."""
         with suppress(ValueError), if_differentiable():
-            return bool(self[GUIDE])
+            return bool(self.make(GUIDE))
         return False
-
-    def _make(self, name: str) -> Engine:
-        space, kernels = self.space, self.space.kernels
-        if name == "gaussian":
-            return ParameterBank(
-                space, self.seed, kernels.once(name, lambda: Gaussians(self.stepper, self._linear)), 0
-            )
-        if name in _ALLOWANCES:
-            members = kernels.once("bank of particles", lambda: Particles(self.stepper))
-            return (ParameterBank if space.parameter_dim else Islands)(
-                space, self.seed, members, _ALLOWANCES[name]
-            )
-        return Named(self.stepper, self.seed, "transport" if name == GUIDE else name, self.options)

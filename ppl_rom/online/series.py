@@ -1,26 +1,28 @@
-"""A program, traced for one step of its data at a time."""
+"""Trace a program for one step of its data, and check that its steps can be taken one at a time."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 from numpyro.distributions import constraints
+from numpyro.handlers import seed
 
 from ppl_rom.device import jit
 from ppl_rom.program.flat import Program
-from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.distributions import core_of, support_of
 from ppl_rom.program.likelihood.missing import check_gaps
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.running import run_model
+from ppl_rom.program.sites import Site
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.samplers.checks.cross_check import is_linear
+from ppl_rom.types import Model, PyTree
 
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
@@ -28,7 +30,9 @@ _PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to 
 
 
 class Family(NamedTuple):
-    kind: type  # of a latent's distribution
+    """The family of a latent's distribution."""
+
+    kind: type
     values: range | None  # of a discrete one, if its bounds are plain numbers
 
 
@@ -39,11 +43,12 @@ class TracedStep:
         constants: the arguments that stay the same.
         example: one step of the others.
         impute: whether a reading that feeds later steps gets a latent for its gaps.
+
+    Attributes:
+        readings: the observed site of each argument that may hold NaN for a missing reading.
     """
 
-    def __init__(
-        self, model: Callable[..., Any], constants: Mapping[str, Any], example: Rows, impute: bool = True
-    ) -> None:
+    def __init__(self, model: Model, constants: Mapping[str, object], example: Rows, impute: bool) -> None:
         self.model, self.constants, self._gaps = model, constants, set(example) if impute else set()
         try:
             inspect.signature(model).bind(**constants, **example)
@@ -64,17 +69,32 @@ class TracedStep:
         }
 
     def observes(self, row: Rows) -> bool:
-        """Whether the step has a reading."""
+        """True if the step whose data is `row` has any reading."""
         return not self.readings or any(not np.isnan(row[name]).all() for name in self.readings)
 
     @cached_property
+    def linear(self) -> bool:
+        """True if the chain is linear and Gaussian, given its static parameters."""
+        discrete = any(site.discrete for site in self.space.sites)
+        return not discrete and is_linear(self.space, self.space.args(self.example))
+
+    @property
+    def affine(self) -> bool:
+        """True if the chain is linear and Gaussian, and has no static parameters."""
+        return not self.space.parameter_dim and self.linear
+
+    @cached_property
+    def needing_the_past(self) -> set[str]:
+        """The names of the sites that only a draw of the whole path determines."""
+        return self.space.sites_needing_the_past()
+
+    @cached_property
     def families(self) -> dict[str, Family]:
-        """Of each latent."""
+        """The family of each latent, by name."""
         families = {}
 
         def note(rows: Rows) -> None:
-            with HANDLER_LOCK, handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
-                self.program.model(**self.constants, **rows)
+            trace = run_model(lambda: self.program.model(**self.constants, **rows), seed(rng_seed=0)).trace
             for site in self.program.latents:
                 core = core_of(trace[site.name]["fn"])
                 support = support_of(core)
@@ -86,8 +106,17 @@ class TracedStep:
         jax.eval_shape(note, self.example)
         return families
 
-    def space_for(self, rows: Rows) -> StateSpace:
-        return self._trace(rows)[1]
+    def over(self, rows: Rows) -> tuple[StateSpace, list[Site]]:
+        """The chain that gives the sites outside the scan for the steps `rows`, and all sites' shapes there.
+
+        The program is traced again only if a site outside the scan may have a time axis.
+        """
+        length = len(next(iter(rows.values())))
+        if self.space.uses_length and length > 1:
+            space = self._trace(rows)[1]
+            return space, space.sites
+        sites = [replace(s, shape=(length, *s.shape[1:])) if s.in_scan else s for s in self.space.sites]
+        return self.space, sites
 
     def _trace(self, rows: Rows) -> tuple[Program, StateSpace]:
         try:
@@ -102,10 +131,9 @@ class TracedStep:
             ) from error
 
     def checked(self, given: Rows, length: int) -> Rows:
-        """`length` steps in the program's own types. Readings that aren't `given` are missing."""
-        if wrong := sorted(
-            (given.keys() - self.example) | (self.example.keys() - given - self.readings.keys())
-        ):
+        """Check `length` steps of data, and cast them to the program's types. Readings left out are NaN."""
+        unknown, lacking = given.keys() - self.example, self.example.keys() - given - self.readings.keys()
+        if wrong := sorted(unknown | lacking):
             raise ValueError(f"Each step takes {list(self.example)}, but {wrong} is unknown or left out.")
         rows = {}
         for name, example in self.example.items():
@@ -126,17 +154,14 @@ class TracedStep:
         return rows
 
     def _read(self, example: Rows) -> None:
-        self.example = {
-            name: row.astype(jax.dtypes.canonicalize_dtype(row.dtype)) for name, row in example.items()
-        }
-        rng = np.random.default_rng(0)
-        probe = {
-            name: rng.uniform(1, 2, (_PROBE, *row.shape[1:])).astype(row.dtype)
-            if row.dtype.kind == "f"
-            else row.repeat(_PROBE, axis=0)
-            for name, row in self.example.items()
-        }
-        longer = self.space_for(probe)
+        """Trace the program for `example`, and compare that with its trace for many steps of made-up data."""
+        self.example, probe, rng = {}, {}, np.random.default_rng(0)
+        for name, row in example.items():
+            self.example[name] = row.astype(jax.dtypes.canonicalize_dtype(row.dtype))
+            probe[name] = self.example[name].repeat(_PROBE, axis=0)
+            if row.dtype.kind == "f":
+                probe[name][:] = rng.uniform(1, 2, probe[name].shape)
+        longer = self._trace(probe)[1]
         if used := longer.arguments_outside_rows():
             raise ValueError(
                 f"The program uses {used} in another way than as the scan's inputs, so it can't take them "
@@ -153,13 +178,15 @@ class TracedStep:
             )
 
     def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:
-        def inputs(space: StateSpace, data: Rows, constants: Any) -> Any:
+        """True if each step of `probe` gets the same inputs on its own as it gets within the `longer` run."""
+
+        def inputs(space: StateSpace, data: Rows, constants: PyTree) -> PyTree:
             theta, first = (jnp.full(size, 0.3) for size in (space.parameter_dim, space.start_dim))
             args = data, *constants
             return space.chain(theta, args).start(theta[:0], first)[:2], *space.inputs(theta, args)
 
-        def both(probe: Rows, short: Any, long: Any) -> Any:
-            def alone(row: Rows) -> Any:
+        def both(probe: Rows, short: PyTree, long: PyTree) -> PyTree:
+            def alone(row: Rows) -> PyTree:
                 return inputs(self.space, {name: value[None] for name, value in row.items()}, short)
 
             *shared, xs = jax.vmap(alone, out_axes=(None, None, 0))(probe)
@@ -169,10 +196,9 @@ class TracedStep:
             return False
         constants = self.space.args(probe)[1:], longer.args(probe)[1:]
 
-        def build() -> tuple[Callable[..., Any], bool]:
-            hasher = Hasher(exact)
-            Graph.trace(both, probe, *constants).select(lambda outputs: outputs).digest(hasher)
-            return jit(both), bool(hasher.callbacks)
+        def build() -> tuple[Callable, bool]:
+            graph = Graph.trace(both, probe, *constants).select(lambda outputs: outputs)
+            return jit(both), bool(graph.hasher.callbacks)
 
         compare, calls_python = longer.kernels.once("step by step", build)
         if calls_python:  # the user's own code gets no made-up data
@@ -181,6 +207,8 @@ class TracedStep:
         pairs = zip(*map(jax.tree.leaves, results), strict=True)
         return all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
 
-    def sites_for(self, length: int) -> list[Any]:
-        """The sites over `length` steps, if none outside the scan has a time axis."""
-        return [replace(s, shape=(length, *s.shape[1:])) if s.in_scan else s for s in self.space.sites]
+
+def split_steps(rows: Rows) -> list[Rows]:
+    """Split series into one `Rows` for each step, whose time axis has length 1."""
+    length = len(next(iter(rows.values())))
+    return [{name: values[t : t + 1] for name, values in rows.items()} for t in range(length)]

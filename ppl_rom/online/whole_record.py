@@ -1,4 +1,4 @@
-"""The last resort of an `Assimilator`'s readers: `sample`, on the record that it has kept."""
+"""An `Assimilator`'s last resort when its filters fail: run `sample` on all the data that it has kept."""
 
 from functools import partial
 from typing import NamedTuple
@@ -9,18 +9,22 @@ from ppl_rom.online.series import Rows, TracedStep
 from ppl_rom.results import layout
 from ppl_rom.samplers.auto import SamplingError
 from ppl_rom.sampling.sample import sample
+from ppl_rom.types import Arrays
 
 _CHAINS, _LEAST_DRAWS = 4, 250
 
 
 class Answer(NamedTuple):
-    values: dict[str, np.ndarray]  # by site, (draws, ...)
+    """Draws of a program's sites, and the log evidence of the data that they were given."""
+
+    values: Arrays  # by site, (draws, ...)
     log_evidence: float
 
 
 def sample_record(stepper: TracedStep, rows: Rows, draws: int, seed: int) -> Answer:
-    """Raises `SamplingError` if no method passes its checks."""
-    model, each = partial(stepper.model, **stepper.constants), max(-(-draws // _CHAINS), _LEAST_DRAWS)
+    """Draw the posterior given all of `rows` at once. Raises `SamplingError` if it fails its checks."""
+    model = partial(stepper.model, **stepper.constants)
+    each = max(-(-draws // _CHAINS), _LEAST_DRAWS)
     try:
         idata = sample(model, rows, draws=each, chains=_CHAINS, seed=seed, progress=False)
     except SamplingError as error:
@@ -30,9 +34,6 @@ def sample_record(stepper: TracedStep, rows: Rows, draws: int, seed: int) -> Ans
             error.idata,
             error.failed,
         ) from error
-    kept = np.random.default_rng(seed).permutation(_CHAINS * each)[:draws]
-    values = {
-        str(name): variable.values.reshape(_CHAINS * each, *variable.shape[2:])[kept]
-        for name, variable in idata["posterior"].data_vars.items()
-    }
+    kept = np.divmod(np.random.default_rng(seed).permutation(_CHAINS * each)[:draws], each)
+    values = {str(name): site.values[kept] for name, site in idata["posterior"].items()}
     return Answer(values, float(idata["sample_stats"].get(layout.LOG_EVIDENCE, np.nan)))

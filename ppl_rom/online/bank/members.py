@@ -1,85 +1,81 @@
-"""The members of a bank: filters that run side by side, each at its own θ."""
+"""What a bank asks of its members, which are filters that run side by side, each at its own parameters θ."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from ppl_rom.online.engine import Lost
+from ppl_rom.types import PyTree
 
 _NEIGHBOURED = 64  # failed points whose likelihood is guessed
 _TRUNCATED = 0.02  # the share of the posterior that failures may hide
 
 
-class Members(Protocol):
-    """Beliefs are pytrees of arrays that start with the axis of members. Their field `failed` marks
-    the members that were lost because the simulator wasn't finite.
+class BankMove(NamedTuple):
+    """One move of the chain, as all the members take it."""
 
-    Draws come in batches. `chosen` is each draw's member, and a cursor says where the draw is in that member.
+    thetas: np.ndarray  # (members, parameter_dim)
+    before: PyTree  # the members' beliefs; None for the chain's first move
+    args: PyTree  # the chain's arguments, which hold the step's data
+    rng: np.random.Generator
+
+    @property
+    def later(self) -> bool:
+        """True for a step, and False for the first move."""
+        return self.before is not None
+
+
+class Picks(NamedTuple):
+    """Where each of several draws lies in a bank's beliefs."""
+
+    members: np.ndarray  # (draws,)
+    positions: np.ndarray  # within the member: a standard normal point, or the index of a particle
+
+
+class Members(Protocol):
+    """A kind of filter. Its *beliefs* hold every member's filtering distribution.
+
+    They are a pytree of arrays that start with the axis of members. Their field `failed` marks the members
+    that were lost because the simulator wasn't finite.
     """
 
     random: bool  # whether a member's belief and evidence carry Monte Carlo error
-    approximate: bool  # whether they rest on an approximation, which `misfit` measures
     count: int  # how many to start with, if there are static parameters
     width: int  # about how many numbers a move holds for each member and particle
 
-    def move(
-        self, thetas: np.ndarray, beliefs: Any, args: Any, size: int, rng: np.random.Generator, linked: bool
-    ) -> tuple[Any, np.ndarray]:
-        """The next beliefs, of `size` particles, and each member's log evidence; -inf if it has failed.
+    def advance(self, move: BankMove, size: int, linked: bool) -> tuple[PyTree, np.ndarray]:
+        """The beliefs after `move`, of `size` particles, and each member's log evidence; -inf if it failed.
 
-        There are no beliefs before the first move. `back` needs `linked` ones.
+        Beliefs that are `linked` also keep what `back` needs.
         """
 
-    def misfit(self, thetas: np.ndarray, before: Any, after: Any, args: Any, weights: np.ndarray) -> float:
+    def misfit(self, move: BankMove, after: PyTree, weights: np.ndarray) -> float:
         """By how much the move's approximations shift a probability. Raises `Lost` if by too much."""
 
-    def draw(self, beliefs: Any, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A cursor."""
+    def draw(self, beliefs: PyTree, members: np.ndarray, rng: np.random.Generator) -> Picks:
+        """Draw once from the belief of each of `members`."""
 
-    def states(self, beliefs: Any, chosen: np.ndarray, cursor: np.ndarray) -> np.ndarray: ...
+    def states(self, beliefs: PyTree, picks: Picks) -> np.ndarray:
+        """The states ``(draws, state_dim)`` at `picks`."""
 
-    def back(
-        self,
-        thetas: np.ndarray,
-        before: Any,
-        after: Any,
-        args: Any,
-        chosen: np.ndarray,
-        cursor: np.ndarray,
-        rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The cursor in `before`, and the noise of the move from there."""
+    def back(self, move: BankMove, after: PyTree, picks: Picks) -> tuple[Picks, np.ndarray]:
+        """Draw where `picks` were before `move`, and the noise that took them from there."""
 
 
-def check_failures(
-    points: np.ndarray, log_prior: np.ndarray, log_likelihood: np.ndarray, failed: np.ndarray
-) -> None:
-    """Raise `Lost` if the posterior presses against the `points` where the simulator `failed`.
+def check_failures(points: np.ndarray, log_prior: np.ndarray, terms: np.ndarray, failed: np.ndarray) -> None:
+    """Raise `Lost` if the posterior presses against the `points` ``(N, dim)`` where the simulator `failed`.
 
-    Each of those is given the likelihood of the nearest point where it didn't.
+    `terms` are the points' log-likelihoods. A failed point is given that of the nearest one that didn't fail.
     """
-    if not failed.any() or not np.isfinite(
-        kept := np.logaddexp.reduce((log_prior + log_likelihood)[~failed])
-    ):
+    if not failed.any():
+        return
+    kept = np.logaddexp.reduce((log_prior + terms)[~failed])
+    if not np.isfinite(kept):
         return
     points = points / np.maximum(points.std(axis=0), 1e-30)
     stride = -(-failed.sum() // _NEIGHBOURED)
     some, others = np.flatnonzero(failed)[::stride], points[~failed]
     nearest = [np.square(others - point).sum(axis=1).argmin() for point in points[some]]
-    hidden = np.logaddexp.reduce(log_prior[some] + log_likelihood[~failed][nearest]) + np.log(stride)
+    hidden = np.logaddexp.reduce(log_prior[some] + terms[~failed][nearest]) + np.log(stride)
     if hidden - kept > np.log(_TRUNCATED):
         raise Lost("the posterior presses against a region where the simulator isn't finite")
-
-
-def in_blocks(kernel: Callable[..., Any], block: int, rows: Any, *shared: Any) -> Any:
-    """``kernel(rows, *shared)`` on `block` rows at a time, so that one compilation serves any number."""
-    count = len(jax.tree.leaves(rows)[0])
-
-    def part(start: int) -> Any:
-        stop = start + block
-        index = slice(start, stop) if stop <= count else np.arange(start, stop).clip(max=count - 1)
-        return jax.tree.map(np.asarray, kernel(jax.tree.map(lambda leaf: leaf[index], rows), *shared))
-
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *map(part, range(0, count, block)))

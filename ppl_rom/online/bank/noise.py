@@ -1,7 +1,11 @@
-"""Where particles draw a move's noise: mostly from its prior, partly from wide tails or an aim."""
+"""The mixture from which a bank's particles draw a move's noise.
+
+Its *bulk* is the noise's prior. One particle in 16 draws from wide `Tails` instead, and when a move is tried
+again, every second one draws from an `Aim`.
+"""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +36,7 @@ class Tails(NamedTuple):
 
     @classmethod
     def of(cls, stepper: TracedStep, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
-        """For the latents in `shapes`. None if there are none, or a discrete one's support isn't known."""
+        """Build the tails of the latents in `shapes`. None if there are none, or a support isn't known."""
         sites, columns = {site.name: site for site in stepper.space.sites}, []
         for name, shape in shapes.items():
             support = stepper.families[name].values if sites[name].discrete else range(0)
@@ -45,12 +49,16 @@ class Tails(NamedTuple):
 
     @property
     def can_aim(self) -> bool:
+        """True if the noise is continuous, and small enough to fit an `Aim` to."""
         return len(self.reach) <= _LARGEST_AIMED and not self.values.any()
 
     @property
     def stands_in(self) -> bool:
-        """Whether the bulk comes from `log_stand_in` and not the prior. JAX draws a t far more slowly than
-        a normal, so where no other latent needs it, NumPy draws a t of four degrees."""
+        """True if the bulk is drawn from `log_stand_in` and not from the prior.
+
+        JAX draws Student's t far more slowly than a normal. So where no other latent needs JAX's draws, NumPy
+        draws a t of four degrees of freedom, and the weights allow for that.
+        """
         return bool(self.student.any() and (self.student == (self.reach > _NORMAL_REACH)).all())
 
     def log_stand_in(self, noise: jax.Array) -> jax.Array:
@@ -73,12 +81,12 @@ class Tails(NamedTuple):
 
 
 class Aim(NamedTuple):
-    """A Gaussian, from which the `share` of the particles draws: none, or every second one."""
+    """A Gaussian proposal for the noise, from which a `share` of the particles draws: none, or half."""
 
-    share: Any
-    mean: Any
-    factor: Any
-    inverse: Any  # of the factor, which is lower triangular
+    share: np.ndarray
+    mean: np.ndarray
+    factor: np.ndarray
+    inverse: np.ndarray  # of the factor, which is lower triangular
 
     @classmethod
     def none(cls, dim: int, dtype: np.dtype) -> "Aim":
@@ -86,13 +94,11 @@ class Aim(NamedTuple):
 
     @classmethod
     def at(cls, noise: np.ndarray, log_weights: np.ndarray) -> "Aim":
-        """Around the `noise` with the largest squared weights, which is what a proposal lacks most."""
+        """Aim at the `noise` ``(N, dim)`` with the largest squared weights, which a proposal lacks most."""
         squares = normalise(2 * log_weights.astype(float))
         count = min(16 * noise.shape[1] + int(4 / (squares @ squares)), len(noise))
         heavy = np.argpartition(log_weights, -count)[-count:]
-        (mean,), (factor,) = moments(
-            noise[None, heavy].astype(float), squares[None, heavy] / squares[heavy].sum()
-        )
+        mean, factor = moments(noise[heavy].astype(float), squares[heavy] / squares[heavy].sum())
         parts = 0.5, mean, 2 * factor, np.linalg.inv(2 * factor)
         return cls(*(np.asarray(part, noise.dtype) for part in parts))
 
@@ -100,7 +106,7 @@ class Aim(NamedTuple):
 def propose(
     tails: Tails | None, aim: Aim, shape: tuple[int, int], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Noise ``(*shape, dim)``, and where it is from `tails` or `aim`. The rest is in mirrored pairs."""
+    """Draw noise ``(*shape, dim)``, and mark where it is from `tails` or `aim`. The rest is antithetic."""
     half = rng.standard_normal((shape[0], shape[1] // 2, len(aim.mean)), np.float32)
     noise, wide = np.hstack([half, -half], dtype=aim.mean.dtype), np.zeros(shape, bool)
     if tails is not None:

@@ -6,10 +6,9 @@ some of little weight. A jump then shows as a few heavy particles, and the move 
 like theirs. The importance weights allow for all three.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +16,15 @@ import numpy as np
 
 from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.online.bank.members import check_failures, in_blocks
+from ppl_rom.online.bank.members import BankMove, Picks, check_failures
 from ppl_rom.online.bank.noise import Aim, Tails, log_density_ratio, propose
+from ppl_rom.online.compiled import RowWise, random_keys
 from ppl_rom.online.series import TracedStep
-from ppl_rom.online.stretches import keys
-from ppl_rom.program.statespace import StateSpace
-from ppl_rom.samplers.particles import backward, forward
+from ppl_rom.samplers.particles.backward import RIVALS, choose_parent
+from ppl_rom.samplers.particles.forward import prior_draw_weights, propagators
 from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.transport.sequential.inverse_step import NoiseDirections, noise_directions
+from ppl_rom.types import PyTree
 
 ROW = 32  # particles that share a θ in a compiled block. Every filter's size is a multiple of it.
 
@@ -33,11 +34,10 @@ _JUMPED = 0.2  # a share of the squared weights in the wide tails, which shows t
 _SETTLED = 10  # an ESS below which the weights can't tell one try from another
 _AIMS = 12  # tries at it, at most
 _SPARED = 0.25  # about the chance that resampling keeps a particle of almost no weight
-_RIVALS = backward.LEVELS - 1
 
 
 class Clouds(NamedTuple):
-    """Each array starts with the axes (members, particles)."""
+    """The beliefs of a bank of particle filters. Each array starts with the axes (members, particles)."""
 
     states: np.ndarray
     log_weights: np.ndarray  # whose weights have the mean 1 in each member
@@ -46,140 +46,154 @@ class Clouds(NamedTuple):
     failed: np.ndarray  # (members,)
 
 
-class Particles:
-    """A cursor is a flat index into the clouds."""
+class _Try(NamedTuple):
+    """One try at a move. Each array starts with the axes (members, particles)."""
 
-    random, approximate, count = True, False, 384
+    states: np.ndarray
+    noise: np.ndarray
+    terms: np.ndarray  # what the move adds to the log weights
+    broken: np.ndarray  # where the simulator wasn't finite
+    wide: np.ndarray  # where the noise isn't from its prior
+
+
+class Particles:
+    """A bank's particle filters; see `Members`. A draw's position is a flat index into the `Clouds`."""
+
+    random, count = True, 384
 
     def __init__(self, stepper: TracedStep) -> None:
         self.space = space = stepper.space
         self.width = space.state_dim + space.noise_dim
+        # These pairs are for the first move and for a step.
         self._tails = [Tails.of(stepper, shapes) for shapes in (space.initial, space.noise)]
         self._unaimed = [Aim.none(dim, space.dtype) for dim in (space.start_dim, space.noise_dim)]
-        movers = partial(forward.first_mover, space), partial(_step_mover, space)
-        self._moves = [jit(partial(_move_rows, *pair)) for pair in zip(movers, self._tails, strict=True)]
-        self._steering, self._parents = jit(partial(_steering, space)), jit(partial(_choose_parents, space))
+        self._move = RowWise(self._move_row, static=(1,))
+        self._directions, self._parents = jit(self._find_directions), RowWise(self._choose_parent)
 
-    def move(
-        self, thetas: np.ndarray, beliefs: Any, args: Any, size: int, rng: np.random.Generator, linked: bool
-    ) -> tuple[Clouds, np.ndarray]:
-        space, shape, later = self.space, (len(thetas), size), beliefs is not None
-        if later:
-            parents, log_weights = _resample(beliefs.log_weights, size, rng)
-            before = _flat(beliefs.states).take(parents, axis=0)
+    def advance(self, move: BankMove, size: int, linked: bool) -> tuple[Clouds, np.ndarray]:
+        space, shape = self.space, (len(move.thetas), size)
+        if move.later:
+            parents, log_weights = _resample(move.before.log_weights, size, move.rng)
+            before = _flat(move.before.states).take(parents, axis=0)
         else:
             parents, log_weights = np.zeros(shape, int), np.zeros(shape, space.dtype)
             before = np.zeros((*shape, 0), space.dtype)
-        states, noise, terms, broken, wide = self._aimed(later, thetas, before, log_weights, args, rng)
+        states, noise, terms, broken, wide = self._aim(move, before, log_weights)
+        alive = log_weights > -np.inf
         if broken.any() and not space.parameter_dim:  # otherwise it is θ that is checked
-            usual = ~wide & (log_weights > -np.inf)
+            usual = alive & ~wide
             check_failures(np.dstack([before, noise])[usual], log_weights[usual], terms[usual], broken[usual])
-        log_weights, broken = log_weights + terms, broken & (log_weights > -np.inf)
+        log_weights = log_weights + terms
         top = np.nan_to_num(log_weights.max(axis=1, keepdims=True), neginf=0)
         with np.errstate(divide="ignore"):
             log_mean = np.log(np.exp(log_weights - top).mean(axis=1, keepdims=True))
         log_weights = log_weights - top - np.nan_to_num(log_mean, neginf=0)
-        failed = (broken.any(axis=1) & (log_mean[:, 0] == -np.inf)) | (later and beliefs.failed)
+        failed = (broken & alive).any(axis=1) & (log_mean[:, 0] == -np.inf)
+        if move.later:
+            failed |= move.before.failed
         kept = slice(None if linked else 0)
         clouds = Clouds(states, log_weights, noise[:, kept].copy(), parents[:, kept].astype(np.int32), failed)
         return clouds, (top.astype(float) + log_mean)[:, 0]
 
-    def _aimed(
-        self,
-        later: bool,
-        thetas: np.ndarray,
-        before: np.ndarray,
-        log_weights: np.ndarray,
-        args: Any,
-        rng: np.random.Generator,
-    ) -> list[np.ndarray]:
-        """What `_tried` gives for a move, which is aimed anew for as long as that evens it.
+    def _aim(self, move: BankMove, before: np.ndarray, log_weights: np.ndarray) -> _Try:
+        """Try `move`, and try again with noise like the heaviest particles' while that evens the weights.
 
         The first move is judged by a trial of the step after it, whose reading may be far sharper than it.
         """
-        tails, wanted = self._tails[later], _EVEN * _evenness(_weights(log_weights))
-        aim, reached = self._unaimed[later], 0.0
-        best: list[np.ndarray] = []
+        tails, aim = self._tails[move.later], self._unaimed[move.later]
+        wanted = _EVEN * _evenness(_weights(log_weights))
+        best, reached = None, 0.0
         for _ in range(_AIMS):
-            moved = self._tried(later, thetas, before, aim, args, rng)
-            judged = log_weights + moved[2]
-            if not later:
-                judged += self._tried(True, thetas, moved[0], self._unaimed[True], args, rng)[2]
+            tried = self._try(move, move.later, before, aim)
+            judged = log_weights + tried.terms
+            if not move.later:
+                judged += self._try(move, True, tried.states, self._unaimed[True]).terms
             weights = _weights(judged)
             if tails is None or not tails.can_aim or not weights.any():
-                return best or moved
+                break
             squares, evenness = np.square(weights).ravel(), _evenness(weights)
             settled = weights.sum() ** 2 > _SETTLED * squares.sum()
             if evenness < 0.3 * reached:  # an aim takes only half the particles from the prior
-                return best
-            jumped = not best and squares @ moved[-1].ravel() > _JUMPED * squares.sum()
+                break
+            jumped = not best and squares @ tried.wide.ravel() > _JUMPED * squares.sum()
             if not (jumped or 1.5 * reached < evenness < wanted):
-                return moved
-            best, reached = moved, evenness * settled
-            aim = Aim.at(_flat(moved[1]), judged.ravel())
-        return best
+                return tried
+            best, reached = tried, evenness * settled
+            aim = Aim.at(_flat(tried.noise), judged.ravel())
+        return best or tried
 
-    def _tried(
-        self,
-        later: bool,
-        thetas: np.ndarray,
-        before: np.ndarray,
-        aim: Aim,
-        args: Any,
-        rng: np.random.Generator,
-    ) -> list[np.ndarray]:
-        """States, noise and log weights; where the simulator failed; and which noise isn't the prior's."""
+    def _try(self, move: BankMove, later: bool, before: np.ndarray, aim: Aim) -> _Try:
+        """Move the particles `before` ``(members, particles, state_dim)`` once, with fresh noise."""
         count, size, width = before.shape
         rows = count * size // ROW
-        noise, wide = propose(self._tails[later], aim, (rows, ROW), rng)
-        inputs = (
-            thetas.repeat(size // ROW, axis=0),
-            before.reshape(rows, ROW, width),
-            noise,
-            wide,
-            keys(rng, rows),
-        )
-        moved = in_blocks(self._moves[later], _ROWS, inputs, aim, args)
-        return [part.reshape(count, size, *part.shape[2:]) for part in (*moved, wide)]
+        noise, wide = propose(self._tails[later], aim, (rows, ROW), move.rng)
+        thetas = move.thetas.repeat(size // ROW, axis=0)
+        inputs = thetas, before.reshape(rows, ROW, width), noise, wide, random_keys(move.rng, rows)
+        moved = self._move(inputs, later, aim, move.args, block=_ROWS)
+        return _Try(*(part.reshape(count, size, *part.shape[2:]) for part in (*moved, wide)))
 
-    def misfit(self, thetas: np.ndarray, before: Any, after: Any, args: Any, weights: np.ndarray) -> float:
+    def _move_row(self, row: tuple[jax.Array, ...], later: bool, aim: Aim, args: PyTree) -> PyTree:
+        """Move `ROW` particles that share a θ. Returns the first four fields of a `_Try`."""
+        theta, *particles, key = row
+        mover, tails = propagators(self.space, theta, args)(0 if later else None), self._tails[later]
+
+        def one(before: jax.Array, noise: jax.Array, wide: jax.Array, key: jax.Array) -> PyTree:
+            if mover.drawn and not (tails and tails.stands_in):
+                noise = jnp.where(wide, noise, mover.draw(before, key))
+            move = mover.transition(before, noise)
+            log_weight, drawn = prior_draw_weights(mover, move)
+            if tails is not None:
+                log_prior = standard_normal_log_density(noise) + drawn
+                log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
+                log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
+            finite = jnp.isfinite(move.state).all()
+            alive = finite & jnp.isfinite(log_weight)
+            return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf), ~finite
+
+        return jax.vmap(one)(*particles, jax.random.split(key, ROW))
+
+    def misfit(self, move: BankMove, after: Clouds, weights: np.ndarray) -> float:
         return 0.0
 
-    def draw(self, beliefs: Clouds, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """By weight, within the `chosen` members."""
+    def draw(self, beliefs: Clouds, members: np.ndarray, rng: np.random.Generator) -> Picks:
         count, size = beliefs.log_weights.shape
         weights = np.exp(beliefs.log_weights, dtype=float)
         weights[~weights.any(axis=1)] = 1  # so that failed members take up their share of the levels
         weights /= weights.sum(axis=1, keepdims=True)
-        index = pick(weights.ravel(), (chosen + rng.random(chosen.shape)) / count)
-        return index.clip(chosen * size, (chosen + 1) * size - 1)
+        index = pick(weights.ravel(), (members + rng.random(members.shape)) / count)
+        return Picks(members, index.clip(members * size, (members + 1) * size - 1))
 
-    def states(self, beliefs: Clouds, chosen: np.ndarray, cursor: np.ndarray) -> np.ndarray:
-        return _flat(beliefs.states)[cursor]
+    def states(self, beliefs: Clouds, picks: Picks) -> np.ndarray:
+        return _flat(beliefs.states)[picks.positions]
 
-    def back(
-        self,
-        thetas: np.ndarray,
-        before: Clouds | None,
-        after: Clouds,
-        args: Any,
-        chosen: np.ndarray,
-        cursor: np.ndarray,
-        rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each path's parent competes with a few others, as `backward` describes."""
-        parents, noise = after.parents.ravel()[cursor], _flat(after.noise)[cursor]
-        if before is None or not self.space.noise_dim:
-            return parents, noise
-        rivals = np.column_stack([parents, self.draw(before, chosen[:, None].repeat(_RIVALS, axis=1), rng)])
-        starts, levels = _flat(before.states)[rivals], rng.random(len(chosen), np.float32)
-        steering = self._steering(thetas[chosen[0]], starts[0, 0], noise[0], args)
-        inputs = thetas[chosen], starts, noise, self.states(after, chosen, cursor), levels
-        winners, noise = in_blocks(self._parents, _PATHS, inputs, steering, args)
-        return rivals[np.arange(len(rivals)), winners], noise
+    def back(self, move: BankMove, after: Clouds, picks: Picks) -> tuple[Picks, np.ndarray]:
+        """Let each draw's parent compete with a few rivals, as `samplers.particles.backward` describes."""
+        members, index = picks
+        parents, noise = after.parents.ravel()[index], _flat(after.noise)[index]
+        if not move.later or not self.space.noise_dim:
+            return Picks(members, parents), noise
+        others = self.draw(move.before, members[:, None].repeat(RIVALS, axis=1), move.rng)
+        rivals = np.column_stack([parents, others.positions])
+        starts, thetas = _flat(move.before.states)[rivals], move.thetas[members]
+        levels = move.rng.random(len(members), np.float32)
+        if directions := self._directions(thetas[0], starts[0, 0], noise[0], move.args):
+            inputs = thetas, starts, noise, self.states(after, picks), levels
+            winners, noise = self._parents(inputs, directions, move.args, block=_PATHS)
+            parents = rivals[np.arange(len(rivals)), winners]
+        return Picks(members, parents), noise
+
+    def _find_directions(self, theta: jax.Array, before: jax.Array, noise: jax.Array, args: PyTree) -> PyTree:
+        return noise_directions(partial(self.space.chain(theta, args).step, 0), before, noise)
+
+    def _choose_parent(
+        self, draw: tuple[jax.Array, ...], directions: NoiseDirections, args: PyTree
+    ) -> PyTree:
+        theta, *path = draw
+        return choose_parent(partial(self.space.chain(theta, args).step, 0), directions, *path)
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
+    """Join the axes of members and particles."""
     return array.reshape(prod(array.shape[:2]), array.shape[2])
 
 
@@ -194,7 +208,10 @@ def _evenness(weights: np.ndarray) -> float:
 
 
 def _resample(log_weights: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Parents ``(members, size)`` and their new log weights: systematic, in members that need it."""
+    """Resample systematically in the members that need it, with a little extra chance for light particles.
+
+    Returns the parents ``(members, size)``, as flat indices, and their new log weights.
+    """
     count, old = log_weights.shape
     weights, index = np.exp(log_weights), np.arange(count * old)
     uneven = (np.square(weights).mean(axis=1) > 2) | (size != old)
@@ -208,52 +225,3 @@ def _resample(log_weights: np.ndarray, size: int, rng: np.random.Generator) -> t
     parents = index.repeat(np.diff(ends, prepend=0).ravel()).reshape(count, size)
     log_shares = np.log(np.maximum(shares.ravel()[parents], 1e-30), dtype=log_weights.dtype)
     return parents, log_weights.ravel()[parents] - log_shares
-
-
-def _step_mover(space: StateSpace, theta: jax.Array, args: Any) -> forward.Propagator:
-    return forward.step_movers(space, theta, args)(0)
-
-
-def _move_rows(
-    make_mover: Callable[..., forward.Propagator], tails: Tails | None, rows: Any, aim: Aim, args: Any
-) -> tuple[jax.Array, ...]:
-    """The states, noise, log weights and failures. `wide` marks the noise that isn't from the prior."""
-
-    def one(mover: forward.Propagator, before: jax.Array, noise: jax.Array, wide: jax.Array, key: Any) -> Any:
-        if mover.drawn and not (tails and tails.stands_in):
-            noise = jnp.where(wide, noise, mover.draw(before, key))
-        move = mover.transition(before, noise)
-        log_weight, drawn = forward.prior_draw_weights(mover, move)
-        if tails is not None:
-            log_prior = standard_normal_log_density(noise) + drawn
-            log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
-            log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
-        finite = jnp.isfinite(move.state).all()
-        alive = finite & jnp.isfinite(log_weight)
-        return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf), ~finite
-
-    def row(theta: jax.Array, before: jax.Array, noise: jax.Array, wide: jax.Array, key: jax.Array) -> Any:
-        return jax.vmap(partial(one, make_mover(theta, args)))(
-            before, noise, wide, jax.random.split(key, ROW)
-        )
-
-    return jax.vmap(row)(*rows)
-
-
-def _steering(space: StateSpace, theta: jax.Array, before: jax.Array, noise: jax.Array, args: Any) -> Any:
-    return backward.find_steering(_step_mover(space, theta, args).transition, before, noise)
-
-
-def _choose_parents(space: StateSpace, paths: Any, steering: Any, args: Any) -> tuple[jax.Array, jax.Array]:
-    """For each path, which of its `starts` becomes its parent, and the noise from there. Its own is first."""
-    each_rival = (np.arange(1, backward.LEVELS) + 0.5) / backward.LEVELS
-
-    def one(theta: jax.Array, starts: jax.Array, noise: jax.Array, after: jax.Array, level: jax.Array) -> Any:
-        zeros = jnp.zeros(len(starts))
-        cloud = forward.Cloud(starts, zeros, zeros, zeros + 1, zeros, zeros)
-        moved = backward.Moved(jnp.zeros(1, "int32"), noise[None], after[None])
-        step, levels = _step_mover(space, theta, args).transition, jnp.append(level, each_rival)[None]
-        winner, noise = backward.choose_parents(step, steering, cloud, moved, levels)
-        return winner[0], noise[0]
-
-    return jax.vmap(one)(*paths)

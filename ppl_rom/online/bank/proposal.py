@@ -14,36 +14,42 @@ MAX_PARAMETERS = len(_PRIMES)
 
 
 class Mixture(NamedTuple):
+    """A mixture of Gaussians."""
+
     shares: np.ndarray  # (components,)
     means: np.ndarray  # (components, dim)
     factors: np.ndarray  # (components, dim, dim), lower triangular
 
     @classmethod
     def around_prior(cls, dim: int) -> "Mixture":
-        """θ's coordinates put its prior near N(0, I)."""
+        """The first proposal: N(0, I), which is about the prior in θ's coordinates, and a wider Gaussian."""
         return cls(np.array([0.8, 0.2]), np.zeros((2, dim)), np.array([1, 2])[:, None, None] * np.eye(dim))
 
     @classmethod
     def fit(cls, points: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> "Mixture":
-        """Components for the whole cloud, wider ones for its tails, local ones for separate modes and curved
-        ridges, and the prior's, which take half, for a mode that only later data will show."""
+        """Fit a proposal to weighted `points` ``(N, dim)``.
+
+        It has a component for the whole cloud, wider ones for its tails, and local ones for separate modes
+        and curved ridges. The prior's take half of the weight, for a mode that only later data will show.
+        """
         dim, weights = points.shape[1], normalise(log_weights)
-        mean, factor = moments(points[None], weights[None])
+        mean, factor = moments(points, weights)
         widths = 1 + np.array([0.2, 1.5, 5]) / dim**0.5
-        whole = cls(np.array([0.21, 0.05, 0.02]), mean.repeat(3, axis=0), widths[:, None, None] * factor)
+        whole = cls(np.array([0.21, 0.05, 0.02]), np.tile(mean, (3, 1)), widths[:, None, None] * factor)
         prior = cls.around_prior(dim)
         parts = [whole, prior._replace(shares=0.5 * prior.shares)]
-        whitened = np.linalg.solve(factor[0], (points - mean).T).T
+        whitened = np.linalg.solve(factor, (points - mean).T).T
         order = whitened[:, 0].argsort()
         for share, size in ((0.135, len(points) // 8), (0.085, max(len(points) // 32, 4 * dim))):
             centres = order[pick(weights[order], (rng.random() + np.arange(_CENTRES)) / _CENTRES)]
-            near = np.square(whitened - whitened[centres, None]).sum(axis=2).argsort(axis=1)[:, :size]
+            offsets: np.ndarray = whitened - whitened[centres, None]
+            near = np.square(offsets).sum(axis=2).argsort(axis=1)[:, :size]
             means, factors = moments(points[near], normalise(log_weights[near]))
             parts.append(cls(np.full(_CENTRES, share / _CENTRES), means, (1 + 0.7 / dim**0.5) * factors))
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """A randomly shifted Kronecker sequence: more even than independent draws, and as unbiased."""
+        """Draw by a randomly shifted Kronecker sequence: more even than independent draws, yet unbiased."""
         index, dim = np.arange(count), self.means.shape[1]
         component = pick(self.shares, (rng.random() + index) / count)
         levels = (rng.random(dim) + np.outer(index, np.sqrt(_PRIMES[:dim]))) % 1
@@ -56,7 +62,7 @@ class Mixture(NamedTuple):
 
 
 def flattened(log_weights: np.ndarray, ess: float) -> np.ndarray:
-    """The weights to the highest power that leaves them `ess`, so that a fit to them moves by stages."""
+    """Temper the weights just enough to give them an ESS of `ess`, so that a fit to them moves by stages."""
     alive = np.isfinite(log_weights)
     powers = 0.7 ** np.arange(60)[:, None]
     enough = weight_ess(powers * log_weights[alive]) >= min(ess, 0.7 * alive.sum())
@@ -64,11 +70,13 @@ def flattened(log_weights: np.ndarray, ess: float) -> np.ndarray:
 
 
 def moments(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Means and covariance factors of clouds ``(clouds, points, dim)``. Where a few points have all the
-    weight, the others' spread keeps the covariance from vanishing."""
-    means = np.einsum("cp,cpi->ci", weights, points)
-    deviations = points - means[:, None]
-    weights = weights + np.square(weights).sum(axis=1, keepdims=True) ** 3 / points.shape[1]
+    """The means and covariance factors of weighted clouds of `points` ``(..., N, dim)``.
+
+    Where a few points have all the weight, the others' spread keeps the covariance from vanishing.
+    """
+    means = np.einsum("...p,...pi->...i", weights, points)
+    deviations = points - means[..., None, :]
+    weights = weights + np.square(weights).sum(axis=-1, keepdims=True) ** 3 / weights.shape[-1]
     covariances = (weights[..., None] * deviations).mT @ deviations
-    floor = 1e-6 * covariances.diagonal(axis1=1, axis2=2) + 1e-24
-    return means, np.linalg.cholesky(covariances + floor[..., None] * np.eye(points.shape[2]))
+    floor = 1e-6 * np.linalg.diagonal(covariances) + 1e-24
+    return means, np.linalg.cholesky(covariances + floor[..., None] * np.eye(points.shape[-1]))

@@ -10,8 +10,7 @@ nudged by the filter's gain. They are never made Gaussian again, so they show sk
 however slowly those build up.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +18,14 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from scipy.special import ndtr
 
-from ppl_rom.device import jit
-from ppl_rom.online.bank.members import in_blocks
+from ppl_rom.device import jit, namespace
+from ppl_rom.online.bank.members import BankMove, Picks
+from ppl_rom.online.compiled import RowWise
 from ppl_rom.online.engine import Lost
 from ppl_rom.online.series import TracedStep
-from ppl_rom.program.statespace import StateSpace
-from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.samplers.particles.forward import propagators
 from ppl_rom.transport.sequential.quadratic import lower_root
+from ppl_rom.types import Array, PyTree
 
 _BLOCK = 64  # members in a compiled call
 _USUAL_WORK = 3e6  # of all members' factorisations in a step
@@ -40,56 +40,75 @@ _CURVED_READING = 0.1  # of a reading's noise variance, that the curvature of th
 
 
 class Beliefs(NamedTuple):
-    """The state is mean + factor z. Each array starts with the axis of members."""
+    """Gaussian beliefs: state = mean + factor z, for z ~ N(0, I). Arrays start with the axis of members."""
 
-    mean: Any
-    factor: Any
-    shadows: Any  # (shadows, state_dim)
-    tails: Any  # the shares of the forecast that lie beyond the mean: by the Gaussian, and of the shadows
-    link: Any  # (zₜ₋₁, uₜ) = link @ (1, zₜ, v) for a standard normal v; empty unless linked
+    mean: Array
+    factor: Array
+    shadows: Array  # (shadows, state_dim)
+    tails: Array  # the shares of the forecast that lie beyond the mean: by the Gaussian, and of the shadows
+    link: Array  # (zₜ₋₁, uₜ) = link @ (1, zₜ, v) for a standard normal v; empty unless linked
 
     @property
     def failed(self) -> np.ndarray:
         return ~np.isfinite(self.mean).all(axis=1)
 
 
+class _Parts(NamedTuple):
+    """A function of w ~ N(0, I), as its odd and even parts. Its covariance is odd oddᵀ + even evenᵀ."""
+
+    mean: Array  # (size,)
+    odd: Array  # (size, pairs)
+    even: Array
+
+    @classmethod
+    def of(cls, values: jax.Array) -> "_Parts":
+        """Split a function, given its `values` ``(2 pairs, size)`` at the points w, and then at -w."""
+        ahead, behind = jnp.split(values - values[0], 2)  # so that constants stay exact
+        middle, scale = (ahead + behind) / 2, len(ahead) ** -0.5
+        mean = middle.mean(axis=0)
+        return cls(values[0] + mean, scale * (ahead - behind).T / 2, scale * (middle - mean).T)
+
+    @property
+    def sd(self) -> Array:
+        xp = namespace(self.odd)
+        return xp.linalg.norm(xp.hstack([self.odd, self.even]), axis=1)
+
+
 class Gaussians:
-    """A cursor is the reference point z."""
+    """A bank's sigma-point filters; see `Members`. A draw's position is its standard normal point z."""
 
     random = False
 
-    def __init__(self, stepper: TracedStep, linear: bool) -> None:
+    def __init__(self, stepper: TracedStep) -> None:
         self.space = space = stepper.space
-        self.linear, self.approximate, self._readings = linear, not linear, count_residuals(stepper)
+        self.linear, self._readings = stepper.linear, count_residuals(stepper)
         rows, dim = space.state_dim + max(self._readings), space.state_dim + space.noise_dim
-        columns = (1 if linear else 2) * len(_points(dim, space.state_dim, linear)) + max(self._readings)
+        columns = (1 if self.linear else 2) * len(self._points(dim)) + max(self._readings)
         self.width = 4 * columns * (rows + dim)
         affordable = int(_USUAL_WORK / (rows**2 * columns))
         least = 2 * _BLOCK if space.parameter_dim == 1 else 3 * _BLOCK
         count = np.clip(affordable, least, 8 * _BLOCK) * max(space.parameter_dim / 4, 1)
         self._block, self.count = (_BLOCK, _BLOCK * int(count // _BLOCK)) if space.parameter_dim else (1, 1)
-        self._shadows = 0 if linear else max(_SHADOWS // self.count, 8)
-        self._move = jit(self._move_block, heavy=affordable < _BLOCK, static_argnums=(2, 3))
-        self._outcomes = jit(self._at_points, static_argnums=4)
+        self._shadows = 0 if self.linear else max(_SHADOWS // self.count, 8)
+        self._move = RowWise(self._move_one, static=(1, 2), heavy=affordable < _BLOCK)
+        self._outcomes = jit(self._at_points, static_argnums=1)
 
-    def move(
-        self, thetas: np.ndarray, beliefs: Any, args: Any, size: int, rng: np.random.Generator, linked: bool
-    ) -> tuple[Beliefs, np.ndarray]:
-        count, later, dtype = len(thetas), beliefs is not None, self.space.dtype
-        mean, factor, shadows, *_ = beliefs or self._empty(count)
+    def advance(self, move: BankMove, size: int, linked: bool) -> tuple[Beliefs, np.ndarray]:
+        thetas, mean, factor, shadows = self._before(move)
         shadows = shadows[:, :0] if linked else shadows
-        dim = (self.space.noise_dim if later else self.space.start_dim) + self._readings[later]
-        chance = rng.standard_normal((*shadows.shape[:2], dim), np.float32).astype(dtype, copy=False)
-        inputs = thetas, mean, factor, shadows, chance
-        after, log_evidence = in_blocks(self._move, self._block, inputs, args, later, linked)
+        dim = (self.space.noise_dim if move.later else self.space.start_dim) + self._readings[move.later]
+        noise = move.rng.standard_normal((*shadows.shape[:2], dim), np.float32)
+        inputs = thetas, mean, factor, shadows, noise.astype(self.space.dtype, copy=False)
+        after, log_evidence = self._move(inputs, move.later, linked, move.args, block=self._block)
         return after, log_evidence.astype(float)
 
-    def misfit(self, thetas: np.ndarray, before: Any, after: Any, args: Any, weights: np.ndarray) -> float:
+    def misfit(self, move: BankMove, after: Beliefs, weights: np.ndarray) -> float:
+        """Check the best member's linearisation, and measure how far the shadows are from Gaussian."""
         if self.linear:
             return 0.0
-        best, (mean, factor, *_) = weights.argmax(), before or self._empty(len(thetas))
-        outcomes = self._outcomes(thetas[best], mean[best], factor[best], args, before is not None)
-        residuals, state = jax.tree.map(partial(np.asarray, dtype=float), outcomes)
+        best = weights.argmax()
+        outcomes = self._outcomes([part[best] for part in self._before(move)[:3]], move.later, move.args)
+        residuals, state = jax.tree.map(lambda leaf: np.asarray(leaf, float), outcomes)
         _check_linearisation(residuals, state, after.mean[best])
         held = weights > 1e-4 / len(weights)
         mean, shadows, weights = after.mean[held, None], after.shadows[held], weights[held]
@@ -106,61 +125,54 @@ class Gaussians:
             raise Lost("the state is far from Gaussian")
         return max(gap, 0)
 
-    def draw(self, beliefs: Beliefs, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.standard_normal((len(chosen), self.space.state_dim)).astype(self.space.dtype)
+    def draw(self, beliefs: Beliefs, members: np.ndarray, rng: np.random.Generator) -> Picks:
+        z = rng.standard_normal((len(members), self.space.state_dim))
+        return Picks(members, z.astype(self.space.dtype))
 
-    def states(self, beliefs: Beliefs, chosen: np.ndarray, cursor: np.ndarray) -> np.ndarray:
-        return beliefs.mean[chosen] + _apply(beliefs.factor, chosen, cursor)
+    def states(self, beliefs: Beliefs, picks: Picks) -> np.ndarray:
+        return beliefs.mean[picks.members] + _apply(beliefs.factor, *picks)
 
-    def back(
-        self,
-        thetas: np.ndarray,
-        before: Beliefs | None,
-        after: Beliefs,
-        args: Any,
-        chosen: np.ndarray,
-        cursor: np.ndarray,
-        rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        count, size = cursor.shape
-        others = rng.standard_normal((count, after.link.shape[2] - 1 - size))
-        both = _apply(
-            after.link, chosen, np.hstack([np.ones((count, 1)), cursor, others], dtype=cursor.dtype)
-        )
-        size = 0 if before is None else size
-        return both[:, :size], both[:, size:]
+    def back(self, move: BankMove, after: Beliefs, picks: Picks) -> tuple[Picks, np.ndarray]:
+        members, z = picks
+        v = move.rng.standard_normal((len(z), after.link.shape[2] - 1 - z.shape[1]))
+        both = _apply(after.link, members, np.hstack([np.ones((len(z), 1)), z, v], dtype=z.dtype))
+        size = z.shape[1] if move.later else 0
+        return Picks(members, both[:, :size]), both[:, size:]
 
-    def _empty(self, count: int) -> Beliefs:
-        shapes = (0,), (0, 0), (self._shadows, 0), (2, 0), (0, 0)
-        return Beliefs(*(np.zeros((count, *shape), self.space.dtype) for shape in shapes))
+    def _before(self, move: BankMove) -> tuple[np.ndarray, ...]:
+        """Each member's θ, mean, factor and shadows before `move`. The first move starts from no state."""
+        if move.later:
+            return move.thetas, *move.before[:3]
+        shapes = (0,), (0, 0), (self._shadows, 0)
+        return move.thetas, *(np.zeros((len(move.thetas), *shape), self.space.dtype) for shape in shapes)
 
-    def _at_points(self, theta: Any, mean: Any, factor: Any, args: Any, later: bool) -> tuple[Any, Any]:
-        """The `_Parts` of the move's residuals and of its state."""
-        transition, noise_dim = _transition(self.space, theta, args, later)
-        half = _points(len(mean) + noise_dim, self.space.state_dim, self.linear)
-        w = np.vstack([half, -half])
-        moves = jax.vmap(transition)(mean + w[:, : len(mean)] @ factor.T, jnp.asarray(w[:, len(mean) :]))
+    def _points(self, dim: int) -> np.ndarray:
+        """Sigma points ``(pairs, dim)`` with covariance I. Unlike the axes, dense ones see cross terms."""
+        if self.linear:
+            return np.eye(max(dim, 1), dim) * dim**0.5
+        pairs = max(dim, 2 * self.space.state_dim, 16)
+        return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
+
+    def _at_points(self, member: PyTree, later: bool, args: PyTree) -> tuple[_Parts, _Parts]:
+        """Run one member's move at its sigma points. Returns the `_Parts` of the residuals and the state."""
+        theta, mean, factor = member
+        transition, noise_dim, *_ = propagators(self.space, theta, args)(0 if later else None)
+        half = self._points(len(mean) + noise_dim)
+        z, noise = np.hsplit(np.vstack([half, -half]), [len(mean)])
+        moves = jax.vmap(transition)(mean + z @ factor.T, jnp.asarray(noise))
         return _Parts.of(moves.residuals), _Parts.of(moves.state)
 
-    def _move_block(self, rows: Any, args: Any, later: bool, linked: bool) -> tuple[Beliefs, jax.Array]:
-        return jax.vmap(partial(self._move_one, args, later, linked))(*rows)
+    def _move_one(self, member: PyTree, later: bool, linked: bool, args: PyTree) -> tuple[Beliefs, jax.Array]:
+        """Update one member's belief, and give the move's log evidence.
 
-    def _move_one(
-        self,
-        args: Any,
-        later: bool,
-        linked: bool,
-        theta: Any,
-        mean: Any,
-        factor: Any,
-        shadows: Any,
-        chance: Any,
-    ) -> tuple[Beliefs, jax.Array]:
-        """Conditions on residuals + ε = 0, by one triangular factor of (residuals + ε, state, w)."""
-        transition, noise_dim = _transition(self.space, theta, args, later)
-        residuals, state = self._at_points(theta, mean, factor, args, later)
+        The readings say that residuals + ε = 0, for a standard normal ε. One triangular factor of the joint
+        covariance of (residuals + ε, state, w) conditions on that.
+        """
+        theta, mean, factor, shadows, noise = member
+        transition, noise_dim, *_ = propagators(self.space, theta, args)(0 if later else None)
+        residuals, state = self._at_points(member[:3], later, args)
         read, size, old = len(residuals.mean), self.space.state_dim, len(mean)
-        half = _points(old + noise_dim, size, self.linear)
+        half = self._points(old + noise_dim)
         w = _Parts(jnp.zeros(half.shape[1]), half.T / len(half) ** 0.5, 0 * half.T)
         parts = [residuals, state, w] if linked else [residuals, state]
         odd, even = jnp.vstack([part.odd for part in parts]), jnp.vstack([part.even for part in parts])
@@ -174,9 +186,9 @@ class Gaussians:
         near = transition(mean + factor @ lagged[:old], lagged[old:])
         constant = near.log_weight + jnp.square(jnp.asarray(near.residuals)).sum() / 2
         log_evidence = constant - surprise @ surprise / 2 - jnp.log(jnp.diag(innovation)).sum()
-        moved = jax.vmap(transition)(shadows, chance[:, :noise_dim])
+        moved = jax.vmap(transition)(shadows, noise[:, :noise_dim])
         gain = crossed[:size] @ _solve(innovation, jnp.eye(read))
-        shadows = moved.state - (moved.residuals + chance[:, noise_dim:]) @ gain.T
+        shadows = moved.state - (moved.residuals + noise[:, noise_dim:]) @ gain.T
         tails = _tail_shares(state, centre, moved.state)
         link = jnp.column_stack([lagged, root[read + size :, read:]]) if linked else jnp.zeros((0, 0))
         after = Beliefs(centre, root[read : read + size, read : read + size], shadows, tails, link)
@@ -184,27 +196,11 @@ class Gaussians:
         return after, jnp.where(alive, log_evidence, -jnp.inf)
 
 
-class _Parts(NamedTuple):
-    """A function of w ~ N(0, I), whose covariance is odd oddᵀ + even evenᵀ."""
-
-    mean: Any  # (size,)
-    odd: Any  # (size, pairs)
-    even: Any
-
-    @classmethod
-    def of(cls, values: Any) -> "_Parts":
-        """From its `values` at the points w, and then at -w."""
-        ahead, behind = jnp.split(values - values[0], 2)  # so that constants stay exact
-        middle, scale = (ahead + behind) / 2, len(ahead) ** -0.5
-        mean = middle.mean(axis=0)
-        return cls(values[0] + mean, scale * (ahead - behind).T / 2, scale * (middle - mean).T)
-
-
 def count_residuals(stepper: TracedStep) -> tuple[int, ...]:
-    """For the first move and for a step. Empty unless both have log weights that are least squares."""
+    """Count the residuals of the first move and of a step. Empty unless all their readings are Gaussian."""
     space = stepper.space
 
-    def residuals(theta: jax.Array, args: Any) -> Any:
+    def residuals(theta: jax.Array, args: PyTree) -> PyTree:
         chain = space.chain(theta, args)
         first = chain.start(jnp.zeros(0), jnp.zeros(space.start_dim))
         return first.residuals, chain.step(0, first.state, jnp.zeros(space.noise_dim)).residuals
@@ -213,23 +209,9 @@ def count_residuals(stepper: TracedStep) -> tuple[int, ...]:
     return () if any(each is None for each in both) else tuple(each.size for each in both)
 
 
-def _transition(space: StateSpace, theta: jax.Array, args: Any, later: bool) -> tuple[Transition, int]:
-    chain = space.chain(theta, args)
-    return (partial(chain.step, 0), space.noise_dim) if later else (chain.start, space.start_dim)
-
-
-def _points(dim: int, state_dim: int, linear: bool) -> np.ndarray:
-    """``(pairs, dim)`` with the second moments I. Dense points, unlike the axes, see products of states."""
-    if linear:
-        return np.eye(max(dim, 1), dim) * dim**0.5
-    pairs = max(dim, 2 * state_dim, 16)
-    return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
-
-
 def _tail_shares(forecast: _Parts, updated: jax.Array, shadows: jax.Array) -> jax.Array:
-    """``(2, state_dim)``; see `Beliefs`."""
-    sd = jnp.linalg.norm(jnp.hstack([forecast.odd, forecast.even]), axis=1)
-    shift = updated - forecast.mean
+    """The forecast's mass beyond the `updated` mean ``(2, state_dim)``: by the Gaussian, and by shadows."""
+    sd, shift = forecast.sd, updated - forecast.mean
     beyond = jnp.where(shift < 0, shadows < updated, shadows > updated).sum(axis=0) / max(len(shadows), 1)
     return jnp.stack([jax.scipy.special.ndtr(-abs(shift) / jnp.where(sd > 0, sd, 1)), beyond])
 
@@ -239,7 +221,7 @@ def _solve(lower: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def _apply(matrices: np.ndarray, chosen: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """Each of the `vectors` times its chosen matrix, without a copy of the matrix for each."""
+    """Multiply each of `vectors` by its `chosen` matrix, without a copy of a large matrix for each."""
     if matrices[0].size < 1000:
         return np.einsum("nij,nj->ni", matrices[chosen], vectors)
     products = np.empty((len(vectors), matrices.shape[1]), vectors.dtype)
@@ -259,6 +241,5 @@ def _check_linearisation(residuals: _Parts, state: _Parts, updated: np.ndarray) 
         own = curved - np.square(residuals.even @ shared).sum(axis=1)
         if (curved / variance).max() > _CURVED_SHARE or own.max() > _CURVED_READING:
             raise Lost("the readings are far from linear in the state")
-    sd = np.linalg.norm(np.hstack([state.odd, state.even]), axis=1)
-    if (abs(updated - state.mean) > _LARGEST_SHIFT * sd + 1e-5 * abs(updated)).any():
+    if (abs(updated - state.mean) > _LARGEST_SHIFT * state.sd + 1e-5 * abs(updated)).any():
         raise Lost("a reading moved the state far out of its forecast")

@@ -1,114 +1,89 @@
-"""Backward sampling, at a cost that doesn't grow with the number of particles.
+"""Backward sampling of paths, at a cost that doesn't grow with the number of particles.
 
-A path's parent competes with a few others, drawn by the filter's weights, in proportion to the density of the
+A path's parent competes with a few rivals, drawn by the filter's weights, in proportion to the density of the
 move from each to the path's state. Starting from the true parent, that keeps the backward kernel invariant.
 
-A program gives no such density, so each rival's noise is steered to the state along fixed directions V:
+A program gives no such density, so each rival's noise is solved for, along the fixed `NoiseDirections` V:
 
     step(s', u + V a) = s,    density = N(u + V a) exp(log weight) / volume(∂step/∂a)
 
 Discrete latents keep their values. A rival that can't reach the state has density zero.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.samplers.particles.forward import Cloud
-from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Transition
+from ppl_rom.transport.sequential.inverse_step import NOISE_TOLERANCE, NoiseDirections, solve_for_noise
 
-LEVELS = 4  # uniform numbers for a path's move: one to choose by, and one for each rival
-
-_MAX_ITERATIONS = 10
-_TOLERANCE = 1e-3  # of the noise, in standard deviations
+RIVALS = 3
 
 
-class Steering(NamedTuple):
-    directions: jax.Array  # V: columns that are orthonormal or zero
-    row_scales: jax.Array  # one over how far the noise moves each component of the state; zero if it doesn't
+class Lineage(NamedTuple):
+    """One move of several paths: the states that it reached, and where they came from."""
 
-
-class Moved(NamedTuple):
-    """One move of several paths."""
-
-    parents: jax.Array
-    noise: jax.Array
-    states: jax.Array  # after it
-
-
-def find_steering(step: Transition, before: jax.Array, noise: jax.Array) -> Steering | None:
-    """The directions in which the noise moves the state, at one typical move; None without derivatives."""
-    jacobian = None
-    with if_differentiable():
-        jacobian = jax.jacfwd(lambda noise: step(before, noise).state)(noise)
-    if jacobian is None:
-        return None
-    jacobian = jnp.nan_to_num(jacobian, posinf=0, neginf=0)
-    lengths = jnp.linalg.norm(jacobian, axis=1)
-    row_scales = jnp.where(lengths > 0, 1 / lengths, 0)
-    scaled = row_scales[:, None] * jacobian
-    squares, directions = jnp.linalg.eigh(scaled.T @ scaled)
-    return Steering(directions * (squares > 1e-5) * (jacobian != 0).any(axis=0)[:, None], row_scales)
+    states: jax.Array  # (paths, state_dim)
+    noise: jax.Array  # (paths, noise_dim)
+    parents: jax.Array  # (paths,): indices into the particles before the move
 
 
 def choose_parents(
-    step: Transition, steering: Steering | None, before: Cloud, moved: Moved, levels: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """New parents in `before` for the paths, and the noise of the moves from them.
+    step: Transition, directions: NoiseDirections | None, before: Cloud, moved: Lineage, levels: jax.Array
+) -> Lineage:
+    """Give each path that has `moved` a new parent in `before`. Without `directions`, it keeps its own.
 
-    `levels` ``(paths, LEVELS)`` are uniform.
+    `levels` ``(paths, 1 + RIVALS)`` are uniform numbers: one to choose by, and one for each rival.
     """
-    if steering is None:
-        return moved.parents, moved.noise
-    rivals = pick(before.weights, levels[:, 1:]).astype("int32")
+    if directions is None:
+        return moved
 
-    def one(path: Moved, rivals: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:
-        parents, own = jnp.append(path.parents, rivals), path.noise
-        noise, log_density = jax.vmap(lambda state: _reach(step, steering, state, own, path.states))(
-            before.states[parents]
-        )
-        log_density -= before.log_ahead[parents]
-        usable = jnp.isfinite(log_density) & (before.weights[parents] > 0)
-        log_density = jnp.where(usable, log_density, -jnp.inf)
-        # Unless steering finds the path's own noise too, the exchange couldn't be undone.
-        reversible = usable[0] & (abs(noise[0] - own) < 50 * _TOLERANCE).all()
-        shares = jnp.exp(log_density - log_density.max()).cumsum()
-        winner = jnp.where(reversible, (shares < level * shares[-1]).sum(), 0)
-        return parents[winner], jnp.where(winner == 0, own, noise[winner])
+    def one(path: Lineage, levels: jax.Array) -> Lineage:
+        parents = jnp.append(path.parents, pick(before.weights, levels[1:]).astype("int32"))
+        log_bias = jnp.where(before.weights[parents] > 0, before.log_ahead[parents], jnp.inf)
+        starts = before.states[parents]
+        winner, noise = choose_parent(step, directions, starts, path.noise, path.states, levels[0], log_bias)
+        return Lineage(path.states, noise, parents[winner])
 
-    return jax.vmap(one)(moved, rivals, levels[:, 0])
+    return jax.vmap(one)(moved, levels)
 
 
-def _reach(
-    step: Transition, steering: Steering, before: jax.Array, own: jax.Array, target: jax.Array
+def choose_parent(
+    step: Transition,
+    directions: NoiseDirections,
+    starts: jax.Array,
+    own: jax.Array,
+    after: jax.Array,
+    level: jax.Array,
+    log_bias: jax.Array | float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """By Gauss-Newton, the noise in `own` + span V that takes `before` to `target`, and its log density."""
-    directions, row_scales = steering
-    unused = jnp.diag((directions == 0).all(axis=0).astype(float))
+    """Choose which of `starts` ``(1 + RIVALS, state_dim)`` the state `after` came from, by a uniform `level`.
 
-    def linearise(noise: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        jacobian, state = jax.jacfwd(lambda noise: (step(before, noise).state,) * 2, has_aux=True)(noise)
-        jacobian = row_scales[:, None] * jacobian @ directions
-        return state, jacobian, jnp.linalg.cholesky(jacobian.T @ jacobian + unused)
+    The first is the true parent, which got there by the noise `own`. `log_bias` is by how much each start was
+    favoured over the filtering distribution when it was drawn, as by a twist.
 
-    def iterate(search: Any) -> Any:
-        iteration, noise, _ = search
-        state, jacobian, factor = linearise(noise)
-        solver = directions @ cho_solve((factor, True), jacobian.T * row_scales)
-        change = solver @ (target - state)
-        return iteration + 1, noise + change, abs(change).max()
+    Returns the winner's index, and the noise of the move from there.
+    """
+    basis, row_scales = directions
+    guess = own - basis @ (own @ basis)  # the same from every start, whichever is the parent
+    allowed = jnp.where(row_scales > 0, NOISE_TOLERANCE / row_scales, 0)
+    allowed += 4 * jnp.finfo(after.dtype).eps * abs(after)
 
-    noise = jax.lax.while_loop(
-        lambda search: (search[0] < _MAX_ITERATIONS) & (search[2] > _TOLERANCE),
-        iterate,
-        (jnp.array(0), own - directions @ (own @ directions), jnp.array(jnp.inf, float)),
-    )[1]
-    move, miss = step(before, noise), jnp.where(row_scales > 0, _TOLERANCE / row_scales, 0)
-    reached = (abs(move.state - target) <= miss + 4 * jnp.finfo(target.dtype).eps * abs(target)).all()
-    log_volume = jnp.log(jnp.diag(linearise(noise)[2])).sum()
-    log_density = move.log_weight - (noise - own) @ (noise + own) / 2 - log_volume
-    return noise, jnp.where(reached, log_density, -jnp.inf)
+    def reach(before: jax.Array) -> tuple[jax.Array, jax.Array]:
+        noise, log_volume, *_ = solve_for_noise(step, before, after, guess, directions.solve)
+        move = step(before, noise)
+        log_density = move.log_weight - (noise - own) @ (noise + own) / 2 - log_volume
+        return noise, jnp.where((abs(move.state - after) <= allowed).all(), log_density, -jnp.inf)
+
+    noise, log_density = jax.vmap(reach)(starts)
+    log_density -= log_bias
+    usable = jnp.isfinite(log_density)
+    log_density = jnp.where(usable, log_density, -jnp.inf)
+    # Unless the solver finds the path's own noise too, the exchange couldn't be undone.
+    reversible = usable[0] & (abs(noise[0] - own) < 50 * NOISE_TOLERANCE).all()
+    shares = jnp.exp(log_density - log_density.max()).cumsum()
+    winner = jnp.where(reversible, (shares < level * shares[-1]).sum(), 0)
+    return winner, jnp.where(winner == 0, own, noise[winner])

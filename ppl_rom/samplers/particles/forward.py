@@ -1,4 +1,7 @@
-"""One particle filter, a move at a time. It follows p(state | data so far) ψ(state); untwisted, ψ = 1.
+"""One particle filter, a move at a time.
+
+A *twisted* filter follows p(state | data so far) ψ(state), where ψ approximates the likelihood of the later
+data, and draws each move's noise u from a proposal q. The bootstrap filter has ψ = 1 and the prior for q.
 
     Wₜ = Wₜ₋₁ · exp(log weight) · N(uₜ) / q(uₜ | sₜ₋₁) · ψₜ(sₜ) / ψₜ₋₁(sₜ₋₁)
 
@@ -7,7 +10,7 @@ The last ψ is 1, so the product of the mean weights is an unbiased evidence wha
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +20,20 @@ from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.sequential.chain import Move, Transition
 from ppl_rom.transport.sequential.quadratic import Quadratic
 from ppl_rom.transport.sequential.whole_path import Rule
+from ppl_rom.types import PyTree, Scalar
 
 _KEPT_SHARE = 0.5  # of the ESS, below which a filter resamples
 
 
 class Twist(NamedTuple):
-    """For one move: the proposal q, and log ψ of the state that it reaches."""
+    """One move's proposal q, and the quadratic log ψ of the state that it reaches, about `centre`."""
 
     rule: Rule
     centre: jax.Array
     future: Quadratic
 
     def log_ahead(self, state: jax.Array) -> jax.Array:
+        """log ψ(state)."""
         shift = state - self.centre
         scaled = self.future.root @ shift
         return self.future.gradient @ shift - scaled @ (self.future.residuals + scaled / 2)
@@ -45,12 +50,12 @@ class Cloud(NamedTuple):
     log_ahead: jax.Array  # log ψ
 
     def without_noise(self) -> "Cloud":
-        """All that the next move needs, in shapes that stay the same."""
+        """Drop the noise, which the next move doesn't need, and whose shape differs in the first move."""
         return self._replace(noise=self.noise[:, :0])
 
 
 class Propagator(NamedTuple):
-    """One move of a chain."""
+    """What it takes to push particles through one move of a chain."""
 
     transition: Transition
     noise_dim: int
@@ -58,16 +63,20 @@ class Propagator(NamedTuple):
     drawn: list[str]  # the latents whose noise isn't standard normal
 
 
-def first_mover(space: StateSpace, theta: jax.Array, args: Any) -> Propagator:
-    drawn = [site.name for site in space.sites if site.name in space.initial and not site.normal]
-    start = space.chain(theta, args).start
-    return Propagator(start, space.start_dim, lambda _, key: space.draw_first(theta, key, args), drawn)
-
-
-def step_movers(space: StateSpace, theta: jax.Array, args: Any) -> Callable[[Any], Propagator]:
+def propagators(space: StateSpace, theta: jax.Array, args: PyTree) -> Callable[[Scalar | None], Propagator]:
+    """The moves of the chain at `theta`, as a function of the step's number; None is the first move."""
     chain = space.chain(theta, args)
-    drawn = [site.name for site in space.sites if site.name in space.noise and not site.normal]
-    return lambda t: Propagator(partial(chain.step, t), space.noise_dim, partial(chain.draw_noise, t), drawn)
+
+    def at(t: Scalar | None) -> Propagator:
+        latents = space.initial if t is None else space.noise
+        drawn = [site.name for site in space.sites if site.name in latents and not site.normal]
+        if t is None:
+            return Propagator(
+                chain.start, space.start_dim, lambda _, key: space.draw_first(theta, key, args), drawn
+            )
+        return Propagator(partial(chain.step, t), space.noise_dim, partial(chain.draw_noise, t), drawn)
+
+    return at
 
 
 def prior_draw_weights(mover: Propagator, move: Move) -> tuple[jax.Array, jax.Array]:
@@ -82,11 +91,10 @@ def prior_draw_weights(mover: Propagator, move: Move) -> tuple[jax.Array, jax.Ar
 def start(
     mover: Propagator, count: int, key: jax.Array, twist: Twist | None = None
 ) -> tuple[Cloud, jax.Array]:
-    """The first cloud and its log evidence."""
+    """Draw `count` particles through the chain's first move. Also returns that move's log evidence."""
     empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
-    return _move(
-        mover, Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros), key, twist
-    )
+    origin = Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros)
+    return _move(mover, origin, key, twist)
 
 
 def advance(
@@ -95,11 +103,11 @@ def advance(
     key: jax.Array,
     offset: jax.Array,
     twist: Twist | None = None,
-    axis: Any = (),
+    axes: tuple[str, ...] = (),
 ) -> tuple[Cloud, jax.Array]:
-    """The next cloud, and the log evidence that it adds.
+    """Resample `cloud` if its weights are uneven, and move it. Also returns the step's log evidence.
 
-    `offset` is uniform, for systematic resampling. `axis` names the `vmap` over filters, if there is one.
+    `offset` is uniform, for systematic resampling. `axes` names the `vmap` over filters, if there is one.
     """
     count, weights = len(cloud.states), cloud.weights
     cloud = cloud._replace(parents=jnp.arange(count, dtype="int32"))
@@ -110,15 +118,15 @@ def advance(
         parents = jnp.where(uneven, pick(weights, levels), cloud.parents).astype("int32")
         kept = cloud.log_weights[parents]
         kept = jnp.where(uneven & (kept > -jnp.inf), 0, kept)  # rounding may pick a particle of no weight
-        return Cloud(
-            cloud.states[parents], cloud.noise, parents, jnp.exp(kept), kept, cloud.log_ahead[parents]
-        )
+        states, log_ahead = cloud.states[parents], cloud.log_ahead[parents]
+        return Cloud(states, cloud.noise, parents, jnp.exp(kept), kept, log_ahead)
 
     # A condition that is shared by all the filters stays a branch under `vmap`.
-    return _move(mover, jax.lax.cond(jax.lax.pmax(uneven, axis), resample, lambda: cloud), key, twist)
+    return _move(mover, jax.lax.cond(jax.lax.pmax(uneven, axes), resample, lambda: cloud), key, twist)
 
 
 def _move(mover: Propagator, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tuple[Cloud, jax.Array]:
+    """Move and reweight the particles. One whose state or weight isn't finite gets the weight zero."""
     count = len(cloud.states)
 
     def one(before: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
@@ -147,24 +155,11 @@ def _move(mover: Propagator, cloud: Cloud, key: jax.Array, twist: Twist | None) 
 
 
 def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
-    """``(count, dim)``: rows that are each N(0, I), which is all that unbiasedness needs.
+    """Draw antithetic noise ``(count, dim)``. Each row is N(0, I), which is all that unbiasedness needs.
 
     Drawing is most of a filter's cost, so it is in float32, and the second half mirrors the first.
     """
     apart = jax.lax.optimization_barrier  # fused with their neighbours, these loops are slower
-    bits = apart(random_bits(key, -(-count // 2) * dim))
+    bits = apart(jax.random.bits(key, (-(-count // 2) * dim,), "uint32"))
     half = apart(2**0.5 * jax.lax.erf_inv(((bits >> 9).astype("float32") + 0.5) / 2**22 - 1))
     return jnp.concatenate([half, -half])[: count * dim].reshape(count, dim).astype(float)
-
-
-def random_bits(key: jax.Array, size: int) -> jax.Array:
-    """What `jax.random.bits` gives, by Threefry-2x32. On the CPU, JAX's own is a loop that can't be fused."""
-    first, second = jax.random.key_data(key)
-    schedule = first, second, first ^ second ^ jnp.uint32(0x1BD11BDA)
-    left, right = first, second + jnp.arange(size, dtype="uint32")
-    for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            left = left + right
-            right = left ^ (right << turn | right >> (32 - turn))
-        left, right = left + schedule[group % 3], right + schedule[(group + 1) % 3] + group
-    return left ^ right

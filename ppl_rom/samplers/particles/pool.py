@@ -1,4 +1,4 @@
-"""Draws from independent filters, each weighted by its evidence, and what they are worth."""
+"""Pool the draws of independent particle filters by their evidence, and measure the pool's error."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,10 @@ from ppl_rom.samplers.particles.runs import Filters, Runs, unpack
 
 @dataclass(frozen=True)
 class FilterPool:
-    """The weights remove the bias of a filter's finite size, as the number of filters grows."""
+    """Independent filters, each weighted by its evidence, and equally weighted paths drawn from them.
+
+    As the number of filters grows, the weights remove the bias that comes from a filter's finite size.
+    """
 
     filters: Filters
     runs: Runs
@@ -20,6 +23,7 @@ class FilterPool:
 
     @property
     def alive(self) -> bool:
+        """True if any filter has kept a particle of some weight."""
         return bool(np.isfinite(self.log_weights).any())
 
     @property
@@ -28,6 +32,7 @@ class FilterPool:
 
     @property
     def weight_ess(self) -> float:
+        """The effective number of filters."""
         return float(weights.weight_ess(self.log_weights)) if self.alive else 0.0
 
     @property
@@ -46,11 +51,12 @@ class FilterPool:
 
     @cached_property
     def draws(self) -> np.ndarray:
+        """The resampled paths ``(count, size)``; see `unpack`."""
         return self.runs.paths[self._chosen]
 
     @cached_property
     def ess(self) -> float:
-        """The worst for any coordinate's mean or spread, from how the filters differ in them.
+        """The least ESS of any coordinate's mean or spread, from how the filters differ in them.
 
         Only the filters are independent, so copies and shared ancestors count against it. It errs low.
         """
@@ -62,13 +68,25 @@ class FilterPool:
         if len(sizes) == 1:
             return 1.0
         values = values - values.mean(axis=0, dtype=np.float64)
-        return min(_grouped_ess(part, starts, sizes) for part in (values, abs(values)))
+        return min(_least_ess(part, starts, sizes) for part in (values, abs(values)))
 
 
-def _grouped_ess(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> float:
-    """By the jackknife over independent runs of rows. Constant columns are left out."""
-    values = (values - values.mean(axis=0))[:, values.min(axis=0) < values.max(axis=0)]
-    shifts = np.add.reduceat(values, starts) / (len(values) - sizes)[:, None]
-    variance = np.square(shifts).sum(axis=0) * (1 - 1 / len(sizes))
-    with np.errstate(divide="ignore"):
-        return float((np.square(values).mean(axis=0) / variance).min(initial=len(values)))
+def jackknife_ess(sums: np.ndarray, shares: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The ESS ``(columns,)`` of weighted means, by leaving out one independent group of draws at a time.
+
+    Args:
+        sums: ``(groups, columns)``, each group's sum of weight times deviation from the mean.
+        shares: ``(groups,)``, each group's total weight. They add up to one.
+        variance: ``(columns,)``, of all the draws.
+    """
+    shifts = sums / (1 - shares)[:, None]
+    error = np.square(shifts).sum(axis=0) * (1 - 1 / len(shares))
+    return np.divide(variance, error, out=np.full_like(error, np.inf), where=error > 0)
+
+
+def _least_ess(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> float:
+    """The least `jackknife_ess` of the columns that vary. The groups are runs of rows."""
+    count, varies = len(values), values.min(axis=0) < values.max(axis=0)
+    deviations = (values - values.mean(axis=0))[:, varies]
+    sums, variance = np.add.reduceat(deviations, starts) / count, np.square(deviations).mean(axis=0)
+    return float(jackknife_ess(sums, sizes / count, variance).min(initial=count))

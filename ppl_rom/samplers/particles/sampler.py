@@ -17,7 +17,7 @@ from ppl_rom.samplers.job import Draws, Job
 from ppl_rom.samplers.particles import parameters
 from ppl_rom.samplers.particles.pool import FilterPool
 from ppl_rom.samplers.particles.runs import HISTORY_BYTES, Filters, unpack
-from ppl_rom.samplers.particles.twisting import fit_twists, twister
+from ppl_rom.samplers.particles.twisting import fit_twists, likely_modes
 from ppl_rom.transport.sequential.whole_path import Moves
 
 logger = logging.getLogger("ppl_rom")
@@ -39,7 +39,7 @@ _RESTARTS = 8
 
 
 def prepare_particles(experiments: list[Experiment]) -> Callable[[Job], Draws] | None:
-    """A sampler for any one of `experiments`, in any thread; None if the program lacks the structure."""
+    """Build a sampler for any of `experiments`, in any thread. None if the program isn't a noisy chain."""
     try:
         for experiment in experiments:
             _check_fit(experiment.noisy_space())
@@ -50,6 +50,7 @@ def prepare_particles(experiments: list[Experiment]) -> Callable[[Job], Draws] |
 
 
 def _check_fit(space: StateSpace) -> None:
+    """Raise `NotMarkovError` if the chain is too large for particle filters."""
     if space.parameter_dim > MAX_PARAMETERS:
         raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
     if (size := max(space.state_dim, space.noise_dim)) > MAX_STATE:
@@ -58,6 +59,7 @@ def _check_fit(space: StateSpace) -> None:
 
 
 def _sample(space: StateSpace, job: Job) -> Draws:
+    """Draw one experiment's paths, and check that the filters didn't collapse."""
     settings, args = job.settings, jax.device_put(space.args(job.experiment.data))
     filters, count = Filters(space, args, job.rng, partial(job.advance, 0)), settings.chains * settings.draws
     require_memory(
@@ -90,7 +92,11 @@ def _sample(space: StateSpace, job: Job) -> Draws:
 
 
 def _without_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool:
-    """Bootstrap filters, which keep every mode, grown until they do well; or twisted ones that agree."""
+    """Run ever more and larger bootstrap filters, until they do well or the `budget` of work is spent.
+
+    Before they grow costly, twisted filters are tried. Those follow one mode, where bootstrap filters keep
+    all, so they are used only if the bootstrap filters show no mass that they lack.
+    """
     paths = -(-2 * count // _FILTERS)  # spares, for the filters of more than average weight
 
     def run(size: int, twists: Moves | None = None, earlier: FilterPool | None = None) -> FilterPool:
@@ -99,6 +105,7 @@ def _without_parameters(filters: Filters, particles: int, count: int, budget: fl
         return FilterPool(filters, runs, runs.log_evidence, count)
 
     def refine(pool: FilterPool, size: int, twists: Moves | None = None) -> FilterPool:
+        """Add rounds of filters of the same size, for as long as that helps."""
         for _ in range(1, min(_MAX_ROUNDS, int(budget / (_FILTERS * filters.work(size))))):
             if _good(pool) or not _usable(pool):
                 break
@@ -123,7 +130,10 @@ def _without_parameters(filters: Filters, particles: int, count: int, budget: fl
 
 
 def _with_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool | None:
-    """SMC² finds θ's posterior. Fresh filters, at independent draws from a fit to it, give the answer."""
+    """Find θ's posterior by SMC², and run fresh filters at independent draws from a fit to it.
+
+    None if no filter survives.
+    """
     dim, size, rng = filters.space.parameter_dim, max(particles // 8, 64), filters.rng
     proposal, batch = parameters.StudentT(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
     while True:
@@ -150,7 +160,7 @@ def _with_parameters(filters: Filters, particles: int, count: int, budget: float
 
 
 def _noisy(filters: Filters, thetas: np.ndarray, size: int) -> bool:
-    """Whether pairs of filters at typical `thetas` differ too much in their evidence."""
+    """True if pairs of filters at typical `thetas` differ too much in their evidence."""
     pairs = filters.rng.choice(thetas, _FILTERS).repeat(2, axis=0)
     with np.errstate(invalid="ignore"):
         gaps = np.diff(filters.run(pairs, size).log_evidence.reshape(-1, 2))
@@ -162,15 +172,17 @@ def _affordable(filters: Filters, size: int, budget: float) -> bool:
 
 
 def _good(pool: FilterPool) -> bool:
+    """True if the evidence and the draws are precise enough to stop."""
     return pool.error < _GOOD_ERROR and pool.ess > _GOOD_ESS * pool.count
 
 
 def _usable(pool: FilterPool) -> bool:
+    """True if the filters agree well enough that more of them pay better than larger ones."""
     return pool.weight_ess > len(pool.log_weights) / (1 + _USABLE_VARIANCE)
 
 
 def _misses_mass(twisted: FilterPool, plain: FilterPool) -> bool:
-    """Whether the bootstrap filters show mass that the twisted ones lack.
+    """True if the bootstrap filters show mass that the twisted ones lack.
 
     They may find more evidence, or mass far from the twisted draws. Even where they collapse, fits that start
     from their paths may end in another mode.
@@ -189,5 +201,5 @@ def _misses_mass(twisted: FilterPool, plain: FilterPool) -> bool:
     return bool(
         surplus > 3 * np.hypot(plain.error, twisted.error)
         or far(unpack(space, plain.draws).states).mean() * np.exp(min(surplus, 0)) > _MISSED_MASS
-        or far(twister(space, plain.filters.args).likely_modes(plain.filters.args, starts)).any()
+        or far(likely_modes(space, plain.filters.args, starts)).any()
     )

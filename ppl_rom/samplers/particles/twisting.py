@@ -1,6 +1,10 @@
-"""Twists from the map of the whole path: its rules are the proposals, and its backward pass gives ψ."""
+"""Twists for particle filters, from the Gaussian fit to a chain's whole path.
 
-from typing import Any
+The fit's rule for each move's noise is the proposal, and its backward pass gives ψ ≈ p(later data | state).
+Only chains without static parameters are twisted.
+"""
+
+from functools import partial
 
 import numpy as np
 
@@ -10,53 +14,46 @@ from ppl_rom.samplers.particles.forward import Twist
 from ppl_rom.samplers.particles.runs import SampledPath
 from ppl_rom.samplers.path import path_fitter
 from ppl_rom.transport.derivatives import if_differentiable
-from ppl_rom.transport.sequential.path_fit import PathFit
 from ppl_rom.transport.sequential.whole_path import Moves, Visit, plan_ahead
+from ppl_rom.types import PyTree
 
 _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 
 
-class Twister:
-    """What is compiled for a chain without parameters."""
+def fit_twists(space: StateSpace, args: PyTree) -> Moves | None:
+    """Fit a `Twist` for each move, around the most probable path.
 
-    def __init__(self, space: StateSpace, args: Any) -> None:
-        self.space, self.fitter = space, path_fitter(space, args)
-        self.theta: Any = np.zeros(0, space.dtype)
-        self._twists = jit(self._around)
-
-    def fit(self, args: Any) -> Moves | None:
-        """The twists around the most probable path that the fit finds; None if it finds none."""
-        fit = self.fitter.affine(self.theta, args)
-        return self._twists(self.theta, fit.path, args) if np.isfinite(fit.log_evidence) else None
-
-    def likely_modes(self, args: Any, starts: SampledPath) -> np.ndarray:
-        """``(modes, length, state_dim)``: where fits from other `starts` end, if they have any real mass."""
-        theta, modes = self.theta, []
-        least = self.fitter.affine(theta, args).log_evidence - _NEGLIGIBLE
-        zeros: Any = np.zeros(self.space.length, self.space.dtype)
-        for _, first, states, noise in zip(*starts, strict=True):
-            path = Moves(Visit(zeros[:0], first, zeros[0]), Visit(states[:-1], noise, zeros))
-            rules = Moves(*(twist.rule for twist in self._twists(theta, path, args)))
-            fit = self.fitter.affine(theta, args, PathFit(rules, path, -np.inf))
-            if fit.log_evidence > least:
-                modes.append(fit.path.steps.before)
-        return np.reshape(modes, (len(modes), self.space.length, self.space.state_dim))
-
-    def _around(self, theta: np.ndarray, path: Moves, args: Any) -> Moves:
-        chain = self.space.chain(theta, args)
-        last = chain.step(chain.length - 1, path.steps.before[-1], path.steps.noise[-1]).state
-        rules, _, futures = plan_ahead(chain, last, path)
-        return Moves(*(Twist(rule, *future) for rule, future in zip(rules, futures, strict=True)))
-
-
-def twister(space: StateSpace, args: Any) -> Twister:
-    return space.kernels.once("twister", lambda: Twister(space, args))
-
-
-def fit_twists(space: StateSpace, args: Any) -> Moves | None:
-    """None where the chain has discrete latents or no derivatives, or the fit fails."""
+    None where the chain has discrete latents or no derivatives, or the fit fails.
+    """
     if any(site.discrete for site in space.sites):
         return None
+    theta = np.zeros(0, space.dtype)
     with if_differentiable():
-        return twister(space, args).fit(args)
+        fit = path_fitter(space, args).affine(theta, args)
+        if np.isfinite(fit.log_evidence):
+            return space.kernels.once("twists", lambda: jit(partial(_twists, space)))(theta, fit.path, args)
     return None
+
+
+def likely_modes(space: StateSpace, args: PyTree, starts: SampledPath) -> np.ndarray:
+    """Climb from the paths `starts` to modes ``(modes, length, state_dim)``, and keep those with mass."""
+    fitter, theta, zeros = (
+        path_fitter(space, args),
+        np.zeros(0, space.dtype),
+        np.zeros(space.length, space.dtype),
+    )
+    least, modes = fitter.affine(theta, args).log_evidence - _NEGLIGIBLE, []
+    for _, first, states, noise in zip(*starts, strict=True):
+        path = Moves(Visit(zeros[:0], first, zeros[0]), Visit(states[:-1], noise, zeros))
+        fit = fitter.affine(theta, args, fitter.around(theta, args, states[-1], path))
+        if fit.log_evidence > least:
+            modes.append(fit.path.steps.before)
+    return np.reshape(modes, (len(modes), space.length, space.state_dim))
+
+
+def _twists(space: StateSpace, theta: np.ndarray, path: Moves, args: PyTree) -> Moves:
+    """The twists around `path`, by one backward pass."""
+    chain = space.chain(theta, args)
+    last = chain.step(chain.length - 1, path.steps.before[-1], path.steps.noise[-1]).state
+    rules, _, futures = plan_ahead(chain, last, path)
+    return Moves(*(Twist(rule, *future) for rule, future in zip(rules, futures, strict=True)))

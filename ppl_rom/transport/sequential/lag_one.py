@@ -1,36 +1,43 @@
-"""The lag-1 recursion of Spantini, Bigoni and Marzouk: one block-triangular map a step.
+"""The lag-1 recursion: a filter and smoother made of one block-triangular transport map for each step.
 
-The filter is a map sₜ = Mₜ(zₜ) from N(0, I). Step t fits a map from a standard normal (zₜ, v) to the
-posterior of (sₜ, zₜ₋₁, uₜ), whose first block is Mₜ. Composed backwards, they give the whole path.
+The filtering distribution of the state is held as a map sₜ = Mₜ(zₜ) from zₜ ~ N(0, I). Step t fits a map from
+a standard normal (zₜ, v) to the posterior of (sₜ, zₜ₋₁, uₜ), where uₜ is the step's noise. Its first block is
+Mₜ. Composed backwards, the maps draw the whole path. The method is that of Spantini, Bigoni and Marzouk.
 
 The step is preconditioned by Mₜ₋₁ and the transition: in (zₜ₋₁, uₜ) the prior is N(0, I), and a Gauss-Newton
 fit there is the map of order 1. Higher orders add a polynomial layer in front of it, which needs the
 transition's density, and so as many noise components as states.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.transport.gaussian import LOG_TWO_PI, standard_normal_log_density
-from ppl_rom.transport.sequential.chain import Move, Transition
+from ppl_rom.transport.sequential.chain import Chain, Move, Transition
+from ppl_rom.transport.sequential.inverse_step import solve_for_noise, solve_square
 from ppl_rom.transport.sequential.layer import Layer, full_layer
 from ppl_rom.transport.sequential.quadratic import Mode, expand, find_mode, informed_directions, lower_root
 from ppl_rom.transport.terms import Terms
 from ppl_rom.transport.triangular import TriangularMap
+from ppl_rom.types import Scalar
 
 _NEWTON_STEPS = 4  # to find the noise that reaches a given state; additive noise needs one
 _SUBSPACE_SAMPLES = 50
 
 
 class Link(NamedTuple):
-    """(sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v), where sₜ depends on zₜ alone: that block is the filter."""
+    """One step's map, which links its state to the step before: (sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v).
 
-    mean: jax.Array
-    factor: jax.Array
-    coefficients: jax.Array | None  # of T, which is otherwise the identity
+    sₜ depends on zₜ alone. That block, the *belief*, is the filtering distribution.
+    """
+
+    mean: jax.Array  # (2 state_dim + noise_dim,)
+    factor: jax.Array  # (2 state_dim + noise_dim, state_dim + noise_dim)
+    coefficients: jax.Array | None  # of the polynomial map T, which is otherwise the identity
 
 
 class FirstLink(Link):
@@ -38,7 +45,7 @@ class FirstLink(Link):
 
 
 class Recursion:
-    """The maps for a state of `size` components.
+    """Fits and applies the lag-1 maps, for a state of `size` components.
 
     Args:
         order: of the polynomials.
@@ -55,7 +62,7 @@ class Recursion:
         order: int = 1,
         rank: int | None = None,
         data_rank: int | None = None,
-        sparsity: Any = None,
+        sparsity: np.ndarray | None = None,
     ) -> None:
         self.size, self.data_rank, self.width = size, data_rank, min(rank or size, size)
         self.layer: Layer | None = None
@@ -67,18 +74,19 @@ class Recursion:
             self._filter_terms = Terms(self.width, (t for t in self.layer.terms.terms if t[0] < self.width))
             self._active = np.r_[: self.width, size : size + self.width]
 
-    def start(self, transition: Transition, noise_dim: int) -> tuple[Link, jax.Array]:
-        """The Gaussian link of a chain's first move, and its log evidence."""
-        mode = find_mode(lambda noise: transition(jnp.zeros(0), noise), noise_dim)
+    def start(self, chain: Chain) -> tuple[Link, jax.Array]:
+        """Fit a Gaussian to the chain's first move. Returns its link and its log evidence."""
+        mode = find_mode(partial(chain.start, jnp.zeros(0)), chain.start_dim)
         return FirstLink(*self._link(mode)), mode.log_evidence
 
-    def advance(self, transition: Transition, noise_dim: int, belief: Link) -> tuple[Link, jax.Array]:
-        """The next link after the filter `belief`, and the log evidence of this step's data."""
+    def advance(self, chain: Chain, t: int, belief: Link) -> tuple[Link, jax.Array]:
+        """Fit the link of step `t`, from the `belief` before it. Also returns the step's log evidence."""
+        transition = partial(chain.step, t)
 
         def move(w: jax.Array) -> Move:
             return transition(self.state(belief, w[: self.size]), w[self.size :])
 
-        size, directions = self.size + noise_dim, None
+        size, directions = self.size + chain.noise_dim, None
         if self.data_rank is not None:
             directions = informed_directions(expand(move, jnp.zeros(size)).change, self.data_rank)
         mode = find_mode(move, size, directions)
@@ -98,61 +106,69 @@ class Recursion:
         return link._replace(coefficients=coefficients), log_evidence
 
     def belief(self, link: Link) -> Link:
-        """The filter's block of a link."""
+        """The block of a link that maps zₜ to sₜ: the filtering distribution."""
         coefficients = None if link.coefficients is None else link.coefficients[: len(self._filter_terms)]
         return Link(link.mean[: self.size], link.factor[: self.size, : self.size], coefficients)
 
     def state(self, belief: Link, z: jax.Array) -> jax.Array:
-        """M(z), for z ``(..., size)``."""
+        """The states M(z) at the standard normal points z ``(..., size)``."""
         if belief.coefficients is not None:
-            bent = TriangularMap(self._filter_terms, belief.coefficients)(z[..., : self.width])
-            z = jnp.concatenate([bent, z[..., self.width :]], axis=-1)
+            head = TriangularMap(self._filter_terms, belief.coefficients)(z[..., : self.width])
+            z = jnp.concatenate([head, z[..., self.width :]], axis=-1)
         return belief.mean + z @ belief.factor.T
 
-    def bend(self, link: Link, x: jax.Array) -> tuple[jax.Array, Any]:
-        """T(x) and its log-determinant, for x = (zₜ, v)."""
-        if self.layer is None or isinstance(link, FirstLink):
-            return x, 0.0
-        bent, log_det = self.layer.apply(link.coefficients, x[..., self._active])
-        return x.at[..., self._active].set(bent), log_det
-
     def back(self, link: Link, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """zₜ₋₁ and uₜ, for x = (zₜ, v)."""
-        both = link.mean[self.size :] + self.bend(link, x)[0] @ link.factor[self.size :].T
+        """One step of backward sampling: zₜ₋₁ and uₜ, for the standard normal x = (zₜ, v)."""
+        both = link.mean[self.size :] + self._polynomial(link, x)[0] @ link.factor[self.size :].T
         size = 0 if isinstance(link, FirstLink) else self.size
         return both[..., :size], both[..., size:]
 
-    def log_density(self, transition: Transition, belief: Link, link: Link, y: jax.Array) -> jax.Array:
-        """The step's target at the points y ``(N, 2 size)``, pulled back through the affine part of `link`.
+    def log_weights(self, transition: Transition, belief: Link, link: Link, x: jax.Array) -> jax.Array:
+        """log(target / map) for one step, up to a constant, at the standard normal points x ``(N, dim)``."""
+        if self.layer is None:
+            z, noise = self.back(link, x)
+            moves = jax.vmap(transition)(self.state(belief, z), noise)
+            log_density = moves.log_weight + standard_normal_log_density(jnp.hstack([z, noise]))
+        else:
+            y, log_det = self._polynomial(link, x)
+            log_density = self.log_density(transition, belief, link, y) + log_det
+        return log_density - standard_normal_log_density(x)
 
-        NaN where no noise reaches the state.
+    def log_density(self, transition: Transition, belief: Link, link: Link, y: jax.Array) -> jax.Array:
+        """The step's log posterior at the points y ``(N, 2 size)``, pulled back through `link`'s affine part.
+
+        That is log N(zₜ₋₁; 0, I) + log p(sₜ, data | sₜ₋₁), and NaN where no noise reaches sₜ.
         """
 
         def one(point: jax.Array) -> jax.Array:
-            after, z, noise = jnp.split(point, 3)
+            after, z, guess = jnp.split(point, 3)
             before = self.state(belief, z)
-
-            def newton(noise: jax.Array, _: None) -> Any:
-                move = transition(before, noise)
-                jacobian = jax.jacfwd(lambda noise: transition(before, noise).state)(noise)
-                step = jnp.linalg.inv(jacobian) @ (after - move.state)
-                value = move.log_weight + standard_normal_log_density(noise) - jnp.linalg.slogdet(jacobian)[1]
-                return noise + step, jnp.where(jnp.abs(step).max() < 0.01, value, jnp.nan)
-
-            return standard_normal_log_density(z) + jax.lax.scan(newton, noise, length=_NEWTON_STEPS)[1][-1]
+            found = solve_for_noise(transition, before, after, guess, solve_square, _NEWTON_STEPS)
+            log_joint = transition(before, found.noise).log_weight + standard_normal_log_density(found.noise)
+            log_move = jnp.where(found.last_change < 0.01, log_joint - found.log_volume, jnp.nan)
+            return standard_normal_log_density(z) + log_move
 
         volume = jnp.linalg.slogdet(link.factor[: 2 * self.size])[1]
         return jax.vmap(one)(link.mean + y @ link.factor.T) + volume
 
+    def _polynomial(self, link: Link, x: jax.Array) -> tuple[jax.Array, Scalar]:
+        """T(x) and its log-determinant, for x = (zₜ, v)."""
+        if self.layer is None or isinstance(link, FirstLink):
+            return x, 0.0
+        active, log_det = self.layer.apply(link.coefficients, x[..., self._active])
+        return x.at[..., self._active].set(active), log_det
+
     def _link(self, mode: Mode) -> Link:
+        """The affine link that the Gaussian fit at a move's `mode` gives."""
         factor = lower_root(jnp.vstack([mode.spread, mode.scale]), self.size)
         identity = None if self.layer is None else jnp.asarray(self.layer.identity)
         return Link(jnp.concatenate([mode.state, mode.mean]), factor, identity)
 
     def _rotate(self, transition: Transition, belief: Link, link: Link) -> Link:
-        """Turn each block by the left singular vectors of its rows of H = E[∇r ∇rᵀ], r being the log weight.
+        """Rotate zₜ and v so that the directions in which the target is least Gaussian come first.
 
-        The rotation is block diagonal, so the link stays block triangular.
+        Each block is turned by the left singular vectors of its rows of H = E[∇r ∇rᵀ], where r is the log
+        weight. The rotation is block diagonal, so the link stays block triangular.
         """
         y = np.random.default_rng(0).standard_normal((_SUBSPACE_SAMPLES, 2 * self.size))
         slopes = jax.grad(lambda y: self.log_density(transition, belief, link, y).sum())(jnp.asarray(y)) + y

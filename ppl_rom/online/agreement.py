@@ -1,0 +1,114 @@
+"""Check that two runs of a filter agree: a named method and the default, or a saved run and its replay."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from ppl_rom.online.checkpoint import SavedEngine, identity
+from ppl_rom.online.engine import Engine, Lost
+from ppl_rom.online.ladder import Ladder
+from ppl_rom.online.sites import compiled
+from ppl_rom.program.statespace import StateSpace
+from ppl_rom.results import layout
+from ppl_rom.results.store import agree
+from ppl_rom.threads import one_blas_thread
+from ppl_rom.types import Array, Arrays, PyTree
+
+_LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+_LARGEST_GAP = 0.15  # between two CDFs, beyond Monte Carlo error: a shift of about 0.4 standard deviations
+_REPLAYED = 20  # steps with readings that are redone: enough for the dynamics to show
+_DRAWS = 1000
+
+
+def differing(first: Arrays, second: Arrays) -> list[str]:
+    """The names of the sites whose draws are distributed differently in `first` and `second`."""
+    return [name for name in first if _differ(first[name], second[name])]
+
+
+def _differ(first: Array, second: Array) -> bool:
+    """True if two sets of draws ``(count, ...)`` have different distributions in some entry.
+
+    CDFs are compared, since heavy tails have no moments. Ties and rounding count in the draws' favour.
+    """
+    allowed = _LARGEST_GAP + 2 / np.sqrt(min(len(first), len(second)))
+    own, quantiles = np.asarray(first), np.quantile(np.asarray(second, float), _LEVELS, axis=0)
+    for level, quantile in zip(_LEVELS, quantiles, strict=True):
+        rounding = 1e-5 * abs(quantile) + 1e-30
+        below = (own < quantile - rounding).mean(axis=0)
+        above = (own > quantile + rounding).mean(axis=0)
+        if (below > level + allowed).any() or (above > 1 - level + allowed).any():
+            return True
+    return False
+
+
+@one_blas_thread()
+def resume(ladder: Ladder, saved: SavedEngine) -> Engine | None:
+    """Rebuild a saved engine, ready to go on. None if it was saved for another model than the ladder's.
+
+    The programs' digests decide that where they can. Otherwise the first steps are replayed, and must come
+    out the same. The replay also gives the structure of the saved arrays.
+    """
+    stepper, rows = ladder.stepper, ladder.memory.rows
+    own = identity(stepper) if saved.identity else {}
+    proved = bool(own) and saved.identity["versions"] == own["versions"]
+    if saved.name not in ladder.rungs or (proved and not agree(saved.identity["digests"], own["digests"])):
+        return None
+    length = 1
+    if not proved:
+        readings = np.cumsum([stepper.observes(row) for row in rows])
+        length += int(readings.searchsorted(_REPLAYED))
+    replayed = replace(ladder.make(saved.name), rows=rows[:length])
+    try:
+        replayed.follow()
+    except Lost:
+        return None
+
+    def shapes(records: list[PyTree]) -> list[list[tuple[int, ...]]]:
+        return [[leaf.shape for leaf in jax.tree.leaves(record)] for record in records[:2]]
+
+    state, first, step = map(jax.tree.structure, [replayed.state, *replayed.records[:2]])
+    if len(saved.state) != state.num_leaves or shapes(saved.records) != shapes(replayed.records):
+        return None
+    records = [first.unflatten(saved.records[0]), *map(step.unflatten, saved.records[1:])]
+    engine = replace(replayed, rows=rows, records=records, log_evidence=saved.log_evidence)
+    engine.state = state.unflatten(saved.state)
+    return engine if proved or _behaves_alike(engine, replayed) else None
+
+
+def _behaves_alike(saved: Engine, replayed: Engine) -> bool:
+    """True if the `saved` engine took its first steps as the `replayed` one does.
+
+    Rounding differs between machines, and once it has changed a resampling, particles agree only on average.
+    So do they from the start if some latent isn't normal, since its sampler differs between versions.
+    """
+    moves, rng = len(replayed.records), np.random.default_rng
+    old, new = np.array(saved.log_evidence[:moves]), np.array(replayed.log_evidence)
+    ess = replayed.figures(rng(0)).get(layout.WEIGHT_ESS, np.inf)
+    normal = all(site.normal for site in saved.space.sites if site.kind == "latent")
+    late = (abs(old[1:]) > 1e-2).cumsum() > (2 if normal else -1)
+    tolerance = 1e-3 * (1 + abs(old)) + np.append(0, late * (1e-2 + 8 / np.sqrt(ess)))
+    if (abs(old - new) > tolerance).any():
+        return False
+    if saved.name == "smc":
+        return _moves_alike(replace(replayed, records=saved.records[:moves]))
+    if len(saved.records) > moves:
+        return True
+    # No reading has seen the last move yet.
+    return not _differ(*(engine.path(0, _DRAWS, rng(0)).states[0] for engine in (saved, replayed)))
+
+
+def _moves_alike(saved: Engine) -> bool:
+    """True if the model, given the saved particles' noise, takes them to their saved states."""
+    path = saved.path(len(saved.rows), _DRAWS, np.random.default_rng(0))
+    for t, noise in enumerate(path.noise):
+        after = np.asarray(path.states[t + 1])
+        reached = compiled(saved.space, _next_state)((path.theta, path.states[t], noise), saved.args(t))
+        missed = abs(np.asarray(reached) - after) > 1e-2 * after.std(axis=0) + 1e-4 * abs(after)
+        if missed.any(axis=1).mean() > 0.1:
+            return False
+    return True
+
+
+def _next_state(space: StateSpace, theta: Array, before: jax.Array, noise: jax.Array, args: PyTree) -> Array:
+    return space.chain(theta, args).step(0, before, noise).state

@@ -1,0 +1,143 @@
+"""Turn an engine's draws of states and noise into draws of the program's own sites."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl_rom.online.compiled import RowWise, random_keys
+from ppl_rom.online.engine import Engine, Lost, RecentSteps
+from ppl_rom.online.series import Rows, split_steps
+from ppl_rom.program.statespace import StateSpace
+from ppl_rom.transport.derivatives import if_differentiable
+from ppl_rom.transport.sequential.chain import Move
+from ppl_rom.transport.sequential.inverse_step import solve_damped, solve_for_noise
+from ppl_rom.types import Array, Arrays, PyTree
+
+_JACOBIANS = 2**24  # numbers in the Jacobians of the draws whose noise is solved for together
+
+
+@dataclass(frozen=True)
+class SiteSampler:
+    """Draws sites from one engine. It runs a step at a time, so nothing is compiled for a record's length.
+
+    Methods that take a `space` use it for the sites outside the scan; see `TracedStep.over`.
+    """
+
+    engine: Engine
+    shapes: dict[str, tuple[int, ...]]  # of one draw of each site that is wanted
+    count: int  # of the draws
+    rng: np.random.Generator
+    affine: bool  # whether all draws share the step's Jacobian
+
+    def smoothed(self, space: StateSpace, rows: Rows) -> Arrays:
+        """Draw the last steps, whose data is `rows`, given all the data. They are one step, or all."""
+        return self._past(self.engine.path(len(split_steps(rows)), self.count, self.rng), space, rows)
+
+    def history(self) -> Arrays:
+        """Draw each step given the data up to it, and join the steps along a time axis."""
+        paths = zip(self.engine.history(self.count, self.rng), self.engine.rows, strict=True)
+        steps = [self._past(path, self.engine.space, row) for path, row in paths]
+        joined = {}
+        for name in list(steps[0]):
+            stacked = np.stack([step.pop(name) for step in steps], axis=1)
+            joined[name] = stacked.reshape(self.count, *self.shapes[name])
+        return joined
+
+    def forecast(self, space: StateSpace, rows: Rows) -> Arrays:
+        """Draw the steps after the data, by the model's own transition. `rows` holds their inputs."""
+        if not all(site.proper for site in space.sites if site.in_scan):
+            raise Lost("a masked or scaled latent has no transition to draw from")
+        path, ahead = self.engine.path(0, self.count, self.rng), compiled(self.engine.space, _step_ahead)
+
+        def visit(_: int, before: Array, args: PyTree) -> PyTree:
+            return ahead((path.theta, before, random_keys(self.rng, self.count)), args)
+
+        return self._along(path, visit, space, rows)
+
+    def _past(self, path: RecentSteps, space: StateSpace, rows: Rows) -> Arrays:
+        """The sites along `path`. A large state's draws go in blocks, if each has a Jacobian of its own."""
+        between = compiled(self.engine.space, _step_between)
+        fitting = _JACOBIANS // max(space.state_dim, space.noise_dim, 1) ** 2 + 1
+        block = None if self.affine or fitting >= self.count else fitting
+
+        def visit(t: int, before: Array, args: PyTree) -> PyTree:
+            after = path.states[t + 1]
+            return after, between((path.theta, before, path.noise[t], after), args, block=block)
+
+        return self._along(path, visit, space, rows)
+
+    def _along(self, path: RecentSteps, visit: Callable, space: StateSpace, rows: Rows) -> Arrays:
+        """Run the steps of `rows` from the first state of `path`, and evaluate the sites.
+
+        ``visit(t, state, args)`` gives the next state, and what `_outputs` keeps of the step.
+        """
+        steps, state = split_steps(rows), path.states[0]
+
+        def allocate(leaf: Array) -> np.ndarray:
+            return np.empty((self.count, len(steps), *leaf.shape[1:]), leaf.dtype)
+
+        for t, row in enumerate(steps):
+            state, visited = visit(t, state, self.engine.space.args(row))
+            if t == 0:
+                stacked = jax.tree.map(allocate, visited)
+            for whole, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(visited), strict=True):
+                whole[:, t] = leaf
+        first = np.zeros((self.count, space.start_dim), space.dtype) if path.first is None else path.first
+        draws = jax.device_get((path.theta, first, state, *stacked[:-1]))
+        theta, first, last, noise, outputs = self._replace_failures(draws, stacked[-1].all(axis=1))
+        inside, outputs["values"] = outputs["values"], {}
+        if space is self.engine.space:  # the sites outside the scan are those of any one step's program
+            rows = steps[-1]
+            noise, outputs = jax.tree.map(lambda leaf: leaf[:, -1:], (noise, outputs))
+        sites = compiled(space, StateSpace.sites_along)(
+            (theta, first, noise, last, outputs), space.args(rows)
+        )
+        values = jax.tree.map(np.array, sites["values"]) | inside
+        return {name: values[name] for name in values if name in self.shapes}
+
+    def _replace_failures(self, draws: PyTree, finite: np.ndarray) -> PyTree:
+        """Copy other draws over those that aren't `finite`. An approximate filter may give a few of them."""
+        if finite.all():
+            return draws
+        if finite.mean() < 0.9:
+            raise ValueError(
+                f"The model isn't finite for {1 - finite.mean():.0%} of the draws. If a state must stay "
+                "positive, let the scan carry its logarithm; or use `sample`."
+            )
+        others = self.rng.choice(np.flatnonzero(finite), self.count)
+        picks = np.where(finite, np.arange(self.count), others)
+        return jax.tree.map(lambda leaf: leaf[picks], draws)
+
+
+def compiled(space: StateSpace, fn: Callable[..., PyTree]) -> RowWise:
+    """Compile ``fn(space, *draw, args)`` for many draws at once, or reuse what was compiled before."""
+    return space.kernels.once(fn, lambda: RowWise(lambda draw, args: fn(space, *draw, args)))
+
+
+def _step_between(
+    space: StateSpace, theta: Array, before: jax.Array, noise: jax.Array, after: jax.Array, args: PyTree
+) -> PyTree:
+    """Run one step, with `noise` corrected towards reaching `after`. For additive noise, it does reach it."""
+    step = partial(space.chain(theta, args).step, 0)
+    with if_differentiable():
+        corrected = solve_for_noise(step, before, after, noise, solve_damped, iterations=1).noise
+        noise = jnp.where(jnp.isfinite(corrected), corrected, noise)
+    return _outputs(noise, step(before, noise))
+
+
+def _step_ahead(space: StateSpace, theta: Array, before: jax.Array, key: jax.Array, args: PyTree) -> PyTree:
+    """Run one step with noise from its prior. Returns the next state, and the step's `_outputs`."""
+    chain = space.chain(theta, args)
+    noise = chain.draw_noise(0, before, key)
+    move = chain.step(0, before, noise)
+    return move.state, _outputs(noise, move)
+
+
+def _outputs(noise: jax.Array, move: Move) -> PyTree:
+    """What is kept of a step: its noise, its sites and what it stacks, and whether its state is finite."""
+    kept = {"values": move.outputs["values"], "log_likelihood": {}, "stacks": move.outputs["stacks"]}
+    return noise, kept, jnp.isfinite(move.state).all()
