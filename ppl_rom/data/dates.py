@@ -8,7 +8,7 @@ back to the user's form. To accept a new form of dates, convert it in `plain` an
 import datetime
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -64,6 +64,20 @@ def is_dated(labels: pd.Index | np.ndarray) -> bool:
         return False
     first = labels[:1] if labels.ndim == 1 else labels.ravel()[:1]
     return kind(plain(xr.Variable("time", first)).values) not in ("numbers", "text")
+
+
+def called(dim: Hashable, attrs: TimeAttrs) -> Hashable:
+    """Give the user's own name for the time dimension `dim`, which may have been renamed since."""
+    return str(attrs[DATA_DIM]) if DATA_DIM in attrs else dim
+
+
+def require_one_kind(clocks: Collection[xr.Variable], owners: str) -> None:
+    """Raise ValueError unless these plain labels are of one kind, and all or none have a time zone."""
+    kinds = {kind(clock.values) + (" with a time zone" if ZONE in clock.attrs else "") for clock in clocks}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"{owners} have different kinds of 'time' labels: {sorted(kinds)}. Convert them to one."
+        )
 
 
 def refuse_text(name: Hashable, labels: np.ndarray) -> None:

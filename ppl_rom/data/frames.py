@@ -1,18 +1,17 @@
-"""pandas' tables as a model's data: which columns are labels, and what their axes are called.
-
-`stated` maps the names that the user gave as experiment_dim= and time_dim= to `EXPERIMENT` and `TIME`.
-"""
+"""Read pandas' tables as a model's data: find which columns are labels, and name the tables' axes."""
 
 import re
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom.data import names, tables, times
+from ppl_rom.data import dates, names, tables
+from ppl_rom.data.axes import Roles, experiment_axes
 from ppl_rom.data.names import EXPERIMENT, TIME
+from ppl_rom.data.tables import Table
+from ppl_rom.data.timeline import Timeline
 
 UNNAMED = "unnamed"  # an attribute of whole numbers that may be times, or only pandas' row numbers
 
@@ -20,35 +19,43 @@ _ROWS = "row"  # the dimension of a frame's rows, where its index has no name
 _DATE = re.compile(r"\s*(\d{4}[-/]\d\d?\b|\d\d?[-/. ]\w{1,9}[-/. ]\d\d|[A-Z][a-z]{2,8} \d\d?, \d{4})")
 
 
-def indexed(table: Any, stated: Mapping[Any, str], wanted: Collection[str] = ()) -> Any:
-    """A frame with the columns that label its rows in the index. The model takes those that are `wanted`."""
+def indexed(table: Table, roles: Roles, wanted: Collection[str] = ()) -> Table:
+    """Move a frame's columns of times and experiments into its index.
+
+    `wanted` names the model's arguments, which are less readily taken for labels.
+    """
     if not isinstance(table, pd.DataFrame) or table.columns.nlevels > 1:
         return table
     levels = list(table.index.names)
-    moved = [name for name in dict.fromkeys((EXPERIMENT, *stated)) if name in table and name not in levels]
-    runs = [name for name in moved if stated.get(name, name) == EXPERIMENT]
-    if EXPERIMENT not in (*stated.values(), *levels, *moved):
-        likely = [name for name in table if names.means_experiment(name) and name not in wanted]
-        runs = [name for name in likely if table[name].dtype.kind != "f" and not table[name].is_unique][:1]
-    if TIME not in stated.values() and not any(map(_holds_times, _levels(table.index))):
+    moved = [name for name in dict.fromkeys((EXPERIMENT, *roles)) if name in table and name not in levels]
+    runs = experiment_axes(moved, roles)
+    if EXPERIMENT not in (*levels, *moved):
+        likely = [name for name in experiment_axes(table, roles) if name not in wanted]
+        runs = runs or [
+            name for name in likely if table[name].dtype.kind != "f" and not table[name].is_unique
+        ]
+    if TIME not in roles.values() and not any(map(_holds_times, _levels(table.index))):
         moved += _time_column(table, runs, wanted)
-    if any(_may_be_time(labels, stated) for labels in [*_levels(table.index), *map(table.get, moved)]):
-        moved += [name for name in runs if name not in moved]
+    if any(_may_be_time(labels, roles) for labels in [*_levels(table.index), *map(table.get, moved)]):
+        moved += [name for name in runs[:1] if name not in moved]
     if not moved:
         return table
-    table = table[table.notna().any(axis=1)]  # a spreadsheet's empty rows
+    table = table[table.notna().any(axis=1)]  # without a spreadsheet's empty rows
     return table.set_index(moved, append=levels != [None])
 
 
-def _time_column(frame: pd.DataFrame, runs: list[Any], wanted: Collection[str]) -> list[Hashable]:
-    def counts_time(name: Any) -> bool:
-        """A column such as "t" or "month" may hold anything, so its values must look the part too."""
+def _time_column(frame: pd.DataFrame, runs: list[Hashable], wanted: Collection[str]) -> list[Hashable]:
+    """List the one column that holds the times, if any. `runs` starts with the experiments' column."""
+
+    def counts_time(name: Hashable) -> bool:
+        # A column such as "t" or "month" may hold anything, so its values must rise or lie on an even grid.
         column = frame[name].dropna()
         if np.all((column.groupby(frame[runs[0]]) if runs else column).is_monotonic_increasing):
             return column.nunique() > 1
-        values = np.unique(column.to_numpy(float)) if column.dtype.kind in "fiu" else np.empty(0)
-        step = None if name in wanted else times.step_of([values], {})
-        return step is not None and bool(times.whole_counts(step, values).all())
+        if name in wanted or column.dtype.kind not in "fiu":
+            return False
+        values = np.unique(column.to_numpy(float))
+        return not Timeline([values], {}).jump(values, may_skip=True) and len(values) > 1
 
     timed = [TIME] if TIME in frame else [name for name, column in frame.items() if _holds_times(column)]
     if not timed and (frame.index.names == [None] or frame.index.has_duplicates):
@@ -65,47 +72,54 @@ def _levels(index: pd.Index) -> list[pd.Index]:
 
 
 def _holds_times(labels: pd.Index | pd.Series) -> bool:
+    """Return True for labels that are named as time, or hold dates, even as text."""
     first = pd.Index(labels).dropna()[:1]
     as_text = len(first) and isinstance(first[0], str) and _DATE.match(first[0])
-    return bool(names.means_time(labels.name) or as_text or times.is_dated(first))
+    return bool(names.means_time(labels.name) or as_text or dates.is_dated(first))
 
 
-def _may_be_time(labels: pd.Index | pd.Series, stated: Mapping[Any, str]) -> bool:
-    return stated.get(labels.name) == TIME or names.may_mean_time(labels.name) or _holds_times(labels)
+def _may_be_time(labels: pd.Index | pd.Series, roles: Roles) -> bool:
+    return roles.get(labels.name) == TIME or names.may_mean_time(labels.name) or _holds_times(labels)
 
 
-def experiment_level(table: Any, stated: Mapping[Any, str]) -> Hashable | None:
-    """The level of a long table's index that counts experiments."""
-    if not isinstance(table, tables.Table) or table.index.nlevels == 1:
-        return None
-    found = [name for name in table.index.names if stated.get(name, name) == EXPERIMENT]
-    if EXPERIMENT not in stated.values() and any(_may_be_time(each, stated) for each in _levels(table.index)):
-        found += [name for name in table.index.names if names.means_experiment(name) and name not in stated]
-    return found[0] if found else None
+def _experiment_level(index: pd.Index, roles: Roles) -> Hashable | None:
+    """Name the level of a long table's index that counts experiments.
+
+    A level such as "run" does so only beside a level of times.
+    """
+    has_times = any(_may_be_time(labels, roles) for labels in _levels(index))
+    found = [
+        name for name in experiment_axes(index.names, roles) if has_times or name in (*roles, EXPERIMENT)
+    ]
+    return found[0] if found and index.nlevels > 1 else None
 
 
-def variables(frame: pd.DataFrame, stated: Mapping[Any, str], wanted: Collection[str]) -> tuple[dict, dict]:
-    """A frame's columns by name; and those levels of its index that are `wanted` as arguments."""
+def variables(frame: pd.DataFrame, roles: Roles, wanted: Collection[str]) -> tuple[dict, dict]:
+    """Give a frame's columns by name, and those levels of its index that are `wanted` as arguments."""
     if frame.shape[1] == 1 and re.search(r"[;,\t|]", only := str(frame.columns[0])):
         raise ValueError(
             f"The frame's one column, {only!r}, looks like several. Read the file with its sep=."
         )
     if frame.columns.nlevels == 1 and (twice := {*frame.columns[frame.columns.duplicated()]} & {*wanted}):
         raise ValueError(f"The frame has several columns named {twice.pop()!r}.")
-    frame = indexed(frame, stated, wanted)
+    frame = indexed(frame, roles, wanted)
     index, levels = frame.index, {}
     for name in {*index.names} & {*wanted}:
-        others = [level for level in index.names if level not in (name, experiment_level(frame, stated))]
+        others = [level for level in index.names if level not in (name, _experiment_level(index, roles))]
         own = index.droplevel(others).unique() if others else index
         levels[name] = pd.Series(own.get_level_values(name), own)
     return {name: frame[name] for name in frame.columns.unique(0)}, levels
 
 
 def labelled(
-    table: tables.Table, name: str, dims: list, orders: Mapping, stated: Mapping[Any, str], shared: bool
+    table: Table, name: str, dims: Sequence[str], orders: Collection[Hashable], roles: Roles, shared: bool
 ) -> xr.DataArray:
-    """One argument. `dims` names its last axes; `shared` if its rows are those of the other arguments."""
-    table = indexed(table, stated)
+    """Convert the table of one argument to an array with a dimension for each level of its labels.
+
+    `dims` names its last axes, and `orders` is as in `tables.from_pandas`. If the table is `shared`, its rows
+    are those of the other arguments, as in the columns of one frame.
+    """
+    table = indexed(table, roles)
     if isinstance(table, pd.DataFrame) and table.index.nlevels > 1 and table.shape[1] == 1:
         table = table.iloc[:, 0]  # long form
     own = tables.level_names(table)
@@ -116,33 +130,43 @@ def labelled(
     for axis, dim in zip(free[::-1], fresh[::-1], strict=False):
         own[axis] = dim
     for axis, labels in enumerate(level for index in table.axes for level in _levels(index)):
-        if own[axis] is None:
-            timed = _holds_times(labels) and TIME not in own
-            own[axis] = TIME if timed else _ROWS if shared and not axis else f"{name}_dim_{axis}"
+        if own[axis] is None and _holds_times(labels) and TIME not in own:
+            own[axis] = TIME
+        elif own[axis] is None:
+            own[axis] = _ROWS if shared and not axis else f"{name}_dim_{axis}"
     array, index = tables.from_pandas(table, name, own, orders), table.index
     if index.name is None and index.dtype.kind == "i" and not index.is_monotonic_increasing:
         array[own[0]].attrs[UNNAMED] = 1
     return array.transpose(..., *dims).assign_attrs(table.attrs)
 
 
-def by_experiment(given: Mapping[str, Any], level: Hashable) -> dict[Any, dict[str, Any]]:
-    """Long tables cut into experiments, by label, since each has rows of its own."""
-    parts: dict[str, dict[Any, Any]] = {}
+def by_experiment(given: Mapping[str, object], roles: Roles) -> tuple[Hashable, dict] | None:
+    """If some arguments are long tables with a level of experiments, cut all arguments by experiment.
+
+    Returns the level's name, and the arguments of each experiment by its label. Each has rows of its own.
+    """
+    tabled = {name: indexed(value, roles) for name, value in given.items() if isinstance(value, Table)}
+    levels = (_experiment_level(table.index, roles) for table in tabled.values())
+    if (level := next(filter(None, levels), None)) is None:
+        return None
+    given, parts = {**given, **tabled}, {}
     for name, value in given.items():
-        if isinstance(value, tables.Table) and level in value.index.names:
-            if value.index.get_level_values(level).hasnans:
-                raise ValueError(f"{name!r} has rows with no {level!r} label. Fill or drop them.")
-            if value.index.nlevels == 1 and value.index.has_duplicates:
-                raise ValueError(
-                    f"{name!r} has several rows for one {level!r}, and no times to tell them by."
-                )
-            groups = value.groupby(level=level, sort=False, observed=True)
-            long = value.index.nlevels > 1
-            parts[name] = {label: part.droplevel(level) if long else part.iloc[0] for label, part in groups}
+        if isinstance(value, Table) and level in value.index.names:
+            parts[name] = _rows_by_label(value, name, level)
         elif isinstance(value, xr.DataArray) and level in value.indexes:
             parts[name] = {label: value.sel({level: label}, drop=True) for label in value.indexes[level]}
     labels = {label: None for part in parts.values() for label in part}
     for name, part in parts.items():
         if absent := [label for label in labels if label not in part]:
             raise ValueError(f"{name!r} has nothing for {level}={absent[0]!r}.")
-    return {label: {**given, **{name: part[label] for name, part in parts.items()}} for label in labels}
+    return level, {label: given | {name: part[label] for name, part in parts.items()} for label in labels}
+
+
+def _rows_by_label(table: Table, name: str, level: Hashable) -> dict[Hashable, object]:
+    if table.index.get_level_values(level).hasnans:
+        raise ValueError(f"{name!r} has rows with no {level!r} label. Fill or drop them.")
+    is_long = table.index.nlevels > 1
+    if not is_long and table.index.has_duplicates:
+        raise ValueError(f"{name!r} has several rows for one {level!r}, and no times to tell them by.")
+    groups = table.groupby(level=level, sort=False, observed=True)
+    return {label: part.droplevel(level) if is_long else part.iloc[0] for label, part in groups}

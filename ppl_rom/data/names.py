@@ -1,9 +1,10 @@
-"""What the name of a dimension or a column suggests."""
+"""The names of the experiment and time axes, and the other names by which users' data knows them."""
 
 import re
 
 EXPERIMENT, TIME = "experiment", "time"  # what the two axes are called, once they are found
 STEP_TIMES = "step_times"  # a coordinate (experiment, time), where experiments run on different clocks
+LENGTH = "n_steps"  # a variable (experiment): the number of steps that count, where lengths differ
 STATIC = "static"  # an attribute: 1 where an argument is a plain Python number or string
 
 _EXPERIMENT = re.compile(r"(experiment|exp|run|trial|member|reali[sz]ation|case|shot)s?(_id)?", re.IGNORECASE)
@@ -16,13 +17,18 @@ _LIKELY_TIME = re.compile(  # with a unit, as in "time_s" or "t (min)"
 
 
 def means_experiment(name: object) -> bool:
+    """Return True for a name such as "run", "trial" or "member", which usually counts experiments."""
     return bool(_EXPERIMENT.fullmatch(str(name)))
 
 
 def means_time(name: object) -> bool:
+    """Return True for a name such as "time" or "date", which can mean nothing but time."""
     return bool(_TIME.fullmatch(str(name)))
 
 
 def may_mean_time(name: object) -> bool:
-    """A "month" may also number the entries of a table. "T" is more often a temperature."""
+    """Return True also for a name such as "t" or "month", which often means time but need not.
+
+    A capital "T" is left out, since it is more often a temperature.
+    """
     return means_time(name) or (name != "T" and bool(_LIKELY_TIME.fullmatch(str(name))))

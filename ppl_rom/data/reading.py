@@ -1,245 +1,242 @@
-"""From the data that `sample` is given to arguments whose rows are the model's steps."""
+"""Read the data that `sample` is given into arguments whose rows are the model's steps."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from operator import methodcaller
-from typing import Any
 
 import xarray as xr
 
-from ppl_rom.data import frames, names, rows, times
-from ppl_rom.data.arguments import Arguments, Dims, aligned, arguments_of, read_arguments, with_time_labels
-from ppl_rom.data.axes import Probe, Use, find_axes, named_time
+from ppl_rom.data import axes, dates, frames, names, rows
+from ppl_rom.data.arguments import Arguments
+from ppl_rom.data.containers import Dims, arguments_of, read_arguments
+from ppl_rom.data.joining import entry_label
 from ppl_rom.data.names import EXPERIMENT, TIME
+from ppl_rom.data.probe import ArrangementSearch, Probe, Use
+from ppl_rom.data.sensors import aligned
+from ppl_rom.data.steps import ROW, StatedStep
+from ppl_rom.data.tables import Orders
+from ppl_rom.data.timeline import Timeline, step_attrs
+from ppl_rom.types import Arrays, Model
 
 
 class Reader:
-    """Reads `data` into `records`: one for each experiment if `split`, and otherwise one in all.
+    """Takes the user's data through each stage: its container, its axes, its sensors' order and its times.
 
-    `stated` maps the names that the user gave as experiment_dim= and time_dim= to `EXPERIMENT` and `TIME`.
+    Attributes:
+        records: the result: one for each experiment if `split`, and otherwise one for all of them.
+        coords: the user's coords=, by the dimensions' present names.
+        names: `EXPERIMENT` or `TIME`, for each dimension that was renamed.
+        takes_lengths: whether the data is padded arrays whose rows stayed in place, as lengths= needs.
     """
 
     def __init__(
-        self, model: Callable[..., Any], data: Any, dims: Dims, coords: Any, stated: Mapping, time_step: Any
+        self,
+        model: Model,
+        data: object,
+        dims: Dims,
+        coords: Orders,
+        roles: axes.Roles,
+        step: StatedStep | None,
     ) -> None:
-        self.model, self.dims, self.stated, self.time_step = model, dims, stated, time_step
-        self.coords: dict[Any, Any] = dict(coords)  # by the dimensions' present names
-        self.names: dict[Hashable, str] = {}  # of the dimensions that were renamed
-        self.split, self.long, self.moved_rows = isinstance(data, list | tuple), False, False
-        self.cut = False  # whether padded arrays were split by their times
-        self.records = self._read(list(data) if self.split else self._by_clock({} if data is None else data))
-        self._name_stated_dims()
-        self._label_entries()
-        time = self._arrange()
-        if time is not None:
-            self._put_on_steps(self._find_clock(time))
-        elif time_step is not None:
+        self.model, self.dims, self.coords, self.roles, self.step = model, dims, dict(coords), roles, step
+        self.names: dict[Hashable, str] = {}
+        self.split = isinstance(data, list | tuple)
+        self.takes_lengths, self._is_long_table = not self.split, False
+        self.records = self._read(data if isinstance(data, list | tuple) else self._split_by_own_times(data))
+        self._name_stated_axes()
+        self._refuse_empty()
+        if (time := self._arrange()) is not None:
+            self._put_on_steps(self._label_with_dates(time))
+        elif step is not None:
             raise ValueError("time_step= needs data with time labels. Say which they are, with time_dim=.")
-        for record, where in zip(self.records, self._wheres(), strict=True):
+        for record in self.records:
             if record.filled:
-                rows.refuse_filled_inputs(record.filled, self._use.readings, where)
+                rows.refuse_filled_inputs(record.filled, self._use.readings, record.where)
 
-    def _by_clock(self, data: Any) -> list[Any]:
-        """A Dataset whose times vary along its experiments is cut into them, without their blank times."""
-        for name in data.variables if isinstance(data, xr.Dataset) else ():
-            if (self.stated.get(name) == TIME or names.means_time(name)) and data[name].ndim == 2:
-                dims = data[name].dims
-                runs = [
-                    dim for dim in dims if self.stated.get(dim) == EXPERIMENT or names.means_experiment(dim)
-                ]
-                if len(runs) == 1 and TIME not in dims:
-                    self.split, self.cut, self.names[runs[0]] = True, True, EXPERIMENT
-                    data = data.rename({runs[0]: EXPERIMENT}) if runs[0] != EXPERIMENT else data
-                    parts = (data.isel({EXPERIMENT: number}) for number in range(data.sizes[EXPERIMENT]))
-                    return [part.dropna(part[name].dims[0], subset=[name]) for part in parts]
+    def _split_by_own_times(self, data: object) -> list[object]:
+        """Cut a Dataset whose time variable differs between experiments into them, without blank times."""
+        if not isinstance(data, xr.Dataset):
+            return [{} if data is None else data]
+        for name, times in data.variables.items():
+            is_time = self.roles.get(name) == TIME or names.means_time(name)
+            runs = axes.experiment_axes(times.dims, self.roles)
+            if is_time and times.ndim == 2 and len(runs) == 1 and TIME not in times.dims:
+                self.split, self.names[runs[0]] = True, EXPERIMENT
+                data = data.rename({runs[0]: EXPERIMENT}) if runs[0] != EXPERIMENT else data
+                parts = (data.isel({EXPERIMENT: number}) for number in range(data.sizes[EXPERIMENT]))
+                return [part.dropna(part[name].dims[0], subset=[name]) for part in parts]
         return [data]
 
-    def _read(self, sources: list[Any]) -> list[Arguments]:
-        if not sources:
-            raise ValueError("The list of experiments is empty.")
-        sources = [with_time_labels(source, self.stated, self.names) for source in sources]
-        givens = [arguments_of(self.model, source, self.stated) for source in sources]
-        signature = inspect.signature(self.model)
-        for given in givens:
-            try:
-                signature.bind(**given)
-            except TypeError as error:
-                raise TypeError(
-                    f"The data {list(given)} doesn't fit the model's arguments {list(signature.parameters)}: "
-                    f"{error}."
-                ) from None
+    def _read(self, sources: Sequence[object]) -> list[Arguments]:
+        """Take the arguments out of each container. A long table is cut into its experiments."""
+        sources = [axes.with_time_labels(source, self.roles, self.names) for source in sources]
+        givens = [self._arguments_of(source) for source in sources]
 
-        def read(given: dict[str, Any], source: Any) -> Arguments:
-            return read_arguments(given, source, self.dims, self.coords, self.stated)
+        def read(given: dict[str, object], source: object) -> Arguments:
+            return read_arguments(given, source, self.dims, self.coords, self.roles)
 
-        tabled = {name: frames.indexed(value, self.stated) for name, value in givens[0].items()}
-        levels = (frames.experiment_level(value, self.stated) for value in tabled.values())
-        if self.split or (level := next(filter(None, levels), None)) is None:
+        if self.split or (found := frames.by_experiment(givens[0], self.roles)) is None:
             return list(map(read, givens, sources))
-        self.split, self.long, self.names[level] = True, True, EXPERIMENT
-        parts = frames.by_experiment(tabled, level)
+        level, parts = found
+        self.split, self.takes_lengths, self._is_long_table, self.names[level] = True, False, True, EXPERIMENT
         order = self.coords.pop(level, self.coords.pop(EXPERIMENT, list(parts)))
         if set(order) != set(parts):
             raise ValueError(f"coords= has other {level!r} labels than the data: {list(parts)}.")
-        labels = [xr.Dataset(coords={EXPERIMENT: label}) for label in order]
-        return [
-            replace(read(parts[key], sources[0]), labels=own) for key, own in zip(order, labels, strict=True)
-        ]
+        labels = {key: xr.Dataset(coords={EXPERIMENT: key}) for key in order}
+        return [replace(read(parts[key], sources[0]), labels=labels[key]) for key in order]
 
-    def _name_stated_dims(self) -> None:
+    def _arguments_of(self, source: object) -> dict[str, object]:
+        given, signature = arguments_of(self.model, source, self.roles), inspect.signature(self.model)
+        try:
+            signature.bind(**given)
+        except TypeError as error:
+            raise TypeError(
+                f"The data {list(given)} doesn't fit the model's arguments {list(signature.parameters)}: "
+                f"{error}."
+            ) from None
+        return given
+
+    def _name_stated_axes(self) -> None:
+        """Rename the axes that the user named, and a scalar coordinate that labels the entries of a list."""
+        if not self.records:
+            raise ValueError("The data is empty: it has no experiments.")
         first = self.records[0]
-        for dim, name in self.stated.items():
-            if dim not in (*first.sizes, *self.names) and first.coord(dim) is None:
-                raise ValueError(f"{name}_dim={dim!r} is not among the data's dims, {list(first.sizes)}.")
-        self._rename(self.stated)
+        for dim, role in self.roles.items():
+            if dim not in (*first.sizes, *first.coords, *self.names):
+                raise ValueError(f"{role}_dim={dim!r} is not among the data's dims, {list(first.sizes)}.")
+        self._rename(self.roles)
+        is_labelled = EXPERIMENT in (*self.coords, *self.records[0].coords)
+        if self.split and not is_labelled and (label := entry_label(self.records)):
+            self._rename({label: EXPERIMENT})
+        self._number_experiments()
+
+    def _number_experiments(self) -> None:
+        """Give each experiment the words that place a message in it."""
+        for number, record in enumerate(self.records if self.split else ()):
+            label = record.coords[EXPERIMENT].values.tolist() if EXPERIMENT in record.coords else number
+            self.records[number] = replace(record, where=f" in experiment {label!r}")
+
+    def _refuse_empty(self) -> None:
+        """Raise ValueError if a record has no experiments, no times, or no entries in any of its readings."""
         for record in self.records:
-            if 0 in (record.sizes.get(EXPERIMENT), record.sizes.get(named_time(record))):
-                raise ValueError("The data is empty: its 'experiment' or 'time' dimension has length 0.")
+            if not (empty := [dim for dim, size in record.sizes.items() if not size]):
+                continue
+            probe = Probe(self.model, record)
+            use = probe.use(probe.given(), dict.fromkeys(empty, 2))  # a scan of no steps can't be traced
+            sizes = [record.arrays[name].size for name in (*use.readings, *use.scanned)] if use else []
+            if {EXPERIMENT, record.time_axis()} & set(empty) or (sizes and not any(sizes)):
+                raise ValueError(f"The data is empty{record.where}: its dimension {empty[0]!r} has length 0.")
 
-    def _label_entries(self) -> None:
-        """A scalar coordinate such as "run" labels the entries of a list, if each has a value of its own."""
-        if not self.split or EXPERIMENT in self.coords or self.records[0].coord(EXPERIMENT) is not None:
-            return
-        for name in filter(names.means_experiment, self.records[0].coords()):
-            labels = [record.coord(name) for record in self.records]
-            values = {label.values.item() for label in labels if label is not None and not label.ndim}
-            if len(values) == len(labels):
-                self._rename({name: EXPERIMENT})
-                return
-
-    def _rename(self, new: Mapping[Any, str]) -> None:
+    def _rename(self, new: axes.Roles) -> None:
         sizes = self.records[0].sizes
         for dim, name in new.items():
             if dim != name and dim in sizes and name in sizes:
                 raise ValueError(f"The data has both {dim!r} and {name!r} as dimensions. Rename the second.")
         self.names |= new
         self.coords = {new.get(name, name): value for name, value in self.coords.items()}
-        old = {name: dim for dim, name in new.items()}.get(TIME, TIME)
-        origin = {} if old == TIME else {times.DATA_DIM: str(old)}
-        self.records = [record.renamed(new).described(TIME, origin) for record in self.records]
+        self.records = [record.renamed(new) for record in self.records]
 
     def _arrange(self) -> Hashable | None:
         """Put labels and dimensions in the model's order, and return the time dimension."""
         firsts = {array.dims[0] for array in self.records[0].arrays.values() if array.dims}
-        guess = named_time(self.records[0], likely=True) or (firsts.pop() if len(firsts) == 1 else None)
+        guess = self.records[0].time_axis(likely=True) or (firsts.pop() if len(firsts) == 1 else None)
         self.records = aligned(self.records, self.coords, guess)
 
         probe = self._probe()
-        longest = probe.record
-        needs_time = self.time_step is not None or (TIME in self.coords and TIME not in longest.sizes)
-        ordered = {name for name in longest.arrays if name in self.dims}
-        axes = find_axes(probe, named_time(longest), ordered, needs_time, self.split)
-        if axes.order != probe.given(axes.experiment):  # the variables that label sites have turned too
-            self.records = [
-                replace(record, labels=record.labels.transpose(axes.time, ..., missing_dims="ignore"))
-                for record in self.records
-            ]
-        self.records = [record.transposed(axes.order) for record in self.records]
+        found = ArrangementSearch(probe, self.dims, self.split).settle()
+        needs_time = self.step is not None or (TIME in self.coords and TIME not in probe.record.sizes)
+        time, is_scanned = probe.time_axis(found, needs_time)
+        turned = found.order != probe.given(found.experiment)
+        for number, record in enumerate(self.records):  # the variables that label sites turn too
+            labels = record.labels.transpose(time, ..., missing_dims="ignore") if turned else record.labels
+            self.records[number] = replace(record.transposed(found.order), labels=labels)
 
-        new: dict[Hashable, str] = {} if axes.experiment is None else {axes.experiment: EXPERIMENT}
-        if axes.time not in (None, TIME) and (axes.scanned or self.split):
-            new[axes.time] = TIME
-        time = new.get(axes.time, axes.time)
+        new: dict[Hashable, str] = {} if found.experiment is None else {found.experiment: EXPERIMENT}
+        if time not in (None, TIME) and (is_scanned or self.split):
+            new[time], time = TIME, TIME
         if new:  # coords= may go by the new names
             self._rename(new)
             self.records = aligned(self.records, self.coords, time)
         return time
 
-    def _find_clock(self, time: Hashable) -> Hashable:
-        """Label `time` with the dates that run along it, and return its name."""
-        if time in self.coords or list(self.names.values()).count(TIME) > 1:  # the labels are chosen
+    def _label_with_dates(self, time: Hashable) -> Hashable:
+        """Label `time` with the dates that run along it, and return its name.
+
+        If each experiment has dates of its own, the experiments are cut apart, without their blank dates.
+        """
+        if time in self.coords or list(self.names.values()).count(TIME) > 1:  # the labels are already chosen
             return time
-        clocks = [rows.clock_of(record, time, self.time_step) for record in self.records]
-        first = self.records[0]
-        if not self.split and clocks[0] is not None and first.dates_along(time)[clocks[0]].ndim == 2:
-            if time != TIME:
-                self._rename({time: TIME})
-            self.records = _cut(self.records[0], clocks[0])
-            self.split, self.cut, time, clocks = True, True, TIME, clocks * len(self.records)
-        self.records = [
-            record if clock is None else rows.on_clock(record, time, clock)
-            for record, clock in zip(self.records, clocks, strict=True)
-        ]
+        clocks = [axes.clock_along(record.coords, time, self.step) for record in self.records]
+        if not self.split and clocks[0] is not None and self.records[0].coords[clocks[0]].ndim == 2:
+            self._rename({time: TIME})
+            self.records = _without_blank_dates(self.records[0], clocks[0])
+            self.split, time, clocks = True, TIME, clocks * len(self.records)
+            self._number_experiments()
+        self.records = [rows.on_clock(r, time, clock) for r, clock in zip(self.records, clocks, strict=True)]
         return time
 
     def _put_on_steps(self, time: Hashable) -> None:
-        given: list[Any] = [record.coord(time) for record in self.records]
-        if any(labels is None for labels in given):
-            if self.time_step is None or rows.by_row(self.time_step):
+        """Sort the rows by time, check their steps, and insert blank rows for the steps that are skipped."""
+        if not all(time in record.coords for record in self.records):
+            if self.step in (None, ROW):
                 return
             raise ValueError(f"time_step= needs labels along {time!r}, in every experiment.")
-        if len({times.ZONE in labels.attrs for labels in given}) > 1:
-            raise ValueError(
-                "Some experiments' times have a time zone, and others none. Give all of them one."
-            )
-        wheres = self._wheres()
-        records = [
-            rows.in_order(r, time, self.time_step, w) for r, w in zip(self.records, wheres, strict=True)
-        ]
-        self.records = records
-        clocks: list[Any] = [record.coord(time) for record in records]
-        pace = rows.Pace(
-            time, clocks[0].attrs, self.time_step, lambda: self._use.readings, lambda: bool(self._use.steps)
-        )
-        values = [{name: _of_first_experiment(a) for name, a in record.arrays.items()} for record in records]
-        step, counts = pace.counts([labels.values for labels in clocks], values, wheres)
-        if self.long:
-            _refuse_late_starts(clocks, wheres)
-        for number, own in enumerate(counts):
-            skips = bool((own > 1).any())
-            if step and skips:
-                records[number] = rows.with_all_steps(records[number], time, step, own, wheres[number])
-            records[number] = records[number].described(time, rows.described(self.time_step))
-            self.moved_rows |= skips or not clocks[number].equals(given[number])
+        records = [rows.in_order(record, time, self.step) for record in self.records]
+        clocks = [record.coords[time] for record in records]
+        dates.require_one_kind(clocks, "The experiments")
+        timeline = Timeline([labels.values for labels in clocks], clocks[0].attrs, self.step)
+        given, self.records = self.records, records
+        skips = rows.skips_steps(timeline, time, list(map(_first_experiment, records)), lambda: self._use)
+        if self._is_long_table:
+            _refuse_late_starts(records, timeline)
+        if skips:
+            records = [rows.with_all_steps(record, time, timeline) for record in records]
+        self.records = [record.described(time, step_attrs(self.step)) for record in records]
+        pairs = zip(given, records, strict=True)
+        self.takes_lengths &= all(old.coords[time].equals(new.coords[time]) for old, new in pairs)
 
     def _probe(self) -> Probe:
         return Probe(self.model, max(self.records, key=lambda record: sum(record.sizes.values())))
 
     @cached_property
     def _use(self) -> Use:
-        """Where the program needs its data's values, it can't be traced, and may observe what has gaps."""
+        """What the program does with its arguments.
+
+        One that needs its data's values can't be traced, and is trusted to observe whatever has gaps.
+        """
         probe = self._probe()
-        filled = frozenset().union(*(record.filled for record in self.records))
-        return probe.use(probe.given(), {}) or Use(None, filled, (), True)
-
-    def _wheres(self) -> list[str]:
-        if not self.split:
-            return [""]
-        labels = [record.coord(EXPERIMENT) for record in self.records]
-        return [
-            f" in experiment {number if label is None else label.values.tolist()!r}"
-            for number, label in enumerate(labels)
-        ]
+        filled = {name for record in self.records for name in record.filled}
+        return probe.use(probe.given(), {}) or Use(None, filled)
 
 
-def _cut(record: Arguments, clock: Hashable) -> list[Arguments]:
-    """Each experiment, without the rows in which `clock` is blank."""
+def _without_blank_dates(record: Arguments, clock: Hashable) -> list[Arguments]:
+    """Cut padded arrays into their experiments, each without the rows in which `clock` is blank."""
     parts = []
-    for number, dated in enumerate(record.dates_along(TIME)[clock].notnull().values):
+    for number, dated in enumerate(record.coords[clock].transpose(EXPERIMENT, TIME).notnull().values):
         if not dated.any():
             raise ValueError(
                 f"{clock!r} is blank throughout experiment number {number}. Fill it in or drop it."
             )
-        select = {EXPERIMENT: number, TIME: dated}
-        parts.append(record.map(methodcaller("isel", select, missing_dims="ignore")))
+        parts.append(record.selected({EXPERIMENT: number, TIME: dated}))
     return parts
 
 
-def _of_first_experiment(array: xr.DataArray) -> Any:
-    return array.variable.isel({EXPERIMENT: 0}, missing_dims="ignore").values
+def _first_experiment(record: Arguments) -> tuple[Arrays, str]:
+    """Give the values of the record's first or only experiment, and the words that place a message in it."""
+    arrays = {name: array.variable for name, array in record.arrays.items()}
+    return {n: a.isel({EXPERIMENT: 0}, missing_dims="ignore").values for n, a in arrays.items()}, record.where
 
 
-def _refuse_late_starts(clocks: list[xr.Variable], wheres: list[str]) -> None:
-    """In a long table, an experiment that starts while another runs may have lost its first rows."""
-    if times.kind(clocks[0].values) == "text":
+def _refuse_late_starts(records: list[Arguments], timeline: Timeline) -> None:
+    """Raise ValueError if an experiment of a long table starts while another runs: it may have lost rows."""
+    if dates.kind(timeline.series[0]) == "text":
         return
-    first = min(clocks, key=lambda labels: labels.values[0])
-    for labels, where in zip(clocks, wheres, strict=True):
-        if first.values[0] < labels.values[0] <= first.values[-1]:
-            late, early = (times.shown(each.values[0], each.attrs) for each in (labels, first))
+    first = min(timeline.series, key=lambda labels: labels[0])
+    for labels, record in zip(timeline.series, records, strict=True):
+        if first[0] < labels[0] <= first[-1]:
+            late, early = (dates.shown(each[0], timeline.attrs) for each in (labels, first))
             raise ValueError(
-                f"The first row{where} is at {late}, but another experiment's is at {early}. If they began "
-                "together, add the missing rows with NaN. If not, pass a list with a table for each."
+                f"The first row{record.where} is at {late}, but another experiment's is at {early}. If they "
+                "began together, add the missing rows with NaN. If not, pass a list with a table for each."
             )

@@ -13,11 +13,12 @@ from typing import Protocol, TypeAlias
 import numpy as np
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
+from pandas.tseries.offsets import BaseOffset
 
 from ppl_rom.data.dates import DAY, elapsed, intervals, kind
 
 StatedStep: TypeAlias = float | str  # the user's time_step=, from `step_name`
-GivenStep: TypeAlias = StatedStep | np.timedelta64 | datetime.timedelta | pd.DateOffset  # as the user gave it
+GivenStep: TypeAlias = StatedStep | np.timedelta64 | datetime.timedelta | BaseOffset  # as the user gave it
 
 ROW = "row"  # the time_step= that makes each row one step, whatever its time
 JITTER = 0.02  # the share of a step by which a logger's clock, or rounding, may be off
@@ -95,7 +96,7 @@ class _Months:
 class _Offset:
     """A step of any other frequency of pandas, such as working days."""
 
-    offset: pd.DateOffset
+    offset: BaseOffset
 
     def counts(self, times: np.ndarray) -> np.ndarray:
         places = pd.date_range(times.min(), times.max(), freq=self.offset).get_indexer(times)
@@ -132,7 +133,7 @@ def step_name(stated: GivenStep | None) -> StatedStep | None:
     """Convert the user's time_step= to a number or to text, which a file can hold."""
     if isinstance(stated, np.timedelta64 | datetime.timedelta):
         return f"{pd.Timedelta(stated).value}ns"
-    return stated.freqstr if isinstance(stated, pd.DateOffset) else stated
+    return stated.freqstr if isinstance(stated, BaseOffset) else stated
 
 
 def find_step(series: Sequence[np.ndarray], zone: str, stated: StatedStep | None) -> TimeStep | None:

@@ -1,26 +1,28 @@
-"""Arrays of any make, and pandas' tables, as plain numbers with labels that netCDF can hold."""
+"""Convert arrays of any make, and pandas' tables, to plain numbers with labels that netCDF can hold."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ppl_rom import cf
-from ppl_rom.data import times
+from ppl_rom.data import dates
 
 Table: TypeAlias = pd.Series | pd.DataFrame
+Labels: TypeAlias = Sequence[Hashable] | np.ndarray | pd.Index | xr.DataArray  # along one dimension
+Orders: TypeAlias = Mapping[Hashable, Labels]  # each dimension's labels in the model's order, as in coords=
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 _NUMERAL = re.compile(r"\W*\d")
 
 
-def numbers(value: Any, name: str) -> np.ndarray:
-    """`value` as an array, with NaN for whatever marks a gap: a mask, None, pd.NA or a declared fill value.
+def numbers(value: object, name: str) -> np.ndarray:
+    """Convert `value` to an array, with NaN for each gap: a mask, None, pd.NA or a declared fill value.
 
     Text among numbers is refused. An array of other objects comes back as it is.
     """
@@ -42,7 +44,8 @@ def numbers(value: Any, name: str) -> np.ndarray:
     return _from_objects(values, value, name) if values.dtype.kind in "OUST" else values
 
 
-def _from_objects(values: np.ndarray, source: Any, name: str) -> np.ndarray:
+def _from_objects(values: np.ndarray, source: object, name: str) -> np.ndarray:
+    """Convert an array of Python objects or text to numbers, if it holds nothing else but gaps."""
     entries = pd.Series(values.ravel(), dtype=object)
     known = entries.dropna()
     if all(isinstance(entry, Real | Decimal | np.bool_) for entry in known):
@@ -54,29 +57,32 @@ def _from_objects(values: np.ndarray, source: Any, name: str) -> np.ndarray:
     if len(text) and (isinstance(source, pd.Series) or (values.ndim and numerals)):
         words = text[pd.to_numeric(text, errors="coerce").isna()]
         at = (words if len(words) else text).index[0]
-        place = source.index[at] if isinstance(source, pd.Series) else np.unravel_index(at, values.shape)
+        position = tuple(map(int, np.unravel_index(at, values.shape)))
+        place = source.index[at] if isinstance(source, pd.Series) else position
         raise ValueError(
-            f"{name!r} holds text where real numbers belong, such as {entries[at]!r} at "
-            f"{place if isinstance(source, pd.Series) else tuple(map(int, place))}. Tell the file's reader "
-            "how it is written (na_values=, decimal= or thousands= in pd.read_csv), or use pd.to_numeric. "
-            "A column of labels belongs in the index."
+            f"{name!r} holds text where real numbers belong, such as {entries[at]!r} at {place}. Tell the "
+            "file's reader how it is written (na_values=, decimal= or thousands= in pd.read_csv), or use "
+            "pd.to_numeric. A column of labels belongs in the index."
         )
     return values
 
 
 def from_pandas(
-    table: Table, name: str, dims: Sequence[Hashable], orders: Mapping[Any, Any] | None = None
+    table: Table, name: str, dims: Sequence[Hashable], orders: Collection[Hashable]
 ) -> xr.DataArray:
-    """One of `dims` for each level of the index, and then of the columns. Entries with no row are NaN.
+    """Convert a table to an array, with one of `dims` for each level of its index and then of its columns.
 
-    `orders` holds the dims whose labels will be put in order later, so that the table needn't show one.
+    Entries that have no row are NaN. `orders` holds the dimensions whose labels will be put in order later,
+    so that the table needn't show an order.
     """
+    if not len(table):
+        raise ValueError(f"The data is empty: the table of {name!r} has no rows.")
     values, axis = numbers(table, name), 0
     coords: dict[Hashable, pd.Index] = {}
     for index in table.axes:
         own = dims[axis : axis + index.nlevels]
         if isinstance(index, pd.MultiIndex):
-            values, labels = _unstacked(values, axis, index.set_names(own), name, orders or {})
+            values, labels = _unstacked(values, axis, index.set_names(own), name, orders)
             coords |= dict(zip(own, labels, strict=True))
         elif index.name is not None or not index.identical(pd.RangeIndex(len(index))):
             coords[own[0]] = index.rename(own[0])
@@ -84,14 +90,15 @@ def from_pandas(
     return plain_labels(xr.DataArray(values, coords, dims))
 
 
-def level_names(table: Table) -> list[Any]:
-    """Of the index and then the columns; None for a level without one."""
+def level_names(table: Table) -> list[Hashable]:
+    """List the names of the levels of the index and then of the columns, with None for an unnamed one."""
     return [name for index in table.axes for name in index.names]
 
 
 def _unstacked(
-    values: np.ndarray, axis: int, index: pd.MultiIndex, name: str, orders: Mapping[Any, Any]
+    values: np.ndarray, axis: int, index: pd.MultiIndex, name: str, orders: Collection[Hashable]
 ) -> tuple[np.ndarray, list[pd.Index]]:
+    """Spread `axis` of `values` into an axis for each level of `index`, and give the labels of those axes."""
     if (blank := index.to_frame(index=False).isna()).any(axis=None):
         raise ValueError(f"{name!r} has rows with no {blank.any().idxmax()!r} label. Fill or drop them.")
     if index.has_duplicates:
@@ -106,10 +113,11 @@ def _unstacked(
     return spread, levels
 
 
-def _ordered_labels(index: pd.MultiIndex, level: int, name: str, orders: Mapping[Any, Any]) -> pd.Index:
-    """Categories in their order. Other labels as the table lists them if it keeps to one order, or sorted.
+def _ordered_labels(index: pd.MultiIndex, level: int, name: str, orders: Collection[Hashable]) -> pd.Index:
+    """Order a level's labels: categories in their own order, and others as the table lists them.
 
-    Names aren't sorted: "s10" would come before "s2".
+    If the table keeps to no one order, numbers and dates are sorted. Names aren't, since "s10" would come
+    before "s2".
     """
     labels = index.get_level_values(level)
     codes, found = labels.factorize()
@@ -129,11 +137,11 @@ def _ordered_labels(index: pd.MultiIndex, level: int, name: str, orders: Mapping
 
 
 def plain_labels(item: Labelled) -> Labelled:
-    """With NumPy's types for pandas' own. The levels of a MultiIndex become ordinary coordinates."""
+    """Convert coordinates from pandas' own types to NumPy's. A MultiIndex's levels become coordinates."""
     if stacked := [dim for dim in item.dims if isinstance(item.indexes.get(dim), pd.MultiIndex)]:
         item = item.reset_index(stacked)
     foreign = {
-        name: times.plain(coord)
+        name: dates.plain(coord)
         for name, coord in item.coords.items()
         if coord.ndim <= 1 and (coord.dtype == object or not isinstance(coord.dtype, np.dtype))
     }
@@ -144,9 +152,33 @@ def plain_labels(item: Labelled) -> Labelled:
 
 
 def same_labels(given: pd.Index, wanted: pd.Index) -> bool:
-    """Whether they are equal, or the same grid rounded to another precision."""
+    """Return True if the labels are equal, or are the same grid rounded to another precision."""
     if given.equals(wanted):
         return True
     if given.dtype.kind != "f" or wanted.dtype.kind != "f" or not 1 < len(wanted) == len(given):
         return False
     return bool(np.abs(given.values - wanted.values).max() <= 1e-2 * np.abs(np.diff(wanted)).min())
+
+
+def in_order_of(array: Labelled, wanted: Mapping[Hashable, pd.Index], owner: str) -> Labelled:
+    """Reorder `array` to match the `wanted` labels, which are those of `owner`, or raise ValueError.
+
+    A dimension that has no labels, or another length, is left for the caller's check of the shape.
+    """
+    for dim, labels in wanted.items():
+        given = array.indexes.get(dim) if dim in array.dims else None
+        if given is None or len(given) != len(labels) or same_labels(given, labels):
+            continue
+        if not given.is_unique or not labels.isin(given).all():
+            raise ValueError(
+                f"The {dim!r} labels differ from those of {owner}: {listed(given)} against {listed(labels)}. "
+                "To go by position, drop the labels or pass .values."
+            )
+        array = array.isel({dim: given.get_indexer(labels)})
+    return array
+
+
+def listed(labels: pd.Index) -> str:
+    """Write the first few labels for a message."""
+    more = ", …" if len(labels) > 6 else ""
+    return f"[{', '.join(map(repr, labels[:6].tolist()))}{more}]"

@@ -1,4 +1,4 @@
-"""Weighted trajectories, read from InferenceData, a file, or plain labelled arrays."""
+"""Read weighted trajectories from InferenceData, a file, or plain labelled arrays."""
 
 import os
 import warnings
@@ -6,25 +6,20 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_rom import cf, files
+from ppl_rom import cf, formats
+from ppl_rom.data import axes, dates
+from ppl_rom.data.trajectories import read_trajectories
 from ppl_rom.diagnostics.weights import normalise
+from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.results import layout
 from ppl_rom.results.decoding import decoded, unpacked
 from ppl_rom.results.store import open_store
-from ppl_rom.results.variables import (
-    BATCH_DIMS,
-    choose_variables,
-    labelled_trajectories,
-    own_time_axis,
-    time_labels,
-    timed_variables,
-)
+from ppl_rom.results.variables import BATCH_DIMS, choose_variables, own_time_axis, timed_variables
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -55,42 +50,43 @@ class Trajectories:
 
     @property
     def snapshot_weights(self) -> np.ndarray:
-        """(P, T): the trajectory's weight, and zero past its end."""
-        return self.weights[:, None] * (np.arange(self.n_times) < self.lengths[:, None])
+        """Each snapshot's weight, (P, T): that of its trajectory, and zero past the trajectory's end."""
+        counts = np.greater.outer(self.lengths, np.arange(self.n_times))
+        return self.weights[:, None] * counts
 
     @property
     def clocks(self) -> list[np.ndarray]:
-        """The times of the snapshots: one series, or one for each experiment if they differ."""
+        """The plain times of the snapshots: one series, or one for each experiment if they differ."""
         if layout.STEP_TIMES not in self.group.coords:
-            return [time_labels(self.group, self.time_dim)[: self.lengths.max()]]
+            return [axes.time_labels(self.group, self.time_dim).values[: self.lengths.max()]]
         times = self.group[layout.STEP_TIMES].transpose(layout.EXPERIMENT, ..., missing_dims="ignore")
-        return [each[~pd.isnull(each)] for each in np.atleast_2d(times.values)]
+        return [each[~pd.isnull(each)] for each in np.atleast_2d(dates.plain(times).values)]
 
     def position(self, trajectory: int) -> dict[Hashable, int]:
-        """Where a trajectory is, for `isel`."""
-        return dict(
-            zip(self.batch_dims, map(int, np.unravel_index(trajectory, self.batch_shape)), strict=True)
-        )
+        """Give a trajectory's index along each of `batch_dims`, as `isel` takes it."""
+        indices = np.unravel_index(trajectory, self.batch_shape)
+        return dict(zip(self.batch_dims, map(int, indices), strict=True))
 
     def describe(self, trajectory: int, time: int) -> str:
-        """A snapshot's labels, for messages."""
+        """Write a snapshot's labels for a message."""
         position = {**self.position(trajectory), self.time_dim: time}
         dims = [dim for dim in self.group[self.names[0]].dims if dim in position]
         return ", ".join(f"{dim}={self.group[dim].values[position[dim]]}" for dim in dims)
 
 
 @contextmanager
-def open_groups(idata: Any, source: str = "posterior") -> Iterator[Groups]:
-    """The groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories are the posterior.
+def open_groups(idata: object, source: str = "posterior", time_dim: str | None = None) -> Iterator[Groups]:
+    """Open the groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories become the posterior.
 
-    It warns if the draws that will be read, `source`, failed their checks.
+    It warns if the draws that will be read, `source`, failed their checks. `time_dim` names the time
+    dimension of plain trajectories, if it can't be found.
     """
     with ExitStack() as stack:
         if isinstance(idata, str | os.PathLike):
             idata = _open_path(Path(idata).expanduser(), stack)
-        groups = {name: unpacked(group) for name, group in _groups_of(idata).items()}
+        groups = {name: unpacked(group) for name, group in _groups_of(idata, time_dim).items()}
         for group in groups.values():
-            files.require_format("This result", group.attrs.get(layout.VERSION, 1), layout.LAYOUT_VERSION)
+            formats.require_format("This result", group.attrs.get(layout.VERSION, 1), formats.RESULTS_FORMAT)
         if not str(source).startswith("prior") and (doubt := _doubt(groups)):
             warnings.warn(doubt, stacklevel=4)
         yield groups
@@ -101,12 +97,12 @@ def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
         return open_store(path)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or Zarr store at {path}.")
-    with files.readable(path, "results file"):
+    with formats.readable(path, "results file"):
         return decoded(stack.enter_context(xr.open_datatree(path, cache=False, **cf.UNDECODED)))
 
 
 def _doubt(groups: Groups) -> str:
-    """Why not to trust the posterior, or "". It may have been cut down to some of its experiments."""
+    """Say why the posterior can't be trusted, or return "". Only the experiments that it still has count."""
     posterior, stats = (groups.get(name, xr.Dataset()) for name in ("posterior", "sample_stats"))
     said = posterior.attrs.get(layout.UNRELIABLE, "")
     if layout.RELIABLE not in stats:
@@ -116,24 +112,20 @@ def _doubt(groups: Groups) -> str:
     return f"{said or 'Some draws are unreliable.'} See sample_stats.{layout.RELIABLE}."
 
 
-def _groups_of(idata: Any) -> Groups:
+def _groups_of(idata: object, time_dim: str | None) -> Groups:
     if isinstance(idata, xr.DataTree):
         if kind := idata.attrs.get("ppl_rom_kind"):
             raise ValueError(f"This file holds a saved {kind}, not draws. A ROM is opened by load_rom.")
-        nodes = idata.children or {"posterior": idata}
-        return {name: node.to_dataset() for name, node in nodes.items()}
-    if isinstance(idata, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series):
-        return {"posterior": labelled_trajectories(idata)}
-    if callable(getattr(idata, "groups", None)):
-        return {name: idata[name] for name in idata.groups()}
-    raise TypeError(
-        f"Expected InferenceData, a path, or an xarray of trajectories, not {type(idata).__name__}. "
-        "Label a plain array: xr.DataArray(x, dims=('experiment', 'time', 'cell'))."
-    )
+        if idata.children:
+            return {name: node.to_dataset() for name, node in idata.children.items()}
+        idata = idata.to_dataset()
+    if callable(names := getattr(idata, "groups", None)):  # InferenceData before ArviZ 1
+        return {name: getattr(idata, name) for name in names()}
+    return {"posterior": read_trajectories(idata, time_dim)}
 
 
 def group_name(groups: Groups, source: str) -> str:
-    """The group that holds `source`: the posterior's weighted particles, where there are some."""
+    """Name the group that holds `source`. Weighted particles, if there are any, stand for the posterior."""
     if source == "posterior" and "particles" in groups:
         return "particles"
     if source not in groups:
@@ -145,7 +137,7 @@ def group_name(groups: Groups, source: str) -> str:
 def read_draws(
     groups: Groups, source: str, var_names: str | Sequence[str] | None, time_dim: str | None
 ) -> Trajectories:
-    """The trajectories of `var_names` in the group `source`. Both names and time are found if None."""
+    """Read the trajectories of `var_names` in the group `source`. Names and time are found if None."""
     found = group_name(groups, source)
     group = _with_labels(groups[found], groups)
     observed = set(groups.get("observed_data", ()))
@@ -169,7 +161,7 @@ def read_draws(
 
 
 def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:
-    """Other tools keep trajectories among their predictions. Say so, if these results do."""
+    """Raise ValueError if the trajectories are in a group of predictions, where other tools keep them."""
     drawn = (name for name in groups if name.endswith(("_predictive", "predictions")))
     if others := [name for name in drawn if timed_variables(groups[name], time_dim)]:
         raise ValueError(
@@ -179,7 +171,7 @@ def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:
 
 
 def reading_names(groups: Groups) -> set[Hashable]:
-    """The observed sites, and the arguments that hold readings. A ROM must keep none of their values."""
+    """Name the observed sites, and the arguments that hold readings. A ROM must keep none of their values."""
     constants, observed = (groups.get(name, xr.Dataset()) for name in ("constant_data", "observed_data"))
     holders = dict(observed.variables) | {
         name: variable for name, variable in constants.variables.items() if layout.READING in variable.attrs
@@ -189,7 +181,7 @@ def reading_names(groups: Groups) -> set[Hashable]:
 
 
 def _with_labels(group: xr.Dataset, groups: Groups) -> xr.Dataset:
-    """`group` with the coordinates that the layout keeps apart from the draws, unless they are readings."""
+    """Attach to `group` the coordinates that are stored apart from the draws, unless they are readings."""
     constants, readings = groups.get("constant_data", xr.Dataset()), reading_names(groups)
     labels = {}
     for name in constants.variables:
@@ -202,20 +194,15 @@ def _with_labels(group: xr.Dataset, groups: Groups) -> xr.Dataset:
 
 
 def _on_axis(variable: xr.DataArray, time_dim: Hashable) -> xr.Variable:
-    """With the shared name for a time axis that ArviZ named after the variable."""
+    """Give the shared name `time_dim` to a time axis that ArviZ named after its variable."""
     own = own_time_axis(variable, time_dim)
     renamed = variable.variable.copy(deep=False)
     renamed.dims = tuple(time_dim if dim == own else dim for dim in variable.dims)
     return renamed
 
 
-def in_memory(variable: xr.Variable) -> bool:
-    """Whether reading it costs nothing: it isn't in a file, a Dask graph or a recipe."""
-    return variable._in_memory
-
-
 def _storage_order(variable: xr.DataArray) -> list[Hashable]:
-    """The dims from slowest to fastest in memory, so that chunks can be views."""
+    """List the dims from slowest to fastest in memory, so that chunks can be views."""
     if not in_memory(variable.variable):
         return list(variable.dims)
     strides = variable.variable.isel(dict.fromkeys(variable.dims, slice(2))).values.strides
@@ -236,7 +223,8 @@ def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...], ti
         )
 
 
-def _per_trajectory(values: Any, sizes: Mapping[Hashable, int]) -> np.ndarray:
+def _per_trajectory(values: xr.DataArray | xr.Variable | float, sizes: Mapping[Hashable, int]) -> np.ndarray:
+    """Broadcast `values` over the batch dimensions with these `sizes`, and flatten them to (P,)."""
     variable = xr.as_variable(values)
     if extra := set(variable.dims) - set(sizes):
         raise ValueError(f"Weights and lengths vary along {sorted(map(str, extra))}, which the draws lack.")
@@ -244,7 +232,7 @@ def _per_trajectory(values: Any, sizes: Mapping[Hashable, int]) -> np.ndarray:
 
 
 def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
-    """A group's own weights, or those that other tools leave in sample_stats."""
+    """Give a group's own log-weights, or those that other tools leave in sample_stats."""
     group = groups[name]
     if layout.LOG_WEIGHTS in group:
         return group[layout.LOG_WEIGHTS]
@@ -255,15 +243,16 @@ def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
 
 
 def for_draws(values: xr.DataArray, group: xr.Dataset) -> xr.DataArray:
-    """The entries of another group's variable that go with `group`, which may have been thinned or sorted."""
+    """Select the entries of another group's variable that go with `group`, which may be thinned or sorted."""
     shared = [dim for dim in BATCH_DIMS if dim in values.indexes and dim in group.coords]
-    return values.sel(
-        {dim: group[dim].values for dim in shared if not values[dim].variable.equals(group[dim].variable)}
-    )
+    changed = [dim for dim in shared if not values[dim].variable.equals(group[dim].variable)]
+    return values.sel({dim: group[dim].values for dim in changed})
 
 
 def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:
-    by_experiment = np.argsort(experiment, kind="stable").reshape(experiment.max() + 1, -1)
+    """Normalise log-weights (P,) so that those of each of the D experiments sum to 1 / D."""
+    count = int(experiment.max()) + 1
+    by_experiment = np.argsort(experiment, kind="stable").reshape(count, -1)
     table = log_weights[by_experiment]
     if not (usable := np.isfinite(table.max(axis=1))).all():
         raise ValueError(
@@ -271,11 +260,12 @@ def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:
             "or are all -inf, so they can't be normalised."
         )
     weights = np.empty(len(experiment))
-    weights[by_experiment] = normalise(table) / len(table)
+    weights[by_experiment] = normalise(table) / count
     return weights
 
 
 def _lengths(groups: Groups, group: xr.Dataset, time_dim: Hashable) -> xr.DataArray | int:
+    """Count the snapshots of each experiment. A path has one more than its steps: the first state."""
     constants = groups.get("constant_data", group)
     if layout.LENGTH not in constants:
         return group.sizes[time_dim]

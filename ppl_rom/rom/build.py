@@ -1,10 +1,10 @@
-"""`build_rom`: from draws to a reduced model."""
+"""`build_rom`, which fits a reduced model to draws."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
@@ -19,33 +19,38 @@ from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import mean_trajectories
 from ppl_rom.rom.subspace.subspace import span
 from ppl_rom.rom.summary import Summary
+from ppl_rom.types import Model
+
+if TYPE_CHECKING:
+    from dask.distributed import Client
 
 
 def build_rom(
-    idata: Any,
+    idata: object,
     *,
     rank: int | None = None,
     energy: float | None = None,
     method: str | None = None,
-    model: Callable | None = None,
+    model: Model | None = None,
     var_names: str | Sequence[str] | None = None,
     source: str = "posterior",
     time_dim: str | None = None,
     center: bool = False,
     scales: Mapping[str, float] | None = None,
-    inner_product: Any = None,
+    inner_product: object = None,
     cutoff: float | None = None,
     params: str | Sequence[str] = (),
     inputs: str | Sequence[str] | None = None,
     stable: bool | None = None,
     refine: bool = False,
-    client: Any = None,
+    client: "Client | None" = None,
 ) -> ROM:
     """Fit a reduced model to weighted trajectories, with every experiment counting equally.
 
     Args:
-        idata: InferenceData, a DataTree, or a netCDF or Zarr path; or a DataArray or Dataset of trajectories,
-            in which the dims "chain", "draw" and "experiment" count trajectories.
+        idata: InferenceData, a DataTree, or a netCDF or Zarr path; or a DataArray, Dataset or table of
+            trajectories, in which the dims "chain", "draw" and "experiment" (or "run") count trajectories;
+            or a list of those, with one for each experiment. Experiments may differ in length.
         rank: The number of modes. Above the draws' numerical rank it is cut to that, with a warning.
         energy: Instead of `rank`, the share of the variance to capture. With neither, the rank is the least
             whose held-out error is under 0.1% of the variance, or within 5% of the best rank's.
@@ -78,7 +83,7 @@ def build_rom(
     )
     options = MethodOptions(method, model, cutoff, params, inputs, stable, refine, of_means=source == "mean")
     _check_size(rank, energy)
-    with client.as_current() if client else nullcontext(), open_groups(idata, source) as stored:
+    with client.as_current() if client else nullcontext(), open_groups(idata, source, time_dim) as stored:
         groups = with_omitted(stored, model)
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         projection = None
@@ -123,6 +128,7 @@ def _warn_of_ignored_inputs(groups: Groups, draws: Trajectories, method: str) ->
 
 
 def _check_times(draws: Trajectories, clock: Clock, method: str) -> None:
+    """Raise ValueError unless the times suit the method: even to learn dynamics, in order for Galerkin."""
     if method in ("dmd", "opinf"):
         if draws.lengths.max() < 2:
             raise ValueError(

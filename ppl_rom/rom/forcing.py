@@ -1,33 +1,43 @@
-"""A user's `params` and `inputs`, checked and lined up with a batch of states."""
+"""Check a user's `params` and `inputs`, and line them up with a batch of states."""
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import xarray as xr
 
 from ppl_rom import cf
+from ppl_rom.internals import of_jax
 from ppl_rom.program.dynamics import Input, ProgramStep, Spec
 from ppl_rom.results.labels import variable_name
 from ppl_rom.rom.states import BatchLabels
+from ppl_rom.types import Array, Namespace, PyTree
 
 
 class Forcing(NamedTuple):
-    params: dict[str, Any]
-    inputs: dict[str, Any]
+    """What a step depends on besides the state: parameters that stay fixed, and inputs that vary in time."""
 
-    def at_step(self, index: Any) -> "Forcing":
+    params: dict[str, Array]
+    inputs: dict[str, Array]
+
+    def at_step(self, index: int | slice | tuple) -> "Forcing":
+        """Index every input, and keep the parameters."""
         return Forcing(self.params, {name: series[index] for name, series in self.inputs.items()})
 
 
 def arrange(
-    transition: ProgramStep, batch: BatchLabels, steps: int | None, params: Any, inputs: Any, library: Any
+    transition: ProgramStep,
+    batch: BatchLabels,
+    steps: int | None,
+    params: object,
+    inputs: object,
+    xp: Namespace,
 ) -> tuple[Forcing, Forcing]:
-    """The values that differ between the B states, as (B, ...), and those that all share.
+    """Split the user's values into those that differ between the B states, (B, ...), and the shared ones.
 
-    Inputs have an axis of `steps` in front of their own shape, unless that is None. `library` is NumPy, or
+    Inputs have an axis of `steps` in front of their own shape, unless that is None. `xp` is NumPy, or
     `jax.numpy` for values that may be tracers.
     """
     own, shared = Forcing({}, {}), Forcing({}, {})
@@ -37,7 +47,7 @@ def arrange(
         spec = transition.inputs[name].spec
         wanted.append((1, name, value, Spec((*time, *spec.shape), spec.kind)))
     for part, name, value, spec in wanted:
-        value = library.asarray(_batch_first(value, batch) if isinstance(value, xr.DataArray) else value)
+        value = xp.asarray(_batch_first(value, batch) if isinstance(value, xr.DataArray) else value)
         value = value.astype(spec.dtype) if spec.kind == "f" else value
         outer = value.shape[: max(value.ndim - len(spec.shape), 0)]
         if value.shape[len(outer) :] != spec.shape or (outer and not _broadcasts(outer, batch.shape)):
@@ -47,7 +57,7 @@ def arrange(
                 f"{batch.shape} in front if it differs between states."
             )
         if outer:
-            spread = library.broadcast_to(value, (*batch.shape, *spec.shape))
+            spread = xp.broadcast_to(value, (*batch.shape, *spec.shape))
             own[part][name] = spread.reshape(prod(batch.shape), *spec.shape)
         else:
             shared[part][name] = value
@@ -55,31 +65,31 @@ def arrange(
 
 
 def known_specs(transition: ProgramStep) -> list[tuple[int, str, Spec]]:
-    """The required parameters and then the inputs, each with its part of a `Forcing` and its name."""
+    """List the required parameters and then the inputs: each as (index in `Forcing`, name, spec)."""
     params = [(0, name, transition.specs[name]) for name in transition.required]
     return params + [(1, name, each.spec) for name, each in transition.inputs.items()]
 
 
 def known_values(
-    transition: ProgramStep, own: Forcing, shared: Forcing, count: int, steps: int | None, library: Any
-) -> Any:
-    """What `arrange` gives, end to end as floats: (B, steps, K), or (B, K) if `steps` is None."""
+    transition: ProgramStep, own: Forcing, shared: Forcing, count: int, steps: int | None, xp: Namespace
+) -> Array:
+    """Lay what `arrange` gives end to end, as K floats: (B, steps, K), or (B, K) if `steps` is None."""
     outer = (count,) if steps is None else (count, steps)
-    zeros, columns = library.zeros((*outer, 1)), []
+    zeros, columns = xp.zeros((*outer, 1)), []
     for part, name, spec in known_specs(transition):
         values, rows = (own[part][name], count) if name in own[part] else (shared[part][name], 1)
         time = () if steps is None else (steps if part else 1,)
         columns.append(values.reshape(rows, *time, prod(spec.shape)) + zeros)
-    return columns[0] if len(columns) == 1 else library.concatenate([zeros[..., :0], *columns], axis=-1)
+    return columns[0] if len(columns) == 1 else xp.concatenate([zeros[..., :0], *columns], axis=-1)
 
 
-def overridden(transition: ProgramStep, params: Any) -> list[str]:
-    """The stored arguments to which `params` gives another value, or one that JAX is tracing."""
+def overridden(transition: ProgramStep, params: object) -> list[str]:
+    """Name the stored arguments to which `params` gives another value, or one that JAX is tracing."""
     if not transition.stored:
         return []
 
-    def differs(value: Any, stored: np.ndarray) -> bool:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    def differs(value: PyTree, stored: np.ndarray) -> bool:
+        if any(isinstance(leaf, of_jax.Tracer) for leaf in jax.tree.leaves(value)):
             return True
         values = np.asarray(value, stored.dtype if stored.dtype.kind == "f" else None)
         return not np.array_equal(values, stored, equal_nan=True)
@@ -89,8 +99,11 @@ def overridden(transition: ProgramStep, params: Any) -> list[str]:
     return [name for name in names if differs(given[name], transition.stored[name])]
 
 
-def refuse_missing(transition: ProgramStep, params: Any, inputs: Any) -> None:
-    """For a forecast that came out NaN. Not before, since a program may mask the NaN in what it is given."""
+def refuse_missing(transition: ProgramStep, params: object, inputs: object) -> None:
+    """Raise ValueError if a parameter or an input isn't finite.
+
+    Call this only once a forecast has come out NaN, since a program may mask the NaN in what it is given.
+    """
     given = {"parameter": _params(transition, params), "input": inputs_by_name(transition.inputs, inputs)}
     for what, values in given.items():
         for name, value in values.items():
@@ -101,9 +114,9 @@ def refuse_missing(transition: ProgramStep, params: Any, inputs: Any) -> None:
 
 
 def in_batch_order(value: xr.DataArray, batch: BatchLabels) -> xr.DataArray:
-    labels = {
-        dim: batch.coords[dim].values for dim in batch.dims if dim in batch.coords and dim in value.indexes
-    }
+    """Select the entries of `value` that have the batch's labels, in the batch's order."""
+    shared = [dim for dim in batch.dims if dim in batch.coords and dim in value.indexes]
+    labels = {dim: batch.coords[dim].values for dim in shared}
     return value.sel({dim: at for dim, at in labels.items() if not np.array_equal(at, value[dim].values)})
 
 
@@ -112,7 +125,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 
 def _batch_first(value: xr.DataArray, batch: BatchLabels) -> np.ndarray:
-    """A labelled value's batch dims, matched to the states' by name and by label."""
+    """Match a labelled value's batch dims to the states' by name and by label, and move them to the front."""
     if not cf.PACKING.isdisjoint(value.attrs):
         value = value.copy(False, cf.unpacked(value.variable).values)
     if not set(value.dims) & set(batch.dims):
@@ -122,31 +135,28 @@ def _batch_first(value: xr.DataArray, batch: BatchLabels) -> np.ndarray:
     return value.expand_dims(absent).transpose(*batch.dims, ...).values
 
 
-def _params(transition: ProgramStep, params: Mapping | None) -> dict[str, Any]:
-    """Those that the step uses. A whole posterior group may be passed."""
+def _params(transition: ProgramStep, params: object) -> dict[str, object]:
+    """Pick the parameters that the step uses. A Dataset may hold others too, as a posterior group does."""
     params = {} if params is None else params
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict or a Dataset, by site name: {transition.required}.")
     if type(params) is dict and list(params) == transition.required:  # the usual case, without the search
         return params
     scoped = {variable_name(name): name for name in transition.specs}
-    checked, params = (
-        not isinstance(params, xr.Dataset),
-        {scoped.get(key, key): params[key] for key in params},
-    )
-    if missing := [name for name in transition.required if name not in params]:
+    given = {scoped.get(key, key): params[key] for key in params}
+    if missing := [name for name in transition.required if name not in given]:
         raise ValueError(f"The program's step depends on {missing}: pass params={{{missing[0]!r}: ...}}.")
     settable = [
-        name for name in transition.required + list(transition.stored) if name not in transition.concrete
+        name for name in (*transition.required, *transition.stored) if name not in transition.concrete
     ]
     harmless = {*settable, *transition.traced, *transition.sites}
-    if checked and (unknown := [name for name in params if name not in harmless]):
+    if not isinstance(params, xr.Dataset) and (unknown := [name for name in given if name not in harmless]):
         raise ValueError(f"params can't set {unknown}. This ROM's step takes {settable}.")
-    return {name: params[name] for name in settable if name in params}
+    return {name: given[name] for name in settable if name in given}
 
 
-def inputs_by_name(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
-    """Inputs come by name, or in the structure of the scan's xs; a lone one may come bare."""
+def inputs_by_name(wanted: Mapping[str, Input], given: object) -> dict[str, object]:
+    """Name the user's inputs, which come by name, in the structure of the scan's xs, or alone and bare."""
     if not wanted:
         if given is None or (isinstance(given, Mapping) and not given):
             return {}
@@ -160,7 +170,8 @@ def inputs_by_name(wanted: Mapping[str, Input], given: Any) -> dict[str, Any]:
     return found
 
 
-def _find(name: str, wanted: Input, given: Any, alone: bool) -> Any:
+def _find(name: str, wanted: Input, given: object, alone: bool) -> object:
+    """Find one input among those `given`, or return None."""
     if isinstance(given, Mapping) and name in given:
         return given[name]
     if wanted.parameters:
@@ -171,7 +182,7 @@ def _find(name: str, wanted: Input, given: Any, alone: bool) -> Any:
         )
     if not isinstance(given, Mapping | tuple):
         return given if alone else None
-    part: Any = given
+    part: PyTree = given
     try:
         for key in wanted.path or [name]:
             part = part[key] if isinstance(part, Mapping) or isinstance(key, int) else getattr(part, key)

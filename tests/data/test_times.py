@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl_rom import build_rom, load_rom
-from ppl_rom.data import times
+from ppl_rom.data.dates import own_form
 from ppl_rom.data.records import read_data
+from ppl_rom.data.timeline import Timeline
 
 COUNT = 12
 
@@ -80,7 +81,7 @@ def test_a_skipped_time_is_refused_and_the_advice_restores_it(name):
     step = advice.strip("'") if "'" in advice else float(advice)
     filled = read_data(observes, x.drop_isel(time=[2, 7]), {}, {}, time_step=step)
     labels = filled.coords["time"]
-    assert texts(times.own_form("time", labels.values, labels.attrs).to_index()) == texts(AXES[name])
+    assert texts(own_form("time", labels.values, labels.attrs).to_index()) == texts(AXES[name])
     assert np.isnan(filled.arrays["x"][:, 0]).values.nonzero()[0].tolist() == [2, 7]
 
 
@@ -104,7 +105,7 @@ def test_steps_are_counted_in_any_unit_despite_jitter(unit, origin, skips):
     counts = np.array([1] * 6 + skips)
     jitter = 0.002 * np.sin(np.arange(len(counts) + 1.0))
     labels = unit * (origin + np.append(0, np.cumsum(counts)) + jitter)
-    np.testing.assert_array_equal(times.whole_counts(times.step_of([labels], {}), labels), counts)
+    np.testing.assert_array_equal(Timeline([labels], {}).counts(labels), counts)
 
 
 def test_a_step_that_is_slightly_wrong_is_refused():

@@ -165,7 +165,7 @@ BAD_DATA = {
     "two or more times": lambda field: field.isel(time=[0]),
     "nothing to reduce": lambda field: field * 0,
     "is empty": lambda field: field.isel(draw=[]),
-    "count trajectories": lambda field: field.isel(draw=0).rename(experiment="run"),
+    "count trajectories": lambda field: field.isel(draw=0).rename(experiment="campaign"),
     "Label a plain array": lambda field: field.values,
     "can't be normalised": lambda field: field.assign_coords(log_weights=("draw", np.full(12, -np.inf))),
 }

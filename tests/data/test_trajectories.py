@@ -1,0 +1,193 @@
+"""Each form of plain trajectories must give the ROM that the clean form gives, or be refused by name."""
+
+import io
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from numpyro.contrib.control_flow import scan
+
+import ppl_rom
+from ppl_rom import build_rom, load_rom
+
+DAYS = pd.date_range("2021-03-25", periods=8)
+LENGTHS = [6, 8, 5]
+# Noise, so that the ROM depends on every snapshot, on their order and on where each experiment ends.
+CLEAN = xr.DataArray(
+    np.random.default_rng(0).normal(size=(3, 8, 4)),
+    {"time": DAYS, "cell": list("dacb")},
+    ("experiment", "time", "cell"),
+    "x",
+)
+RUNS = [CLEAN[number, :length] for number, length in enumerate(LENGTHS)]
+LATER = [run.assign_coords(time=run.time + pd.Timedelta(days=3 * at)) for at, run in enumerate(RUNS)]
+PADDED = xr.concat(RUNS, "experiment", join="outer")
+BOUNDS = (("time", "nv"), np.c_[np.arange(8), np.arange(1, 9)])
+
+
+def operator(data, **options):
+    """The ROM's map on the four cells."""
+    return build_rom(data, rank=4, cutoff=0, **options).predict(np.eye(4), 1).values[:, 0]
+
+
+def least_squares(runs):
+    before, after = (np.concatenate([run.values[part] for run in runs]) for part in np.s_[:-1, 1:])
+    return np.linalg.lstsq(before, after)[0]
+
+
+EQUAL = {
+    "a run dimension": CLEAN.rename(experiment="run"),
+    "members after time": CLEAN.rename(experiment="member").transpose("time", ...),
+    "runs among draws": CLEAN.rename(experiment="run").expand_dims(["chain", "draw"]),
+    "experiments labelled by dates": CLEAN.assign_coords(experiment=DAYS[:3]),
+    "dated runs": CLEAN.rename(experiment="run", time="when").assign_coords(run=DAYS[:3]),
+    "newest first": CLEAN[:, ::-1],
+    "newest first, in a zone": CLEAN.assign_coords(time=DAYS.tz_localize("Europe/Paris"))[:, ::-1],
+    "newest first, as periods": CLEAN.assign_coords(time=DAYS.to_period())[:, ::-1],
+    "newest first, in a coordinate": CLEAN.swap_dims(time="obs")[:, ::-1],
+    "time marked by CF": CLEAN.rename(time="k").assign_coords(k=("k", np.arange(8), {"axis": "T"})),
+    "declared bounds": xr.Dataset({"x": CLEAN, "edges": BOUNDS}).assign_coords(
+        time=CLEAN.time.assign_attrs(bounds="edges")
+    ),
+    "bounds by name": xr.Dataset({"x": CLEAN, "time_bnds": BOUNDS}),
+    "a list": list(CLEAN),
+    "labels in columns": CLEAN.to_series().unstack(sort=False).rename_axis(["run", "date"]).reset_index(),
+}
+
+
+@pytest.mark.parametrize("form", EQUAL)
+def test_a_form_gives_the_clean_rom(form):
+    assert_allclose(operator(EQUAL[form]), least_squares(CLEAN), atol=1e-10)
+
+
+UNEQUAL = {
+    "a list": RUNS,
+    "a tuple of Datasets": tuple(run.to_dataset() for run in RUNS),
+    "a list without labels": [run.drop_vars(["time", "cell"]) for run in RUNS],
+    "a list in several orders": [RUNS[0], RUNS[1].sortby("cell").T, RUNS[2][::-1]],
+    "a list of frames": [run.to_pandas() for run in RUNS],
+    "a list on own dates": LATER,
+    "a list of padded runs": list(PADDED),
+    "a list on disk": [run.chunk() for run in RUNS],
+    "a list packed in two ways": [(RUNS[0] * 2).assign_attrs(scale_factor=0.5), *RUNS[1:]],
+    "xr.concat": PADDED,
+    "xr.concat of runs, newest first": PADDED.rename(experiment="run")[:, ::-1],
+    "xr.concat on own dates": xr.concat(LATER, "experiment", join="outer"),
+    "pd.concat": pd.concat([run.to_pandas() for run in RUNS], keys=range(3)),
+    "pd.concat on own dates": pd.concat([run.to_pandas() for run in LATER], keys=list("abc"), names=["run"]),
+}
+
+
+@pytest.mark.parametrize("form", UNEQUAL)
+def test_runs_of_unequal_length_give_the_clean_rom(form):
+    assert_allclose(operator(UNEQUAL[form]), least_squares(RUNS), atol=1e-10)
+
+
+@pytest.mark.parametrize("method", ["pod", "dmd", "opinf"])
+def test_unequal_runs_count_as_they_do_in_the_results_of_sample(method, tmp_path):
+    groups = {
+        "posterior": CLEAN.to_dataset(),
+        "constant_data": xr.Dataset({"n_steps": ("experiment", LENGTHS)}),
+    }
+    expected = build_rom(xr.DataTree.from_dict(groups), method=method, rank=2)
+    PADDED.rename(experiment="run").to_netcdf(tmp_path / "runs.nc", engine="h5netcdf")
+    for data in (RUNS, tmp_path / "runs.nc"):
+        found = build_rom(data, method=method, rank=2)
+        xr.testing.assert_allclose(found.summary().data, expected.summary().data)
+
+
+def test_a_mask_is_no_padding():
+    masked = PADDED.where(PADDED.cell != "d")
+    rom = build_rom(masked, rank=3, cutoff=0)
+    found = rom.predict(np.eye(4)[1:], 1).values[:, 0, 1:]
+    assert_allclose(found, least_squares([run[:, 1:] for run in RUNS]), atol=1e-10)
+
+
+def test_a_list_keeps_its_labels_and_its_clock(tmp_path):
+    runs = [run.rename(time="when").assign_coords(run=name) for run, name in zip(LATER, "bca", strict=True)]
+    build_rom(runs, time_dim="when", rank=2).save(tmp_path / "rom.nc")
+    rom = load_rom(tmp_path / "rom.nc")
+    assert rom.summary().data.experiment.values.tolist() == list("bca")
+    assert (rom.predict(runs[2][-1], 2).when == pd.date_range("2021-04-05", periods=2)).all()
+
+
+def test_predictions_from_reversed_dates_go_forward():
+    predicted = build_rom(CLEAN[:, ::-1], rank=2).predict(CLEAN[0, -1], 2)
+    assert (predicted.time == pd.date_range("2021-04-02", periods=2)).all()
+
+
+def test_in_a_programs_draws_an_axis_after_time_stays_in_the_state():
+    draws = CLEAN.rename(experiment="draw", cell="member").expand_dims("chain")
+    assert build_rom(draws, rank=2).basis.dims == ("mode", "member")
+
+
+REFUSED = {
+    r"Which of the dims \['member', 'run'\]": CLEAN.rename(experiment="run").expand_dims(member=2),
+    "does 'campaign' count trajectories": CLEAN.rename(experiment="campaign"),
+    "no time axis.*time_dim=": [run.drop_vars("time").rename(time="k") for run in RUNS],
+    "'cell' labels differ from those of the first": [RUNS[0], RUNS[1].assign_coords(cell=list("abce"))],
+    "different kinds of 'time'": [RUNS[0], RUNS[1].drop_vars("time")],
+    "even, increasing time steps": [RUNS[0], RUNS[1][::2]],
+    "Each entry of a list is one experiment": [CLEAN, CLEAN],
+    "Label a plain array": [run.values for run in RUNS],
+    "not finite at experiment=1, time=2021-03-27": PADDED.where(PADDED[1, 2] != PADDED),
+    "not finite at experiment=0, time=2021-03-30": PADDED.where(PADDED[0, 5, 0] != PADDED),
+    "is empty: it has no experiments": [],
+    "is empty: the table": RUNS[0].to_pandas()[:0],
+    "is empty: its sizes": CLEAN[:, :0],
+    "entry of the list is empty": [RUNS[0], RUNS[1][:0]],
+    "number 2 is empty": PADDED.where(PADDED.experiment < 2),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_could_be_misread_is_refused_by_name(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build_rom(REFUSED[message])
+
+
+def decay(y, rate=0.9):
+    def step(x, y_t):
+        numpyro.deterministic("x", x)
+        numpyro.sample("y", dist.Normal(x, 0.5).to_event(1), obs=y_t)
+        return rate * x, None
+
+    scan(step, numpyro.sample("x0", dist.Normal().expand([4]).to_event(1)), y)
+
+
+def test_sampled_experiments_may_be_labelled_by_dates(tmp_path):
+    data = CLEAN.rename("y").assign_coords(experiment=DAYS[:3])
+    idata = ppl_rom.sample(decay, data, draws=25, progress=False)
+    for options in ({}, {"model": decay}):
+        build_rom(idata, rank=4, **options).save(tmp_path / "rom.nc")
+        assert_allclose(load_rom(tmp_path / "rom.nc").predict(np.ones(4), 1), 0.9, rtol=1e-3)
+
+
+HEADER = pd.read_csv(io.StringIO("run,date,probe,y\n"), parse_dates=["date"])
+EMPTY = {
+    "a plain array": {"y": np.zeros((0, 4))},
+    "beside a constant": {"y": np.zeros((0, 4)), "rate": np.ones(4)},
+    "an entry of a list": [{"y": np.zeros((3, 4))}, {"y": np.zeros((0, 4))}],
+    "a slice of dates": CLEAN.rename("y").sel(time=slice("2030", None)),
+    "no experiments": CLEAN.rename("y")[:0],
+    "an empty list": [],
+    "a wide table": {"y": RUNS[0].to_pandas()[:0]},
+    "a long table": HEADER.drop(columns="run").set_index(["date", "probe"]),
+    "a long table of runs": HEADER.set_index(["run", "date", "probe"]),
+}
+
+
+@pytest.mark.parametrize("form", EMPTY)
+def test_an_empty_record_is_called_empty(form):
+    with pytest.raises(ValueError, match="The data is empty"):
+        ppl_rom.sample(decay, EMPTY[form])
+
+
+def test_an_empty_batch_is_called_empty():
+    for y in (np.zeros((0, 4)), RUNS[0][:0], RUNS[0].to_pandas()[:0]):
+        with pytest.raises(ValueError, match="The data is empty"):
+            ppl_rom.Assimilator(decay).extend(y=y)
