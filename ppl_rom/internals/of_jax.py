@@ -23,7 +23,7 @@ from ppl_rom.types import Array, PyTree
 Parameters = Mapping[str, Any]  # of one equation; their types differ from primitive to primitive
 
 # The names of parameters: of a scan, of a cond, of a callback, of `checkpoint_name` and of an integer power.
-LENGTH, REVERSE, PLATFORMS = "length", "reverse", "branches_platforms"
+CONTROL_OPTIONS = LENGTH, REVERSE, PLATFORMS = "length", "reverse", "branches_platforms"
 CALLBACK, LABEL, EXPONENT = "callback", "name", "y"
 
 # The names of primitives.
@@ -76,7 +76,7 @@ def atoms(jaxpr: Jaxpr) -> list[Var | Literal]:
     return [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
     """Every equation of `jaxpr`, with those inside its calls, loops and branches."""
     for eqn in jaxpr.eqns:
         yield eqn

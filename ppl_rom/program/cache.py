@@ -1,6 +1,5 @@
 """The one compile cache. It keeps the graphs that were used last, each with what was compiled for it."""
 
-import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -14,9 +13,9 @@ from uuid import uuid4
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from ppl_rom.device import on_accelerator, retire_traces
+from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.closures import Describer
 from ppl_rom.program.jaxpr.fingerprint import as_array, exact
 from ppl_rom.program.jaxpr.graph import Graph
@@ -31,7 +30,7 @@ _lock = Lock()
 
 
 class Kernels:
-    """What has been built for one graph, whatever the values of its data and constants."""
+    """The compiled functions, and other costly things, of one graph. They serve any data and constants."""
 
     def __init__(self) -> None:
         self._built: dict[Hashable, Any] = {}
@@ -40,23 +39,24 @@ class Kernels:
         return key in self._built
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """``build()``, or what it gave before. `key` must name all that it depends on, besides the graph."""
+        """Return ``build()``, or its earlier result. `key` must name all it depends on, but the graph."""
         if key not in self:
             self._built.setdefault(key, build())  # of threads that build at once, all get the first result
         return self._built[key]
 
 
 def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:
-    """``build(graph, *args)``, or what it gave for an equal graph. It gets the graph without its constants.
+    """Return ``build(graph, *args)``, or what that gave for an equal graph among the most recent ones.
 
-    Reuse goes by what the model computes, not by which function it is: a changed global is noticed.
+    `build` gets the graph without its constants. Reuse goes by what the model computes, and not by which
+    Python function it is, so a changed global is noticed.
     """
     key = (build, graph.key, on_accelerator(), *args)
     with _lock:
         entry = _recent.pop(key, None)
         # JAX traces derivative rules late, so the known graph is of use only if what they read is unchanged.
         if entry is None or replace(entry[0]).key != graph.key:
-            bare = replace(graph, constants=[])
+            bare = graph.without_constants()
             entry = bare, build(bare, *args)
         _recent[key] = entry
         while len(_recent) > _KEPT:
@@ -82,30 +82,15 @@ def refresh_constants(*roots: object) -> None:
 
 
 def _describe_array(unknown: str, value: object) -> str | None:
+    """Hash an array, or give `unknown` if that can't be done quickly. JAX's copy of it is refreshed too."""
     if not isinstance(value, np.ndarray | np.generic | jax.Array):
         return None
-    _refresh_conversion(value)
+    # Each array that JAX has converted has a weak reference besides ours.
+    converted = type(value) is np.ndarray and weakref.getweakrefcount(value) > (id(value) in _last_read)
+    if converted and value.dtype.kind in "fiuc":
+        of_jax.refresh_conversion(np.asarray(value))
     readable = value.nbytes <= _LARGEST_HASHED and value.dtype != object and not np.ma.isMaskedArray(value)
     return exact(as_array(value)) if readable else unknown
-
-
-def _refresh_conversion(value: object) -> None:
-    """Bring JAX's copy of a NumPy array up to date.
-
-    JAX converts an array once, and reuses the result for as long as any trace holds it, even after an edit in
-    place. Nothing clears that cache, so its entry is overwritten.
-    """
-    if type(value) is np.ndarray and value.dtype.kind in "fiuc" and _has_other_watchers(value):
-        traced = jax.make_jaxpr(lambda: value)()
-        result = traced.jaxpr.outvars[0]
-        converted = result.val if isinstance(result, Literal) else traced.consts[0]
-        if isinstance(converted, np.ndarray) and not np.may_share_memory(converted, value):
-            converted[...] = value
-
-
-def _has_other_watchers(array: np.ndarray) -> bool:
-    """Whether it has a weak reference besides ours, as each array that JAX has converted does."""
-    return weakref.getweakrefcount(array) > (id(array) in _last_read)
 
 
 @lru_cache(maxsize=1)  # so it runs whenever the precision has changed
@@ -113,5 +98,4 @@ def _start_afresh(dtype: np.dtype) -> None:
     """Drop the traces that keep JAX's copies of NumPy arrays alive in the other precision."""
     if _recent:
         _recent.clear()
-        jax.clear_caches()
-        gc.collect()
+        of_jax.forget_conversions()

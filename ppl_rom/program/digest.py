@@ -1,7 +1,6 @@
-"""What a program is known by in another process: to a store, a Dask worker or a saved `Assimilator`."""
+"""Hashes by which another process recognises a program: a store, a Dask worker or a saved `Assimilator`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from ppl_rom.program.flat import Program
 from ppl_rom.program.jaxpr.closures import sha
 from ppl_rom.program.jaxpr.fingerprint import Hasher, chirp, exact, rounded
+from ppl_rom.types import Arrays
 
 
-def digests(runs: Sequence[tuple[Program, Mapping[str, Any]]]) -> list[dict[str, str]]:
-    """Two digests for each program with its real data. Programs are the same if either digest is.
+def digests(runs: Sequence[tuple[Program, Arrays]]) -> list[dict[str, str]]:
+    """Give two digests for each program with its real data. Programs are the same if either digest is.
 
     "exact" has every bit of the constants. "rounded" allows for a BLAS on more or fewer threads, so it misses
     a change in entries that are tiny beside their array's largest. It makes up for that with the program's
@@ -24,14 +24,13 @@ def digests(runs: Sequence[tuple[Program, Mapping[str, Any]]]) -> list[dict[str,
         if program not in by_program:
             by_program[program] = [program.graph.digest(Hasher(array)) for array in (exact, rounded)]
         bits, digits = by_program[program]
-        found.append(
-            {"exact": sha(bits, own if program.graph.hasher.callbacks else ""), "rounded": sha(digits, own)}
-        )
+        of_callbacks = own if program.graph.hasher.callbacks else ""
+        found.append({"exact": sha(bits, of_callbacks), "rounded": sha(digits, own)})
     return found
 
 
-def answers(program: Program, data: Mapping[str, Any]) -> str:
-    """A hash of the program's sites and density on `data`, with latents near the centre of their prior."""
+def answers(program: Program, data: Arrays) -> str:
+    """Hash the program's sites and density on `data`, with its latents near the centre of their prior."""
     try:
         outputs = program.inspect(chirp(program.dim) / 2, data)
     except (jax.errors.JaxRuntimeError, ValueError):  # sampling reports it, and finishes other experiments

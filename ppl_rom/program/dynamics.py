@@ -1,69 +1,78 @@
-"""A program's step as a pure function of (state, parameters, inputs), with noise at its mean.
+"""A program's step as a pure function of (state, parameters, inputs), with its noise at the mean.
 
 `rom.galerkin.analysis.carry` reads a `ProgramStep` off a program. It holds what it takes to run the program
 up to its scan again: values where the step needs them, and only shapes for the rest, observations included.
+
+The arrays that a scan's step receives are numbered: first the leaves of the carry, then those of one row of
+the scan's xs. Such a position is called a *slot*.
 """
 
 import json
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from ppl_rom.program.scan import ScanCall, Trace, run_step, run_to_scan
+from ppl_rom.internals.of_numpyro import ScanCall, Trace
+from ppl_rom.program.jaxpr.nodes import with_outputs
+from ppl_rom.program.scan import run_step, run_to_scan
+from ppl_rom.types import Array, Arrays, Model, PyTree
+
+NamedArrays = Mapping[str, Array]  # by site, argument or variable; they may be traced
 
 _KINDS = {"f": float, "i": int, "u": int, "b": bool, "c": complex}
 
 
 class Spec(NamedTuple):
-    """An array's shape and kind of number; its width follows JAX's precision setting."""
+    """An array's shape and kind of number, such as "f" for floats. JAX's setting gives the precision."""
 
     shape: tuple[int, ...]
     kind: str
 
     @classmethod
-    def of(cls, array: Any) -> "Spec":
+    def of(cls, array: Array | jax.ShapeDtypeStruct) -> "Spec":
         return cls(tuple(array.shape), np.dtype(array.dtype).kind)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(_KINDS[self.kind])
 
 
 class Input(NamedTuple):
-    """Something known that changes from step to step: a leaf of the scan's xs, or a counter in its carry."""
+    """A known value that changes from step to step: a leaf of the scan's xs, or a counter in its carry."""
 
     slot: int
     spec: Spec
-    path: tuple[str | int, ...] | None  # the keys that lead to it in xs
+    path: tuple[str | int, ...] | None  # the keys that lead to it in xs, or None for a counter
     parameters: tuple[str, ...] = ()  # the sampled sites that the program computes it from
 
     @property
     def may_index(self) -> bool:
+        """Whether the step might use it as an index, as it can a counter or a single integer."""
         return not self.spec.shape and (self.path is None or self.spec.kind in "iu")
 
 
 @dataclass(frozen=True)
 class ProgramStep:
-    """A *slot* is a position among the leaves of (carry, one step's xs)."""
+    """One step of a program's scan, as a function of the state variables, parameters and inputs."""
 
-    model: Callable[..., Any] | None
-    static: dict[str, Any]  # arguments that are plain Python values
+    model: Model | None
+    static: dict[str, object]  # arguments that are plain Python values
     concrete: list[str]  # array arguments that the program can't take as tracers
     traced: list[str]  # the other array arguments
     specs: dict[str, Spec]  # of array arguments, and of the parameters sampled before the scan
-    stored: dict[str, np.ndarray]  # values for some of those; the others are zeros unless `required`
-    required: list[str] = field(default_factory=list)
+    stored: Arrays  # values for some of those; the others are zeros unless `required`
+    required: list[str] = field(default_factory=list)  # the parameters that each call must pass
     states: dict[str, int] = field(default_factory=dict)  # each state variable's slot
     inputs: dict[str, Input] = field(default_factory=dict)
     sites: list[str] = field(default_factory=list)  # every name that the draws have
 
-    def reach_scan(self, values: Mapping[str, Any]) -> tuple[ScanCall, Trace]:
+    def reach_scan(self, values: NamedArrays) -> tuple[ScanCall, Trace]:
         """Run the program up to its scan, with `values` in place of what is stored. For use under tracing."""
         if self.model is None:
             raise ValueError("A Galerkin ROM runs the program's own step: use load_rom(path, model=...).")
@@ -83,29 +92,29 @@ class ProgramStep:
         return call, trace
 
     def step(
-        self, state: Mapping[str, Any], params: Mapping[str, Any], inputs: Mapping[str, Any]
+        self, state: NamedArrays, params: NamedArrays, inputs: NamedArrays, noise: NamedArrays | None = None
     ) -> dict[str, jax.Array]:
-        """The next state, by variable, in the shapes of `state`. For use under `jax.jit`."""
+        """Compute the next state, by variable, in the shapes of `state`. For use under `jax.jit`."""
         call, _ = self.reach_scan(params)
         slots = first_slots(call)
         given = [(slot, state[name]) for name, slot in self.states.items()]
         for slot, value in given + [(each.slot, inputs[name]) for name, each in self.inputs.items()]:
             slots[slot] = jnp.reshape(value, slots[slot].shape).astype(slots[slot].dtype)
-        carry, _ = advance(call, slots, {})
+        carry, _ = advance(call, slots, noise)
         return {name: jnp.reshape(carry[slot], jnp.shape(state[name])) for name, slot in self.states.items()}
 
-    def schedule(self, values: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """The `inputs` of every step of one run of the program, time first. For use under `jax.jit`."""
+    def schedule(self, values: NamedArrays) -> dict[str, jax.Array]:
+        """Compute the `inputs` of every step of one run of the program, time first. For use under `jit`."""
         call, _ = self.reach_scan(values)
-        size = len(jax.tree.leaves(call.init))
 
         def step(carry: list, x: list) -> tuple[list, dict]:
             slots = carry + x
-            return advance(call, slots, {})[0], {name: slots[each.slot] for name, each in self.inputs.items()}
+            return advance(call, slots)[0], {name: slots[each.slot] for name, each in self.inputs.items()}
 
-        return jax.lax.scan(step, first_slots(call)[:size], jax.tree.leaves(call.xs), call.length)[1]
+        return jax.lax.scan(step, array_leaves(call.init), jax.tree.leaves(call.xs), call.length)[1]
 
     def to_dataset(self) -> xr.Dataset:
+        """Pack everything but the program itself, for a ROM's file."""
         plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "model"}
         description = json.dumps({**plain, "stored": list(self.stored)})
         arrays = {
@@ -115,27 +124,45 @@ class ProgramStep:
         return xr.Dataset(arrays, attrs={"transition": description})
 
     @classmethod
-    def from_dataset(cls, dataset: xr.Dataset, model: Callable[..., Any] | None) -> "ProgramStep":
+    def from_dataset(cls, dataset: xr.Dataset, model: Model | None) -> "ProgramStep":
+        """Unpack what `to_dataset` gave. Without the `model`, the step is described but can't be run."""
         saved = json.loads(dataset.attrs["transition"])
         saved["stored"] = {name: dataset[f"stored_{i}"].values for i, name in enumerate(saved["stored"])}
         saved["specs"] = {name: Spec(tuple(shape), kind) for name, (shape, kind) in saved["specs"].items()}
-        saved["inputs"] = {
-            name: Input(
-                slot, Spec(tuple(shape), kind), None if path is None else tuple(path), *map(tuple, rest)
-            )
-            for name, (slot, (shape, kind), path, *rest) in saved["inputs"].items()
-        }
+        for name, (slot, (shape, kind), path, *parameters) in saved["inputs"].items():
+            path = None if path is None else tuple(path)
+            saved["inputs"][name] = Input(slot, Spec(tuple(shape), kind), path, *map(tuple, parameters))
         return cls(model, **saved)
 
 
+def array_leaves(tree: PyTree) -> list[jax.Array]:
+    """Give the leaves of a scan's first carry, or of its xs, as JAX arrays."""
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
 def first_slots(call: ScanCall) -> list[jax.Array]:
-    """The slots as the first step finds them."""
-    carry = [jnp.asarray(leaf) for leaf in jax.tree.leaves(call.init)]
-    return carry + [jnp.asarray(leaf)[0] for leaf in jax.tree.leaves(call.xs)]
+    """Give the arrays that a scan's first step receives: its first carry, and the first row of its xs."""
+    return array_leaves(call.init) + [leaf[0] for leaf in array_leaves(call.xs)]
 
 
-def advance(call: ScanCall, slots: list, noise: Mapping[str, Any]) -> tuple[list, Trace]:
-    """The next carry's leaves, and the step's sites. Latents that `noise` lacks are at their mean."""
+def advance(call: ScanCall, slots: list, noise: NamedArrays | None = None) -> tuple[list, Trace]:
+    """Run one step, for the next carry's leaves and the sites. Latents not in `noise` take their mean."""
     carry, x = jax.tree.unflatten(jax.tree.structure((call.init, call.xs)), slots)
-    carry, _, trace = run_step(call, carry, x, noise)
+    carry, _, trace = run_step(call, carry, x, noise or {})
     return jax.tree.leaves(carry), trace
+
+
+def advance_to(
+    call: ScanCall, slots: list, noise: NamedArrays, after: Mapping[int, Array], read: Callable
+) -> tuple[list, PyTree]:
+    """Run one step as if it reached the carry leaves `after`, by slot. Give the carry and ``read(sites)``.
+
+    A step that advances and then observes reads a state that no site or handler can reach. Here it observes
+    `after` instead, so its simulator drops out.
+    """
+
+    def step() -> tuple[list, PyTree]:
+        carry, trace = advance(call, slots, noise)
+        return carry, read(trace)
+
+    return with_outputs(step, after)

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import ParamSpec
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import jaxprs_in_params
 from jax.flatten_util import ravel_pytree
+
+from ppl_rom.internals import of_jax
+from ppl_rom.types import PyTree
 
 STATE, RATE = "ppl_rom_state", "ppl_rom_rate"  # the names that the marks have in a jaxpr
 
 # Part of the key of JAX's caches, so a function that was traced without the marks is traced again.
 marking = jax.make_user_context(False)
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Arguments = ParamSpec("_Arguments")
 
 
-def right_hand_side(f: _Function) -> _Function:
+def right_hand_side(f: Callable[_Arguments, PyTree]) -> Callable[_Arguments, PyTree]:
     """Mark `f(state, ...)` as the dx/dt that a program's sub-steps or Runge-Kutta stages evaluate.
 
     `build_rom` then projects `f`, and runs the program's integrator in reduced coordinates. Anywhere else the
@@ -30,13 +32,13 @@ def right_hand_side(f: _Function) -> _Function:
     """
 
     @wraps(f)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> PyTree:
         return _call(f, args, kwargs)  # apart, so that cloudpickle needn't take `marking` to a worker
 
-    return cast(_Function, marked)
+    return marked
 
 
-def _call(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def _call(f: Callable, args: tuple, kwargs: dict[str, object]) -> PyTree:
     if not marking.value:
         return f(*args, **kwargs)
     try:
@@ -49,14 +51,11 @@ def _call(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     return _named(f(state, *args[1:], **kwargs), RATE)
 
 
-def has_marks(jaxpr: Any) -> bool:
-    """Of a jaxpr that was traced under ``marking(True)``."""
-    return any(
-        eqn.params.get("name") == RATE or any(map(has_marks, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+def has_marks(jaxpr: of_jax.Jaxpr | of_jax.ClosedJaxpr) -> bool:
+    """Tell whether a jaxpr, traced under ``marking(True)``, calls a function marked by `right_hand_side`."""
+    return any(eqn.params.get(of_jax.LABEL) == RATE for eqn in of_jax.equations(jaxpr))
 
 
-def _named(tree: Any, name: str) -> Any:
+def _named(tree: PyTree, name: str) -> PyTree:
     flat, restore = ravel_pytree(tree)
     return restore(checkpoint_name(flat, name))

@@ -21,6 +21,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_rom.internals.of_jax import BOOKKEEPING
+
 _DEEPEST = 60  # nesting beyond this would exhaust Python's stack
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
@@ -32,8 +34,6 @@ _LIBRARIES = (
 )
 _MUTATORS = ("append", "appendleft", "extend", "add", "update", "setdefault", "pop", "clear", "put", "write")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
-# JAX's notes on a trace. They change as it is used, and change no result.
-_BOOKKEEPING = ("Store", "EqualStore", "DebugInfo", "SourceInfo", "Traceback", "DynamicJaxprTrace")
 # How each line of a formatted traceback starts. Equinox, and so diffrax, keeps one for its error messages.
 _FRAME = '  File "'
 
@@ -99,7 +99,7 @@ class Describer:
         kind = type(value)
         if len(self._open) > _DEEPEST:
             return self._unknown(value)
-        if kind.__name__ in _BOOKKEEPING and kind.__module__.startswith("jax"):
+        if kind.__name__ in BOOKKEEPING and kind.__module__.startswith("jax"):
             return []
         if isinstance(value, FunctionType):
             return self._function(value)

@@ -2,150 +2,33 @@
 
 Each value's hash is made from the hashes of what it is computed from, so the order of the equations doesn't
 count. That order differs between processes, because NumPyro keeps the fields of a distribution in a set.
+
+Stores and saved filters hold these hashes, so any change to the text that is hashed makes them unrecognised.
 """
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.closures import Describer, sha, shared_state
+from ppl_rom.types import Array
 
-# Primitives whose operands and results are those of their bodies.
-_CALLS = ("scan", "cond", "jit", "closed_call", "checkpoint", "remat2")
 _SMALL = 64  # an array of up to this many entries may hold numbers of quite different sizes
-
-
-class Hasher:
-    """One walk through a jaxpr: its nested jaxprs and their constants, derivative rules and callbacks.
-
-    Args:
-        array: hashes an array: `exact` or `rounded`.
-
-    Attributes:
-        callbacks: the Python functions that the jaxpr calls when it runs.
-        met_tracers: whether a derivative rule closes over a traced value.
-    """
-
-    def __init__(self, array: Callable[[np.ndarray], str]) -> None:
-        self.array, self.describe = array, Describer(self._special)
-        self.callbacks: list[object] = []
-        self.met_tracers = False
-        self._primitives: set[core.Primitive] = set()  # a user may define two of one name
-        self._depth = 0  # of scans, so that an inner one's carry isn't taken for an outer one's
-
-    @property
-    def live_objects(self) -> list[object]:
-        """What compiled code would keep using as it is then, and not as it was hashed."""
-        functions = (getattr(callback, "callback_func", callback) for callback in self.callbacks)
-        state = [part for function in functions for part in shared_state(function)]
-        return [*state, *self.describe.opaque, *sorted(self._primitives, key=id)]
-
-    def jaxpr(self, jaxpr: core.Jaxpr, constants: Sequence[str]) -> str:
-        """The hash of `jaxpr`, given one for each of its constants."""
-        inputs = [f"input {at} {_type(var)}" for at, var in enumerate(jaxpr.invars)]
-        outputs, effects = self._outputs(jaxpr, [*constants, *inputs])
-        return sha(*inputs, *outputs, *effects)
-
-    def _special(self, value: Any) -> str | None:
-        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            body, constants = self._body(value)
-            return self.jaxpr(body, constants)
-        if isinstance(value, jax.core.Tracer):
-            self.met_tracers = True
-            return _type(value)
-        if isinstance(value, jax.core.ShapedArray | jax.tree_util.PyTreeDef):
-            return str(value)
-        if isinstance(value, np.ndarray) and (value.dtype == object or np.ma.isMaskedArray(value)):
-            return sha(value.shape, self.describe(value.tolist()))
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
-            return self.array(as_array(value))
-        return None
-
-    def _body(self, closed: Any) -> tuple[core.Jaxpr, list[str]]:
-        body = getattr(closed, "jaxpr", closed)
-        if hasattr(closed, "consts"):
-            return body, [self.describe(value) for value in closed.consts]
-        return body, [f"constant {at}" for at in range(len(body.constvars))]
-
-    def _outputs(self, jaxpr: core.Jaxpr, given: Sequence[str]) -> tuple[list[str], list[str]]:
-        """A hash of each output, and of each equation that has a side effect."""
-        hashes, effects = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True)), []
-
-        def read(atom: Any) -> str:
-            if isinstance(atom, core.Literal):
-                return f"{_type(atom)} {self.array(as_array(atom.val))}"
-            return hashes[atom]
-
-        for eqn in jaxpr.eqns:
-            operands = [read(atom) for atom in eqn.invars]
-            equation = self._call if eqn.primitive.name in _CALLS else self._primitive
-            common, own = equation(eqn, operands)
-            for var, text in zip(eqn.outvars, own, strict=True):
-                hashes[var] = sha(common, text, _type(var))
-            if eqn.effects:
-                effects.append(common)
-        return [read(atom) for atom in jaxpr.outvars], effects
-
-    def _primitive(self, eqn: Any, operands: list[str]) -> tuple[str, list[str]]:
-        """What all the results of an equation depend on, and what tells each from the others."""
-        self._primitives.add(eqn.primitive)
-        if "callback" in eqn.params:
-            self.callbacks.append(eqn.params["callback"])
-        options = [f"{key}={self.describe(param)}" for key, param in sorted(eqn.params.items())]
-        return sha(eqn.primitive.name, *options, *operands), list(map(str, range(len(eqn.outvars))))
-
-    def _call(self, eqn: Any, operands: list[str]) -> tuple[str, list[str]]:
-        """The same, read through the body, so that the order of its operands and results doesn't count."""
-        name, carried = eqn.primitive.name, 0
-        common = [name, *(eqn.params.get(key) for key in ("length", "reverse", "branches_platforms"))]
-        if name == "cond":
-            common.append(operands.pop(0))
-        if name == "scan":
-            first, carried = _carry(eqn)
-            for at in range(first, len(operands)):
-                role = f"carry {at - first}" if at < first + carried else "row"
-                operands[at] = f"{role} of scan {self._depth} {operands[at]}"
-            common += operands[first : first + carried]
-        bodies = eqn.params.get("branches") or [eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]]
-        branches = []
-        self._depth += name == "scan"
-        for body, constants in map(self._body, bodies):
-            outputs, effects = self._outputs(body, [*constants, *operands])
-            branches.append(outputs)
-            common += [outputs[:carried], effects]
-        self._depth -= name == "scan"
-        own = [" ".join(each) for each in zip(*branches, strict=True)]
-        return sha(*common), [f"last {text}" if at < carried else text for at, text in enumerate(own)]
-
-
-def _carry(scan: Any) -> tuple[int, int]:
-    """Where a scan's carry starts among its operands, and its length. Only its values keep their shapes."""
-    body = scan.params["jaxpr"].jaxpr
-    whole_in = sum(a.aval.shape == b.aval.shape for a, b in zip(scan.invars, body.invars, strict=True))
-    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(scan.outvars, body.outvars, strict=True))
-    return whole_in - carried, carried
-
-
-def _type(var: Any) -> str:
-    return _type_text(var.aval)
-
-
 _type_text = lru_cache(maxsize=4096)(repr)
 
 
-def as_array(value: Any) -> np.ndarray:
-    """A constant of a jaxpr, which may be a random key."""
+def as_array(value: Array | np.generic) -> np.ndarray:
+    """Convert a constant of a jaxpr to NumPy. A random key becomes its integers."""
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if is_key else value)
 
 
 def exact(value: object) -> str:
-    """A hash of every bit of nested lists and dicts of arrays and plain values."""
+    """Hash every bit of an array or a plain value, or of nested lists and dicts of them."""
     if isinstance(value, Mapping):
         value = [[str(key), value[key]] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):
@@ -160,7 +43,11 @@ def exact(value: object) -> str:
 
 
 def rounded(array: np.ndarray) -> str:
-    """Floats count to nine digits: their own, or in a large array those of its norm."""
+    """Hash an array so that rounding errors don't count, as between BLAS runs on more or fewer threads.
+
+    A small array's floats count to nine digits each. A large array counts by its largest entry, by its
+    non-finite entries, and by its projection on `chirp`, to nine digits of its norm.
+    """
     if array.dtype.kind not in "fc":
         return exact(array)
     parts = np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array
@@ -176,5 +63,105 @@ def rounded(array: np.ndarray) -> str:
 
 
 def chirp(size: int) -> np.ndarray:
-    """Weights that look random to any data, and are the same in every version of NumPy."""
+    """Give the weights cos(k²), which look random to any data and are the same in every version of NumPy."""
     return np.cos(np.arange(1.0, size + 1) ** 2)
+
+
+class Hasher:
+    """One walk through a jaxpr, with its nested jaxprs and their constants, derivative rules and callbacks.
+
+    Args:
+        array: hashes one array. It is `exact` or `rounded`.
+
+    Attributes:
+        describe: hashes any Python object, with the arrays and jaxprs in it.
+        callbacks: the Python functions that the jaxpr calls when it runs.
+        met_tracers: whether a derivative rule closes over a traced value.
+    """
+
+    def __init__(self, array: Callable[[np.ndarray], str] = exact) -> None:
+        self.array, self.describe = array, Describer(self._special)
+        self.callbacks: list[object] = []
+        self.met_tracers = False
+        self._primitives: set[of_jax.Primitive] = set()  # a user may define two of one name
+        self._depth = 0  # of scans, so that an inner one's carry isn't taken for an outer one's
+
+    @property
+    def live_objects(self) -> list[object]:
+        """The objects that compiled code will read as they are when it runs, and not as they were hashed."""
+        state = [part for each in self.callbacks for part in shared_state(of_jax.user_function(each))]
+        return [*state, *self.describe.opaque, *sorted(self._primitives, key=id)]
+
+    def jaxpr(self, jaxpr: of_jax.Jaxpr, constants: Sequence[str]) -> str:
+        """Hash `jaxpr`, given a hash for each of its constants."""
+        inputs = [f"input {at} {_type_text(var.aval)}" for at, var in enumerate(jaxpr.invars)]
+        outputs, effects = self._outputs(jaxpr, [*constants, *inputs])
+        return sha(*inputs, *outputs, *effects)
+
+    def _special(self, value: object) -> str | None:
+        if isinstance(value, of_jax.ClosedJaxpr | of_jax.Jaxpr):
+            return self.jaxpr(*self._body(value))
+        if isinstance(value, of_jax.Tracer):
+            self.met_tracers = True
+            return _type_text(value.aval)
+        if isinstance(value, of_jax.ShapedArray | jax.tree_util.PyTreeDef):
+            return str(value)
+        if isinstance(value, np.ndarray) and (value.dtype == object or np.ma.isMaskedArray(value)):
+            return sha(value.shape, self.describe(value.tolist()))
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return self.array(as_array(value))
+        return None
+
+    def _body(self, closed: of_jax.Jaxpr | of_jax.ClosedJaxpr) -> tuple[of_jax.Jaxpr, list[str]]:
+        """Give an inner jaxpr with a hash for each constant: of its value if known, or else of its place."""
+        body, values = of_jax.opened(closed)
+        places = [f"constant {at}" for at in range(len(body.constvars))]
+        return body, list(map(self.describe, values)) or places
+
+    def _outputs(self, jaxpr: of_jax.Jaxpr, given: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Hash each output, and each equation with a side effect, from the hashes of constants and inputs."""
+        hashes, effects = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True)), []
+
+        def read(atom: of_jax.Var | of_jax.Literal) -> str:
+            if isinstance(atom, of_jax.Literal):
+                return f"{_type_text(atom.aval)} {self.array(as_array(atom.val))}"
+            return hashes[atom]
+
+        for eqn in jaxpr.eqns:
+            has_body = eqn.primitive.name in (of_jax.SCAN, of_jax.COND, *of_jax.CALLS)
+            equation = self._through_body if has_body else self._primitive
+            common, own = equation(eqn, [read(atom) for atom in eqn.invars])
+            for var, text in zip(eqn.outvars, own, strict=True):
+                hashes[var] = sha(common, text, _type_text(var.aval))
+            if eqn.effects:
+                effects.append(common)
+        return [read(atom) for atom in jaxpr.outvars], effects
+
+    def _primitive(self, eqn: of_jax.JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
+        """Hash what all the results of an equation depend on, and give a text that tells each one apart."""
+        self._primitives.add(eqn.primitive)
+        if of_jax.CALLBACK in eqn.params:
+            self.callbacks.append(eqn.params[of_jax.CALLBACK])
+        options = [f"{key}={self.describe(param)}" for key, param in sorted(eqn.params.items())]
+        return sha(eqn.primitive.name, *options, *operands), list(map(str, range(len(eqn.outvars))))
+
+    def _through_body(self, eqn: of_jax.JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
+        """Like `_primitive` for a call, scan or cond, whose order of operands and results must not count."""
+        name, carry = eqn.primitive.name, of_jax.carry_positions(eqn)
+        common = [name, *map(eqn.params.get, of_jax.CONTROL_OPTIONS)]
+        if name == of_jax.COND:
+            common.append(operands.pop(0))
+        if name == of_jax.SCAN:
+            for at in range(carry.start, len(operands)):
+                role = f"carry {at - carry.start}" if at in carry else "row"
+                operands[at] = f"{role} of scan {self._depth} {operands[at]}"
+            common += operands[carry.start : carry.stop]
+        branches = []
+        self._depth += name == of_jax.SCAN
+        for body, constants in map(self._body, of_jax.bodies(eqn)):
+            outputs, effects = self._outputs(body, [*constants, *operands])
+            branches.append(outputs)
+            common += [outputs[: len(carry)], effects]
+        self._depth -= name == of_jax.SCAN
+        own = [" ".join(each) for each in zip(*branches, strict=True)]
+        return sha(*common), [f"last {text}" if at < len(carry) else text for at, text in enumerate(own)]

@@ -1,111 +1,121 @@
 """A function traced once, so that its parts can be compiled, and questioned, without running it again."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.tree_util import PyTreeDef
 
 from ppl_rom.device import current_traces, precise
+from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.closures import sha
-from ppl_rom.program.jaxpr.fingerprint import Hasher, as_array, exact
+from ppl_rom.program.jaxpr.fingerprint import Hasher, as_array
 from ppl_rom.program.jaxpr.rewriting import detached
+from ppl_rom.types import Array, PyTree
+
+Pick = Callable[[PyTree], PyTree]  # chooses some of a function's outputs, by rearranging their leaves
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The jaxpr of ``fn(*args)``. Calling it touches no NumPyro handler, so threads may share it."""
+    """The operations of ``fn(*args)``, as a jaxpr. Calling it runs no Python code of `fn`'s but callbacks.
 
-    jaxpr: core.Jaxpr
-    constants: list[Any]  # the arrays that fn closed over
-    in_tree: Any
-    out_tree: Any
+    So it touches no NumPyro handler, and threads may share it.
+    """
+
+    jaxpr: of_jax.Jaxpr
+    constants: list[Array]  # the arrays that fn closed over
+    in_tree: PyTreeDef
+    out_tree: PyTreeDef
 
     @classmethod
-    def trace(cls, fn: Callable[..., Any], *args: Any) -> "Graph":
-        """`args` are pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
+    def trace(cls, fn: Callable[..., PyTree], *args: PyTree) -> "Graph":
+        """Trace `fn` on pytrees of arrays or of ``jax.ShapeDtypeStruct``. Nothing is compiled."""
         with current_traces():  # `precise` makes a new function, so the outermost trace is always new
             closed, shapes = jax.make_jaxpr(precise(fn), return_shape=True)(*args)
         closed = detached(closed)
         constants = [value if isinstance(value, jax.Array) else np.asarray(value) for value in closed.consts]
         return cls(closed.jaxpr, constants, jax.tree.structure(args), jax.tree.structure(shapes))
 
-    def __call__(self, *args: Any, constants: list[Any] | None = None) -> Any:
+    def __call__(self, *args: PyTree, constants: list[Array] | None = None) -> PyTree:
         """Evaluate, under any JAX transformation. Passing `constants` keeps them out of compiled code."""
         constants = self.constants if constants is None else constants
-        outputs = jax.core.eval_jaxpr(self.jaxpr, constants, *self.in_tree.flatten_up_to(args))
+        outputs = of_jax.eval_jaxpr(self.jaxpr, constants, *self.in_tree.flatten_up_to(args))
         return self.out_tree.unflatten(outputs)
 
     @property
-    def shapes(self) -> Any:
+    def shapes(self) -> PyTree:
         """The outputs' pytree, with a ``jax.ShapeDtypeStruct`` at each leaf."""
-        avals: Any = (var.aval for var in self.jaxpr.outvars)
+        avals = map(of_jax.type_of, self.jaxpr.outvars)
         return self.out_tree.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])
 
-    def select(self, pick: Callable[[Any], Any]) -> "Graph":
-        """The graph of ``pick(outputs)`` alone, where `pick` only rearranges leaves."""
+    def without_constants(self) -> "Graph":
+        """Give the same operations without the constants' values, which each call must then pass."""
+        return replace(self, constants=[])
+
+    def select(self, pick: Pick = lambda outputs: outputs) -> "Graph":
+        """Give the graph of ``pick(outputs)`` alone, without the operations that those don't need."""
         indices, out_tree = self._pick(pick)
         jaxpr = self.jaxpr.replace(outvars=[self.jaxpr.outvars[index] for index in indices])
-        return Graph(dce_jaxpr(jaxpr, True, instantiate=True)[0], self.constants, self.in_tree, out_tree)
+        return replace(self, jaxpr=of_jax.dce_jaxpr(jaxpr, True, instantiate=True)[0], out_tree=out_tree)
 
-    def needs(self, pick: Callable[[Any], Any] = lambda outputs: outputs) -> Any:
-        """The pytree of `args`, True at each leaf that ``pick(outputs)`` depends on."""
+    def needs(self, pick: Pick = lambda outputs: outputs) -> PyTree:
+        """Give the pytree of the arguments, with True at each leaf that ``pick(outputs)`` depends on."""
         wanted = set(self._pick(pick)[0])
         used = [index in wanted for index in range(len(self.jaxpr.outvars))]
-        return self.in_tree.unflatten(dce_jaxpr(self.jaxpr, used)[1])
+        return self.in_tree.unflatten(of_jax.dce_jaxpr(self.jaxpr, used)[1])
 
-    def computed_for(self, pick: Callable[[Any], Any]) -> set[int]:
-        """The identities of the values that are computed on the way to ``pick(outputs)``."""
+    def needed_keys(self, pick: Pick = lambda outputs: outputs) -> list[set]:
+        """For each argument, a dict or a list of arrays, give the keys that ``pick(outputs)`` depends on."""
+        items = [part.items() if isinstance(part, dict) else enumerate(part) for part in self.needs(pick)]
+        return [{key for key, used in each if used} for each in items]
+
+    def computed_for(self, pick: Pick) -> set[int]:
+        """Give the identities of the variables that are computed on the way to ``pick(outputs)``."""
         return {id(var) for eqn in self.select(pick).jaxpr.eqns for var in eqn.outvars}
 
-    def _pick(self, pick: Callable[[Any], Any]) -> tuple[list[int], Any]:
+    def _pick(self, pick: Pick) -> tuple[list[int], PyTreeDef]:
         return jax.tree.flatten(pick(self.out_tree.unflatten(range(len(self.jaxpr.outvars)))))
 
     def largest_array(self) -> int:
-        """Elements in the largest value that is computed outside inner loops."""
-        return max(
-            (getattr(var.aval, "size", 1) for eqn in self.jaxpr.eqns for var in eqn.outvars), default=1
-        )
+        """Count the elements of the largest array that is computed outside inner loops and calls."""
+        return max((size for eqn in self.jaxpr.eqns for size in _sizes(eqn)), default=1)
 
     def work(self) -> int:
-        """Elements computed in one evaluation, counting each step of a scan."""
+        """Count the elements that one evaluation computes, with every step of each scan."""
         return _work(self.jaxpr)
 
     def used_constants(self) -> list[np.ndarray]:
-        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
-        used = set(map(id, atoms))
-        return [
-            as_array(c)
-            for var, c in zip(self.jaxpr.constvars, self.constants, strict=True)
-            if id(var) in used
-        ]
+        """Give those of the constants that the operations read or return."""
+        used = set(map(id, of_jax.atoms(self.jaxpr)))
+        pairs = zip(self.jaxpr.constvars, self.constants, strict=True)
+        return [as_array(value) for var, value in pairs if id(var) in used]
 
     def fingerprint(self) -> str:
-        """Equal for graphs that compute the same thing from their arguments and `constants`."""
+        """Give a hash that is equal for graphs that compute the same from their arguments and constants."""
         return self._hashed[0]
 
     @property
     def hasher(self) -> Hasher:
-        """The walk that made the fingerprint, with what it met."""
+        """The walk that made the fingerprint, with the callbacks and tracers that it met."""
         return self._hashed[1]
 
     @property
     def key(self) -> Hashable:
-        """Equal for graphs that can share compiled code: the fingerprint, and the callbacks by identity."""
+        """A key that is equal for graphs that can share compiled code. It compares callbacks by identity."""
         return self.fingerprint(), *map(_Identity, self.hasher.live_objects)
 
     @cached_property
     def _hashed(self) -> tuple[str, Hasher]:
-        hasher = Hasher(exact)
+        hasher = Hasher()
         constants = [f"constant {at} {var.aval}" for at, var in enumerate(self.jaxpr.constvars)]
         return sha(self.in_tree, self.out_tree, *constants, hasher.jaxpr(self.jaxpr, constants)), hasher
 
-    def digest(self, hasher: Hasher) -> str:
-        """Like `fingerprint`, with the values of the `constants`. It is the same in every process."""
+    def digest(self, hasher: Hasher | None = None) -> str:
+        """Give a hash of the operations and of the constants' values, which is the same in every process."""
+        hasher = hasher or Hasher()
         constants = [hasher.describe(value) for value in self.constants]
         return sha(self.in_tree, self.out_tree, hasher.jaxpr(self.jaxpr, constants))
 
@@ -123,9 +133,13 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _work(jaxpr: core.Jaxpr) -> int:
-    return sum(
-        sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
-        + eqn.params.get("length", 1) * sum(map(_work, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+def _sizes(eqn: of_jax.JaxprEqn) -> list[int]:
+    return [getattr(var.aval, "size", 1) for var in eqn.outvars]
+
+
+def _work(jaxpr: of_jax.Jaxpr) -> int:
+    total = 0
+    for eqn in jaxpr.eqns:
+        inner = sum(map(_work, of_jax.inner_jaxprs(eqn.params)))
+        total += sum(_sizes(eqn)) + eqn.params.get(of_jax.LENGTH, 1) * inner
+    return total

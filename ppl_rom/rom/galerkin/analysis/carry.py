@@ -1,11 +1,16 @@
-"""Reading a `ProgramStep` off a program: which variables are its carry, and what its step depends on."""
+"""Reading a `ProgramStep` off a program: which variables are its scan's carry, and what its step depends on.
+
+The program is traced with one posterior draw, and rerun for a few steps. The variables that the rerun
+reproduces are the state. Whatever else the step reads is an input, a parameter, or a value to store.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice, product
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,138 +18,129 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ppl_rom.device import jit
-from ppl_rom.program.dynamics import Input, ProgramStep, Spec, advance, first_slots
+from ppl_rom.internals.of_numpyro import ScanCall, is_latent
+from ppl_rom.program.dynamics import Input, NamedArrays, ProgramStep, Spec, advance, array_leaves, first_slots
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.rewriting import without_callbacks
-from ppl_rom.program.scan import is_latent
 from ppl_rom.rom.galerkin.analysis.matching import masked_cells, match_leaves
+from ppl_rom.types import Arrays, Model, PyTree, Scalar
 
 PROBE_STEPS = 3  # few, since chaos would soon part a rerun from its draw
 MOST_SEEDINGS = 256  # ways to pair variables with leaves, where the draws lack the sites of the first state
 
 
-@dataclass(frozen=True)
-class Example:
-    """One draw, with the arguments of the run that made it."""
+class Example(NamedTuple):
+    """One posterior draw, with the arguments of the run that made it."""
 
-    static: dict[str, Any]
-    arrays: dict[str, np.ndarray]
-    observed: set[str]  # the arguments that hold readings
-    split: set[str]  # those that differ between experiments
-    sites: dict[str, np.ndarray]
-    series: dict[str, np.ndarray]  # the variables that may be the state, time first
-
-    @property
-    def private(self) -> set[str]:
-        """The arguments that a transition never stores."""
-        return self.observed | self.split
+    static: dict[str, object]  # arguments that are plain Python values
+    arrays: Arrays  # the other arguments
+    observed: set[str]  # the arguments that hold readings, which a ROM never stores
+    split: set[str]  # those that differ between experiments, which it doesn't store either
+    sites: Arrays
+    series: Arrays  # the variables that may be the state, time first
 
 
 class Reading(NamedTuple):
+    """A program's step, and how it lines up with the snapshots of the draws."""
+
     transition: ProgramStep
     offset: int  # the step that leads on from snapshot t is number t + offset
-    fills: dict[str, np.ndarray]  # what the carry holds in the cells that a variable masks
+    fills: Arrays  # what the carry holds in the cells that a variable masks
     observed_inputs: set[str]  # the inputs that may be computed from readings
 
 
-def read_transition(model: Callable[..., Any], example: Example, *, use_all: bool) -> Reading:
+def read_transition(model: Model, example: Example, *, use_all: bool) -> Reading:
     """Rerun the draw's first steps, and find its series among the carry's leaves, before or after advancing.
 
     With `use_all` every series must be a leaf; otherwise the state is made of those that are.
     """
-    program = _Program(model, example)
-
-    def matched(paths: list[np.ndarray], offsets: tuple[int, ...]) -> tuple[int, dict[str, int], list]:
+    program, matches = _TracedProgram(model, example), []
+    for paths, offsets in program.reruns():
         leaves = {slot: path for slot, path in enumerate(paths) if use_all or slot not in program.counters}
-        return *match_leaves(example.series, leaves, offsets), paths
-
-    offset, states, paths = max((matched(*each) for each in program.reruns()), key=lambda each: len(each[1]))
-    if not states or (use_all and len(states) < len(example.series)):
+        matches.append((*match_leaves(example.series, leaves, offsets), paths))
+    offset, states, paths = max(matches, key=lambda match: len(match[1]))
+    unmatched = [name for name in example.series if name not in states]
+    if not states or (use_all and unmatched):
         program.require_sites(program.used_by_step())
-        raise program.mismatch(
-            f"{[name for name in example.series if name not in states]} equal none of them"
-        )
+        raise program.mismatch(f"{unmatched} equal none of them")
     transition = program.transition_of(states)
-    program.require_sites(program.used_by(transition))
-    fills = {
-        name: paths[slot][-1].ravel()[masked_cells(example.series[name])] for name, slot in states.items()
-    }
-    program.refuse_observed_fills(states, fills)
+    program.require_sites({*transition.required, *transition.stored}, transition.inputs.values())
+    fills = {name: program.fill_of(name, slot, paths[slot][-1]) for name, slot in states.items()}
     return Reading(transition, offset, fills, program.observed_inputs(transition))
 
 
-class _Program:
-    """A program's structure, found by tracing it with one draw."""
+class _TracedProgram:
+    """A program's structure, found by tracing it with one draw.
 
-    def __init__(self, model: Callable[..., Any], example: Example) -> None:
-        self.example = example
-        self.base = _callable_form(model, example)
+    Attributes:
+        base: a step that reaches the scan, with no state or inputs chosen yet.
+        values: the draw's parameters, which are the latents before the scan, and the traced arguments.
+        noise: the draw's latents inside the scan, for its first few steps.
+        slots: the shape and dtype of each slot. The first `n_carry` are the carry's.
+        start_needs: for each slot, the names among `values` that its first value is computed from.
+        counters: the slots of the carry that count something, such as the time.
+    """
+
+    def __init__(self, model: Model, example: Example) -> None:
+        self.example, self.base = example, _callable_form(model, example)
+        self.private = example.observed | example.split
         given = {**example.sites, **{name: example.arrays[name] for name in self.base.traced}}
         jax.eval_shape(self._survey, given)
-        given |= {name: np.ones(spec.shape, spec.dtype) for name, spec in self.absent.items()}
+        given |= self.absent
         self.values = {name: given[name] for name in self.base.traced + self.parameters}
         specs = {name: self.base.specs[name] for name in self.base.concrete}
         self.base = replace(self.base, specs=specs | {name: Spec.of(v) for name, v in self.values.items()})
         self.noise = {name: given[name][:PROBE_STEPS] for name in self.step_latents}
+        self._first_noise = {name: value[0] for name, value in self.noise.items()}
         self._start = Graph.trace(lambda values: first_slots(self.base.reach_scan(values)[0]), self.values)
         self.slots = self._start.shapes
-        self.counters = self._find_counters()
+        self.start_needs = [self._start.needed_keys(itemgetter(slot))[0] for slot in range(len(self.slots))]
+        self.counters = set(filter(self._is_counter, range(self.n_carry)))
 
-    def _survey(self, values: dict[str, Any]) -> None:
-        call, trace = self.base.reach_scan(values)
+    def _survey(self, values: NamedArrays) -> None:
+        """Trace the program through its first step, to note its latents and its slots."""
+        call, before = self.base.reach_scan(values)
+        series = [name for name in values if name not in before and values[name].shape[:1] == (call.length,)]
         slots = first_slots(call)
-        carry, step_trace = advance(call, slots, self._first_of(values, call.length, trace))
-        self.length, self.n_leaves = call.length, len(carry)
-        self.parameters = [name for name, site in trace.items() if is_latent(site)]
-        self.step_latents = [name for name, site in step_trace.items() if is_latent(site)]
-        specs = {name: Spec.of(jnp.asarray(trace[name]["value"])) for name in self.parameters}
-        for name in self.step_latents:
-            each = Spec.of(jnp.asarray(step_trace[name]["value"]))
-            specs[name] = each._replace(shape=(call.length, *each.shape))
-        # Other tools may keep only some sites. Ones stand in for the rest, which mustn't matter.
-        self.absent = {name: spec for name, spec in specs.items() if name not in values}
+        carry, inside = advance(call, slots, {name: values[name][0] for name in series})
+        self.length, self.n_carry = call.length, len(carry)
         self.passed_on = {slot for slot, leaf in enumerate(carry) if leaf is slots[slot]}
-        self.names: list[str] = []
-        self.paths: list[tuple] = []
-        for (part, *keys), leaf in jax.tree.leaves_with_path((call.init, call.xs)):
-            path = tuple(
-                next(getattr(k, at) for at in ("key", "name", "idx") if hasattr(k, at)) for k in keys
+        self.parameters = [name for name, site in before.items() if is_latent(site)]
+        self.step_latents = [name for name, site in inside.items() if is_latent(site)]
+        # Other tools may keep only some sites. Ones stand in for the rest, which mustn't matter.
+        self.absent = {}
+        for name in (name for name in self.parameters + self.step_latents if name not in values):
+            spec = Spec.of(jnp.asarray((before | inside)[name]["value"]))
+            self.absent[name] = np.ones(
+                (call.length, *spec.shape) if name in inside else spec.shape, spec.dtype
             )
-            guesses = [name for name in self.base.traced if values[name] is leaf and part.idx == 1]
-            guesses += [key for key in path[-1:] if isinstance(key, str)]
-            guesses.append(("carry", "xs")[part.idx] + jax.tree_util.keystr(tuple(keys)))
-            self.names.append(next(name for name in guesses if name not in self.names))
-            self.paths.append(path)
-
-    @staticmethod
-    def _first_of(values: Mapping[str, Any], length: int, before: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            n: value[0] for n, value in values.items() if n not in before and value.shape[:1] == (length,)
-        }
-
-    def _start_needs(self, slot: int) -> set[str]:
-        (used,) = self._start.needs(lambda slots: slots[slot])
-        return {name for name in used if used[name]}
+        self.paths = _name_slots(call, {name: values[name] for name in self.base.traced})
+        self.names = list(self.paths)
 
     @cached_property
     def _step(self) -> Graph:
-        def step(slots: list, values: dict, noise: dict) -> list:
+        def step(slots: list, values: NamedArrays, noise: NamedArrays) -> list:
             return advance(self.base.reach_scan(values)[0], slots, noise)[0]
 
-        return Graph.trace(step, self.slots, self.values, {n: value[0] for n, value in self.noise.items()})
+        return Graph.trace(step, self.slots, self.values, self._first_noise)
+
+    def _is_counter(self, slot: int) -> bool:
+        """Tell whether a leaf of the carry is a changing scalar that nothing random ever reaches."""
+        if self.slots[slot].shape or slot in self.passed_on or self.start_needs[slot] & set(self.parameters):
+            return False
+        slots, values, noise = self._step.needed_keys(itemgetter(slot))
+        other_leaves = set(range(self.n_carry)) - {slot}
+        return not (slots & other_leaves or noise or values & set(self.parameters))
 
     def used_by_step(self) -> set[str]:
-        """The sites that the next carry depends on, other than through the first state."""
-        moving = set(range(self.n_leaves)) - self.passed_on
-        slots, values, noise = self._step.needs(lambda carry: [carry[slot] for slot in moving])
-        fixed = [self._start_needs(slot) for slot, used in enumerate(slots) if used and slot not in moving]
-        return {name for name, used in (values | noise).items() if used}.union(*fixed)
+        """Find the sites that the next carry depends on, other than through the first state."""
+        moving = set(range(self.n_carry)) - self.passed_on
+        slots, values, noise = self._step.needed_keys(lambda carry: [carry[slot] for slot in moving])
+        return values.union(noise, *(self.start_needs[slot] for slot in slots - moving))
 
-    def used_by(self, transition: ProgramStep) -> set[str]:
-        inputs = (self._start_needs(each.slot) for each in transition.inputs.values())
-        return {*transition.required, *transition.stored}.union(*inputs)
-
-    def require_sites(self, names: set[str]) -> None:
+    def require_sites(self, names: set[str], inputs: Iterable[Input] = ()) -> None:
+        """Raise if the draws lack one of the sites `names`, or one that the `inputs` are computed from."""
+        names = names.union(*(self.start_needs[each.slot] for each in inputs))
         if missing := [name for name in self.absent if name in names]:
             raise ValueError(
                 f"Galerkin checks the program's step against the draws, which lack its sites {missing}. "
@@ -152,53 +148,36 @@ class _Program:
             )
 
     def observed_inputs(self, transition: ProgramStep) -> set[str]:
-        observed = self.example.observed
-        untraced = bool(observed & set(self.base.concrete))  # then any derived row of xs may hold readings
-        return {
-            name
-            for name, each in transition.inputs.items()
-            if self._start_needs(each.slot) & observed
-            or (untraced and each.path is not None and name not in self.base.traced)
-        }
+        """Find the step's inputs that may be computed from readings."""
+        observed, inputs = self.example.observed, transition.inputs
+        found = {name for name in inputs if self.start_needs[inputs[name].slot] & observed}
+        if observed & set(self.base.concrete):  # readings that aren't traced may be in any derived row of xs
+            found |= {name for name in inputs if inputs[name].path is not None} - set(self.base.traced)
+        return found
 
-    def refuse_observed_fills(self, states: dict[str, int], fills: dict[str, np.ndarray]) -> None:
-        """A ROM stores what the carry holds in masked cells, so that mustn't come from the readings."""
-        for name, slot in states.items():
-            if fills[name].size and (used := self._start_needs(slot) & self.example.observed):
-                start, cells = _probe(self._start, self.values), masked_cells(self.example.series[name])
-                changed = self.values | {key: 2 * self.values[key] for key in used}
-                first, other = (np.ravel(start(each)[slot])[cells] for each in (self.values, changed))
-                if ((first == fills[name]) & (first != other)).any():
-                    raise ValueError(
-                        f"The cells that {name!r} masks hold readings from {sorted(used)}, which a ROM can't "
-                        "store. Start those cells at a constant."
-                    )
-
-    def _find_counters(self) -> set[int]:
-        """Scalar leaves that nothing random ever reaches, such as the time."""
-        scalars = [slot for slot in range(self.n_leaves) if not self.slots[slot].shape]
-        scalars = [slot for slot in scalars if not self._start_needs(slot) & set(self.parameters)]
-        counters = set()
-        for slot in scalars:
-            slots, values, noise = self._step.needs(lambda carry, slot=slot: carry[slot])  # type: ignore[misc]
-            others = slots[:slot] + slots[slot + 1 : self.n_leaves]
-            if not any([*others, *noise.values(), *(values[name] for name in self.parameters)]):
-                counters.add(slot)
-        return counters - self.passed_on
+    def fill_of(self, name: str, slot: int, leaf: np.ndarray) -> np.ndarray:
+        """Take from a leaf the cells that its variable masks. A ROM stores them, so readings are refused."""
+        cells = masked_cells(self.example.series[name])
+        fill, used = leaf.ravel()[cells], self.start_needs[slot] & self.example.observed
+        if fill.size and used:
+            start = _probe(self._start, self.values)
+            changed = self.values | {key: 2 * self.values[key] for key in used}
+            first, other = (np.ravel(start(each)[slot])[cells] for each in (self.values, changed))
+            if ((first == fill) & (first != other)).any():
+                raise ValueError(
+                    f"The cells that {name!r} masks hold readings from {sorted(used)}, which a ROM can't "
+                    "store. Start those cells at a constant."
+                )
+        return fill
 
     def reruns(self) -> Iterator[tuple[list[np.ndarray], tuple[int, ...]]]:
-        """Each leaf of the carry at the start and after the draw's first steps, with the offsets to try.
+        """Yield the carry's leaves over the draw's first steps, time first, with the offsets to try.
 
         A leaf whose start needs an absent site is seeded with a variable's first snapshot, each way in turn.
         """
         series, run = self.example.series, jit(self._rerun)
-        unknown = [
-            slot
-            for slot in range(self.n_leaves)
-            if self._start_needs(slot) & set(self.absent)
-            and self.slots[slot].dtype.kind == "f"
-            and slot not in self.passed_on
-        ]
+        floats = [slot for slot in range(self.n_carry) if self.slots[slot].dtype.kind == "f"]
+        unknown = [s for s in floats if s not in self.passed_on and self.start_needs[s] & set(self.absent)]
         options = [[*(n for n in series if series[n][0].size == self.slots[s].size), None] for s in unknown]
         pairings = (names for names in product(*options) if all(names.count(n) < 2 for n in series))
         for names in islice(pairings, MOST_SEEDINGS):
@@ -209,10 +188,10 @@ class _Program:
             for offsets in [(0,), (1,)] if unknown else [(0, 1)]:
                 yield jax.device_get(run(self.values, self.noise, seeds, offsets[0])), offsets
 
-    def _rerun(self, values: dict, noise: dict, seeds: dict[int, Any], offset: int) -> list:
+    def _rerun(self, values: dict, noise: dict, seeds: dict[int, jax.Array], offset: int) -> list:
         call, steps = self.base.reach_scan(values)[0], min(PROBE_STEPS, self.length)
 
-        def seeded(carry: list, time: Any) -> list:
+        def seeded(carry: list, time: Scalar) -> list:
             for slot, seed in seeds.items():
                 due = (time == offset) & ~jnp.isnan(seed)
                 carry[slot] = jnp.where(due, seed.astype(carry[slot].dtype), carry[slot])
@@ -222,13 +201,14 @@ class _Program:
             carry = seeded(advance(call, carry + given[0], given[1])[0], given[2])
             return carry, carry
 
-        start = seeded(first_slots(call)[: self.n_leaves], 0)
+        start = seeded(array_leaves(call.init), 0)
         xs = [leaf[:steps] for leaf in jax.tree.leaves(call.xs)]
         later = jax.lax.scan(step, start, (xs, noise, jnp.arange(1, steps + 1)))[1]
         return [jnp.concatenate([first[None], rest]) for first, rest in zip(start, later, strict=True)]
 
     def mismatch(self, problem: str) -> ValueError:
-        leaves = {self.names[slot]: self.slots[slot].shape for slot in range(self.n_leaves)}
+        """Make the error for variables that aren't the scan's carry."""
+        leaves = {self.names[slot]: self.slots[slot].shape for slot in range(self.n_carry)}
         variables = {name: value.shape[1:] for name, value in self.example.series.items()}
         return ValueError(
             f"Galerkin's variables {variables} must be the leaves of the scan's carry, {leaves}, but "
@@ -237,7 +217,7 @@ class _Program:
         )
 
     def transition_of(self, states: dict[str, int]) -> ProgramStep:
-        """The transition of these leaves, which asks only for what their next values depend on."""
+        """Make the step of these variables, which asks only for what their next values depend on."""
         if counts := [name for name, slot in states.items() if self.slots[slot].dtype.kind != "f"]:
             raise ValueError(f"Galerkin can't project {counts}, which the scan carries as integers.")
         shocks, averaged = self._noise_drawn_in_advance()
@@ -246,124 +226,135 @@ class _Program:
         noisy = replace(self.base, states=states, inputs=inputs, sites=list(self.example.sites))
         mean = _at_mean(noisy, shocks)
         values = {name: value for name, value in self.values.items() if name not in shocks}
-        state = {name: self.slots[slot] for name, slot in states.items()}
-        given = {name: self.slots[each.slot] for name, each in inputs.items()}
-        _, used_values, used_inputs = Graph.trace(mean.step, state, values, given).needs()
+        _, used_values, used_inputs = Graph.trace(mean.step, *_split(mean, self.slots, values)).needed_keys()
 
-        inputs = {name: each for name, each in inputs.items() if used_inputs[name]}
-        hidden = [
-            n for n, each in inputs.items() if each.slot < self.n_leaves and each.slot not in self.counters
-        ]
-        if hidden:
+        inputs = {name: each for name, each in inputs.items() if name in used_inputs}
+        if hidden := [
+            n for n, each in inputs.items() if each.path is None and each.slot not in self.counters
+        ]:
             raise self.mismatch(f"the step also depends on {hidden}, which no variable equals")
-        needed = [name for name in values if used_values[name]]
-        shared = [name for name in needed if name in self.base.traced and name not in self.example.private]
-        scales = self._noise_scales([name for name in needed if name in self.parameters], mean)
-        stored = {name: np.asarray(values[name]) for name in shared + scales}
+        needed = [name for name in values if name in used_values]
+        to_store = [name for name in needed if name in self.base.traced and name not in self.private]
+        if self.noise or shocks:
+            to_store += self._noise_scales([name for name in needed if name in self.parameters], mean, noisy)
+        stored = mean.stored | {name: np.asarray(values[name]) for name in to_store}
         required = [name for name in needed if name not in stored]
-        return self._forget_unused(
-            replace(mean, stored={**mean.stored, **stored}, required=required, inputs=inputs)
-        )
+        return self._forget_unused(replace(mean, stored=stored, required=required, inputs=inputs))
 
     def _input(self, slot: int, shocks: set[str]) -> tuple[str, Input]:
-        """A slot with its name. One like gain * forcing is named by its place, lest it pass for the data."""
+        """Describe a slot as an input. One derived from parameters is named `xs[i]`, unlike any argument."""
         name, spec = self.names[slot], Spec.of(self.slots[slot])
-        if slot < self.n_leaves:
+        if slot < self.n_carry:
             return name, Input(slot, spec, None)
-        sampled = self._start_needs(slot) & set(self.parameters)
+        path, sampled = self.paths[name], self.start_needs[slot] & set(self.parameters)
         if not sampled or sampled & shocks:
-            return name, Input(slot, spec, self.paths[slot])
-        name = "xs" + "".join(f"[{key!r}]" for key in self.paths[slot])
-        return name, Input(slot, spec, self.paths[slot], tuple(sorted(sampled)))
+            return name, Input(slot, spec, path)
+        return "xs" + "".join(f"[{key!r}]" for key in path), Input(slot, spec, path, tuple(sorted(sampled)))
 
     def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
-        """Sites with a value for each step that reach the scan through xs, and the slots that they fill."""
+        """Find the sites with a value for each step that reach the scan through xs.
+
+        Also find the slots that those sites fill and that stay constant once the sites are at their mean.
+        """
         per_step = {name for name in self.parameters if self.values[name].shape[:1] == (self.length,)}
-        reached = {slot: self._start_needs(slot) & per_step for slot in range(self.n_leaves, len(self.slots))}
-        shocks = set().union(*reached.values())
-        if not shocks:
+        reached = {slot: self.start_needs[slot] & per_step for slot in range(self.n_carry, len(self.slots))}
+        if not (shocks := set().union(*reached.values())):
             return set(), set()
         mean = _at_mean(self.base, shocks)
         xs = jit(lambda values: jax.tree.leaves(mean.reach_scan(values)[0].xs))(self.values)
         steady = [(leaf == leaf[0]).all() for leaf in jax.device_get(xs)]
-        return shocks, {slot for slot in reached if reached[slot] and steady[slot - self.n_leaves]}
+        return shocks, {slot for slot in reached if reached[slot] and steady[slot - self.n_carry]}
 
-    def _noise_scales(self, names: list[str], mean: ProgramStep) -> list[str]:
-        """Those of `names` that move the state only by multiplying the noise, as in x + sigma * eps."""
-        if not names or not (self.noise or mean.specs != self.base.specs):
-            return []
-        noise = {name: value[0] for name, value in self.noise.items()}
-
-        def both_steps(values: dict) -> list:
-            results = []
-            for transition, latents in ((mean, {}), (self.base, noise)):
-                call, _ = transition.reach_scan(values)
-                slots, start = first_slots(call), self._start(self.values)
-                for slot in (*mean.states.values(), *(each.slot for each in mean.inputs.values())):
-                    slots[slot] = _jostled(start[slot])
-                carry = advance(call, slots, latents)[0]
-                results.append(jnp.concatenate([carry[slot].ravel() for slot in mean.states.values()]))
-            return results
-
-        def unmoved(name: str) -> list[bool]:
-            moved = steps({**self.values, name: np.asarray(1.5 * self.values[name])})
-            return [np.array_equal(a, b, equal_nan=True) for a, b in zip(moved, usual, strict=True)]
-
-        steps = _probe(both_steps, self.values)
-        usual = steps(self.values)
-        return [n for n in names if self.values[n].dtype.kind == "f" and unmoved(n) == [True, False]]
+    def _noise_scales(self, names: list[str], mean: ProgramStep, noisy: ProgramStep) -> list[str]:
+        """Find the parameters that move the state only by multiplying the noise, as in x + sigma * eps."""
+        names = [name for name in names if self.values[name].dtype.kind == "f"]
+        for transition, noise, matters in ((mean, {}, False), (noisy, self._first_noise, True)):
+            if names:
+                step = self._probed_step(transition, noise)
+                moved = {n: step(self.values | {n: np.asarray(1.5 * self.values[n])}) for n in names}
+                names = [name for name in names if _differ(moved[name], step(self.values)) == matters]
+        return names
 
     def _forget_unused(self, transition: ProgramStep) -> ProgramStep:
-        """Arguments that can't be traced may be observations. Keep one only if zeros change the step."""
-
-        def result(candidate: ProgramStep) -> Any:
-            def step(values: dict) -> jax.Array:
-                slots = [_jostled(slot) for slot in self._start(values)]
-                state = {name: slots[slot] for name, slot in candidate.states.items()}
-                inputs = {name: slots[each.slot] for name, each in candidate.inputs.items()}
-                return ravel_pytree(candidate.step(state, values, inputs))[0]
-
-            return _probe(step, self.values)(self.values)
-
-        if not transition.concrete:
-            return transition
-        usual = result(transition)
+        """Drop each untraced argument unless zeros in its place change the step, since it may be readings."""
+        usual = self._probed_step(transition, {})(self.values) if transition.concrete else None
         for name in transition.concrete:
             without = replace(transition, stored={k: v for k, v in transition.stored.items() if k != name})
             try:
                 with np.errstate(all="ignore"):
-                    unused = np.array_equal(result(without), usual, equal_nan=True)
+                    used = _differ(self._probed_step(without, {})(self.values), usual)
             except (ValueError, TypeError, IndexError, ArithmeticError):  # the program refuses zeros there
-                unused = False
-            if unused:
+                used = True
+            if not used:
                 transition = without
-            elif name in self.example.private:
+            elif name in self.private:
                 raise ValueError(
                     f"The step depends on the data {name!r}, which a ROM can't store, and takes it through "
                     "NumPy, so it can't be passed later. Use jax.numpy on it."
                 )
         return transition
 
+    def _probed_step(self, transition: ProgramStep, noise: Arrays) -> Callable[[dict], jax.Array]:
+        """Compile the flat next state as a function of `values`, at a fixed state and fixed inputs."""
+
+        def step(values: NamedArrays, first_values: NamedArrays) -> jax.Array:
+            slots = [_perturbed(slot) for slot in self._start(first_values)]
+            return ravel_pytree(transition.step(*_split(transition, slots, values), noise))[0]
+
+        compiled = _probe(step, self.values, self.values)
+        return lambda values: compiled(values, self.values)
+
+
+def _name_slots(call: ScanCall, arguments: NamedArrays) -> dict[str, tuple]:
+    """Name each slot, in order, and give the keys that lead to it in the carry or in xs.
+
+    Its name is that of the argument that it is, or else its key in a dict or named tuple, or else its place.
+    """
+    paths: dict[str, tuple] = {}
+    for part, tree in (("carry", call.init), ("xs", call.xs)):
+        for keys, leaf in jax.tree.leaves_with_path(tree):
+            path = tuple(map(_plain_key, keys))
+            guesses = [name for name in arguments if arguments[name] is leaf and part == "xs"]
+            guesses += [key for key in path[-1:] if isinstance(key, str)]
+            guesses.append(part + jax.tree_util.keystr(keys))
+            paths[next(name for name in guesses if name not in paths)] = path
+    return paths
+
+
+def _plain_key(key: object) -> str | int:
+    return next(getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
+
+
+def _split(transition: ProgramStep, slots: list, values: NamedArrays) -> tuple[dict, NamedArrays, dict]:
+    """Arrange slots and parameters as the arguments of ``transition.step``."""
+    state = {name: slots[slot] for name, slot in transition.states.items()}
+    return state, values, {name: slots[each.slot] for name, each in transition.inputs.items()}
+
 
 def _at_mean(transition: ProgramStep, shocks: set[str]) -> ProgramStep:
-    """A site that has no spec gets no value, and so takes its mean."""
+    """Put these sites at their mean. A site that has no spec gets no value, and so takes its mean."""
     return replace(transition, specs={n: spec for n, spec in transition.specs.items() if n not in shocks})
 
 
-def _probe(fn: Callable[[dict], Any], values: dict) -> Callable[[dict], Any]:
-    """`fn` compiled for made-up values, to see which of them matter. It runs none of the user's callbacks."""
-    graph = Graph.trace(fn, values)
+def _probe(fn: Callable, *args: PyTree) -> Callable:
+    """Compile `fn` for made-up values, to see which of them matter. It runs none of the user's callbacks."""
+    graph = Graph.trace(fn, *args)
     return jit(replace(graph, jaxpr=without_callbacks(graph.jaxpr)).__call__)
 
 
-def _jostled(slot: jax.Array) -> jax.Array:
-    """A value near `slot`. At rest, or at time zero, a dependence could hide."""
+def _differ(first: PyTree, second: PyTree) -> bool:
+    return not np.array_equal(first, second, equal_nan=True)
+
+
+def _perturbed(slot: jax.Array) -> jax.Array:
+    """Give a value near `slot`, since at rest, or at time zero, a dependence could hide."""
     if jnp.issubdtype(slot.dtype, jnp.floating):
         return slot + (0.2 + 0.1 * jnp.cos(jnp.arange(slot.size, dtype=slot.dtype))).reshape(slot.shape)
     return jnp.ones_like(slot)
 
 
-def require_arguments(model: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+def require_arguments(model: Model, arguments: Mapping[str, object]) -> None:
+    """Raise a ValueError if the program can't be called with the arguments stored with the draws."""
     try:
         inspect.signature(model).bind(**arguments)
     except TypeError as error:
@@ -373,26 +364,20 @@ def require_arguments(model: Callable[..., Any], arguments: Mapping[str, Any]) -
         ) from error
 
 
-def _callable_form(model: Callable[..., Any], example: Example) -> ProgramStep:
-    """A transition that reaches the scan, tracing every array argument that the program lets it."""
+def _callable_form(model: Model, example: Example) -> ProgramStep:
+    """Make a step that reaches the scan, and that traces every array argument that the program lets it."""
     arrays = example.arrays
+    specs = {name: Spec.of(value) for name, value in {**example.sites, **arrays}.items()}
 
     def form(traced: list[str]) -> ProgramStep:
-        concrete = [name for name in arrays if name not in traced]
-        specs = {name: Spec.of(value) for name, value in {**example.sites, **arrays}.items()}
-        stored = {name: arrays[name] for name in concrete}
-        return ProgramStep(model, example.static, concrete, traced, specs, stored)
+        stored = {name: arrays[name] for name in arrays if name not in traced}
+        return ProgramStep(model, example.static, list(stored), traced, specs, stored)
 
     def traces(traced: list[str]) -> bool:
-        def first_step() -> None:
-            call, _ = form(traced).reach_scan({})
-            advance(call, first_slots(call), {})
-
         try:
-            jax.eval_shape(first_step)
+            jax.eval_shape(lambda: form(traced).step({}, {}, {}))
         except (TypeError, IndexError):  # what JAX raises for a tracer where a value is needed
             return False
         return True
 
-    traced = list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])]
-    return form(traced)
+    return form(list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])])

@@ -6,13 +6,18 @@ import numpy as np
 
 
 def masked_cells(series: np.ndarray) -> np.ndarray:
+    """Flag the cells that a variable (time, ...) leaves out, such as land in an ocean model. They are NaN."""
     return np.isnan(series[0]).ravel()
 
 
 def match_leaves(
     series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray], offsets: tuple[int, ...]
 ) -> tuple[int, dict[str, int]]:
-    """The offset at which most leaves are found, and the slot of each variable that is one."""
+    """Find the offset at which most variables equal a leaf of the carry, and the slot of each that does.
+
+    `series` are a draw's variables and `leaves` come from rerunning it, both time first. The offset is 0 if
+    the program records its state before advancing, and 1 if after.
+    """
     options = []
     for offset in offsets:
         gaps = [
@@ -21,19 +26,17 @@ def match_leaves(
             for slot, path in leaves.items()
             if (gap := _gap(values, path[offset:])) <= 1
         ]
-        found: dict[int, tuple[str, float]] = {}
+        states, worst = dict[str, int](), 0.0
         for gap, _, name, slot in sorted(gaps):
-            if slot not in found and name not in dict(found.values()):
-                found[slot] = name, gap
-        states = {found[slot][0]: slot for slot in found}
+            if name not in states and slot not in states.values():
+                states[name], worst = slot, gap
         longest = max((len(series[name]) for name in states), default=0)
-        worst = max((gap for _, gap in found.values()), default=0)
         options.append((-len(states), -longest, worst, offset, {n: states[n] for n in series if n in states}))
     return min(options)[-2:]
 
 
 def _gap(series: np.ndarray, path: np.ndarray) -> float:
-    """How far a variable is from a leaf's path, in units of what rounding could explain."""
+    """Measure how far a variable is from a leaf's path, in units of what rounding could explain."""
     if series[0].size != path[0].size:
         return np.inf
     times, masked = min(len(series), len(path)), masked_cells(series)
@@ -46,4 +49,6 @@ def _gap(series: np.ndarray, path: np.ndarray) -> float:
     difference = np.linalg.norm(recorded[:, ~masked] - rerun[:, ~masked])
     single = np.float32 in (series.dtype, path.dtype)
     allowed = (1e-3 if single else 1e-7) * np.linalg.norm(recorded[:, ~masked])
-    return float(difference / allowed) if allowed else 0.0 if difference == 0 else np.inf
+    if difference == 0:
+        return 0.0
+    return float(difference / allowed) if allowed else np.inf

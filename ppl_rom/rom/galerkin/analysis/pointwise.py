@@ -1,14 +1,20 @@
-"""A graph's nonlinear values at a few cells, as a short list of named operations that a file can hold."""
+"""A step's nonlinear terms at a few cells, as a short list of named operations that a file can hold.
+
+Empirical interpolation (DEIM) needs each such term at a few cells only, and so never forms the whole state.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ppl_rom.program.jaxpr.degrees import Monomials, is_affine, is_interpolated, moved_arguments
-from ppl_rom.program.jaxpr.unrolled import Level, Node, Unsupported, evaluate
+from ppl_rom.internals import of_jax
+from ppl_rom.program.jaxpr.degrees import Monomials, data_arguments, is_interpolated
+from ppl_rom.program.jaxpr.nodes import Level, Node, evaluate
+from ppl_rom.program.jaxpr.unrolled import Unsupported
+from ppl_rom.types import Array, Namespace
 
 # A step is a name and the numbers of earlier steps; or "read" or "constant", and a range of rows.
 Operations = tuple[tuple[str, tuple[int, ...]], ...]
@@ -16,7 +22,7 @@ Operations = tuple[tuple[str, tuple[int, ...]], ...]
 MOST_STEPS = 200
 
 
-def _named(name: str) -> Callable[..., Any]:
+def _named(name: str) -> Callable[..., Array]:
     return lambda xp, *args: getattr(xp, name)(*args) * 1.0  # truth values are numbers too
 
 
@@ -29,7 +35,7 @@ _OTHER_NAME = {
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 # All that a file can ask for, by the name of JAX's primitive. `xp` is NumPy or `jax.numpy`.
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Array]] = {
     **{name: _named(name) for name in _SAME_NAME.split()},
     **{name: _named(other) for name, other in (_OTHER_NAME | _COMPARISONS).items()},
     "rsqrt": lambda xp, x: 1 / xp.sqrt(x),
@@ -42,9 +48,9 @@ _SWITCHES |= set(_COMPARISONS)
 _ON_INTEGERS = {"add", "sub", "mul", "neg", "square", *_SWITCHES}  # where floats give the same result
 
 
-def run_steps(steps: Operations, reads: Any, constants: Any, xp: Any) -> list[Any]:
-    """Every step's value. Cells run along the first axis of `reads` and `constants`."""
-    values: list[Any] = []
+def run_steps(steps: Operations, reads: Array, constants: Array, xp: Namespace) -> list[Array]:
+    """Compute every step's value. Cells run along the first axis of `reads` and `constants`."""
+    values: list[Array] = []
     for name, args in steps:
         if name in ("read", "constant"):
             values.append((reads if name == "read" else constants)[slice(*args)])
@@ -53,8 +59,8 @@ def run_steps(steps: Operations, reads: Any, constants: Any, xp: Any) -> list[An
     return values
 
 
-def checked_steps(saved: Sequence[Any], n_reads: int, n_constants: int) -> Operations:
-    """Steps from a file."""
+def checked_steps(saved: Sequence[Sequence], n_reads: int, n_constants: int) -> Operations:
+    """Read steps from a file. Raises ValueError if one is unknown, or uses a value that isn't there."""
     steps = tuple((str(name), tuple(map(int, args))) for name, args in saved)
     rows = {"read": n_reads, "constant": n_constants}
     if unknown := {name for name, _ in steps} - {*rows, *OPERATIONS}:
@@ -81,7 +87,10 @@ class CellTracer:
         self._origins = cache(_origins)
 
     def at(self, node: Node, cells: np.ndarray) -> int:
-        """The step that gives these flat cells of `node`, or one value for all of them."""
+        """Add the steps that compute these flat cells of `node`, and give the number of the last.
+
+        If the cells are all the same, that step computes a single value.
+        """
         cells = cells[:1] if (cells == cells[0]).all() else cells
         if (key := (node, cells.tobytes())) not in self._found:
             self._visits += 1
@@ -95,24 +104,25 @@ class CellTracer:
             raise Unsupported("its nonlinear part takes complex numbers")
         if node.level == Level.CONSTANT:
             return self._constant(_value(node).ravel()[cells])
-        if is_affine(self._monomials[node]):
+        terms = self._monomials[node]
+        if all(len(term) <= 1 and not any(factor.primitive for factor in term) for term in terms):
             start = sum(len(each) for _, each in self.reads)
             self.reads.append((node, cells))
             return self._step("read", start, start + len(cells))
-        if data := moved_arguments(node):
+        if data := data_arguments(node, of_jax.MOVING):
             return self._moved(node, data, cells)
         name = _operation(node)
         if name in _SWITCHES and is_interpolated(node):
             raise Unsupported(f"it switches cell by cell ({name}), which a few cells can't stand for")
-        labels = np.arange(node.aval.size).reshape(node.aval.shape)
-        args = [self.at(arg, _broadcast_cells(arg, labels, cells)) for arg in node.args]
-        if node.name == "integer_pow":
-            args.append(self._constant([node.params["y"]]))
-        elif node.name == "convert_element_type" and name == "ne":
+        args = [self.at(arg, np.broadcast_to(_labels(arg), node.aval.shape).flat[cells]) for arg in node.args]
+        if node.name == of_jax.INTEGER_POWER:
+            args.append(self._constant([node.params[of_jax.EXPONENT]]))
+        elif node.name == of_jax.CONVERT and name == "ne":
             args.append(self._constant([0]))
         return self._step(name, *args) if name else args[0]
 
     def _moved(self, node: Node, data: range, cells: np.ndarray) -> int:
+        """Follow cells through an operation that only moves entries, such as a slice or a concatenation."""
         origins, start, result = self._origins(node, data)[cells], 0, None
         if not np.isfinite(origins).all():
             raise Unsupported("it reads past the end of an array")
@@ -124,7 +134,7 @@ class CellTracer:
             start += arg.aval.size
         return result or 0
 
-    def _constant(self, values: Any) -> int:
+    def _constant(self, values: ArrayLike) -> int:
         start, self.constants = len(self.constants), np.append(self.constants, values)
         return self._step("constant", start, len(self.constants))
 
@@ -134,15 +144,14 @@ class CellTracer:
 
 
 def _operation(node: Node) -> str:
-    """The name under which `OPERATIONS` has a node's work; empty if there is none to do."""
-    name = "pow" if node.name == "integer_pow" else node.name
-    if name == "convert_element_type":
-        return "" if node.is_a(jnp.floating) else "ne" if node.is_a(jnp.bool_) else "trunc"
-    if (
-        name not in OPERATIONS
-        or (node.is_a(jnp.integer) and name not in _ON_INTEGERS)
-        or (name == "select_n" and len(node.args) != 3)
-    ):
+    """Give the name under which `OPERATIONS` has a node's work, or an empty name if there is none to do."""
+    name = "pow" if node.name == of_jax.INTEGER_POWER else node.name
+    if name == of_jax.CONVERT:
+        if node.is_a(jnp.floating):
+            return ""
+        return "ne" if node.is_a(jnp.bool_) else "trunc"
+    known = _ON_INTEGERS if node.is_a(jnp.integer) else OPERATIONS
+    if name not in known or (name == "select_n" and len(node.args) != 3):
         raise Unsupported(f"its nonlinear part uses {node.name!r}, which can't be computed cell by cell")
     return name
 
@@ -151,21 +160,17 @@ def _value(node: Node) -> np.ndarray:
     return np.asarray(next(evaluate([node], {})))
 
 
-def _broadcast_cells(arg: Node, labels: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    own = labels.ravel()[: arg.aval.size].reshape(arg.aval.shape)
-    return np.broadcast_to(own, labels.shape).flat[cells]
+def _labels(node: Node) -> np.ndarray:
+    """Number a node's cells, in its own shape."""
+    return np.arange(node.aval.size).reshape(node.aval.shape)
 
 
 def _origins(node: Node, data: range) -> np.ndarray:
-    """Where each cell of the result comes from, with the data arguments laid end to end."""
+    """Find where each cell of a result comes from, among the cells of its data arguments laid end to end."""
     args, start, dtype = [], 0, jnp.result_type(float)
     for at, arg in enumerate(node.args):
-        if at in data:
-            args.append(
-                np.arange(start, start := start + arg.aval.size).astype(dtype).reshape(arg.aval.shape)
-            )
-        else:
-            args.append(_value(arg))
+        args.append((start + _labels(arg)).astype(dtype) if at in data else _value(arg))
+        start += arg.aval.size if at in data else 0
     if start > 2 / jnp.finfo(dtype).eps:
         raise Unsupported("it has more cells than float32 can number; call numpyro.enable_x64()")
-    return np.asarray(node.apply(args)).ravel()
+    return np.asarray(node.primitive(*args)[node.result]).ravel()  # type: ignore[misc]
