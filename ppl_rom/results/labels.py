@@ -46,12 +46,13 @@ class Labels:
         count = max((each.sizes.get(EXPERIMENT, 0) for each in self.arguments.values()), default=0)
         if len(kept) >= count:
             return self
-        coords, arguments = (
-            {name: each.isel({EXPERIMENT: kept}, missing_dims="ignore") for name, each in part.items()}
-            for part in ({EXPERIMENT: xr.Variable(EXPERIMENT, range(count))} | self.coords, self.arguments)
-        )
+
+        def picked(variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
+            return {name: v.isel({EXPERIMENT: kept}, missing_dims="ignore") for name, v in variables.items()}
+
+        coords = picked({EXPERIMENT: xr.Variable(EXPERIMENT, range(count))} | self.coords)
         lengths = None if self.lengths is None else self.lengths[kept]
-        return replace(self, coords=coords, arguments=arguments, lengths=lengths)
+        return replace(self, coords=coords, arguments=picked(self.arguments), lengths=lengths)
 
 
 def label_sites(
@@ -66,8 +67,10 @@ def label_sites(
 
     `dims` and `attrs` are the user's. `observed` names the argument that a site observes unchanged.
     """
-    plain = {name: value for name, value in data.others.items() if isinstance(value, int | str)}
-    arguments = data.arrays | {name: xr.Variable((), plain[name], {layout.STATIC: 1}) for name in plain}
+    arguments = dict(data.arrays)
+    for name, value in data.others.items():
+        if isinstance(value, int | str):
+            arguments[name] = xr.Variable((), value, {layout.STATIC: 1})
     names = [*(site.name for site in sites), *arguments]
     if unknown := sorted({*dims, *attrs} - set(names)):
         raise ValueError(f"dims= or attrs= names {unknown}, but the sites and data are {names}.")
@@ -84,7 +87,8 @@ def label_sites(
     lengths = data.lengths
     if lengths is not None and steps:
         lengths = lengths + steps - lengths.max()
-    times = {n: TIME, n + 1: PATH_TIME} if (n := steps or n_times) else {}
+    n_steps = steps or n_times
+    times = {n_steps: TIME, n_steps + 1: PATH_TIME} if n_steps else {}
     labels = Labels({site.name: site for site in sites}, {}, {}, coords, arguments, observed, lengths)
     for site in sites:
         name, template = site.name, templates.get(observed.get(site.name, site.name))

@@ -27,11 +27,14 @@ def restore(groups: Groups, name: str, model: Model | None) -> xr.Dataset:
         attrs = dict(sketch.attrs)
         own = {dim: examples.sizes[dim] for dim in json.loads(attrs.pop(layout.SITE_DIMS))}
         sizes, dtype = source.batch | own, np.dtype(attrs.pop(layout.SITE_DTYPE))
-        shape, chunks = tuple(sizes.values()), dict(zip(sizes, chunk_shape(sizes, dtype), strict=True))
+        shape = tuple(sizes.values())
+        chunks = dict(zip(sizes, chunk_shape(sizes, dtype), strict=True))
         values = LazyArray(partial(source.read, key, shape, dtype), shape, dtype).as_data()
-        variable = xr.Variable(tuple(sizes), values, attrs, {"preferred_chunks": chunks | own})
-        group = group.assign_coords({dim: examples[dim].variable for dim in own}).assign({key: variable})
-    return group.assign_attrs({key: value for key, value in examples.attrs.items() if key == layout.TIME_DIM})
+        group = group.assign_coords({dim: examples[dim].variable for dim in own})
+        group[key] = xr.Variable(tuple(sizes), values, attrs, {"preferred_chunks": chunks | own})
+    if layout.TIME_DIM in examples.attrs:
+        return group.assign_attrs({layout.TIME_DIM: examples.attrs[layout.TIME_DIM]})
+    return group
 
 
 class _Recomputed:
@@ -87,9 +90,8 @@ class _Recomputed:
         latents = {name: in_experiment(each, experiment)[None] for name, each in self.latents.items()}
         found = rerun.at(experiment, latents)
         for name, sketch in self.sketches.items():
-            if not reproduces(
-                found[name][0], in_experiment(sketch, experiment), sketch.attrs[layout.SITE_DTYPE]
-            ):
+            expected = in_experiment(sketch, experiment)
+            if not reproduces(found[name][0], expected, sketch.attrs[layout.SITE_DTYPE]):
                 raise ValueError(
                     f"This model doesn't give the {name!r} that was sampled. Pass the same program with the "
                     "same constants, in the same precision, and keep the results' data and time axis whole."

@@ -34,8 +34,8 @@ class Rerun:
         self.latents, self.sizes = latents_of(group), draw_sizes(group)
         self.padding = _padding(groups, group)
         self.arguments = stored_arguments(groups, group, inspect.signature(model).parameters)
-        # Floats are traced, as they were in sampling.
-        self.arguments.make_arrays([k for k, v in self.arguments.static.items() if isinstance(v, float)])
+        floats = [name for name, value in self.arguments.static.items() if isinstance(value, float)]
+        self.arguments.make_arrays(floats)  # they are traced, as they were in sampling
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "replay"}
@@ -60,9 +60,9 @@ class Rerun:
         """Compute the sites (N, *shape) for any `latents` (N, *shape), on one experiment's data."""
         unpadded = slice(-self.padding[experiment] or None)
         own = {EXPERIMENT: experiment, TIME: unpadded, PATH_TIME: unpadded, DATA_TIME: unpadded}
-        arrays = {
-            k: v.variable.isel(own, missing_dims="ignore").values for k, v in self.arguments.arrays.items()
-        }
+        arrays = {}
+        for name, array in self.arguments.arrays.items():
+            arrays[name] = array.variable.isel(own, missing_dims="ignore").values
         try:
             inspect.signature(self.model).bind(**self.arguments.static, **arrays)
         except TypeError as error:

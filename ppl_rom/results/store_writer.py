@@ -166,7 +166,8 @@ class StoreWriter:
                 overwrite=True,
             )
         array = self._open(group, name).with_config({"write_empty_chunks": True})
-        array[np.s_[:, :, index] if varies else ...] = write.padded(values, values.shape[:2] + shape)
+        place = np.s_[:, :, index] if varies else ...
+        array[place] = write.padded(values, values.shape[:2] + shape)
         disk.sync_folder(folder)
 
     def _open(self, group: str, name: str) -> zarr.Array:
@@ -185,14 +186,17 @@ class StoreWriter:
     def _lazy_draws(self, group: str, name: str, kept: list[int]) -> np.ndarray:
         """Give one site's draws as a Dask array (experiment, chain, draw, ...)."""
         array = dask.array.from_zarr(self._open(group, name))
-        return np.moveaxis(array[:, :, kept], 2, 0) if self.labels.varies(group, name) else array[None]
+        if self.labels.varies(group, name):
+            return np.moveaxis(array[:, :, kept], 2, 0)
+        return array[None]
 
     def _record(self, index: int) -> ExperimentResults:
         """Read an experiment's results but for its draws. The log-likelihood, as large, stays lazy."""
         file, note = self._folder / f"{index}.npz", self.notes[index]
+        record = ExperimentResults(failed_checks=note["doubts"])
         with np.load(file) as saved:
-            parts = {part: {k: saved[f"{part}/{k}"] for k in note["names"][part]} for part in _WAITING[1:]}
-        record = ExperimentResults(failed_checks=note["doubts"], **parts)
+            for part in _WAITING[1:]:
+                setattr(record, part, {name: saved[f"{part}/{name}"] for name in note["names"][part]})
         for name, (shape, dtype) in note["points"].items():
             points = dask.delayed(_load)(file, f"log_likelihood/{name}")
             record.log_likelihood[name] = dask.array.from_delayed(points, tuple(shape), dtype)
@@ -227,7 +231,8 @@ class StoreWriter:
         folder, in_place = self.path / name, [str(key) for key in group if name in DRAW_GROUPS]
         for key in in_place:
             attrs = {attr: np.asarray(value).tolist() for attr, value in group[key].attrs.items()}
-            self._open(name, key).attrs.put(attrs | {"_ARRAY_DIMENSIONS": list(map(str, group[key].dims))})
+            attrs["_ARRAY_DIMENSIONS"] = list(map(str, group[key].dims))
+            self._open(name, key).attrs.put(attrs)
         rest = group.drop_vars(in_place)
         for other, variable in rest.variables.items():
             shutil.rmtree(folder / str(other), ignore_errors=True)  # a killed call may have begun it

@@ -119,7 +119,7 @@ def _dataset(variables: _Variables, labels: Labels, attrs: Mapping[str, object])
         sizes |= variable.sizes
         if layout.SITE_DIMS in variable.attrs:
             sizes |= zip(labels.dims[name], labels.sites[name].shape, strict=True)
-    coords = {dim: xr.Variable((dim,), np.arange(size)) for dim, size in sizes.items()}
+    coords: dict = {dim: np.arange(size) for dim, size in sizes.items()}
     for name, coord in labels.coords.items():
         if coord.dims == (name,) and name in sizes:
             coords[name] = cf.descriptive(xr.Variable(name, coord.data, storable(coord.attrs)))

@@ -19,7 +19,7 @@ from ppl_rom.rom.states import NO_BATCH, BatchLabels, State
 from ppl_rom.rom.storage import RomParts
 from ppl_rom.rom.summary import Summary
 from ppl_rom.rom.validation.ensembles import pool, refuse_weighted
-from ppl_rom.types import Array, FilePath, Model, PyTree
+from ppl_rom.types import Array, FilePath, Model
 
 if TYPE_CHECKING:
     from ppl_rom.program.dynamics import ProgramStep
@@ -101,7 +101,7 @@ class ROM(RomParts):
         return self._expand(self._basis.encode(states), batch)
 
     def predict(
-        self, x0: StateLike, steps: int, *, params: Mapping | None = None, inputs: PyTree = None
+        self, x0: StateLike, steps: int, *, params: Mapping | None = None, inputs: object = None
     ) -> State:
         """Predict the states 1 to `steps` steps after `x0`, with dims (*batch, time, *state).
 
@@ -124,7 +124,7 @@ class ROM(RomParts):
         *,
         prob: float = 0.9,
         params: Mapping | None = None,
-        inputs: PyTree = None,
+        inputs: object = None,
     ) -> State:
         """Bound the true states with probability `prob`, cell by cell: (band, *batch, time, *state).
 
@@ -160,7 +160,7 @@ class ROM(RomParts):
         return self._layout.unflatten(np.stack(bands, axis=1), labels)
 
     def roll_out(
-        self, z0: ArrayLike, steps: int, *, params: Mapping | None = None, inputs: PyTree = None
+        self, z0: ArrayLike, steps: int, *, params: Mapping | None = None, inputs: object = None
     ) -> Array | xr.DataArray:
         """Predict in reduced coordinates, (*batch, time, mode), labelled if `z0` is."""
         dynamics = self._require_dynamics(steps)
@@ -178,7 +178,7 @@ class ROM(RomParts):
             return self._label_reduced(path, self._clock.ahead(batch, steps))
         return path.reshape(*batch.shape, steps, self.rank)
 
-    def step(self, z: ArrayLike, params: Mapping | None = None, inputs: PyTree = None) -> Array:
+    def step(self, z: ArrayLike, params: Mapping | None = None, inputs: object = None) -> Array:
         """Step reduced states (..., k) once. This is a pure JAX function, for `jit`, `vmap` and `grad`."""
         z = traced.as_jax(z)
         self._check_reduced(z.shape)
@@ -231,7 +231,7 @@ class ROM(RomParts):
         batch = self._with_modes(batch)
         return xr.DataArray(reduced.reshape(batch.shape), batch.coords, batch.dims)
 
-    def _rows_of(self, inputs: PyTree, batch: BatchLabels, steps: int) -> PyTree:
+    def _rows_of(self, inputs: object, batch: BatchLabels, steps: int) -> object:
         """Pick the rows of the inputs that drive the `steps` after each start, by their time labels."""
         transition = None if inputs is None else self._transition
         if not (transition and transition.inputs):
@@ -242,13 +242,13 @@ class ROM(RomParts):
         timetable = Timetable(self._clock, batch, steps, None if lead is None else int(lead.values))
         return timetable.pick(transition.inputs, inputs)
 
-    def _refuse_missing(self, paths: np.ndarray, params: Mapping | None, inputs: PyTree) -> None:
+    def _refuse_missing(self, paths: np.ndarray, params: Mapping | None, inputs: object) -> None:
         """Raise if the `paths` aren't finite because a parameter or an input isn't."""
-        transition = self._transition
-        if transition and (params is not None or inputs is not None) and not np.isfinite(paths[:, -1]).all():
+        given = params is not None or inputs is not None
+        if given and self._transition and not np.isfinite(paths[:, -1]).all():
             from ppl_rom.rom.forcing import refuse_missing
 
-            refuse_missing(transition, params, inputs)
+            refuse_missing(self._transition, params, inputs)
 
     def _with_modes(self, batch: BatchLabels) -> BatchLabels:
         return batch.then(self._layout.mode_dim, self.rank, np.arange(self.rank))

@@ -66,8 +66,8 @@ class Summary:
     @property
     def notes(self) -> dict[str, str]:
         """What was decided in words, such as which Galerkin projection is in use."""
-        texts = {name: each for name, each in self.data.items() if each.dtype.kind in "OUT" and not each.dims}
-        notes = {str(name): str(text.item()) for name, text in texts.items()}
+        texts = [name for name, each in self.data.items() if each.dtype.kind in "OUT" and not each.dims]
+        notes = {str(name): str(self.data[name].item()) for name in texts}
         if RELIABLE in self.data and (failed := int((~self.data[RELIABLE]).sum())):
             notes["unreliable"] = f"the draws of {failed} experiment(s) failed their checks"
         return notes
@@ -87,7 +87,8 @@ class Summary:
 
     def __repr__(self) -> str:
         notes = "".join(f"\n{name}: {text}" for name, text in self.notes.items())
-        return "\n\n".join([self._title() + notes, *(table.to_string(**_FORMAT) for table in self._tables())])
+        tables = [table.to_string(**_FORMAT) for table in self._tables()]
+        return "\n\n".join([self._title() + notes, *tables])
 
     def _repr_html_(self) -> str:
         return self.to_html(self._title())

@@ -63,20 +63,23 @@ def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups)
     """Name a site, or the likelihood, that differs by more than rounding at the stored latents."""
     some = {layout.CHAIN: 0, layout.DRAW: slice(min(_REPLAYED, draws_per_slice(experiment)))}
     sites = {variable_name(site.name) for site in experiment.program.sites_of("latent", "deterministic")}
-    examples, eps = groups.get(layout.OMITTED, xr.Dataset()), np.finfo(experiment.program.dtype).eps
+    examples = groups.get(layout.OMITTED, xr.Dataset())
     if odd := sites ^ {*groups["posterior"], *examples}:
         return f"whether it has the site {min(map(str, odd))!r}"
     draws, rng = _values(experiment, groups["posterior"].isel(some)), np.random.default_rng(0)
     draws[LOG_LIKELIHOOD] = groups["sample_stats"][layout.TOTAL_LOG_LIKELIHOOD].isel(some).values
     # Chaos and sharp readings magnify rounding. A nudge to the latents shows by how much.
-    nudges = {site.name: site.dtype.kind == "f" and 100 * eps for site in experiment.program.latents}
-    nudged = {k: draws[k] * (1 + size * rng.normal(size=draws[k].shape)) for k, size in nudges.items()}
+    eps, nudged = np.finfo(experiment.program.dtype).eps, {}
+    for site in experiment.program.latents:
+        size = 100 * eps if site.dtype.kind == "f" else 0
+        nudged[site.name] = draws[site.name] * (1 + size * rng.normal(size=draws[site.name].shape))
     found, moved = (replay_sites(experiment, replay, each) for each in (draws, nudged))
     for name in found:
         if name in draws:
             expected = draws[name].astype(float)
             drift = abs(_finite(moved[name]) - _finite(found[name].astype(float))).max(0)
-            rounding = eps**0.5 * _finite(expected).std(0) + 100 * eps * abs(_finite(expected)).max(initial=0)
+            sizes = _finite(expected)
+            rounding = eps**0.5 * sizes.std(0) + 100 * eps * abs(sizes).max(initial=0)
             same = np.allclose(found[name], expected, 0, rounding + 10 * drift, equal_nan=True)
         else:  # an omitted site
             same = reproduces(found[name][0], examples[variable_name(name)].values, found[name].dtype)
@@ -106,10 +109,13 @@ def _sampled_difference(
         scores = np.hstack([ranks, abs(ranks - ranks.mean(0))])
         scores = scores[:, scores.std(0) > 0]
         first, second = np.split(scores / scores.std(0), 2)
-        sizes = [len(first), float(stats.get(layout.ESS, np.nan)), worst_ess(first - first.mean(0), chains)]
+        sizes = [len(first), float(stats.get(layout.ESS, np.nan))]
+        sizes.append(worst_ess(first - first.mean(0), chains))
         if not fresh.failed_checks:  # or else a run that went badly would agree with anything
-            sizes += [float(fresh.stats.get(layout.ESS, np.nan)), worst_ess(second - second.mean(0), chains)]
-        if (abs(first.mean(0) - second.mean(0)) > _SIGMAS * np.sqrt(2 / np.nanmin(sizes))).any():
+            sizes.append(float(fresh.stats.get(layout.ESS, np.nan)))
+            sizes.append(worst_ess(second - second.mean(0), chains))
+        allowed = _SIGMAS * np.sqrt(2 / np.nanmin(sizes))
+        if (abs(first.mean(0) - second.mean(0)) > allowed).any():
             return "the prior density of its draws" if name == LOG_PRIOR else f"the posterior of {name!r}"
     return None
 

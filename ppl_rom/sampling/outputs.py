@@ -114,14 +114,16 @@ def _in_slices(experiment: Experiment, fn: Callable[..., PyTree], points: Array,
     Whatever `fn` computes and drops is then never held for all points at once.
     """
     size = draws_per_slice(experiment)
-    whole = part = fn(points[:size])
+    first, structure = jax.tree.flatten(fn(points[:size]))
+    leaves = first
     if len(points) > size:
-        whole = jax.tree.map(lambda a: np.empty((len(points), *a.shape[1:]), a.dtype), part)
+        leaves = [np.empty((len(points), *part.shape[1:]), part.dtype) for part in first]
         for start in range(0, len(points), size):
-            part = fn(points[start : start + size]) if start else part
-            for array, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-                array[start : start + size] = values
-    return jax.tree.map(lambda a: a.reshape(chains, len(a) // chains, *a.shape[1:]), whole)
+            parts = jax.tree.leaves(fn(points[start : start + size])) if start else first
+            for leaf, part in zip(leaves, parts, strict=True):
+                leaf[start : start + size] = part
+    batch = chains, len(points) // chains
+    return jax.tree.unflatten(structure, [leaf.reshape(*batch, *leaf.shape[1:]) for leaf in leaves])
 
 
 def _log_likelihoods(experiment: Experiment, by_site: Arrays, count: int) -> tuple[Arrays, np.ndarray]:
@@ -130,7 +132,8 @@ def _log_likelihoods(experiment: Experiment, by_site: Arrays, count: int) -> tup
     for terms in by_site.values():
         total += terms.reshape(count, -1).sum(axis=1, dtype=np.float64)
     factors = [site.name for site in experiment.program.sites_of("factor")]
-    for name, terms in experiment.crop({k: by_site[k] for k in by_site if k not in factors}, 1).items():
+    observed = {name: terms for name, terms in by_site.items() if name not in factors}
+    for name, terms in experiment.crop(observed, leading=1).items():
         pointwise[name] = terms = terms.reshape(count, -1)
         if name in experiment.observations and terms.size:
             missing = np.isnan(experiment.observations[name].reshape(terms.shape[1], -1)).all(axis=1)

@@ -68,13 +68,15 @@ class StepChecks:
         params = {name: values[row] for name, values in self.forcing.params.items()}
         forcing = Forcing(params, self.forcing.at_step((row, time)).inputs)
         known = known_values(self.exact.transition, forcing, NO_FORCING, count, None, np)
-        return TrainingPoints(assessment.reduced[chosen[row], time + self.rng.integers(2, size=count)], known)
+        time += self.rng.integers(2, size=count)
+        return TrainingPoints(assessment.reduced[chosen[row], time], known)
 
     def _made_up(self, count: int) -> TrainingPoints:
         """Draw perturbed points between two snapshots, with the forcing of a third."""
-        (one, _), (other, _), (_, known) = (self._snapshots(count) for _ in range(3))
-        between = one + self.rng.uniform(size=(count, 1)) * (other - one)
-        return TrainingPoints(between * (1 + _JITTER * self.rng.standard_normal(between.shape)), known)
+        one, other, third = (self._snapshots(count) for _ in range(3))
+        between = one.reduced + self.rng.uniform(size=(count, 1)) * (other.reduced - one.reduced)
+        between *= 1 + _JITTER * self.rng.standard_normal(between.shape)
+        return TrainingPoints(between, third.known)
 
     def _training(self, count: int) -> TrainingPoints:
         """Draw points of which half are snapshots and half are made up."""
@@ -88,12 +90,9 @@ class StepChecks:
         """
         states, known = self.assessment.reduced[self.assessment.counted], self._snapshots(4096).known
         # Every mode gets the widest one's room, since a few draws understate the later modes many times over.
-        widths = np.ptp(states, axis=0).max(), np.where(taken, np.ptp(known, axis=0) / 2, np.inf)
-        sides = []
-        for values, width in zip((states, known), widths, strict=True):
-            room = width + 1e-6 * np.abs(values).max(axis=0)
-            sides.append(np.stack([values.min(axis=0) - room, values.max(axis=0) + room]))
-        return np.hstack(sides)
+        widest = np.ptp(states, axis=0).max()
+        margins = np.where(taken, np.ptp(known, axis=0) / 2, np.inf)
+        return np.hstack([_bounds(states, widest), _bounds(known, margins)])
 
     def _on_fresh_points(self, function: Projected, candidate: Candidate, fresh: TrainingPoints) -> str:
         """Check `function` against the program's own step, and then the operators against `function`."""
@@ -132,10 +131,11 @@ class StepChecks:
         radius = _spectral_radius(step, _MARGIN * fresh.reduced, _MARGIN * fresh.known)
         repeats = max(radius * abs(step.integrator.duration) / _STABLE_REACH, 1)
         drift = min(self._least_error, 0.02)  # the most in any roll-out, and 5% of it in one like the draws
-        expected, usual = step(fresh.reduced.T, fresh.known.T).T, self._training(256)
+        points = fresh.reduced.T, fresh.known.T
+        expected, usual = step(*points), self._training(256)
         while 6 * np.ceil(repeats) <= step.calls:  # at least twice as quick
             unguarded = MergedSteps(ceil(repeats), np.inf, np.inf)
-            gap = _gap(replace(step, merged=unguarded)(fresh.reduced.T, fresh.known.T).T, expected)
+            gap = _gap(replace(step, merged=unguarded)(*points).T, expected.T)
             horizon = drift / max(gap, np.finfo(float).eps)
             if horizon >= 20 * (self.assessment.draws.n_times - 1):
                 rate = partial(step.evaluate, known=usual.known.T)
@@ -160,6 +160,12 @@ class StepChecks:
         return _figure(self.assessment.rollout_figures(dynamics, lambda _: self.forcing), "rollout_error")
 
 
+def _bounds(values: np.ndarray, margin: Scalar) -> np.ndarray:
+    """Give the least and the most of `values` (N, m), moved apart by `margin` and a little for rounding."""
+    room = margin + 1e-6 * np.abs(values).max(axis=0)
+    return np.stack([values.min(axis=0) - room, values.max(axis=0) + room])
+
+
 def _figure(figures: dict, name: str) -> float:
     return float(np.nan_to_num(figures[name][1], nan=np.inf, posinf=np.inf))
 
@@ -167,12 +173,14 @@ def _figure(figures: dict, name: str) -> float:
 def _spectral_radius(step: FastStep, states: np.ndarray, knowns: np.ndarray) -> float:
     """Find the largest |eigenvalue| of the Jacobian of dz/dt over some points, by finite differences."""
     rank, nudge = states.shape[1], 1e-6 * np.abs(states).max()
-    shifts, radii = nudge * np.eye(rank, rank + 1), []
+    shifts, radius = nudge * np.eye(rank, rank + 1), 0.0
     for reduced, known in zip(states, knowns, strict=True):
-        rates = step.evaluate(reduced[:, None] + shifts, np.repeat(known[:, None], rank + 1, axis=1))
+        rates = step.evaluate(reduced[:, None] + shifts, np.outer(known, np.ones(rank + 1)))
         jacobian = (rates[:, :-1] - rates[:, -1:]) / nudge
-        radii.append(np.abs(np.linalg.eigvals(jacobian)).max() if np.isfinite(jacobian).all() else np.inf)
-    return max(radii)
+        if not np.isfinite(jacobian).all():
+            return np.inf
+        radius = max(radius, np.abs(np.linalg.eigvals(jacobian)).max())
+    return radius
 
 
 def _gap(found: Array, expected: Array, origin: Scalar = 0) -> float:

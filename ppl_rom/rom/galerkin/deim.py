@@ -19,7 +19,8 @@ def leading_modes(samples: np.ndarray, most: int, rounding: float) -> np.ndarray
     """Find up to `most` POD modes (m, n) of samples (N, n), leaving out any below the relative `rounding`."""
     energies, mixtures = np.linalg.eigh(samples @ samples.T)
     resolved = energies > max(_GRAM_FLOOR, 4 * rounding) ** 2 * energies[-1]
-    return (mixtures[:, resolved] / np.sqrt(energies[resolved])).T[::-1][:most] @ samples
+    scaled = mixtures[:, resolved] / np.sqrt(energies[resolved])
+    return scaled.T[::-1][:most] @ samples
 
 
 def interpolate(modes: np.ndarray) -> Interpolant:

@@ -1,5 +1,6 @@
 """The exact Galerkin projection, which decodes a state, takes the program's step and encodes the result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from operator import itemgetter
@@ -15,7 +16,7 @@ from ppl_rom.rom.forcing import arrange
 from ppl_rom.rom.galerkin.fast_step import power_of_two_blocks
 from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
 from ppl_rom.rom.states import BatchLabels, StateLayout
-from ppl_rom.types import Array, Model, PyTree
+from ppl_rom.types import Array, Model
 
 _BLOCK_VALUES = 2**20  # states are stepped in blocks of about this many numbers
 
@@ -37,17 +38,18 @@ class GalerkinDynamics:
     def transition(self) -> ProgramStep:
         return self.full_step.transition
 
-    def step(self, reduced: Array, params: PyTree, inputs: PyTree) -> Array:
+    def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
         """Step reduced states (..., k) once. JAX may trace it."""
         self.full_step.require_pinned()
         shape = reduced.shape[:-1]
         batch = BatchLabels(tuple(range(len(shape))), shape, {})
         own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
-        after = self.full_step.batched(self.basis.decode(reduced.reshape(prod(shape), -1)), own, shared)
+        states = self.basis.decode(reduced.reshape(prod(shape), -1))
+        after = self.full_step.batched(states, own, shared)
         return self.basis.encode(after).reshape(reduced.shape) + product(reduced, self.operators["closure"])
 
     def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: PyTree, inputs: PyTree
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
         """Follow reduced states (B, k) for `steps` steps, to give (B, steps, k)."""
         own, shared = arrange(self.transition, batch, steps, params, inputs, np)
@@ -93,5 +95,6 @@ class GalerkinDynamics:
                     f"`model` is not the program that this ROM was built with: {error}"
                 ) from error
             full_step.pin_callbacks(reference)
-        closure = saved["closure"].values if "closure" in saved else np.zeros(2 * basis.modes.shape[:1])
+        rank = len(basis.modes)
+        closure = saved["closure"].values if "closure" in saved else np.zeros((rank, rank))
         return cls(basis, {"closure": closure}, full_step, reference)

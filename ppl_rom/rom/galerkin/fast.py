@@ -1,6 +1,7 @@
 """A Galerkin model whose step needs neither the program nor any array of the state's size."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -16,7 +17,7 @@ from ppl_rom.rom.forcing import arrange, known_values, overridden
 from ppl_rom.rom.galerkin.exact import GalerkinDynamics
 from ppl_rom.rom.galerkin.fast_step import FastStep
 from ppl_rom.rom.states import BatchLabels, StateLayout
-from ppl_rom.types import Array, Model, PyTree
+from ppl_rom.types import Array, Model
 
 _compiled_step = jax.jit(FastStep.__call__)
 
@@ -43,7 +44,7 @@ class FastDynamics:
     def transition(self) -> ProgramStep:
         return self.exact.transition
 
-    def step(self, reduced: Array, params: PyTree, inputs: PyTree) -> Array:
+    def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
         """Step reduced states (..., k) once. JAX may trace it."""
         if self._needs_program(params):
             return self.exact.step(reduced, params, inputs)
@@ -51,12 +52,13 @@ class FastDynamics:
         batch = BatchLabels(tuple(range(len(shape))), shape, {})
         given = arrange(self.transition, batch, None, params, inputs, jnp)
         known = known_values(self.transition, *given, prod(shape), None, jnp)
-        columns = reduced.reshape(prod(shape), reduced.shape[-1]).T.astype(float), known.T
-        after = _compiled_step(self._step, *(each if shape else each[:, 0] for each in columns))
-        return after.T.reshape(reduced.shape)
+        if not shape:
+            return _compiled_step(self._step, reduced.astype(float), known[0])
+        columns = reduced.reshape(prod(shape), reduced.shape[-1]).T
+        return _compiled_step(self._step, columns.astype(float), known.T).T.reshape(reduced.shape)
 
     def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: PyTree, inputs: PyTree
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
         """Follow reduced states (B, k) for `steps` steps, to give (B, steps, k)."""
         if self._needs_program(params):
@@ -100,7 +102,7 @@ class FastDynamics:
     def _unmerged(self) -> FastStep:
         return replace(self._step, merged=None)
 
-    def _needs_program(self, params: PyTree) -> bool:
+    def _needs_program(self, params: Mapping | None) -> bool:
         """Tell whether `params` changes a value that is built into the weights."""
         names = overridden(self.transition, params)
         if names and self.transition.model is None:

@@ -90,7 +90,8 @@ class FastStep:
         run = partial(_compiled_follow(), self._on_device()) if compiled else self._follow
         path = np.empty((count, steps, len(self.weights)))
         for rows in power_of_two_blocks(count, BLOCK_VALUES // max(self.table.size, len(self.reads))):
-            path[rows] = np.asarray(run(packed[rows].T, times, steps)).transpose(2, 0, 1)
+            columns = run(packed[rows].T, times, steps)
+            path[rows] = np.asarray(columns).transpose(2, 0, 1)
         return path
 
     def truncate(self, rank: int) -> "FastStep":
@@ -101,12 +102,10 @@ class FastStep:
 
     def to_dataset(self) -> xr.Dataset:
         """Give the step as arrays, with its operations and its integrator as JSON in an attribute."""
-        arrays = zip(_SAVED_DIMS.items(), jax.tree.leaves(self), strict=True)
+        arrays = zip(_SAVED_DIMS.values(), jax.tree.leaves(self), strict=True)
         method = self.integrator and [self.integrator.rows, self.integrator.repeats]
         plain = {"steps": self.steps, "outputs": self.outputs, "integrator": method, "shortcut": self.merged}
-        return xr.Dataset(
-            {name: (dims, a) for (name, dims), a in arrays}, attrs={"fast_step": json.dumps(plain)}
-        )
+        return xr.Dataset(dict(zip(_SAVED_DIMS, arrays, strict=True)), attrs={"fast_step": json.dumps(plain)})
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset, rank: int, n_known: int) -> "FastStep":
@@ -154,7 +153,10 @@ class FastStep:
         known = rest.reshape(times, len(rest) // times, *packed.shape[1:])
         if isinstance(packed, np.ndarray):
             with np.errstate(all="ignore"):
-                return np.array([start := self(start, known[at % times]) for at in range(steps)])
+                path = [start]
+                for at in range(steps):
+                    path.append(self(path[-1], known[at % times]))
+            return np.array(path[1:])
 
         def advance(reduced: Array, now: Array | None) -> tuple[Array, Array]:
             reduced = self(reduced, known[0] if now is None else now)
@@ -178,7 +180,8 @@ class FastStep:
 
 def padded_blocks(count: int, size: int) -> list[np.ndarray]:
     """Cut the numbers below `count` into blocks of one size. The last number fills up the last block."""
-    return [np.minimum(np.arange(first, first + size), count - 1) for first in range(0, count, size)]
+    numbers = np.arange(count + -count % size)
+    return list(np.minimum(numbers, count - 1).reshape(-1, size))
 
 
 def power_of_two_blocks(count: int, most: int) -> list[np.ndarray]:

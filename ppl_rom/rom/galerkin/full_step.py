@@ -94,11 +94,15 @@ class FullStep:
         for name, field in fields.items():
             state[name] = vector[field.columns]
             if field.masked:
-                masked, cells = np.isnan(field.template.values).ravel(), np.zeros(field.template.size)
+                masked = np.isnan(field.template.values).ravel()
+                cells = np.zeros(len(masked))
                 cells[masked], fills = np.split(fills, [masked.sum()])
                 state[name] = jnp.asarray(cells).at[field.live].set(state[name])
         after = self.transition.step(state, *given)
-        return jnp.concatenate([after[n][f.live] if f.masked else after[n] for n, f in fields.items()])
+        for name, field in fields.items():
+            if field.masked:
+                after[name] = after[name][field.live]
+        return jnp.concatenate([after[name] for name in fields])
 
     def successor(self, state: np.ndarray, known: np.ndarray) -> np.ndarray:
         """Step one state (n,) under the known values (K,)."""
@@ -139,14 +143,15 @@ class FullStep:
         counters = [name for name, each in self.transition.inputs.items() if each.may_index]
         if not counters or not inputs[counters[0]].size:
             return
-        first, common = jax.tree.map(lambda values: values[0], own).at_step(0), shared.at_step(0)
+        first = jax.tree.map(lambda values: values[0], own).at_step(0)
 
         def overruns(values: np.ndarray) -> bool:
             now = Forcing(first.params, first.inputs | dict(zip(counters, values, strict=True)))
-            return self._checked(state, now, common)[0].get() is not None
+            return self._checked(state, now, shared.at_step(0))[0].get() is not None
 
         table = np.stack(np.broadcast_arrays(*(inputs[name] for name in counters)), axis=-1)
-        beyond = next(filter(overruns, np.unique(table.reshape(-1, len(counters)), axis=0)), None)
+        distinct = np.unique(table.reshape(-1, len(counters)), axis=0)
+        beyond = next(filter(overruns, distinct), None)
         if beyond is not None and not overruns(0 * beyond):  # otherwise the counters aren't the cause
             raise ValueError(
                 f"At the inputs {dict(zip(counters, beyond.tolist(), strict=True))}, the program's step "
@@ -168,7 +173,8 @@ class FullStep:
     def _stored(self) -> dict[str, Array]:
         """Copy the program's stored arguments that `params` may override."""
         step = self.transition
-        return {k: v.astype(step.specs[k].dtype) for k, v in step.stored.items() if k not in step.concrete}
+        names = [name for name in step.stored if name not in step.concrete]
+        return {name: step.stored[name].astype(step.specs[name].dtype) for name in names}
 
     def _graph_for(self, given: Forcing) -> Graph:
         """Trace the program for arguments of these types, unless that has been done."""
@@ -195,8 +201,10 @@ def _fingerprint(code: object) -> str:
     return Hasher(exact).describe(code)
 
 
-def _typed(values: Mapping[str, Array], specs: Mapping[str, Spec]) -> dict[str, Array]:
+def _typed(values: Mapping[str, Array], specs: Mapping[str, Spec]) -> dict[str, jax.Array]:
     """Cast each value to its spec's type, unless that would lose something, as a float to an integer does."""
     arrays = {name: jnp.asarray(value) for name, value in values.items()}
-    fits = {name: np.can_cast(array.dtype, specs[name].dtype, "same_kind") for name, array in arrays.items()}
-    return {name: array.astype(specs[name].dtype) if fits[name] else array for name, array in arrays.items()}
+    for name, array in arrays.items():
+        if np.can_cast(array.dtype, specs[name].dtype, "same_kind"):
+            arrays[name] = array.astype(specs[name].dtype)
+    return arrays

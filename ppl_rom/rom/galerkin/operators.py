@@ -60,7 +60,8 @@ class Projected:
         step = Unrolled(graph, cut=marked)
         self.integrator: RungeKutta | None = None
         self.output, self.state, self.forcing = step.output, step.state, step.forcing
-        self.embedding = Embedding(np.arange(step.state.aval.size), np.zeros(step.state.aval.size))
+        size = step.state.aval.size
+        self.embedding = Embedding(np.arange(size), np.zeros(size))
         if marked:
             self.integrator, self.embedding = recover_integrator(step)
             self.output, self.state = step.rates[0], step.marked
@@ -90,8 +91,10 @@ class Projected:
 
     def leaves(self, state: Array, known: Array) -> dict[Node, Callable[[], Array]]:
         """Give the function's arguments in the form that `evaluate` takes."""
-        values = [state, *(known[each.start : each.stop] for each in _ranges(0, self.forcing, {}).values())]
-        return {leaf: value.copy for leaf, value in zip([self.state, *self.forcing], values, strict=True)}
+        leaves: dict[Node, Callable[[], Array]] = {self.state: state.copy}
+        for leaf, at in _ranges(0, self.forcing, {}).items():
+            leaves[leaf] = known[at.start : at.stop].copy
+        return leaves
 
     def _values(self, node: Node, states: np.ndarray, known: np.ndarray) -> np.ndarray:
         embedded = self.embedding.spread(states) + self.embedding.background
@@ -127,7 +130,8 @@ def candidates(
 
 def _affordable_expansion(function: Projected, rank: int) -> "_Expansion":
     """Expand the function to the highest degree whose operators are worth building at this rank."""
-    size, of_state = function.state.aval.size, [node for node in function.nodes if node.level == Level.STATE]
+    size = function.state.aval.size
+    of_state = [node for node in function.nodes if node.level == Level.STATE]
     full_cost = sum(node.aval.size * node.params.get(of_jax.LENGTH, 1) for node in of_state)
     full_cost += 2 * size * rank // (function.integrator.calls if function.integrator else 1)
     # A product in a matrix multiplication costs a fraction of one in an array operation.
@@ -219,10 +223,14 @@ def taylor_weights(
 
     at_zero = partial(derivative, point=jnp.zeros(n_variables))
     compiled = jit(jax.vmap(at_zero, (1, None), 1))
-    size, arrays = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256))), jax.device_put(arrays)
+    size = int(np.clip(BLOCK_VALUES // width, 1, min(count, 256)))
+    arrays = jax.device_put(arrays)
     parts = [compiled(table[:, rows], arrays) for rows in padded_blocks(count, size)]
-    repeats = [((table[: at + 1] == row) & (row > 0)).sum(axis=0).clip(1) for at, row in enumerate(table)]
-    return np.hstack(parts, dtype=float)[:, :count] / np.prod(repeats, axis=0)
+    factorials = np.ones(count)
+    for at, row in enumerate(table):
+        repeats = np.sum(table[: at + 1] == row, axis=0)
+        factorials *= np.where(row > 0, repeats, 1)
+    return np.hstack(parts, dtype=float)[:, :count] / factorials
 
 
 def _ranges(start: int, nodes: Sequence[Node], sizes: dict[Node, int]) -> dict[Node, range]:

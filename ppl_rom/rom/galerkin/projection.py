@@ -3,13 +3,12 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import jax
 import numpy as np
 
 from ppl_rom.program.cache import refresh_constants
-from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.observed import find_observed
 from ppl_rom.program.rates import has_marks
@@ -125,7 +124,8 @@ class Projector:
         # Whether each parameter and input is computed from readings, in the order of `full_step.specs`.
         self._observed = [name in projection.arguments.observed for name in reading.transition.required]
         self._observed += [name in reading.observed_inputs for name in reading.transition.inputs]
-        self._function = cache(lambda marked: Projected(self._graph, marked))
+        self._graph = cache(self.full_step.marked_graph)
+        self._function = cache(lambda marked: Projected(self._graph(), marked))
         used = self.full_step.graph.used_constants()
         if any(np.array_equal(a, b, equal_nan=True) for a in projection.observed.constants for b in used):
             raise ValueError(
@@ -156,7 +156,7 @@ class Projector:
         reasons: list[str] = []
         for marked, what in ((True, "the right-hand side"), (False, "the step")):
             try:
-                if not marked or has_marks(self._graph.jaxpr):
+                if not marked or has_marks(self._graph().jaxpr):
                     dynamics, kind, note = checks.first_to_pass(self._function(marked), readings)
                     unused = "".join(f" The mark of right_hand_side isn't used: {each}." for each in reasons)
                     return dynamics, kind, note + unused
@@ -172,10 +172,6 @@ class Projector:
             )
         return checks.exact, "exact", note
 
-    @cached_property
-    def _graph(self) -> Graph:
-        return self.full_step.marked_graph()
-
     def _inputs_are_arguments(self, first: int, forcing: Forcing) -> bool:
         """Tell whether the scan takes the program's arguments row for row, in the trajectory `first`.
 
@@ -187,10 +183,11 @@ class Projector:
         )
         names = [name for name, each in self.full_step.transition.inputs.items() if each.path is not None]
         for name in names:
-            given, taken = np.asarray(arrays.get(name, 0)), forcing.inputs[name][0]
-            if not given.ndim:
+            taken = forcing.inputs[name][0]
+            if not np.ndim(arrays.get(name, 0)):
                 return False
-            if not np.array_equal(given[offset:][: len(taken)].astype(taken.dtype), taken, equal_nan=True):
+            given = arrays[name][offset : offset + len(taken)]
+            if not np.array_equal(given.astype(taken.dtype), taken, equal_nan=True):
                 return False
         return bool(names)
 
