@@ -51,9 +51,9 @@ class RomParts:
         if method == "dmd" and "reader" in groups["dynamics"]:
             dynamics = LinearDynamics(basis, groups["dynamics"]["reader"].values)
         elif method == "galerkin":
-            from ppl_rom.rom.galerkin import fast  # POD and DMD don't wait for NumPyro to load
+            from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics  # others don't wait for NumPyro
 
-            dynamics = fast.load_dynamics(groups["dynamics"], layout, basis, model)
+            dynamics = GalerkinDynamics.from_dataset(groups["dynamics"], layout, basis, model)
         elif method != "pod":
             from ppl_rom.rom.opinf import learning
 

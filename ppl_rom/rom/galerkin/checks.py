@@ -8,10 +8,8 @@ import numpy as np
 
 from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
-from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_values
-from ppl_rom.rom.galerkin.exact import GalerkinDynamics
-from ppl_rom.rom.galerkin.fast import FastDynamics
+from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics
 from ppl_rom.rom.galerkin.fast_step import FastStep
 from ppl_rom.rom.galerkin.full_step import NO_FORCING
 from ppl_rom.rom.galerkin.merged_steps import MergedSteps
@@ -38,7 +36,7 @@ class StepChecks:
     forcing: Forcing  # their parameters and inputs
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
-    def first_to_pass(self, function: Projected, readings: np.ndarray) -> tuple[FastDynamics, str, str]:
+    def first_to_pass(self, function: Projected, readings: np.ndarray) -> tuple[GalerkinDynamics, str, str]:
         """Give the cheapest fast form of `function` that passes, its kind and a note; or `Unsupported`."""
         if not self.assessment.counted[self.chosen, 1:].any():
             raise Unsupported("the draws hold no step to check it on")
@@ -53,7 +51,7 @@ class StepChecks:
                     failure = self._on_roll_outs(function, candidate.step)
                 if not failure:
                     step = self._with_merged_steps(function, candidate.step, fresh)
-                    dynamics = FastDynamics.of(step, self.exact, None if taken is None else self._box(taken))
+                    dynamics = self.exact.with_fast_step(step, None if taken is None else self._box(taken))
                     return dynamics, "deim" if candidate.cells else "polynomial", _describe(candidate, step)
         raise Unsupported(failure)
 
@@ -114,7 +112,7 @@ class StepChecks:
 
     def _on_roll_outs(self, function: Projected, step: FastStep) -> str:
         """Check that roll-outs of the draws are nearly as good as the exact projection's."""
-        error = self._error(FastDynamics.of(step, self.exact))
+        error = self._error(self.exact.with_fast_step(step))
         rounding = max(function.rounding, self.assessment.subspace.snapshots.precision)
         floor = max(100 * rounding, NEGLIGIBLE_ERROR)
         if error <= MOST_ERROR * self._least_error + floor or error <= MOST_ERROR * self._exact_error + floor:
@@ -156,7 +154,7 @@ class StepChecks:
     def _exact_error(self) -> float:
         return self._error(self.exact)
 
-    def _error(self, dynamics: Dynamics) -> float:
+    def _error(self, dynamics: GalerkinDynamics) -> float:
         return _figure(self.assessment.rollout_figures(dynamics, lambda _: self.forcing), "rollout_error")
 
 

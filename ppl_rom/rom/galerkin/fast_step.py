@@ -82,6 +82,8 @@ class FastStep:
 
     def roll_out(self, starts: np.ndarray, known: np.ndarray, steps: int) -> np.ndarray:
         """Follow states (B, k) to give (B, steps, k), under `known` (B, steps or 1, K)."""
+        if self.merged and steps > self.merged.horizon:
+            return self._unmerged.roll_out(starts, known, steps)
         count, times, n_known = known.shape
         compiled = steps * self.calls > (_NUMPY_CALLS_FOR_BATCH if count > 1 else _NUMPY_CALLS_FOR_ONE)
         packed = np.hstack([starts, known.reshape(count, times * n_known)], dtype=float)  # for one transfer
@@ -163,6 +165,10 @@ class FastStep:
             return reduced, reduced
 
         return jax.lax.scan(advance, start, known if times > 1 else None, steps)[1]
+
+    @cached_property
+    def _unmerged(self) -> "FastStep":
+        return replace(self, merged=None)
 
     @cached_property
     def _by_precision(self) -> dict[bool, "FastStep"]:

@@ -17,11 +17,10 @@ from ppl_rom.results.read import Groups, group_name, read_draws
 from ppl_rom.results.variables import time_dimension, timed_variables
 from ppl_rom.rom.assess import ROLL_OUTS, Assessment
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.forcing import Forcing, known_specs
 from ppl_rom.rom.galerkin.analysis.carry import Example, read_transition, require_arguments
 from ppl_rom.rom.galerkin.checks import StepChecks
-from ppl_rom.rom.galerkin.exact import GalerkinDynamics
+from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics
 from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
 from ppl_rom.rom.galerkin.operators import Projected
 from ppl_rom.rom.subsample import subsample
@@ -101,7 +100,7 @@ class Projection:
             runs.append(Forcing(params, jax.device_get(inputs)).at_step(times))
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
-    def finish(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
+    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
         if "_projector" not in vars(self):
             self._projector = Projector(self, assessment.subspace.snapshots)
             vars(self)["forcing"] = self._projector.forcing
@@ -133,7 +132,7 @@ class Projector:
                 "Pass them to `sample` as data; the ROM then takes them in params=."
             )
 
-    def project(self, basis: Basis, assessment: Assessment) -> tuple[Dynamics, dict]:
+    def project(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
         """Give the dynamics on `basis`, with the summary's entries on which kind they are, and why."""
         order = np.argsort(assessment.draws.experiment, kind="stable")
         chosen, _ = subsample(order, assessment.draws.weights[order], ROLL_OUTS)
@@ -150,7 +149,7 @@ class Projector:
             figures["input_lead"] = self.projection.reading.offset
         return dynamics, figures
 
-    def _choose(self, checks: StepChecks) -> tuple[Dynamics, str, str]:
+    def _choose(self, checks: StepChecks) -> tuple[GalerkinDynamics, str, str]:
         """Try a fast form of a marked right-hand side, then of the whole step, or keep the exact one."""
         readings = np.repeat(np.array(self._observed, bool), self.full_step.sizes)
         reasons: list[str] = []
