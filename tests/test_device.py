@@ -15,6 +15,7 @@ from scipy import stats
 from ppl_rom import TransportKernel, device, sample
 from ppl_rom.samplers.mcmc import moves
 from ppl_rom.samplers.mcmc.mixing import Mixer
+from ppl_rom.samplers.mcmc.tempering import Walk
 from ppl_rom.samplers.proposal import Prior, Proposal
 from ppl_rom.transport import Gaussian, Target, Terms, TriangularMap, fit_terms, quasi_monte_carlo
 from ppl_rom.transport.modes.laplace import LaplaceFit
@@ -37,9 +38,10 @@ def test_a_stage_of_moves_is_one_call_and_reaches_a_skewed_target(fetches, diffe
     target = Target.of(lambda z: jnp.append(2 * z - jnp.exp(z), -1e8), 2).near(np.zeros(2))
     proposal = Proposal.mix([LaplaceFit(Gaussian.standard(np.zeros(2)), 0.0)], Prior(np.ones(2, bool)))
     rng = np.random.default_rng(0)
-    mover, start = Mixer(target, proposal, rng, lambda: differentiable), rng.normal(size=(1024, 2)) - 1
+    mixer = Mixer(moves.Setup(target, proposal, rng), lambda: differentiable)
+    start = rng.normal(size=(1024, 2)) - 1
     fetches.clear()
-    end = mover.explore(start, 20)
+    end = mixer.explore(start, 20).population
     assert len(fetches) == 2  # the start's density, and the end
     assert stats.kstest(end.z.ravel(), stats.loggamma(2).cdf).pvalue > 1e-3
     np.testing.assert_allclose(end.log_target, target.log_density(end.z), rtol=0, atol=1e-4)
@@ -55,13 +57,11 @@ def test_jumps_on_the_device_share_two_modes_out_by_their_mass(move):
     proposal = Proposal.mix(fits, Prior(np.zeros(1, bool)))
 
     @device.jit
-    def run(stage, z):
-        return device.repeat(
-            jnp, 200, lambda walk: move(stage, walk), moves.Walk(stage.at(z), 0.0), stage.rng
-        )
+    def run(setup, z):
+        return device.repeat(jnp, 200, lambda walk: move(setup, walk), Walk(setup.at(z)), setup.rng)
 
-    stage = moves.Stage(Target.of(two_modes, 1), proposal, 1.0, device.Random(rng))
-    z = run(stage, proposal.sample(rng, 2048)).population.z
+    setup = moves.Setup(Target.of(two_modes, 1), proposal, device.Random(rng))
+    z = run(setup, proposal.sample(rng, 2048)[0]).population.z
     assert abs(np.mean(z < 0) - 0.2) < 4 * np.sqrt(0.16 / 2048)
 
 
@@ -71,7 +71,7 @@ def test_the_map_solver_is_one_call_that_other_terms_reuse(fetches):
     fit = fit_terms(target, Terms.total_order(2, 2), points, start)
     x = np.random.default_rng(0).normal(size=(50, 2))
     np.testing.assert_allclose(fit.map(x), np.c_[x[:, 0], x[:, 0] ** 2 + x[:, 1] / 2], atol=2e-3)
-    assert fetches.count(tuple) == 1 and len(fetches) == 5  # the level, both ends, and the held-out points
+    assert fetches.count(tuple) == 1 and len(fetches) <= 4  # however many steps the solver takes
     assert fit.evaluations > 2048 + 4 * 256
     with jax.no_tracing():
         assert (
@@ -117,8 +117,12 @@ def test_samplers_on_the_device_match_a_gaussian_posterior(fetches, method):
     mean, sd = gain @ y, np.sqrt(1 - gain @ times)
     idata = sample(drifting, {"y": y}, method=method, draws=128, warmup=100, progress=False)
     drift, found = idata.posterior["drift"].values, idata.sample_stats
-    error = 4 / np.sqrt(float(found["ess"]))
-    assert abs(drift.mean() - mean) < error * sd and abs(drift.std() / sd - 1) < error
+    # From n effective draws of a Gaussian, the mean has a standard error of sd / √n, and the sd one of
+    # sd / √(2n). The tolerances are four of those at the required n, so worse mixing can't loosen them.
+    required = 128  # a quarter of the draws
+    assert found["ess"] > required
+    assert abs(drift.mean() - mean) < 4 * sd / np.sqrt(required)
+    assert abs(drift.std() - sd) < 4 * sd / np.sqrt(2 * required)
     exact = stats.multivariate_normal(cov=covariance).logpdf(y)
     assert abs(found["log_marginal_likelihood"] - exact) < 4 * found["log_marginal_likelihood_se"]
 

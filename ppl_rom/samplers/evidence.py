@@ -1,6 +1,8 @@
-"""Estimates of the log evidence with their standard errors, under their names in ``sample_stats``."""
+"""Estimate the evidence, which is the marginal likelihood of the data, from a sampler's draws.
 
-from typing import Any
+Each function returns the log evidence and its standard error, under their names in ``sample_stats``. Both
+are NaN where the draws can't support an estimate.
+"""
 
 import numpy as np
 
@@ -8,69 +10,74 @@ from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.diagnostics.weights import log_mean_error, log_mean_weight, weight_ess
 from ppl_rom.results import layout
 from ppl_rom.samplers.job import Job
-from ppl_rom.samplers.proposal import HeavyTails, Proposal
+from ppl_rom.samplers.proposal import Proposal
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.modes.laplace import laplace_fits
 from ppl_rom.transport.quality import HostDensity
 from ppl_rom.transport.target import Target
 
-LEAST_ESS = 15  # below it, importance sampling falls far shorter than its standard error shows
-_USABLE_ERROR = 0.5  # beyond it a bridge's two ends barely overlap, and the error estimate itself fails
+LEAST_ESS = 15  # Below this, importance sampling underestimates by far more than its standard error.
+_USABLE_ERROR = 0.5  # Above this, the two ends of a bridge barely overlap, and the error itself is wrong.
 
 
-def evidence_stats(estimate: float, error: float) -> dict[str, float]:
+def evidence_stats(estimate: float = np.nan, error: float = np.nan) -> dict[str, float]:
+    """Name a log evidence and its standard error as ``sample_stats`` does."""
     return {layout.LOG_EVIDENCE: estimate, layout.LOG_EVIDENCE_ERROR: error}
 
 
 def importance_evidence(log_weights: np.ndarray) -> dict[str, float]:
+    """Estimate the evidence as the mean of independent importance weights."""
     if weight_ess(log_weights) < LEAST_ESS:
-        return evidence_stats(np.nan, np.nan)
+        return evidence_stats()
     return evidence_stats(float(log_mean_weight(log_weights)), log_mean_error(log_weights))
 
 
-def evidence_from_draws(job: Job, target: Target, z: np.ndarray) -> dict[str, float]:
-    """The first half of each chain in z places a Gaussian, and the second half bridges to it."""
-    early = np.tile(np.arange(job.settings.draws) < job.settings.draws // 2, job.settings.chains)
-    gaussian = _place_gaussian(target, z[early]) if job.settings.draws >= 8 else None
-    if gaussian is None:
-        return evidence_stats(np.nan, np.nan)
-    return bridge_evidence(
-        job, target, z[~early], Proposal([gaussian], HeavyTails(target.dim), np.array([1, 1e-300]))
-    )
+def evidence_from_draws(job: Job, z: np.ndarray) -> dict[str, float]:
+    """Fit a Gaussian to the first half of each chain in z, and bridge from the second half to it."""
+    target, length = job.experiment.target, job.settings.draws
+    early = np.tile(np.arange(length) < length // 2, job.settings.chains)
+    if length < 8 or not (gaussian := _fit_gaussian(target, z[early])):
+        return evidence_stats()
+    return bridge_evidence(job, target, z[~early], Proposal.around(gaussian, defence=1e-300))
 
 
 def bridge_evidence(job: Job, target: HostDensity, z: np.ndarray, proposal: Proposal) -> dict[str, float]:
-    """Meng and Wong's (1996) optimal bridge between the chains z and `proposal`; NaN if they can't tell."""
-    chains, fresh = job.settings.chains, proposal.sample(job.rng, len(z))
+    """Estimate the evidence Z by Meng and Wong's (1996) optimal bridge sampling.
+
+    z (chains * draws, dim) are MCMC draws of the target π, and as many fresh draws come from the proposal q.
+    With w = π / q, it iterates Z ← mean_q[w / (a w + b Z)] / mean_π[1 / (a w + b Z)], where a and b are the
+    two samples' shares of their total effective size.
+    """
+    count, (fresh, _) = len(z), proposal.sample(job.rng, len(z))
     posterior_ratio, fresh_ratio = (target.log_density(x) - proposal.log_prob(x) for x in (z, fresh))
-    count = len(posterior_ratio)
-    ess = np.fmin(worst_ess(posterior_ratio[:, None], chains), count)
-    log_shares = np.log([ess, len(fresh)]) - np.log(ess + len(fresh))
+    ess = np.fmin(worst_ess(np.asarray(posterior_ratio)[:, None], job.settings.chains), count)
+    log_a, log_b = np.log([ess, count]) - np.log(ess + count)
     estimate = float(np.median(posterior_ratio))
     for _ in range(200):
-        above = fresh_ratio - np.logaddexp(log_shares[0] + fresh_ratio, log_shares[1] + estimate)
-        below = -np.logaddexp(log_shares[0] + posterior_ratio, log_shares[1] + estimate)
+        above = fresh_ratio - np.logaddexp(log_a + fresh_ratio, log_b + estimate)
+        below = -np.logaddexp(log_a + posterior_ratio, log_b + estimate)
         previous, estimate = estimate, float(log_mean_weight(above) - log_mean_weight(below))
-        if not abs(estimate - previous) > 1e-8:
+        if not np.isfinite(estimate):
+            return evidence_stats()
+        if abs(estimate - previous) <= 1e-8:
             break
-    if not np.isfinite(estimate):
-        return evidence_stats(np.nan, np.nan)
     error = float(np.hypot(log_mean_error(above), log_mean_error(below) * np.sqrt(count / ess)))
-    return evidence_stats(estimate, error) if error < _USABLE_ERROR else evidence_stats(np.nan, np.nan)
+    return evidence_stats(estimate, error) if error < _USABLE_ERROR else evidence_stats()
 
 
-def _place_gaussian(target: Target, z: np.ndarray) -> Gaussian | None:
-    """The Σ with Σ Cov(∇log π) Σ = Cov(z): unlike Cov(z), it is exact for a Gaussian from d + 1 draws."""
+def _fit_gaussian(target: Target, z: np.ndarray) -> Gaussian | None:
+    """Fit a Gaussian to draws z (N, dim) of the target π, by matching its gradients there.
+
+    The covariance Σ solves Σ Cov(∇log π) Σ = Cov(z). Unlike Cov(z), that is exact for a Gaussian target from
+    dim + 1 draws. With too few distinct draws, the Laplace fit is used, or None if there isn't one.
+    """
     if len(np.unique(z, axis=0)) < 2 * target.dim:
         return next((fit.gaussian for fit in laplace_fits(target, z[-1:])), None)
-    gradients = target.value_and_grad(z)[1]
-    root: Any = np.linalg.qr(z - z.mean(axis=0), mode="r")  # Cov(z) ∝ rootᵀ root
-    _, singular_values, axes = np.linalg.svd(
-        (gradients - gradients.mean(axis=0)) @ root.T, full_matrices=False
-    )
-    if not singular_values.min() > 1e-6 * singular_values.max():  # a constant gradient says nothing of scale
-        return Gaussian.from_factor(z.mean(axis=0), root.T / np.sqrt(len(z)))
-    gaussian = Gaussian.from_factor(z.mean(axis=0), root.T @ axes.T / np.sqrt(singular_values))
-    return Gaussian(
-        gaussian.mean + gaussian.stretch(gradients.mean(axis=0), 2), gaussian.directions, gaussian.scales
-    )
+    mean, gradients = z.mean(axis=0), target.value_and_grad(z)[1]
+    root = np.linalg.qr(z - mean, mode="r")  # Cov(z) ∝ rootᵀ root
+    slope = gradients.mean(axis=0)
+    _, singular_values, axes = np.linalg.svd((gradients - slope) @ root.T, full_matrices=False)
+    if not singular_values.min() > 1e-6 * singular_values.max():  # A constant gradient says nothing of scale.
+        return Gaussian.from_factor(mean, root.T / np.sqrt(len(z)))
+    gaussian = Gaussian.from_factor(mean, root.T @ axes.T / np.sqrt(singular_values))
+    return gaussian.centred_at(mean + gaussian.stretch(slope, 2))

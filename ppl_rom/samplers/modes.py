@@ -1,56 +1,59 @@
-"""Where samplers start: feasible points, and the Gaussian fits at the modes above them."""
+"""Find where samplers start: points of nonzero density, and Gaussian fits at the posterior's modes."""
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
-from ppl_rom.program.flat import Program
 from ppl_rom.samplers.checks.precision import check_resolution
 from ppl_rom.samplers.experiment import zero_density_error
 from ppl_rom.samplers.job import Job
+from ppl_rom.samplers.proposal import Prior, Proposal, Weighed
 from ppl_rom.threads import run_together
 from ppl_rom.transport.modes.laplace import DENSE_LIMIT, LaplaceFit, laplace_fits
 from ppl_rom.transport.modes.search import STARTS, Landscape, Modes, search_modes
 from ppl_rom.transport.target import Target
 
-_CANDIDATES = (16, 1024)  # pairs of prior draws searched for starts: at first, and if too few are feasible
+_CANDIDATES = (16, 1024)  # pairs of prior draws to search for starts: at first, and if too few are feasible
 _SCANNED_AXES, _SCAN_BUDGET = 16, 2**14
 
 
 def find_starts(job: Job, target: Target, count: int) -> np.ndarray:
-    """`count` feasible points: the user's `init`, or prior draws in mirrored pairs, the best pair first.
+    """Find starting points (count, dim) of nonzero density, from the user's `init` or from the prior.
 
-    Mirroring finds both modes of a symmetric posterior.
+    Prior draws come in pairs z and -z, with the best pair first. That finds both modes of a symmetric
+    posterior.
     """
     program, init = job.experiment.program, job.settings.init
     for candidates in _CANDIDATES:
-        noise = job.rng.standard_normal((max(candidates, count), 1, program.dim)) * np.array([[1], [-1]])
-        z = noise.reshape(-1, program.dim)
+        noise = job.rng.standard_normal((max(candidates, count), program.dim))
+        z = np.stack([noise, -noise], axis=1).reshape(-1, program.dim)
         if init or program.centred:
             z = program.locate(z, init, job.experiment.data)
-        values = target.log_density(z).reshape(-1, 2)
-        best = values.max(axis=1).argmax()
-        values, z = np.roll(values, -best, axis=0), np.roll(z.reshape(-1, 2, program.dim), -best, axis=0)
-        if values[0, 1] > values[0, 0]:
-            values, z = values[:, ::-1], z[:, ::-1]
-        feasible = z[np.isfinite(values)]
+        values = target.log_density(z)
+        best_pair, is_second = divmod(int(values.argmax()), 2)
+        pairs = np.roll(np.arange(len(z)).reshape(-1, 2), -best_pair, axis=0)
+        order = np.roll(pairs, is_second, axis=1).ravel()
+        feasible = z[order[np.isfinite(values[order])]]
         if len(feasible) >= count:
             break
     if not len(feasible):
-        raise zero_density_error(job.experiment, z.reshape(-1, program.dim))
+        raise zero_density_error(job.experiment, z)
     return np.resize(feasible, (count, program.dim))
 
 
 def find_modes(job: Job, target: Target) -> Modes:
-    """Search the program's whole density, from prior draws or from the user's `init`."""
-    dense = target.dim <= DENSE_LIMIT
-    starts: Any = run_together(  # a first call compiles side by side
-        partial(target.compile_derivative, least_squares=dense),
-        partial(_starts_and_sites, job, target, STARTS if dense else 2),
-    )[1]
+    """Search a program's density for its modes, and fit a Gaussian at each. Raises if float32 can't."""
+    program, dense = job.experiment.program, target.dim <= DENSE_LIMIT
+    # Parameters make the density multimodal far more often than fields do, so the smallest sites are scanned.
+    sites = sorted(program.split(np.arange(program.dim)).values(), key=np.size)
+    scanned = compress(sites, np.cumsum([site.size for site in sites]) <= _SCANNED_AXES)
+
+    def first_starts() -> np.ndarray:
+        starts = find_starts(job, target, STARTS if dense else 2)
+        program.evaluate(starts[:1], job.experiment.data)  # This compiles it while a core is free.
+        return starts
 
     def climb(starts: np.ndarray, known: Sequence[LaplaceFit]) -> list[LaplaceFit]:
         fits = laplace_fits(target, starts, known)
@@ -58,26 +61,22 @@ def find_modes(job: Job, target: Target) -> Modes:
             check_resolution(job.experiment, target, fits[0].gaussian)
         return fits
 
+    _, starts = run_together(partial(target.compile_derivative, least_squares=dense), first_starts)
     landscape = Landscape(
         target.log_density,
         climb,
         draw_starts=partial(find_starts, job, target, STARTS),
-        axes=_scanned_axes(job.experiment.program),
+        axes=[int(axis) for site in scanned for axis in site.ravel()],
         candidates=int(np.clip(target.density.block // 2, 16, 256)),
         scan_budget=_SCAN_BUDGET,
     )
-    return search_modes(landscape, starts, job.rng)
+    return search_modes(landscape, np.asarray(starts), job.rng)
 
 
-def _scanned_axes(program: Program) -> list[int]:
-    """The coordinates of the smallest sites: parameters ripple the density far more often than fields do."""
-    sites = sorted(program.split(np.arange(program.dim)).values(), key=np.size)
-    fitting = np.cumsum([site.size for site in sites]) <= _SCANNED_AXES
-    return [int(axis) for site in compress(sites, fitting) for axis in site.ravel()]
-
-
-def _starts_and_sites(job: Job, target: Target, count: int) -> Any:
-    """`find_starts`, and the compilation that will turn draws into sites, while a core is free for it."""
-    starts = find_starts(job, target, count)
-    job.experiment.program.evaluate(starts[:1], job.experiment.data)
-    return starts
+def draw_around(job: Job, fits: list[LaplaceFit]) -> tuple[Proposal, Weighed]:
+    """Mix the Gaussian fits with the prior, and draw the job's particles from that mixture with weights."""
+    proposal = Proposal.mix(fits, Prior(job.experiment.program.normal_coordinates))
+    weighed = proposal.weigh(job.experiment.target, job.rng, job.settings.particles)
+    if not np.isfinite(weighed.log_weights).any():
+        raise zero_density_error(job.experiment, weighed.z)
+    return proposal, weighed

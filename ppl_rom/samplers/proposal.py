@@ -1,39 +1,65 @@
-"""Independent proposals: Gaussians at the posterior's modes, mixed with something wide as a defence."""
+"""Independence proposals: Gaussians at the posterior's modes, mixed with a wide defensive component.
 
-from functools import partial, reduce
+The defensive component keeps importance weights bounded where the Gaussians' tails are too light. Methods
+run in NumPy or under a JAX trace.
+"""
+
+from functools import reduce
 from math import lgamma
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import Array, namespace, on_rows, pytree
+from ppl_rom.device import Generator, namespace, on_rows, pytree
 from ppl_rom.diagnostics import weights
 from ppl_rom.results import layout
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.modes.laplace import LaplaceFit
 from ppl_rom.transport.quality import HostDensity
+from ppl_rom.types import Array
 
-DEFENCE_SHARE = 0.05
-_DEGREES = 3
+_DEFENCE_SHARE = 0.05
 
 
-@pytree("normal", "_light", "_heavy")
+@jax.tree_util.register_static
+class StudentT(NamedTuple):
+    """The standard multivariate Student's t: N(0, I) times √(ν / χ²), with ν = `degrees` of freedom."""
+
+    dim: int
+    degrees: int = 3
+
+    def scales(self, rng: Generator, count: int) -> Array:
+        """Draw the factors (count, 1) that turn standard normal draws into draws of this distribution."""
+        return (self.degrees / rng.chisquare(self.degrees, (count, 1))) ** 0.5
+
+    def log_prob(self, x: Array) -> Array:
+        """Return the log density at x (..., dim)."""
+        xp, power = namespace(x), (self.degrees + self.dim) / 2
+        log_norm = lgamma(power) - lgamma(self.degrees / 2) - self.dim / 2 * np.log(self.degrees * np.pi)
+        return log_norm - power * xp.log1p(xp.vecdot(x, x) / self.degrees)
+
+    def score(self, x: Array) -> Array:
+        """Return the gradient of the log density at x (N, dim)."""
+        return -x * (self.degrees + self.dim) / (self.degrees + namespace(x).vecdot(x, x)[:, None])
+
+
+@pytree("normal", "_light", "_heavy", static=("dim",))
 class Prior:
-    """The prior of z, where that is N(0, I). Other coordinates get Student's t₂, whose tails cover theirs."""
+    """A density that covers a program's prior, with the methods of `StudentT`.
+
+    It is N(0, 1) in the coordinates where `normal` (dim,) is True, as the prior is. The others are
+    independent Student's t with 2 degrees of freedom, whose tails cover the prior's.
+    """
 
     def __init__(self, normal: np.ndarray) -> None:
-        self.normal, self._light, self._heavy = normal, np.flatnonzero(normal), np.flatnonzero(~normal)
+        self.normal, self.dim = normal, len(normal)
+        self._light, self._heavy = np.flatnonzero(normal), np.flatnonzero(~normal)
 
-    @property
-    def dim(self) -> int:
-        return len(self.normal)
-
-    def widen(self, rng: Any, noise: Array) -> Array:
-        """Draws, from standard normal ones."""
-        xp = namespace(noise)
-        return noise / xp.sqrt(xp.where(self.normal, 1, rng.standard_exponential(noise.shape)))
+    def scales(self, rng: Generator, count: int) -> Array:
+        exponential = rng.standard_exponential((count, self.dim))
+        return namespace(exponential).where(self.normal, 1, exponential) ** -0.5
 
     def log_prob(self, z: Array) -> Array:
         heavy = -1.5 * namespace(z).log(2 + z[:, self._heavy] ** 2).sum(axis=-1)
@@ -43,39 +69,26 @@ class Prior:
         return -z * namespace(z).where(self.normal, 1, 3 / (2 + z**2))
 
 
-@jax.tree_util.register_static
-class HeavyTails(NamedTuple):
-    """The multivariate Student's t₃, for a density that a map has made about N(0, I)."""
-
-    dim: int
-
-    def widen(self, rng: Any, noise: Array) -> Array:
-        return noise * namespace(noise).sqrt(_DEGREES / rng.chisquare(_DEGREES, (len(noise), 1)))
-
-    def log_prob(self, x: Any) -> Any:
-        power = (_DEGREES + self.dim) / 2
-        log_norm = lgamma(power) - lgamma(_DEGREES / 2) - self.dim / 2 * np.log(_DEGREES * np.pi)
-        xp = x.__array_namespace__()
-        return log_norm - power * xp.log1p(xp.vecdot(x, x) / _DEGREES)
-
-    def score(self, x: Array) -> Array:
-        return -x * (_DEGREES + self.dim) / (_DEGREES + namespace(x).vecdot(x, x)[:, None])
-
-
 class Weighed(NamedTuple):
-    """Independent draws from a proposal."""
+    """Independent draws from a proposal, with the log densities of the target and the proposal at each."""
 
     z: np.ndarray  # (N, dim)
     log_target: np.ndarray
     log_proposal: np.ndarray
-    fit_log_weights: np.ndarray  # of the feasible draws from the main fit, as if it were the whole proposal
+    fit_log_weights: np.ndarray  # of the main Gaussian's feasible draws, as if it were the whole proposal
 
     @property
     def log_weights(self) -> np.ndarray:
+        """The log importance weights (N,)."""
         return self.log_target - self.log_proposal
 
+    @property
+    def efficiency(self) -> float:
+        """The effective sample size of the importance weights, as a share of the draws."""
+        return float(weights.weight_ess(self.log_weights)) / len(self.z)
+
     def summary(self) -> dict[str, float]:
-        """The figures by which a proposal is judged, under their names in ``sample_stats``."""
+        """Compute the figures by which a proposal is judged, under their names in ``sample_stats``."""
         return {
             layout.WEIGHT_ESS: float(weights.weight_ess(self.log_weights)),
             layout.PARETO_K: weights.pareto_k(self.log_weights),
@@ -83,7 +96,7 @@ class Weighed(NamedTuple):
         }
 
     def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Points drawn by weight, with the weights flattened until the points are distinct."""
+        """Pick `count` starts for chains by weight, with the weights flattened until the starts differ."""
         log_weights = self.log_weights
         while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
             log_weights = log_weights / 2
@@ -91,55 +104,55 @@ class Weighed(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    gaussians: list[Gaussian]  # the main mode's first
-    defence: Prior | HeavyTails
-    shares: Any  # of each Gaussian, then of the defence
+    """A mixture of Gaussians and one defensive component."""
+
+    gaussians: list[Gaussian]  # The main mode's comes first.
+    defence: Prior | StudentT
+    shares: Array  # the mixture weight of each Gaussian, and then that of the defence
 
     @classmethod
-    def mix(cls, fits: list[LaplaceFit], defence: Prior | HeavyTails) -> "Proposal":
-        """The Gaussian at each mode, and the defence."""
+    def mix(cls, fits: list[LaplaceFit], defence: Prior | StudentT) -> "Proposal":
+        """Mix the Gaussians at the modes with the defence. With no modes, the defence stands alone."""
         if not fits:
             return cls([], defence, np.ones(1))
-        shares = mode_shares([fit.log_evidence for fit in fits])
-        shares = np.append(shares * (1 - DEFENCE_SHARE), DEFENCE_SHARE)
-        return cls([fit.gaussian for fit in fits], defence, shares)
+        shares = mode_shares([fit.log_evidence for fit in fits]) * (1 - _DEFENCE_SHARE)
+        return cls([fit.gaussian for fit in fits], defence, np.append(shares, _DEFENCE_SHARE))
 
     @classmethod
-    def standard(cls, dim: int) -> "Proposal":
-        """For a density that is close to N(0, I)."""
-        return cls.mix([LaplaceFit(Gaussian.standard(np.zeros(dim)), 0.0)], HeavyTails(dim))
+    def around(cls, gaussian: Gaussian, defence: float = _DEFENCE_SHARE) -> "Proposal":
+        """Mix one Gaussian with a standard Student's t, whose mixture weight is `defence`."""
+        return cls([gaussian], StudentT(gaussian.dim), np.array([1 - defence, defence]))
 
-    def sample(self, rng: Any, count: int) -> Array:
-        """`rng` is NumPy's generator, or a `device.Random`."""
-        return self._sample(rng, count)[0]
-
-    def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> "Weighed":
-        z, chosen = self._sample(rng, count)
-        with np.errstate(all="ignore"):  # the defence reaches far
-            log_target, parts = target.log_density(z), self._log_parts(z)
-            log_target = np.where(np.isfinite(log_target), log_target, -np.inf)
-            own = (log_target - parts[0])[np.isfinite(log_target) & (chosen == 0)]
-        return Weighed(z, log_target, np.logaddexp.reduce(parts), own)
-
-    def _sample(self, rng: Any, count: int) -> tuple[Array, Array]:
+    def sample(self, rng: Generator, count: int) -> tuple[Array, Array]:
+        """Draw points (count, dim), and give the index of the component that each came from."""
         chosen = rng.choice(len(self.shares), count, p=self.shares)
         z = rng.standard_normal((count, self.defence.dim))
         for index, gaussian in enumerate(self.gaussians):
             if not _is_standard(gaussian):
                 z = on_rows(chosen == index, gaussian, z)
-        return on_rows(chosen == len(self.gaussians), partial(self.defence.widen, rng), z), chosen
+        z = on_rows(chosen == len(self.gaussians), lambda u: u * self.defence.scales(rng, len(u)), z)
+        return z, chosen
 
-    def sample_one(self, key: jax.Array, current: jax.Array | None = None) -> jax.Array:
-        """One draw in JAX, where the defence is `HeavyTails`. One array of noise compiles fastest.
+    def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> Weighed:
+        """Draw `count` points and compute their importance weights for `target`."""
+        z, chosen = self.sample(rng, count)
+        with np.errstate(all="ignore"):  # The defence's draws can be far enough out to overflow.
+            log_target, parts = target.log_density(z), self._log_parts(z)
+            log_target = np.where(np.isfinite(log_target), log_target, -np.inf)
+            own = (log_target - parts[0])[np.isfinite(log_target) & (chosen == 0)]
+        return Weighed(np.asarray(z), log_target, np.logaddexp.reduce(parts), own)
 
-        Half of the time a `current` point hops instead: it keeps its place in its own Gaussian, and takes
-        another one. That crosses between modes where fresh draws are refused. Both moves are reversible for
-        this density.
+    def sample_one(self, key: Array, current: Array | None = None) -> Array:
+        """Draw one point in JAX. The defence must be a `StudentT`.
+
+        If there are several Gaussians, then half of the time the `current` point hops instead. It keeps its
+        whitened position in its own Gaussian, and moves to another one. That crosses between modes where
+        fresh draws would be rejected. Both moves are reversible for this mixture.
         """
-        noise, radial, lots = jnp.split(
-            jax.random.normal(key, (self.defence.dim + _DEGREES + 3,)),
-            [self.defence.dim, self.defence.dim + _DEGREES],
-        )
+        assert isinstance(self.defence, StudentT)
+        dim, degrees = self.defence
+        # All the random numbers come from one call, because each call is slow to compile.
+        noise, radial, lots = jnp.split(jax.random.normal(key, (dim + degrees + 3,)), [dim, dim + degrees])
         choice, owner, coin = jax.scipy.special.ndtr(lots)
         options = [gaussian(noise) for gaussian in self.gaussians] + [noise / jnp.sqrt(jnp.mean(radial**2))]
         fresh = jnp.stack(options)[weights.pick(jnp.asarray(self.shares), choice)]
@@ -151,35 +164,46 @@ class Proposal(NamedTuple):
         hop = jnp.where(own < len(hops), hops[weights.pick(jnp.asarray(self.shares[:-1]), choice)], current)
         return jnp.where(coin < 0.5, hop, fresh)
 
-    @property
-    def has_several_modes(self) -> bool:
-        return any((gaussian.mean != self.gaussians[0].mean).any() for gaussian in self.gaussians)
-
-    def log_prob(self, z: Any) -> Any:
-        return reduce(z.__array_namespace__().logaddexp, self._log_parts(z))
+    def log_prob(self, z: Array) -> Array:
+        """Return the mixture's log density at z (..., dim)."""
+        return reduce(namespace(z).logaddexp, self._log_parts(z))
 
     def score(self, z: Array) -> Array:
-        """The gradient of `log_prob`."""
-        scores = [gaussian.stretch(gaussian.mean - z, -2) for gaussian in self.gaussians]
+        """Return the gradient of the log density at z (N, dim)."""
         xp = namespace(z)
+        scores = [gaussian.stretch(gaussian.mean - z, -2) for gaussian in self.gaussians]
+        scores.append(self.defence.score(z))
         parts = xp.stack(self._log_parts(z))
         shares = xp.exp(parts - parts.max(axis=0))
-        return xp.einsum(
-            "kn,knd->nd", shares / shares.sum(axis=0), xp.stack([*scores, self.defence.score(z)])
-        )
+        return xp.einsum("kn,knd->nd", shares / shares.sum(axis=0), xp.stack(scores))
 
-    def _log_parts(self, z: Any) -> list[Any]:
+    def _log_parts(self, z: Array) -> list[Array]:
+        """Return each component's log density at z, plus the log of its mixture weight."""
         parts = [standard_normal_log_density(z) if _is_standard(g) else g.log_prob(z) for g in self.gaussians]
-        log_shares = z.__array_namespace__().log(self.shares)
+        log_shares = namespace(z).log(self.shares)
         return [part + log_shares[index] for index, part in enumerate([*parts, self.defence.log_prob(z)])]
 
 
 def mode_shares(log_evidence: list[float]) -> np.ndarray:
-    """Modes share by their Laplace evidence, flattened since that can be far out for a skewed mode."""
+    """Weight modes by their Laplace evidence, plus an equal part, since that is poor for a skewed mode."""
     return 0.8 * weights.normalise(log_evidence) + 0.2 / len(log_evidence)
 
 
+def refit_gaussian(fit: Gaussian, z: Array, shrinkage: float, floor: float) -> Gaussian:
+    """Move a Gaussian to the mean and covariance of the points z (N, dim), if N is at least 2 dim.
+
+    In the coordinates that whiten `fit`, correlations are shrunk by the share ``shrinkage * dim / N``, since
+    few points can't resolve them, and `floor` is added to each variance.
+    """
+    xp, (count, dim) = namespace(z), z.shape
+    if count < 2 * dim:
+        return fit
+    covariance, shrink = xp.atleast_2d(xp.cov(fit.inv(z).T)), min(shrinkage * dim / count, 1)
+    covariance = (1 - shrink) * covariance + xp.diag(shrink * xp.diag(covariance) + floor)
+    return Gaussian.from_factor(z.mean(axis=0), fit.stretch(xp.linalg.cholesky(covariance).T).T)
+
+
 def _is_standard(gaussian: Gaussian) -> bool:
-    """Spares several passes over a large batch."""
+    """True if the Gaussian is known to be N(0, I). Skipping it then saves passes over a large batch."""
     unscaled = not len(gaussian.scales) and not gaussian.factor
     return isinstance(gaussian.mean, np.ndarray) and unscaled and not gaussian.mean.any()

@@ -1,8 +1,10 @@
-"""MCMC on the pull-back through a fitted map. A pilot run picks the move, so a poor map costs only time."""
+"""``method="transport"``: MCMC on the posterior, pulled back through a fitted transport map.
+
+A pilot run of importance sampling picks the kind of move, so a poor map costs time and never correctness.
+"""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,37 +12,69 @@ from ppl_rom.device import block_size
 from ppl_rom.diagnostics import weights
 from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.results import layout
+from ppl_rom.samplers.checks.cross_check import filters_find_more
 from ppl_rom.samplers.evidence import bridge_evidence, importance_evidence
 from ppl_rom.samplers.experiment import zero_density_error
 from ppl_rom.samplers.job import Draws, Job
 from ppl_rom.samplers.mcmc.chains import run_chains
+from ppl_rom.samplers.mcmc.metropolis import accepts
 from ppl_rom.samplers.mcmc.mixing import Mixer
-from ppl_rom.samplers.mcmc.transitions import transition
+from ppl_rom.samplers.mcmc.moves import Setup
+from ppl_rom.samplers.mcmc.transitions import MarkovKernel
+from ppl_rom.samplers.path import fit_posterior
 from ppl_rom.samplers.proposal import Weighed
-from ppl_rom.samplers.pullback import PulledBack, fit_flat
-from ppl_rom.samplers.smc import temper
+from ppl_rom.samplers.pullback import PulledBack
+from ppl_rom.samplers.smc import temper_draws
 from ppl_rom.threads import thread_map
 from ppl_rom.transport.padding import pad_maps
 
 logger = logging.getLogger("ppl_rom")
 
-_BATCH_ELEMENTS = 2**18  # proposals are drawn and weighed in batches of about this many numbers
+_BATCH_ELEMENTS = 2**18  # Proposals are drawn and weighed in batches of about this many numbers.
 _FIRST_PROPOSALS = 128
-_PROMISING, _LEAST_SHARE = 0.05, 0.015  # least ESS per proposal: of the first few, and of the later ones
+_PROMISING, _HOPELESS = 0.05, 0.015  # the least ESS per proposal, among the first few and among later ones
 _MOST_THINNING, _MOST_PILOTS = 32, 8
 _PCN_THINNING = 10
 
 
+def sample_transport(job: Job) -> Draws:
+    """Fit a map, and run independence Metropolis through it. If that mixes badly, add local moves."""
+    pulled, chains = fit_posterior(job), job.settings.chains
+    pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
+    if pulled.covers and pilot.efficiency > _PROMISING:
+        draws, pilot = _independence_chains(job, pulled, pilot)
+    if draws is None and pulled.dense:  # A population shares each product with the map's matrix.
+        mixer = Mixer(Setup(pulled.density, pulled.proposal, job.rng), lambda: pulled.differentiable)
+        draws = temper_draws(job, mixer, weigh_proposals(job, pulled, job.settings.particles))
+    if draws is None:
+        move = _local_move(pulled, pilot)
+        thin = _PCN_THINNING if move == "pcn" else 1
+        kernel = MarkovKernel(pulled.outputs, move, job.settings.warmup * thin, whitened=True)
+        args = pad_maps(pulled.args)  # Otherwise each experiment's map would compile the chains again.
+        draws = run_chains(job, kernel, pilot.starts(job.rng, chains), args, pulled.proposal, thin)
+        draws.stats |= bridge_evidence(job, pulled.density, draws.z, pulled.proposal) | pilot.summary()
+    draws.least_log_evidence = float(weights.log_mean_weight(pilot.log_weights))
+    return through_map(pulled, draws)
+
+
+def through_map(pulled: PulledBack, draws: Draws) -> Draws:
+    """Attach a map to draws of its reference point x, with what its fit found out about the modes."""
+    if not pulled.complete:
+        draws.fail("the posterior has more modes than were found, or than a map can hold; try method='smc'")
+    main, *others = pulled.proposal.gaussians
+    multimodal = not pulled.complete or any((other.mean != main.mean).any() for other in others)
+    return replace(draws, sites=pulled.sites, multimodal=multimodal, cross_check=filters_find_more)
+
+
 def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
-    dim = pulled.host.dim
-    x, size = (
-        np.empty((count, dim), job.experiment.program.dtype),
-        block_size(max(_BATCH_ELEMENTS // dim, 32), 32 * dim),
-    )
+    """Draw and weigh `count` proposals on all cores. Raises if all of them have zero density."""
+    program, dim = job.experiment.program, pulled.density.dim
+    x = np.empty((count, dim), program.dtype)
+    size = block_size(max(_BATCH_ELEMENTS // dim, 32), 32 * dim)
 
     def weigh(task: tuple[int, np.random.Generator]) -> list[np.ndarray]:
         rows = x[task[0] : task[0] + size]
-        rows[:], *figures = pulled.proposal.weigh(pulled.host, task[1], len(rows))
+        rows[:], *figures = pulled.proposal.weigh(pulled.density, task[1], len(rows))
         job.advance(0)
         return figures
 
@@ -48,133 +82,92 @@ def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
     batches = thread_map(weigh, zip(starts, job.rng.spawn(len(starts)), strict=True))
     weighed = Weighed(x, *map(np.concatenate, zip(*batches, strict=True)))
     if not np.isfinite(weighed.log_target).any():
-        raise zero_density_error(job.experiment, job.rng.standard_normal((16, job.experiment.program.dim)))
+        raise zero_density_error(job.experiment, job.rng.standard_normal((16, program.dim)))
     return weighed
 
 
-def pilot_size(dim: int) -> int:
-    return int(np.clip(2**22 // dim, 256, 4096))
+def pilot_size(pulled: PulledBack) -> int:
+    """Return the number of proposals in a pilot run, which is fewer in many dimensions."""
+    return int(np.clip(2**22 // pulled.density.dim, 256, 4096))
 
 
 def choose_move(job: Job, pulled: PulledBack, pilot: Weighed) -> str:
-    """Independent proposals if their weights have a good ESS and a light tail; otherwise local moves too.
+    """Choose "independent" if the pilot's weights have a good ESS and a light tail, and else a local move.
 
     The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
     A doubtful tail gets a longer pilot, which costs far less than the local moves would.
     """
-    batches, covered = [pilot.log_weights], False
-    if pulled.covers and weights.weight_ess(pilot.log_weights) > weights.GOOD_SHARE * len(pilot.z):
-        while not (covered := weights.well_covered(np.concatenate(batches), 0.7, len(batches))):
-            if len(batches) == _MOST_PILOTS:
-                break
-            batches += [weigh_proposals(job, pulled, len(pilot.z)).log_weights for _ in batches]
-    move = "independent" if covered else _local_move(pulled)
+    batches = [pilot.log_weights]
+    while pulled.covers and pilot.efficiency > weights.GOOD_SHARE:
+        if weights.well_covered(np.concatenate(batches), 0.7, len(batches)):
+            logger.info("Independence proposals suffice, after a pilot with %s.", pilot.summary())
+            return "independent"
+        if len(batches) == _MOST_PILOTS:
+            break
+        batches += [weigh_proposals(job, pulled, len(pilot.z)).log_weights for _ in batches]
+    return _local_move(pulled, pilot)
+
+
+def _local_move(pulled: PulledBack, pilot: Weighed) -> str:
+    move = "nuts" if pulled.differentiable else "pcn"
     logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
     return move
 
 
-def _local_move(pulled: PulledBack) -> str:
-    return "nuts" if pulled.differentiable else "pcn"
-
-
-def sample_transport(job: Job, fit: Callable[[Job], PulledBack] = fit_flat) -> Draws:
-    pulled, chains = fit(job), job.settings.chains
-    pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
-    if pulled.covers and weights.weight_ess(pilot.log_weights) > _PROMISING * len(pilot.z):
-        draws, pilot = _independence_draws(job, pulled, pilot)
-    if draws is None and pulled.dense:  # a population shares each product with the map's matrix
-        mover = Mixer(pulled.host, pulled.proposal, job.rng, lambda: pulled.differentiable)
-        draws = temper(job, mover, weigh_proposals(job, pulled, job.settings.particles), pulled.sites)
-    if draws is None:
-        move = _local_move(pulled)
-        logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
-        thin = _PCN_THINNING if move == "pcn" else 1
-        local = transition(
-            job.experiment.program,
-            pulled.outputs,
-            move,
-            job.settings.warmup * thin,
-            record=False,
-            whitened=True,
-        )
-        args = pad_maps(pulled.args)  # or each experiment's terms would compile the chains again
-        draws = run_chains(job, local, pilot.starts(job.rng, chains), args, pulled.proposal, thin)
-        draws.stats |= bridge_evidence(job, pulled.host, draws.z, pulled.proposal) | pilot.summary()
-    draws.sites, draws.multimodal = (
-        pulled.sites,
-        pulled.proposal.has_several_modes or bool(pulled.failed_checks),
-    )
-    draws.least_log_evidence = float(weights.log_mean_weight(pilot.log_weights))
-    draws.failed_checks += pulled.failed_checks
-    return draws
-
-
-def _independence_draws(job: Job, pulled: PulledBack, first: Weighed) -> tuple[Draws | None, Weighed]:
-    """Independence Metropolis, and all its proposals' weights; or None and `first`, if those fail.
+def _independence_chains(job: Job, pulled: PulledBack, first: Weighed) -> tuple[Draws | None, Weighed]:
+    """Run independence Metropolis. Return its draws and all its proposals' weights, or None and `first`.
 
     The chains' own proposals are the pilot. While their weights have a low ESS or a doubtful tail, the chains
     double in length and are thinned. So the cost rises by steps, until local moves would be as cheap.
     """
     chains, length = job.settings.chains, job.settings.draws
-    size = max(chains * length, pilot_size(pulled.host.dim) // 2)  # enough to show a tail
+    size = max(job.settings.total, pilot_size(pulled) // 2)  # enough to reveal a tail
     # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
     picks = job.rng.permutation(weights.resample(job.rng, first.log_weights, chains))
-    state = _Chains(first.z[picks], first.log_weights[picks])
+    ends, end_log_weights = first.z[picks], first.log_weights[picks]
     seen: list[Weighed] = []
-    kept: list[np.ndarray] = []  # (chains, draws, dim), from each batch
+    kept: list[np.ndarray] = []  # each (chains, draws, dim)
     thin, accepted = 1, 0
     while True:
         while len(seen) < thin:
             batch = weigh_proposals(job, pulled, size)
-            visited, moves = state.walk(job.rng, batch, length)
-            kept.append(visited[:, -len(seen) * length % thin :: thin])
-            kept[-1] = kept[-1].copy() if thin > 1 else kept[-1]
+            accepted += _scan_proposals(job, batch, ends, end_log_weights)
+            visited = batch.z[: job.settings.total].reshape(chains, length, -1)
+            kept.append(np.ascontiguousarray(visited[:, -len(seen) * length % thin :: thin]))
             seen.append(batch._replace(z=np.empty((size, 0))))
-            accepted += moves
         x = np.concatenate(kept, axis=1) if thin > 1 else kept[0]
         everything = Weighed(*map(np.concatenate, zip(*seen, strict=True)))
         if weights.well_covered(everything.log_weights, 0.7, thin):
             break
-        hopeless = weights.weight_ess(everything.log_weights) < _LEAST_SHARE * len(everything.z)
-        if hopeless or thin == _MOST_THINNING:
+        if everything.efficiency < _HOPELESS or thin == _MOST_THINNING:
             return None, first
         kept, thin = [x[:, ::2]], 2 * thin
-    logger.info("Independence chains, thinned by %d, after %s.", thin, everything.summary())
+    x, summary = x.reshape(job.settings.total, -1), everything.summary()
+    logger.info("Independence chains, thinned by %d, after %s.", thin, summary)
     job.advance(1)
-    x = x.reshape(chains * length, -1)
-    stats = importance_evidence(everything.log_weights) | everything.summary()
+    stats = importance_evidence(everything.log_weights) | summary
     stats |= {layout.ESS: worst_ess(x, chains), layout.ACCEPTANCE: accepted / (thin * len(x))}
     return Draws(x, stats), everything
 
 
-@dataclass
-class _Chains:
-    """Where independence chains stand."""
+def _scan_proposals(job: Job, batch: Weighed, ends: np.ndarray, end_log_weights: np.ndarray) -> int:
+    """Turn a batch of weighed proposals into Metropolis chains in place, and count the accepted ones.
 
-    x: np.ndarray  # (chains, dim)
-    log_weights: np.ndarray
-
-    def walk(self, rng: np.random.Generator, batch: Weighed, length: int) -> tuple[np.ndarray, int]:
-        """Metropolis's rule on a batch of proposals, of which it overwrites the refused ones.
-
-        Returns the points visited ``(chains, length, dim)``, and the number of moves accepted.
-        """
-        x, refused = batch.z[: length * len(self.x)], 0
-        # Proposal i is accepted if the current log weight is below its bar.
-        bars = (batch.log_weights + rng.standard_exponential(len(batch.z))).tolist()
-        log_weights, source = batch.log_weights.tolist(), list(range(len(x)))
-        for chain, current in enumerate(self.log_weights.tolist()):
-            last = chain * length
-            for index in range(last, last + length):
-                if current < bars[index]:
-                    current, last = log_weights[index], index
-                else:
-                    source[index], refused = last, refused + 1
-                    if index == last:
-                        x[index] = self.x[chain]
-            self.log_weights[chain] = current
-        repeats = np.flatnonzero(np.asarray(source) != np.arange(len(x)))
-        x[repeats] = x[np.asarray(source)[repeats]]
-        visited = x.reshape(len(self.x), length, -1)
-        self.x = visited[:, -1].copy()
-        return visited, len(x) - refused
+    Each chain takes `draws` consecutive rows of `batch.z`, and a rejected row is overwritten by the chain's
+    current point. The chains start from `ends` (chains, dim) and `end_log_weights`, which are updated too.
+    """
+    x, length, accepted = batch.z, job.settings.draws, 0
+    log_weights, sources = batch.log_weights.tolist(), list(range(len(x)))  # Lists are faster to index.
+    exponentials = job.rng.standard_exponential(len(x)).tolist()
+    for chain, current in enumerate(end_log_weights.tolist()):
+        last = chain * length
+        for row in range(last, last + length):
+            if accepts(log_weights[row] - current, exponentials[row]):
+                current, last, accepted = log_weights[row], row, accepted + 1
+            elif row == last:  # The chain's first proposal is rejected.
+                x[row] = ends[chain]
+            sources[row] = last
+        ends[chain], end_log_weights[chain] = x[last], current
+    rejected = np.flatnonzero(sources != np.arange(len(x)))
+    x[rejected] = x[np.take(sources, rejected)]
+    return accepted

@@ -49,14 +49,15 @@ def level(y):
 def failing_where(test, sampler):
     def doubtful(job):
         draws = sampler(job)
-        draws.failed_checks += ["a planted doubt"] * bool(test(job.experiment.data["y"]))
+        if test(job.experiment.data["y"]):
+            draws.fail("a planted doubt")
         return draws
 
     return doubtful
 
 
 def test_only_the_experiments_that_fail_move_on(monkeypatch, z_score):
-    monkeypatch.setattr(auto, "sample_smc", failing_where(lambda y: y > 0, auto.sample_smc))
+    monkeypatch.setitem(auto.SAMPLERS, "smc", failing_where(lambda y: y > 0, auto.SAMPLERS["smc"]))
     idata = run(level, [{"y": -2.0}, {"y": 2.0}], draws=100, warmup=50)
     assert idata.sample_stats["method"].values.tolist() == ["smc", "nuts"]
     assert z_score(idata.posterior.x, [-1, 1]) < 4

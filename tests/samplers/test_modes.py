@@ -209,5 +209,5 @@ def test_filters_notice_a_mode_that_the_search_missed(monkeypatch):
     monkeypatch.setattr(path, "find_chain_modes", one_mode)
     with pytest.warns(UserWarning, match="found a mode that the draws miss"):
         run(unsigned, data, method="transport")
-    with pytest.warns(UserWarning, match="found a mode that the map misses"):
+    with pytest.warns(UserWarning, match="found a mode that the draws miss. ppl_rom.sample"):
         kernel_draws(unsigned, data)

@@ -9,10 +9,7 @@ import pytest
 from numpyro.contrib.control_flow import scan
 
 import ppl_rom
-from ppl_rom.data.records import read_data
 from ppl_rom.models import linear_gaussian, lorenz
-from ppl_rom.samplers.experiment import read_experiments
-from ppl_rom.samplers.path import prepare_paths
 
 
 def sample(model, data, **options):
@@ -33,7 +30,9 @@ def test_the_map_is_exact_for_linear_gaussian_experiments_of_unequal_length(prec
 
 
 def test_counts_match_a_grid(counts, misfit, monkeypatch):
-    monkeypatch.setattr("ppl_rom.samplers.path._POOR", 0)  # so that the affine map is tried too, and loses
+    monkeypatch.setattr(
+        "ppl_rom.samplers.path.POOR_DIAGNOSTIC", 0
+    )  # so that the affine map is tried too, and loses
     idata = sample(counts.model, {"y": counts.y}, draws=2000)
     stats = idata.sample_stats
     assert stats["variance_diagnostic"] < 0.03  # 0.27 without the polynomial terms
@@ -87,5 +86,5 @@ def without_derivatives(y):
 @pytest.mark.parametrize(("model", "reason"), [(without_noise, "no noise"), (without_derivatives, "forward")])
 def test_other_programs_are_left_to_the_flat_fit(model, reason, caplog):
     with caplog.at_level(logging.INFO, "ppl_rom"):
-        assert prepare_paths(read_experiments(model, read_data(model, {"y": np.ones(4)}, {}, {}))) is None
-    assert reason in caplog.text
+        sample(model, {"y": np.ones(4)}, draws=50, warmup=20)
+    assert "not as a path" in caplog.text and reason in caplog.text

@@ -1,153 +1,117 @@
-"""Which of `moves` a population makes, and for how long. Each run of one kind is one loop."""
+"""Choose which kind of MCMC move a population of particles makes, and how many times."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from ppl_rom.device import Array, Random, jit_once, loop, namespace, on_accelerator
+from ppl_rom.device import Condition, fused, loop, namespace
 from ppl_rom.samplers.mcmc import moves
-from ppl_rom.samplers.mcmc.moves import Population, Stage, Walk
-from ppl_rom.samplers.mcmc.surrogate import Surrogate
-from ppl_rom.samplers.proposal import Proposal
-from ppl_rom.transport.quality import HostDensity
+from ppl_rom.samplers.mcmc.tempering import Population, Walk
+from ppl_rom.types import Array
 
-MAX_MOVES = 40
-_SURROGATE_STEP = 0.25  # its steps cost no solve, so they can be short
+PopulationMove = Callable[[moves.Setup, Walk], Walk]
 
-PopulationMove = Callable[[Stage, Walk], Walk]
+_MAX_MOVES = 40
+_CORRELATION, _FINAL_CORRELATION = 0.3, 0.15  # Moves may leave this much before β = 1, and at it.
 
 
 class _Goal(NamedTuple):
-    """Move from `least` to `most` times, until the correlation with `start` is below `memory`."""
+    """Make between `least` and `most` moves, and stop once the correlation with `start` is low enough."""
 
     most: int
     least: int = 0
-    memory: float = -np.inf
-    start: Population | None = None
+    correlation: float = -np.inf
+    start: Array | None = None  # as `_standardise` gives it
 
-
-class _Progress(NamedTuple):
-    walk: Walk
-    count: Any
-    memory: Any
-
-    def short_of(self, goal: _Goal) -> Any:
-        return (self.count < goal.most) & ((self.count < goal.least) | (self.memory >= goal.memory))
+    def unmet(self, walk: Walk) -> Condition:
+        wanted = (walk.moves < self.least) | (walk.correlation >= self.correlation)
+        return wanted & (walk.moves < self.most)
 
 
 @dataclass
 class Mixer:
-    """Moves a population until it forgets where it was, with the cheapest kind of move that works.
+    """Moves particles until they are uncorrelated with their starts, by the cheapest move that works.
 
-    Fresh draws from q come first. Once they are too often refused, Hamiltonian moves take over, or
-    Crank-Nicolson moves where there are no gradients. Step sizes carry over from one temperature to the next.
+    Independent draws from the proposal come first. Once those are too often rejected, Hamiltonian moves take
+    over, or Crank-Nicolson moves where there are no gradients.
+
+    Attributes:
+        differentiable: says whether the target has a gradient. It is called late, since that traces one.
+        rugged: True for a target with many narrow modes. No one step size fits those, and no particle can
+            forget its start, so a fixed number of differential evolution moves is made.
     """
 
-    target: HostDensity
-    proposal: Proposal
-    rng: np.random.Generator
-    differentiable: Callable[[], bool]  # asked late, since asking traces the gradient
-    surrogate: Surrogate | None = None  # steers Hamiltonian moves while it is close to π
-    rugged: bool = False  # many narrow modes: no one step size fits, and no particle can forget its start
-    leapfrog_step: float = 0.5
-    angle: float = 0.5  # of the Crank-Nicolson rotation
-    acceptance: float = 1.0  # of the last move
+    setup: moves.Setup
+    differentiable: Callable[[], bool] = lambda: True
+    rugged: bool = False
 
-    def mix(
-        self, population: Population, beta: float, local: bool, memory: float
-    ) -> tuple[Population, float]:
-        """Move until no coordinate's correlation with its start exceeds `memory`, and return it too.
-
-        `local` insists on local moves, which reach tails that q misses.
-        """
+    def mix(self, walk: Walk, local: bool) -> Walk:
+        """Make one tempering stage's moves. `local` insists on local ones, for tails the proposal misses."""
         if self.rugged:
-            goal = _Goal(min(3 * population.z.shape[1], MAX_MOVES))
-            return self._run(moves.differential, population, beta, goal).walk.population, 0.0
-        goal = _Goal(MAX_MOVES, 0, memory, population)
-        if not local or len(self.proposal.gaussians) != 1:
-            fresh = self._run(
-                moves.independent, population, beta, goal._replace(most=1 if local else MAX_MOVES)
-            )
-            population = fresh.walk.population
-            if not local and fresh.walk.works and fresh.memory < memory:
-                return population, float(fresh.memory)
-        end = self._move_locally(population, beta, goal._replace(least=2))
-        return end.walk.population, float(end.memory)
+            goal = _Goal(min(3 * self.setup.target.dim, _MAX_MOVES))
+            return self._run(moves.differential, walk, goal)._replace(correlation=0.0)
+        correlation = _CORRELATION if walk.beta < 1 else _FINAL_CORRELATION
+        goal = _Goal(_MAX_MOVES, 0, correlation, _standardise(walk.population))
+        if not local:
+            walk = self._run(moves.independent, walk, goal)
+            if walk.efficient and walk.correlation < correlation:
+                return walk
+        elif len(self.setup.proposal.gaussians) != 1:  # Only independent draws cross between modes.
+            walk = self._run(moves.independent, walk, goal._replace(most=1))
+        return self._move_locally(walk.restart(), goal._replace(least=2))
 
-    def explore(self, z: np.ndarray, count: int) -> Population:
-        """The points z after `count` local moves on the target itself."""
-        population = Stage(self.target, self.proposal, 1.0, self.rng).at(z)
-        return self._move_locally(population, 1.0, _Goal(count)).walk.population
+    def explore(self, z: Array, count: int) -> Walk:
+        """Make `count` local moves on the target itself, from the points z (N, dim)."""
+        return self._move_locally(Walk(self.setup.at(z)), _Goal(count))
 
-    def _move_locally(self, population: Population, beta: float, goal: _Goal) -> _Progress:
-        if self.surrogate and not self.surrogate.matches(population.z, population.log_target):
-            self.surrogate = None
-        done = _Progress(Walk(population, 0.0), 0, np.inf)
-        while done.short_of(goal):
-            run = partial(self._run, population=done.walk.population, beta=beta, goal=goal, count=done.count)
-            if self.surrogate:
-                done = run(moves.hamiltonian, step=_SURROGATE_STEP, surrogate=self.surrogate)
-                self.surrogate = self.surrogate if done.walk.works else None
-            elif self.leapfrog_step > moves.LEAST_LEAPFROG_STEP and self.differentiable():
-                done = run(moves.hamiltonian, step=self.leapfrog_step)
-                self.leapfrog_step = done.walk.step
-            else:
-                done = run(moves.crank_nicolson, step=self.angle)
-                self.angle = done.walk.step
-        return done
+    def _move_locally(self, walk: Walk, goal: _Goal) -> Walk:
+        if self.setup.surrogate and not self.setup.surrogate.matches(*walk.population[:2]):
+            self.setup = self.setup._replace(surrogate=None)
+        while goal.unmet(walk):
+            smooth = walk.leapfrog_step > moves.LEAST_LEAPFROG_STEP
+            guided = self.setup.surrogate or (smooth and self.differentiable())
+            walk = self._run(moves.hamiltonian if guided else moves.pcn, walk, goal)
+            if not walk.efficient:
+                self.setup = self.setup._replace(surrogate=None)
+        return walk
 
-    def _run(
-        self,
-        move: PopulationMove,
-        population: Population,
-        beta: float,
-        goal: _Goal,
-        count: int = 0,
-        step: float = 0.0,
-        surrogate: Surrogate | None = None,
-    ) -> _Progress:
-        stage = Stage(self.target, self.proposal, float(beta), self.rng, surrogate)
-        done = _Progress(Walk(population, float(step)), int(count), np.inf)
-        if on_accelerator():
-            offset = self.target.offset
-            goal = goal._replace(start=goal.start and _raised(goal.start, -offset))
-            done = done._replace(walk=done.walk._replace(population=_raised(population, -offset)))
-            sweep = jit_once(_sweep, static_argnums=0)
-            done = jax.device_get(sweep(move, stage._replace(rng=Random(self.rng)), done, goal))
-            done = done._replace(walk=done.walk._replace(population=_raised(done.walk.population, offset)))
-        else:
-            with np.errstate(all="ignore"):  # proposals reach far, and are then refused
-                done = _sweep(move, stage, done, goal)
-        self.acceptance = float(done.walk.acceptance)
-        return done
+    def _run(self, move: PopulationMove, walk: Walk, goal: _Goal) -> Walk:
+        offset = self.setup.target.offset  # A traced target's log density is lower by this.
+        walk = _shift(walk._replace(efficient=np.True_), -offset)
+        return _shift(fused(_repeat_move, static=(0,))(move, self.setup, walk, goal), offset)
 
 
-def _raised(population: Population, offset: float) -> Population:
-    z, log_target, log_proposal = (np.asarray(field, np.float64) for field in population)
-    return Population(z, log_target + offset, log_proposal)
+def _shift(walk: Walk, offset: float) -> Walk:
+    z, log_target, log_proposal = walk.population
+    return walk._replace(population=Population(z.astype(float), log_target + offset, log_proposal))
 
 
-def _sweep(move: PopulationMove, stage: Stage, done: _Progress, goal: _Goal) -> _Progress:
-    """Make one kind of move while it works, or until the goal is reached."""
+def _repeat_move(move: PopulationMove, setup: moves.Setup, walk: Walk, goal: _Goal) -> Walk:
+    """Repeat one kind of move until it stops being efficient or the goal is met."""
 
-    def step(done: _Progress) -> _Progress:
-        walk = move(stage, done.walk)
-        return _Progress(walk, done.count + 1, _memory(goal.start, walk.population) if goal.start else np.inf)
+    def step(walk: Walk) -> Walk:
+        walk = move(setup, walk)._replace(moves=walk.moves + 1)
+        return walk if goal.start is None else walk._replace(correlation=_correlation(goal.start, walk))
 
-    xp = namespace(done.walk.population.z)
-    return loop(xp, lambda done: done.walk.works & done.short_of(goal), step, done, stage.rng)
+    xp = namespace(walk.population.z)
+    return loop(xp, lambda walk: walk.efficient & goal.unmet(walk), step, walk, setup.rng)
 
 
-def _memory(start: Population, now: Population) -> Array:
-    """The largest correlation of a coordinate, or the log density, with its start, less sampling noise."""
-    xp = namespace(now.z)
-    first, second = (xp.column_stack([p.z, p.log_target]) for p in (start, now))
-    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
-    norms = xp.linalg.norm(first, axis=0) * xp.linalg.norm(second, axis=0)
-    largest = ((first * second).sum(axis=0) / xp.maximum(norms, np.finfo(norms.dtype).tiny)).max()
-    count, columns = first.shape
-    return xp.nan_to_num(largest - np.sqrt(2 * np.log(columns) / count) * (1 - largest**2), nan=1.0)
+def _standardise(population: Population) -> Array:
+    """Return the coordinates and the log target as columns (N, dim + 1) of zero mean and unit length."""
+    xp = namespace(population.z)
+    columns = xp.column_stack([population.z, population.log_target])
+    columns = columns - columns.mean(axis=0)
+    return columns / xp.maximum(xp.linalg.norm(columns, axis=0), np.finfo(columns.dtype).tiny)
+
+
+def _correlation(start: Array, walk: Walk) -> Array:
+    """Return the largest correlation of a coordinate or the log target with its start, minus chance's share.
+
+    By chance alone, the largest of m correlations over N particles is about √(2 log(m) / N).
+    """
+    largest = (start * _standardise(walk.population)).sum(axis=0).max()
+    chance = np.sqrt(2 * np.log(start.shape[1]) / len(start))
+    return namespace(largest).nan_to_num(largest - chance * (1 - largest**2), nan=1.0)

@@ -1,7 +1,8 @@
-"""The posterior that a Gaussian fit implies when the likelihood is Gaussian in the latents' own units.
+"""A cheap stand-in for a posterior whose latents have uniform priors, which guides Hamiltonian moves.
 
-A uniform latent is Φ(z) up to scale, so near the edge of its range z is skewed even for a linear simulator.
-The surrogate keeps that skew, and its gradient costs no solve.
+Up to scale, a uniform latent is Φ(z), where Φ is the standard normal CDF and z is its coordinate. So near the
+edge of the latent's range, z is skewed even if the simulator is linear. The surrogate keeps that skew, and
+its gradient costs no simulation.
 """
 
 from typing import NamedTuple
@@ -10,30 +11,42 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
-from ppl_rom.device import Array, namespace, put
+from ppl_rom.device import namespace, put
 from ppl_rom.transport.gaussian import Gaussian
+from ppl_rom.types import Array
 
 
 class Surrogate(NamedTuple):
-    """log π(z) ≈ -½|z|² + m·w - ½ wᵀ(H - I) w, for the fit N(m, H⁻¹).
+    """The posterior that a Laplace fit N(m, H⁻¹) implies if the likelihood is Gaussian in the latents.
 
-    w is z - m, or (Φ(z) - Φ(m)) / φ(m) for a uniform latent. The linear term makes m the mode.
+    It is log π(z) ≈ -½|z|² + m·w - ½ wᵀ(H - I) w, where w is `latent_offsets` from m. The linear term makes
+    m the mode.
     """
 
     fit: Gaussian
     uniform: Array  # the indices of the uniform latents' coordinates
 
     def matches(self, z: Array, log_target: Array) -> Array:
-        """Whether it follows the target, to about one in the log, over points that the target favours."""
+        """True if it follows the target's log density to within about 1, over posterior draws z (N, dim)."""
         return (log_target - self.value_and_grad(z)[0]).std() < 1
 
     def value_and_grad(self, z: Array) -> tuple[Array, Array]:
-        xp, columns = namespace(z), (slice(None), self.uniform)
-        ndtr = (scipy.special if xp is np else jax.scipy.special).ndtr
-        mode, edge, own = self.fit.mean, self.fit.mean[self.uniform], z[columns]
-        side = xp.where(edge > 0, -1, 1)  # Φ keeps its precision in the lower tail
-        rise = side * (ndtr(side * own) - ndtr(side * edge))
-        w = put(z - mode, columns, rise * np.sqrt(2 * np.pi) * xp.exp(edge**2 / 2))
-        slope = put(xp.ones_like(z), columns, xp.exp((edge**2 - own**2) / 2))
+        """Return the log density (N,) and its gradient (N, dim)."""
+        xp, mode, columns = namespace(z), self.fit.mean, (..., self.uniform)
+        w = latent_offsets(z, mode, self.uniform)
+        slope = put(xp.ones_like(z), columns, xp.exp((mode[columns] ** 2 - z[columns] ** 2) / 2))
         pull = self.fit.stretch(w, -2) - w
         return xp.vecdot(w, mode - pull / 2) - xp.vecdot(z, z) / 2, slope * (mode - pull) - z
+
+
+def latent_offsets(z: Array, centre: Array, uniform: Array) -> Array:
+    """Measure how far points z (..., dim) lie from `centre`, on a scale that is linear in uniform latents.
+
+    The offset is z - c, or (Φ(z) - Φ(c)) / φ(c) at the indices `uniform`, which is the same to first order.
+    There, c is clipped to ±8 so that φ(c) doesn't underflow.
+    """
+    xp, edge = namespace(z), centre[uniform].clip(-8, 8)
+    cdf = (scipy.special if xp is np else jax.scipy.special).ndtr
+    side = xp.where(edge > 0, -1, 1)  # Φ keeps its precision in the lower tail.
+    rise = side * (cdf(side * z[..., uniform]) - cdf(side * edge))
+    return put(z - centre, (..., uniform), rise * np.sqrt(2 * np.pi) * xp.exp(edge**2 / 2))

@@ -1,139 +1,130 @@
-"""One MCMC step in JAX: an independent proposal, a local move, or one after the other."""
+"""One step of one Markov chain in JAX: an independence proposal, a local move, or both in turn."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from numpyro.infer.hmc import hmc
 
 from ppl_rom.program.cache import Kernels
-from ppl_rom.program.flat import Program
+from ppl_rom.samplers.mcmc.metropolis import crank_nicolson, metropolis, tune_angle
 from ppl_rom.samplers.proposal import Proposal
+from ppl_rom.types import Array, PyTree
 
 MOVES = ("independent", "pcn", "nuts")
 
-
-class Point(NamedTuple):
-    x: jax.Array
-    energy: jax.Array  # minus the log density
-    values: dict[str, jax.Array]  # of the sites
+# From a point x and the arguments, it gives the "terms" of the log density and the "values" of the sites.
+Outputs = Callable[[Array, PyTree], dict[str, PyTree]]
 
 
 class ChainState(NamedTuple):
-    point: Point
-    i: jax.Array  # steps taken, warm-up included
-    accept_prob: jax.Array  # of the last step's local move, or of its proposal if there is none
-    adaptation: Any  # NUTS's whole state, or pCN's angle
-    rng_key: jax.Array
+    """The state of a Markov chain. With NumPyro's `MCMC`, its fields can be named in ``extra_fields``."""
+
+    x: Array  # the point, in the sampler's coordinates
+    potential_energy: Array  # minus the log density at x
+    z: dict[str, Array]  # the latent and deterministic sites, constrained; empty unless they are recorded
+    i: Array  # the number of steps taken, warm-up included
+    accept_prob: Array  # of the last local move, or of the last independence proposal if there is none
+    diverging: Array
+    num_steps: Array  # the number of leapfrog steps, if the move is NUTS
+    adaptation: PyTree  # the whole state of NUTS, or the angle of pCN
+    rng_key: Array
+    shared: PyTree = None  # what `TransportKernel` keeps for all of its chains
 
 
+@dataclass(frozen=True)
 class MarkovKernel:
-    """Leaves the density of ``outputs(x, args)["terms"]`` unchanged.
+    """A transition that leaves the density exp(sum of ``outputs(x, args)["terms"]``) unchanged.
 
-    Args:
-        move: "independent" makes no local move; "pcn" rotates x towards fresh noise, which is exact for
-            N(0, I); "nuts" is NumPyro's. Local moves tune themselves over the first `warmup` steps.
-        record: whether to keep the sites' values with each point.
-        whitened: whether a map has set the scales. Thousands of them estimated again would be noisier.
+    Attributes:
+        move: the local move. It is "pcn" for preconditioned Crank-Nicolson, which is exact for N(0, I),
+            "nuts" for NumPyro's NUTS, or "independent" for none.
+        warmup: the number of first steps, over which the local move tunes itself.
+        record: whether the state holds the sites' values.
+        whitened: whether a map has already set the scales. If so, NUTS doesn't estimate thousands of them
+            again, which would only add noise.
     """
 
-    def __init__(
-        self, outputs: Callable[..., dict[str, Any]], move: str, warmup: int, record: bool, whitened: bool
-    ) -> None:
-        self.outputs, self.move, self.warmup, self.record = outputs, move, warmup, record
-        self.whitened = whitened
-        self._start_nuts, self._step_nuts = hmc(potential_fn_gen=self._potential, algo="NUTS")
-        self.compiled = Kernels()
+    outputs: Outputs
+    move: str
+    warmup: int
+    record: bool = False
+    whitened: bool = False
+    compiled: Kernels = field(default_factory=Kernels, compare=False)
 
-    def start(self, x: jax.Array, key: jax.Array, args: Any) -> ChainState:
-        zero = jnp.zeros((), x.dtype)
+    def kept_in(self, kernels: Kernels) -> "MarkovKernel":
+        """Return the equal kernel that a program's cache already holds, so that its compilations are used."""
+        return kernels.once(self, lambda: self)
+
+    def start(self, x: Array, key: Array, args: PyTree) -> ChainState:
+        """Make the state of a chain that starts at x (dim,)."""
+        zero, no_steps = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32)
         adaptation = zero + 0.5
         if self.move == "nuts":
             key, own = jax.random.split(key)
-            adaptation = self._start_nuts(
+            adapt = not (self.whitened and x.size > 2000)
+            adaptation = self._nuts[0](
                 x,
                 self.warmup,
                 trajectory_length=None,
-                adapt_mass_matrix=not (self.whitened and x.size > 2000),
+                adapt_mass_matrix=adapt,
                 model_args=(args,),
                 rng_key=own,
             )
-        return ChainState(self.evaluate(x, args), jnp.zeros((), jnp.int32), zero, adaptation, key)
+        return ChainState(x, *self._evaluate(x, args), no_steps, zero, zero > 0, no_steps, adaptation, key)
 
-    def step(self, chain: ChainState, args: Any, proposal: Proposal | None) -> ChainState:
+    def step(self, chain: ChainState, args: PyTree, proposal: Proposal | None) -> ChainState:
+        """Accept or reject a draw from `proposal`, if there is one, and then make the local move."""
         key, jump_key, move_key = jax.random.split(chain.rng_key, 3)
         if proposal is not None:
-            chain = self._jump(chain, jump_key, args, proposal)
+            draw_key, accept_key = jax.random.split(jump_key)
+            # A hop between modes keeps the point's place within its mode, so it needs a local move too.
+            x = proposal.sample_one(draw_key, None if self.move == "independent" else chain.x)
+            chain = self._accept(chain, x, accept_key, args, proposal.log_prob)
         if self.move == "pcn":
-            chain = self._crank_nicolson(chain, move_key, args)
+            chain = self._step_pcn(chain, move_key, args)
         elif self.move == "nuts":
-            chain = self._nuts(chain, move_key, args)
+            chain = self._step_nuts(chain, move_key, args)
         return chain._replace(i=chain.i + 1, rng_key=key)
 
-    def evaluate(self, x: jax.Array, args: Any) -> Point:
-        outputs = self.outputs(x, args)
-        energy = -outputs["terms"].sum()
-        return Point(
-            x, jnp.where(jnp.isfinite(energy), energy, jnp.inf), outputs["values"] if self.record else {}
-        )
+    @cached_property
+    def _nuts(self) -> tuple[Callable, Callable]:
+        """NumPyro's functions that start and step NUTS. Tracing the first one configures the second."""
+        return hmc(potential_fn_gen=self._potential, algo="NUTS")
 
-    def _refresh(self, chain: ChainState, args: Any) -> ChainState:
-        """Recompute what the chain remembers of the density, after its point has changed."""
-        chain = chain._replace(point=self.evaluate(chain.point.x, args))
-        if self.move != "nuts":
-            return chain
-        energy, gradient = jax.value_and_grad(self._potential(args))(chain.point.x)
-        return chain._replace(
-            adaptation=chain.adaptation._replace(z=chain.point.x, potential_energy=energy, z_grad=gradient)
-        )
-
-    def _potential(self, args: Any) -> Callable[[jax.Array], jax.Array]:
+    def _potential(self, args: PyTree) -> Callable[[Array], Array]:
         return lambda x: -self.outputs(x, args)["terms"].sum()
 
-    def _metropolis(
-        self, chain: ChainState, x: jax.Array, key: jax.Array, args: Any, log_q: Callable[..., Any]
-    ) -> ChainState:
-        """Accept or refuse x, which came from a proposal that is reversible for the density `log_q`."""
-        moved = chain._replace(point=self.evaluate(x, args))
+    def _evaluate(self, x: Array, args: PyTree) -> tuple[Array, dict[str, Array]]:
+        """Return the potential energy at x, and the sites' values if they are recorded."""
+        outputs = self.outputs(x, args)
+        energy = -outputs["terms"].sum()
+        return jnp.where(jnp.isfinite(energy), energy, jnp.inf), outputs["values"] if self.record else {}
+
+    def _accept(self, chain: ChainState, x: Array, key: Array, args: PyTree, log_q: Callable) -> ChainState:
+        """Accept or reject x, which came from a proposal that is reversible for the log density `log_q`."""
+        moved = ChainState(x, *self._evaluate(x, args), *chain[3:])
         if self.move == "nuts":
-            moved = self._refresh(moved, args)
-        gain = (chain.point.energy - moved.point.energy) - (log_q(x) - log_q(chain.point.x))
-        accept_prob = jnp.where(jnp.isnan(gain), 0, jnp.exp(jnp.minimum(gain, 0)))
-        accepted = jax.random.uniform(key) < accept_prob
-        chosen = jax.tree.map(
-            lambda new, old: new if new is old else jnp.where(accepted, new, old), moved, chain
-        )
-        return chosen._replace(accept_prob=accept_prob)
+            energy, gradient = jax.value_and_grad(self._potential(args))(x)
+            nuts = chain.adaptation._replace(z=x, potential_energy=energy, z_grad=gradient)
+            moved = moved._replace(adaptation=nuts)
+        log_odds = (chain.potential_energy - moved.potential_energy) - (log_q(x) - log_q(chain.x))
+        chain, _ = metropolis(log_odds, -jnp.log(jax.random.uniform(key)), moved, chain)
+        return chain._replace(accept_prob=jnp.nan_to_num(jnp.exp(log_odds.clip(max=0))))
 
-    def _jump(self, chain: ChainState, key: jax.Array, args: Any, proposal: Proposal) -> ChainState:
+    def _step_pcn(self, chain: ChainState, key: Array, args: PyTree) -> ChainState:
         draw_key, accept_key = jax.random.split(key)
-        # A hop between modes keeps the point's place within its mode, so it needs a local move beside it.
-        x = proposal.sample_one(draw_key, None if self.move == "independent" else chain.point.x)
-        return self._metropolis(chain, x, accept_key, args, proposal.log_prob)
-
-    def _crank_nicolson(self, chain: ChainState, key: jax.Array, args: Any) -> ChainState:
-        draw_key, accept_key = jax.random.split(key)
-        angle, x = chain.adaptation, chain.point.x
-        rotated = jnp.cos(angle) * x + jnp.sin(angle) * jax.random.normal(draw_key, x.shape, x.dtype)
-        chain = self._metropolis(chain, rotated, accept_key, args, lambda x: -x @ x / 2)
-        tuned = jnp.minimum(angle * jnp.exp((chain.accept_prob - 0.3) * 3 / (chain.i + 9) ** 0.6), jnp.pi / 2)
+        angle, noise = chain.adaptation, jax.random.normal(draw_key, chain.x.shape, chain.x.dtype)
+        x = crank_nicolson(chain.x, angle, noise)
+        chain = self._accept(chain, x, accept_key, args, lambda x: -x @ x / 2)
+        tuned = tune_angle(angle, (chain.accept_prob - 0.3) * 3 / (chain.i + 9) ** 0.6)
         return chain._replace(adaptation=jnp.where(chain.i < self.warmup, tuned, angle).astype(angle.dtype))
 
-    def _nuts(self, chain: ChainState, key: jax.Array, args: Any) -> ChainState:
-        state = self._step_nuts(chain.adaptation._replace(rng_key=key), model_args=(args,))
-        point = self.evaluate(state.z, args) if self.record else Point(state.z, state.potential_energy, {})
-        return chain._replace(point=point, accept_prob=state.accept_prob, adaptation=state)
-
-
-def transition(
-    program: Program,
-    outputs: Callable[..., dict[str, Any]],
-    move: str,
-    warmup: int,
-    record: bool,
-    whitened: bool = False,
-) -> MarkovKernel:
-    """One object for one kind of step, kept with the program, so that its compilations are found again."""
-    key = outputs, move, warmup, record, whitened
-    return program.compiled.kernels.once(key, lambda: MarkovKernel(*key))
+    def _step_nuts(self, chain: ChainState, key: Array, args: PyTree) -> ChainState:
+        nuts = self._nuts[1](chain.adaptation._replace(rng_key=key), model_args=(args,))
+        point = self._evaluate(nuts.z, args) if self.record else (nuts.potential_energy, {})
+        figures = nuts.accept_prob, nuts.diverging, nuts.num_steps.astype(jnp.int32)
+        return ChainState(nuts.z, *point, chain.i, *figures, nuts, chain.rng_key)

@@ -1,110 +1,113 @@
-"""A proposal for static parameters θ, by SMC² with tempering.
+"""Find a proposal for a state-space model's static parameters θ, by SMC² with tempering.
 
-Each θ carries a filter's unbiased evidence Ẑ. The population follows q₀^(1-β) (prior · Ẑ)^β, and is renewed
-by particle Metropolis-Hastings moves.
+Each θ carries a particle filter's unbiased estimate Ẑ of the evidence. The population follows
+q^(1-β) (prior · Ẑ)^β from a first proposal q, and is moved by particle marginal Metropolis-Hastings.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from scipy.special import gammaln
 
-from ppl_rom.device import Array, Random, either, jit, loop, namespace, on_accelerator
-from ppl_rom.diagnostics import weights
+from ppl_rom.device import Condition, Generator, either, fusable, fused, loop, namespace
+from ppl_rom.samplers.mcmc import tempering
 from ppl_rom.samplers.particles.runs import Filters
-from ppl_rom.samplers.smc import next_step
+from ppl_rom.samplers.proposal import StudentT as _StudentT
 from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.types import Array, PyTree
 
-_FREEDOM = 5  # of the Student-t proposals
-_MAX_STAGES = 100
+_DEGREES = 5
 _MAX_MOVES = 8
-_RENEWED = 0.5  # the share of the population that a stage's moves should replace
+_RENEWED = 0.5  # A stage's moves go on until they have replaced this share of the population.
 
 
-class StudentT(NamedTuple):
-    mean: Array
-    factor: Array  # lower triangular
+class ParameterProposal(NamedTuple):
+    """The distribution of θ = mean + factor t, where t is a standard multivariate Student's t."""
+
+    mean: Array  # (dim,)
+    factor: Array  # (dim, dim), lower triangular
 
     @classmethod
-    def fit(cls, points: Array) -> "StudentT":
+    def fit(cls, points: Array) -> "ParameterProposal":
+        """Take the location and scale from the mean and covariance of `points` (N, dim)."""
         xp = namespace(points)
         covariance = xp.atleast_2d(xp.cov(points.T))
         floor = 1e-4 * xp.diag(covariance) + 1e-12
         return cls(points.mean(axis=0), xp.linalg.cholesky(covariance + xp.diag(floor)))
 
-    def draw(self, rng: Any, count: int) -> Array:
-        stretch = namespace(self.mean).sqrt(_FREEDOM / rng.chisquare(_FREEDOM, (count, 1)))
-        return self.mean + stretch * rng.standard_normal((count, len(self.mean))) @ self.factor.T
+    def draw(self, rng: Generator, count: int) -> Array:
+        """Draw points (count, dim)."""
+        scales = _StudentT(len(self.mean), _DEGREES).scales(rng, count)
+        return self.mean + scales * rng.standard_normal((count, len(self.mean))) @ self.factor.T
 
-    def log_density(self, points: Array) -> Array:
-        xp, dim, power = namespace(points), len(self.mean), (_FREEDOM + len(self.mean)) / 2
-        squares = xp.square(xp.linalg.solve(self.factor, (points - self.mean).T)).sum(axis=0)
-        log_volume = xp.log(xp.diag(self.factor)).sum() + dim / 2 * np.log(_FREEDOM * np.pi)
-        return gammaln(power) - gammaln(_FREEDOM / 2) - log_volume - power * xp.log1p(squares / _FREEDOM)
+    def log_prob(self, points: Array) -> Array:
+        """Return the log density at `points` (N, dim)."""
+        xp = namespace(points)
+        whitened = xp.linalg.solve(self.factor, (points - self.mean).T).T
+        return _StudentT(len(self.mean), _DEGREES).log_prob(whitened) - xp.log(xp.diag(self.factor)).sum()
+
+    def weigh(self, thetas: Array, log_evidence: Array) -> tempering.Population:
+        """Pair `thetas` (N, dim) with their log densities. Their `log_weights` are log (prior · Ẑ / q)."""
+        log_target = log_evidence + standard_normal_log_density(thetas)
+        return tempering.Population(thetas, log_target, self.log_prob(thetas))
 
 
-def log_weights(proposal: StudentT, thetas: Array, log_evidence: Array) -> Array:
-    """log (prior · Ẑ / proposal)."""
-    return log_evidence + standard_normal_log_density(thetas) - proposal.log_density(thetas)
+StudentT = ParameterProposal
 
 
-def temper(filters: Filters, first: StudentT, particles: int) -> np.ndarray:
-    """Rough draws of θ's posterior, starting from q₀ = `first`. None at all if no filter survives."""
-    rng, space, count = filters.rng, filters.space, max(256, 32 * len(first.mean))
+def log_weights(proposal: ParameterProposal, thetas: Array, log_evidence: Array) -> Array:
+    return proposal.weigh(thetas, log_evidence).log_weights
 
-    def renew(args: Any, rng: Any, *rest: Any) -> tuple[Array, Array]:
-        return _renew(Filters(space, args, rng), particles, *rest)
 
-    thetas, beta = first.draw(rng, count), 0.0
-    log_ratio = log_weights(first, thetas, filters.log_evidence(thetas, particles))
-    if not np.isfinite(log_ratio).any():
-        return thetas[:0]
-    for _ in range(_MAX_STAGES):
-        step = next_step(log_ratio, 1 - beta)
-        beta = 1.0 if step == 1 - beta else beta + step
-        chosen = weights.resample(rng, step * log_ratio, count)
-        stage = first, beta, thetas[chosen], log_ratio[chosen]
-        if on_accelerator():
-            filters.check()
-            compiled = space.kernels.once(("renew", particles), lambda: jit(renew))
-            moved = jax.device_get(compiled(filters.args, Random(rng), *stage))
-            thetas, log_ratio = (part.astype(np.float64) for part in moved)
-        else:
-            thetas, log_ratio = _renew(filters, particles, *stage)
-        if beta == 1:
-            break
-    return thetas
+def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.ndarray:
+    """Return rough draws (N, dim) of θ's posterior, from filters of `particles` particles each.
+
+    Tempering starts from the proposal `first`. If no filter survives there, N is 0.
+    """
+    thetas = first.draw(filters.rng, max(256, 32 * len(first.mean)))
+    population = first.weigh(thetas, filters.log_evidence(thetas, particles))
+    if not np.isfinite(population.log_weights).any():
+        return np.asarray(thetas[:0])
+
+    def renew(args: PyTree, rng: Generator, *rest: PyTree) -> tempering.Walk:
+        return _renew(replace(filters, args=args, rng=rng), particles, *rest)
+
+    # An accelerator compiles the function, so it reuses the first one that was made for this program.
+    shared = fusable(renew, lambda: filters.space.kernels.once(("renew", particles), lambda: renew))
+    move = partial(fused(shared), filters.args, filters.rng, first)
+    tempered = tempering.temper(filters.rng, population, move, lambda _: filters.check())
+    return np.asarray(tempered.walk.population.z)
 
 
 def _renew(
-    filters: Filters, particles: int, first: StudentT, beta: Any, thetas: Array, log_ratio: Array
-) -> tuple[Array, Array]:
-    """One stage's moves, in NumPy or under a JAX trace."""
-    xp, rng, (count, dim) = namespace(thetas), filters.rng, thetas.shape
+    filters: Filters, particles: int, first: ParameterProposal, start: tempering.Walk
+) -> tempering.Walk:
+    """Make one stage's moves, which alternate between independence proposals and a random walk.
 
-    def move(state: tuple[Any, Array, Array, Array]) -> tuple[Any, Array, Array, Array]:
-        number, thetas, log_ratio, renewed = state
-        fitted = StudentT.fit(thetas)
+    The random walk still moves where the posterior is curved or has several modes.
+    """
+    xp, rng = namespace(start.population.z), filters.rng
+    count, dim = start.population.z.shape
 
-        def walk() -> tuple[Array, Array]:
-            """It still moves where the posterior is curved, or has several modes."""
+    def move(walk: tempering.Walk) -> tempering.Walk:
+        thetas = walk.population.z
+        fitted = ParameterProposal.fit(thetas)
+
+        def random_walk() -> tuple[Array, Array]:
             steps = rng.standard_normal(thetas.shape) @ fitted.factor.T / np.sqrt(dim)
             return thetas + 2 ** rng.uniform(-3, 1, (count, 1)) * steps, xp.zeros(count)
 
         def jump() -> tuple[Array, Array]:
             trials = fitted.draw(rng, count)
-            return trials, fitted.log_density(thetas) - fitted.log_density(trials)
+            return trials, fitted.log_prob(thetas) - fitted.log_prob(trials)
 
-        trials, log_odds = either(number % 2 == 1, walk, jump)
-        trial_ratio = log_weights(first, trials, filters.log_evidence(trials, particles))
-        log_odds += beta * (trial_ratio - log_ratio) + first.log_density(trials) - first.log_density(thetas)
-        accepted = -rng.standard_exponential(count) < log_odds
-        thetas, log_ratio = (
-            xp.where(accepted[:, None], trials, thetas),
-            xp.where(accepted, trial_ratio, log_ratio),
-        )
-        return number + 1, thetas, log_ratio, renewed | accepted
+        trials, correction = either(walk.moves % 2 == 1, random_walk, jump)
+        proposed = first.weigh(trials, filters.log_evidence(trials, particles))
+        return walk.accept(rng, proposed, correction)._replace(moves=walk.moves + 1)
 
-    start = 0, thetas, log_ratio, xp.zeros(count, bool)
-    return loop(xp, lambda at: (at[0] < _MAX_MOVES) & (at[3].mean() <= _RENEWED), move, start, rng)[1:3]
+    def unfinished(walk: tempering.Walk) -> Condition:
+        renewed = (walk.population.z != start.population.z).any(axis=1)
+        return (renewed.mean() <= _RENEWED) & (walk.moves < _MAX_MOVES)
+
+    return loop(xp, unfinished, move, start, rng)

@@ -18,8 +18,9 @@ import ppl_rom
 from ppl_rom.data.records import read_data
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.samplers.job import Draws, Settings
 from ppl_rom.sampling.sample import sample_prior
-from ppl_rom.transport.gaussian import Gaussian
+from ppl_rom.transport.gaussian import Factor, Gaussian
 from ppl_rom.workflows.delayed_acceptance import sampler as delayed
 from ppl_rom.workflows.delayed_acceptance import subchains
 from ppl_rom.workflows.delayed_acceptance.first_stage import from_rom
@@ -130,6 +131,18 @@ def test_a_mode_that_the_first_stage_makes_light_gets_its_weight():
     assert (idata.posterior.x < 0).mean() == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.parametrize("triangular", [False, True])
+def test_a_linear_error_is_recovered_in_any_frame(triangular):
+    """Past 600 latents a Laplace fit has a triangular factor, whose inverse isn't its inverse transpose."""
+    rng = np.random.default_rng(0)
+    lower = np.eye(3) + np.tril(rng.normal(size=(3, 3)), -1)
+    frame = Gaussian.from_factor(np.zeros(3), lower)
+    if triangular:
+        frame = Gaussian.standard(np.zeros(3), Factor(lower, np.linalg.inv(lower)))
+    features, slope = frame(rng.normal(size=(50, 3))), np.array([1.0, -2.0, 0.5])
+    np.testing.assert_allclose(delayed.whitened_ridge(frame, features, features @ slope), slope, atol=0.01)
+
+
 @given(st.integers(0, 2**31), st.floats(0.7, 1.5))
 @settings(max_examples=3)
 def test_moves_leave_their_own_mixture_unchanged(seed, angle):
@@ -223,9 +236,13 @@ def test_a_rom_is_the_dynamics_of_a_new_program():
 
 def test_chains_that_have_not_mixed_are_reported():
     z = np.random.default_rng(0).standard_normal((2, 200, 1))
-    figures = {"ess": 400, "acceptance_rate": 0.5}
-    assert not delayed._failed_checks(z.reshape(-1, 1), figures, 2)
-    assert "R-hat" in delayed._failed_checks((z + np.array([[[0]], [[3]]])).reshape(-1, 1), figures, 2)[0]
+
+    def failed_checks(z):
+        draws = Draws(z.reshape(-1, 1), {"acceptance_rate": 0.5})
+        return delayed.check_mixing(draws, Settings(2, 200, 0, 0, {})).failed_checks
+
+    assert not failed_checks(z)
+    assert "R-hat" in failed_checks(z + np.array([[[0]], [[3]]]))[0]
 
 
 def noisy(y):
