@@ -47,13 +47,13 @@ def pareto_k(log_weights: ArrayLike) -> float:
     Above 0.5 the weights' variance is infinite, and above 0.7 they are of no use.
     NaN where there is no tail to fit: under 25 weights, or ties among the largest.
     """
-    from numpyro.infer.importance import _psis_khat  # ArviZ's would cost a second to import
+    from ppl_rom.internals.of_numpyro import pareto_shape  # ArviZ's would cost a second to import
 
     log_weights = np.asarray(log_weights, np.float64)
     if len(log_weights) < 25 or len(np.unique(np.sort(log_weights)[-len(log_weights) // 5 :])) < 5:
         return np.nan
     with warnings.catch_warnings(action="ignore"):
-        return _psis_khat(log_weights)
+        return pareto_shape(log_weights)
 
 
 def well_covered(log_weights: ArrayLike, largest_k: float, thin: int = 1) -> bool:

@@ -7,6 +7,7 @@ ended, and it sends their messages again with the values of all steps stacked.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
@@ -72,6 +73,11 @@ def draw_value(site: Message, key: jax.Array) -> jax.Array:
     return site["fn"].sample(key, site["kwargs"]["sample_shape"])
 
 
+def constraint_of(site: Message) -> constraints.Constraint:
+    """Return the constraint that was given to `numpyro.param`, which by default is the real line."""
+    return site["kwargs"].get("constraint", constraints.real)
+
+
 def attach(site: Message, arrays: PyTree) -> None:
     """Let `arrays` travel with a sample site into the trace. Scans stack them, as they do its value."""
     site["intermediates"] = arrays
@@ -100,9 +106,10 @@ def scan_call(msg: Message) -> ScanCall | None:
     return ScanCall(step, init, xs, len(jax.tree.leaves(xs)[0]) if length is None else length, reverse)
 
 
-def replace_scan(msg: Message, call: ScanCall) -> None:
-    """Let the scan that `msg` announces run as `call` instead."""
-    msg["args"] = call
+def replace_step(msg: Message, step: Callable[[PyTree, PyTree], PyTree], rows: PyTree) -> None:
+    """Let the scan that `msg` announces run ``step(carry, (row, x))``, where `row` is a slice of `rows`."""
+    _, init, xs, length, reverse = msg["args"]
+    msg["args"] = step, init, (rows, xs), length, reverse
 
 
 def skip_scan(carry: PyTree, stacked: PyTree, msg: Message) -> None:
@@ -111,7 +118,7 @@ def skip_scan(carry: PyTree, stacked: PyTree, msg: Message) -> None:
         msg["value"] = (call.length, None, carry), (PytreeTrace({}), stacked)
 
 
-def wrap_bodies(msg: Message, run: Callable[[Callable[[], PyTree], PyTree], PyTree], rows: PyTree) -> None:
+def wrap_bodies(msg: Message, run: Callable[..., PyTree], rows: PyTree = None) -> None:
     """If `msg` announces a scan or a cond, let each of its bodies run as ``run(body, row)``.
 
     This is how a handler gets inside a body. `row` is a step's slice of `rows`, or all of `rows` in a cond.
@@ -122,7 +129,7 @@ def wrap_bodies(msg: Message, run: Callable[[Callable[[], PyTree], PyTree], PyTr
             row, x = inputs
             return run(partial(call.step, carry, x), row)
 
-        replace_scan(msg, call._replace(step=step, xs=(rows, call.xs)))
+        replace_step(msg, step, rows)
     elif msg["type"] == "control_flow" and msg["fn"] is cond_wrapper:
         predicate, *branches, operand = msg["args"]
         wrapped = [lambda x, branch=branch: run(partial(branch, x), rows) for branch in branches]
@@ -155,8 +162,9 @@ def outside_of(handler: Messenger) -> Iterator[None]:
 
 def weights_of(handler: Messenger) -> Array | None:
     """Return the array of a `mask` or `scale` handler, or None for any other handler."""
-    name = {handlers.mask: "mask", handlers.scale: "scale"}.get(type(handler))
-    return getattr(handler, name) if name else None
+    if type(handler) is handlers.mask:
+        return handler.mask
+    return handler.scale if type(handler) is handlers.scale else None
 
 
 def mask_of(fn: MaskedDistribution) -> Array | bool:
@@ -164,14 +172,16 @@ def mask_of(fn: MaskedDistribution) -> Array | bool:
     return fn._mask
 
 
-def set_batch_shape(fn: Distribution, shape: tuple[int, ...]) -> None:
-    """Overwrite the batch shape that a distribution reports."""
+def with_batch_shape(fn: Distribution, shape: tuple[int, ...]) -> Distribution:
+    """Return a copy of a distribution that reports another batch shape."""
+    fn = copy(fn)
     fn._batch_shape = shape
+    return fn
 
 
 def refuses_validation(fn: Distribution) -> bool:
     """Tell whether a distribution was made with ``validate_args=False``."""
-    return vars(fn).get("_validate_args") is False
+    return fn._validate_args is False and "_validate_args" in vars(fn)  # the class holds the global default
 
 
 def set_validation(fn: Distribution, enabled: bool) -> None:

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.extend import core
-from jax.typing import ArrayLike
+
+from ppl_rom.internals import of_jax
+from ppl_rom.types import Scalar
 
 
-def centre(fn: dist.Distribution) -> ArrayLike:
-    """The mean of `fn`, or where it has none, its location or median. It broadcasts to ``fn.shape()``.
+def centre(fn: dist.Distribution) -> Scalar:
+    """Return the mean of `fn`, or where it has none, its location or median.
 
-    Raises `NotImplementedError` if `fn` gives none of them.
+    The result broadcasts to ``fn.shape()``. Raises `NotImplementedError` if `fn` gives none of them.
     """
     if isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
         return centre(fn.base_dist)
@@ -29,7 +30,8 @@ def centre(fn: dist.Distribution) -> ArrayLike:
     return mean
 
 
-def _middle(fn: dist.Distribution) -> ArrayLike:
+def _middle(fn: dist.Distribution) -> Scalar:
+    """Stand in for a missing mean, by a transformed centre, a mixture of centres, or the median."""
     if isinstance(fn, dist.TransformedDistribution):
         value = jnp.broadcast_to(centre(fn.base_dist), fn.base_dist.shape())
         return dist.transforms.ComposeTransform(fn.transforms)(value)
@@ -45,7 +47,9 @@ def _middle(fn: dist.Distribution) -> ArrayLike:
 
 
 def _may_lack_mean(fn: dist.Distribution) -> bool:
-    """Whether the formula of its mean holds NaN or inf. Testing every mean would hide polynomial steps."""
-    jaxpr = jax.make_jaxpr(lambda: fn.mean)().jaxpr
-    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    return any(isinstance(atom, core.Literal) and not np.isfinite(atom.val).all() for atom in atoms)
+    """Tell whether the formula for the mean of `fn` holds NaN or inf.
+
+    Testing every mean for NaN as the program runs would hide that a step is polynomial.
+    """
+    atoms = of_jax.atoms(jax.make_jaxpr(lambda: fn.mean)().jaxpr)
+    return any(isinstance(atom, of_jax.Literal) and not np.isfinite(atom.val).all() for atom in atoms)

@@ -1,55 +1,192 @@
-"""The Markov form of a program: p(θ) Π p(step t | carry, θ), and the terms that sites add to it."""
+"""The moves of a program in Markov form: p(θ) Π p(step t | carry, θ).
 
-from collections.abc import Callable, Mapping
+The code before the scan is the first move, and each step of the scan is another. This module runs a step on
+its own, as it runs inside the whole program, and weighs a move.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import handlers
 
-from ppl_rom.program.coordinates import IMPUTED, KEY
+from ppl_rom.internals.of_numpyro import Message, Messenger, attach, attached, draw_value, weights_of
+from ppl_rom.program.coordinates import site_transform
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.likelihood.distributions import log_prob
-from ppl_rom.program.likelihood.missing import is_observation
-from ppl_rom.program.scan import run_step, run_to_scan
+from ppl_rom.program.latents import FIRST_SCAN
+from ppl_rom.program.likelihood import distributions
+from ppl_rom.program.likelihood.imputation import replace_readings
+from ppl_rom.program.likelihood.missing import is_observation, mask_missing
+from ppl_rom.program.pieces import Blocks, ModelPiece, join, least_squares
+from ppl_rom.program.pieces import site_log_prob as site_log_prob  # to go once no caller is left
+from ppl_rom.program.running import intercept
+from ppl_rom.program.scan import reach_scan, run_step, run_to_scan, substituted
+from ppl_rom.program.sites import Site, of_kind
+from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.types import Array, Model, PyTree
+
+# Around a scan, these act through its call or not at all: they see its sites only when it has ended.
+_SETS_VALUES = handlers.condition | handlers.do | handlers.replay | handlers.seed | handlers.substitute
+_SPENT = _SETS_VALUES | handlers.reparam | handlers.trace | mask_missing | replace_readings
 
 
 class NotMarkovError(ValueError):
-    """The program's density is not the code before one scan times that scan's steps."""
+    """The program's density is not that of the code before one scan times those of the scan's steps."""
 
 
-def site_log_prob(site: dict[str, Any]) -> jax.Array:
-    """The pointwise log density of a sample site, as NumPyro masks and scales it.
+class Scan:
+    """The scan at which ``run()`` stops, with the sites `sites` inside it.
 
-    The unused entries of an imputed site keep their density, so that they integrate to one.
+    Attributes:
+        xs: the scan's own inputs, and the series that handlers around it hold, all with the time axis first.
     """
-    infer, scale = site.get("infer", {}), site["scale"]
-    score = partial(log_prob, site["fn"], site["value"], inside=KEY in infer)
-    if infer.get(IMPUTED):
-        return score(masks=False) if scale is None else score(masks=False) + (scale - 1) * score()
-    return score() if scale is None else scale * score()
+
+    def __init__(self, run: Callable[[], object], sites: Sequence[Site]) -> None:
+        if (reached := reach_scan(run)) is None:
+            raise NotMarkovError("its scan is inside other control flow")
+        self.call, self.substitutions, around = reached
+        if self.call.reverse:
+            raise NotMarkovError("its scan runs in reverse")
+        if any(kind == "replay" for kind, _ in self.substitutions):
+            raise NotMarkovError("its scan runs under a replay handler")
+        self.sites = sites
+        self.around = [handler for handler in around if not isinstance(handler, _SPENT)]
+        values = [self._series_in(source) for _, source in self.substitutions]
+        self.xs = self.call.xs, values, list(map(self._series_of, self.around))
+
+    def step(self, carry: PyTree, row: PyTree) -> ModelPiece:
+        """Return the step that starts from `carry`, and takes one `row` of `xs`."""
+        x, values, weights = row
+        pairs = zip(self.substitutions, values, strict=True)
+        stack = [(kind, source | own if own else source) for (kind, source), own in pairs]
+        around = [
+            handler if weight is None else intercept(partial(_weigh_step, handler, weight))
+            for handler, weight in zip(self.around, weights, strict=True)
+        ]
+        step = substituted(self.call.step, stack, _refuse_series)
+        return ModelPiece(partial(step, carry, x), self.sites, around, FIRST_SCAN)
+
+    def _series_in(self, source: object) -> dict[str, jax.Array]:
+        """Return the entries of a handler's data that hold a value for each step of a site in the scan."""
+        return {
+            name: jnp.asarray(value)
+            for name, value in (source.items() if isinstance(source, dict) else ())
+            if any(site.name.endswith(name) and site.shape == jnp.shape(value) for site in self.sites)
+        }
+
+    def _series_of(self, handler: Messenger) -> Array | None:
+        """Return the array of a `mask` or `scale` handler, if it has a row for each step."""
+        weights = weights_of(handler)
+        return weights if np.shape(weights)[:1] == (self.call.length,) else None
 
 
-def observes_after_advancing(model: Callable[..., Any], arguments: Mapping[str, Any]) -> bool | None:
-    """Whether a step observes the carry that it passes on, or the one that it was given. None if unclear."""
-    answer: list[bool | None] = [None]
+def _refuse_series(name: str) -> None:
+    raise NotMarkovError(f"a handler gives {name!r} a series that can't be split into steps")
 
-    def one_step() -> None:
+
+def _weigh_step(handler: Messenger, row: jax.Array, msg: Message) -> None:
+    """Apply a `mask` or `scale` handler to one step. Its array is a series for sites with fewer axes."""
+    if msg["type"] == "sample":
+        if row.ndim >= len(msg["fn"].batch_shape):
+            handler = type(handler)(None, row)
+        handler.process_message(msg)
+
+
+def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyTree]]:
+    """Run one move at the coordinates `blocks`. Returns its result, and `ModelPiece.outputs` with these:
+
+    - "log_prior": log p(blocks) - log N(blocks; 0, I). The densities by site move to "log_priors".
+    - "log_drawn": for each latent that isn't standard normal, that ratio for a draw from its distribution.
+    - "residuals": r, and "curved": all that makes the log weight differ from -½|r|² plus a constant.
+    - "kinks": stand-ins for the curvature of Laplace observations.
+    - "edges": for each observation with a bounded support, the bounds and the value that must keep to them.
+    """
+    result, trace = piece.run_at(blocks)
+    outputs = piece.outputs(trace)
+    outputs |= {"log_prior": jnp.zeros(()), "log_priors": outputs["log_prior"], "log_drawn": {}, "edges": {}}
+    outputs["residuals"], outputs["curved"] = least_squares(trace, outputs["log_likelihood"])
+    for site in of_kind(piece.sites, "latent"):
+        fn, value, block = trace[site.name]["fn"], trace[site.name]["value"], blocks[site.name]
+        if site.normal:
+            # NaN before the scan reaches its state; testing for it there would tie fed noise to the start.
+            may_fail = site.dependent and site.in_scan
+            outputs["log_prior"] += sum(distributions.latent_penalties(fn, value, may_fail))
+            continue
+        own = outputs["log_priors"][site.name].sum()
+        reference = 0 if site.discrete else standard_normal_log_density(block.ravel())
+        change = attached(trace[site.name]).sum() - reference
+        drawn = own if site.proper else distributions.log_prob(fn, value, masks=False, inside=True).sum()
+        outputs["log_prior"] = outputs["log_prior"] + own + change
+        outputs["log_drawn"][site.name] = change + drawn
+        outputs["curved"] += [own, block]
+    for name in outputs["log_likelihood"]:
+        if bounds := distributions.support_bounds(trace[name]["fn"]):
+            outputs["edges"][name] = [*bounds, trace[name]["value"]]
+    outputs["kinks"] = join(_kinks(trace[name]) for name in outputs["log_likelihood"])
+    return result, outputs
+
+
+def _kinks(site: Message) -> jax.Array:
+    """For a Laplace observation, which has no curvature, return its location over its standard deviation."""
+    fn, core = site["fn"], distributions.core_of(site["fn"])
+    kinked = isinstance(core, dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile)
+    if not kinked or distributions.stacked_shape(fn):
+        return jnp.zeros(0)
+    slope = jax.grad(lambda value: distributions.log_prob(fn, value).sum())(jnp.asarray(site["value"], float))
+    return jnp.where(slope != 0, core.loc / jax.lax.stop_gradient(core.variance) ** 0.5, 0)  # 0 in gaps
+
+
+def draw_move(piece: ModelPiece, blocks: Blocks, key: jax.Array, names: Container[str]) -> Blocks:
+    """Draw from their priors those of the latents `names` whose coordinates aren't standard normal.
+
+    Returns their coordinates. The other latents stay at `blocks`.
+    """
+    keys = {}
+    for number, site in enumerate(piece.sites):
+        if site.name in names and not site.normal:
+            inner_steps = site.steps[1:] if site.in_scan else site.steps
+            keys[site.name] = jax.random.split(jax.random.fold_in(key, number), inner_steps)
+
+    def choose(site: Site, message: Message, given: jax.Array) -> Array:
+        transform = site_transform(message)
+        try:
+            block = transform.inv(draw_value(message, given)) if site.name in keys else given
+        except NotImplementedError:
+            raise NotMarkovError(f"{site.name!r} can't be drawn from its prior") from None
+        attach(message, block)
+        return transform(block)
+
+    trace = piece.run_with(choose, blocks | keys).trace
+    return {name: attached(trace[name]) for name in keys}
+
+
+def observes_after_advancing(model: Model, arguments: Mapping[str, object]) -> bool | None:
+    """Tell whether a step observes the carry that it passes on (True), or the one that it was given (False).
+
+    Returns None if that is unclear, or if the program has no scan.
+    """
+    answers: list[bool] = []
+
+    def inspect() -> None:
         call, _ = run_to_scan(model, arguments, {})
         if call is None:
             return
 
-        def step(carry: Any) -> Any:
-            advanced, _, trace = run_step(call, carry, jax.tree.map(lambda xs: xs[0], call.xs), {})
+        def step(carry: PyTree) -> PyTree:
+            advanced, _, trace = run_step(call, carry, jax.tree.map(itemgetter(0), call.xs), {})
             return advanced, [site["fn"] for site in trace.values() if is_observation(site)]
 
         graph = Graph.trace(step, call.init)
         advancing, observing = (graph.computed_for(itemgetter(part)) for part in (0, 1))
         carries = graph.jaxpr.outvars[: len(jax.tree.leaves(call.init))]
         if observing & set(map(id, carries)):
-            answer[0] = True
+            answers.append(True)
         elif any(jax.tree.leaves(graph.needs(itemgetter(1)))) and not advancing & observing:
-            answer[0] = False
+            answers.append(False)
 
-    jax.eval_shape(one_step)
-    return answer[0]
+    jax.eval_shape(inspect)
+    return answers[0] if answers else None

@@ -1,272 +1,131 @@
-"""Running the pieces of a program around its scan, with latents at given coordinates. For tracing only."""
+"""Running a program, or a piece of one, with its latents at given coordinates, and scoring its sites.
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import ExitStack
+Both the flat density and the state-space form are built from this. All of it is for tracing only.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
-from numpyro import handlers, primitives
-from numpyro.ops.pytree import PytreeTrace
 
-from ppl_rom.program import coordinates
-from ppl_rom.program.likelihood.distributions import (
-    core_of,
-    gaussian_residuals,
-    latent_penalties,
-    log_prob,
-    stacked_shape,
-    support_bounds,
-)
-from ppl_rom.program.likelihood.imputation import replace_readings
+from ppl_rom.internals.of_numpyro import Message, Messenger, Trace, attach
+from ppl_rom.program.coordinates import site_transform
+from ppl_rom.program.latents import KEY, OUTSIDE, set_latents
+from ppl_rom.program.likelihood.distributions import gaussian_residuals, log_prob
+from ppl_rom.program.likelihood.imputation import IMPUTED
 from ppl_rom.program.likelihood.missing import mask_missing
-from ppl_rom.program.markov import NotMarkovError, site_log_prob
-from ppl_rom.program.scan import ScanCall, Trace, isolated, scan_call, substituted
-from ppl_rom.program.sites import Site
-from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.program.running import ModelRun, run_model
+from ppl_rom.program.sites import Site, of_kind
+from ppl_rom.types import Array, PyTree, SameArray
 
-Blocks = dict[str, Any]  # non-centred coordinates, by site name
-
-# Around a scan, these act through its call or not at all: they see its sites only when it has ended.
-_SPENT = (
-    handlers.condition,
-    handlers.do,
-    handlers.reparam,
-    handlers.replay,
-    handlers.seed,
-    handlers.substitute,
-    handlers.trace,
-    mask_missing,
-    replace_readings,
-)
+Blocks = dict[str, jax.Array]  # each latent's block of unconstrained coordinates, by site name
+Shapes = dict[str, tuple[int, ...]]  # by site name
 
 
 @dataclass(frozen=True)
-class Scan:
-    """A scan whose steps can run on their own as they do under the handlers around it.
+class ModelPiece:
+    """Code that can run on its own: a whole program, the part before its scan, or one step of the scan.
 
     Attributes:
-        substitutions: for each `condition` and `substitute`, its kind, and its data or function.
-        around: the other handlers, outermost first.
-        series: what these hold for each step, by their position, with the time axis first.
+        sites: those that ``run()`` meets.
+        around: the handlers that surround it in the whole program, outermost first.
+        place: where it lies in the program's control flow; see `latents`.
     """
 
-    call: ScanCall
-    substitutions: list[tuple[str, Any]]
-    around: list[primitives.Messenger]
-    series: tuple[list[dict[str, Any]], list[Any]]
+    run: Callable[[], PyTree]
+    sites: Sequence[Site]
+    around: Sequence[Messenger] = ()
+    place: str = OUTSIDE
 
-    @property
-    def xs(self) -> Any:
-        return self.call.xs, self.series
+    def run_with(self, choose: Callable[[Site, Message, PyTree], Array], given: PyTree) -> ModelRun:
+        """Run with each latent at ``choose(site, message, given[site.name])``, and with gaps left out.
 
-    def run_step(self, carry: Any, row: Any, blocks: Blocks, sites: Sequence[Site], key: Any = None) -> Any:
-        """`run_sites` for one step, given its `row` of `xs`."""
-        x, (values, factors) = row
-        stack = [
-            (kind, source | own if own else source)
-            for (kind, source), own in zip(self.substitutions, values, strict=True)
-        ]
-        step = substituted(self.call.step, stack, _refuse_series)
-        around = [
-            handler if factor is None else _for_one_step(handler, factor)
-            for handler, factor in zip(self.around, factors, strict=True)
-        ]
-        return run_sites(
-            lambda: step(carry, x), blocks, sites, key, around=around, place=coordinates.FIRST_SCAN
-        )
+        Inside a scan, `choose` gets one step's slice of what is given.
+        """
+        latents = {site.key: site for site in of_kind(self.sites, "latent")}
+        by_key = {key: given[site.name] for key, site in latents.items()}
+        setter = set_latents(lambda key, *rest: choose(latents[key], *rest), by_key, self.place)
+        # Where an observed value depends on latents, its NaN may be a failed solve, and not a gap.
+        exempt = [site.name for site in of_kind(self.sites, "observed") if site.dependent]
+        return run_model(self.run, mask_missing(exempt=exempt), *self.around, setter)
 
+    def run_at(self, blocks: Blocks) -> ModelRun:
+        """Run with the latents at the coordinates `blocks`.
 
-def _refuse_series(name: str) -> None:
-    raise NotMarkovError(f"a handler gives {name!r} a series that can't be split into steps")
+        A latent whose coordinates aren't standard normal has log |d value / d coordinates| attached to it.
+        """
 
+        def choose(site: Site, message: Message, block: jax.Array) -> jax.Array:
+            transform = site_transform(message, site.centred)
+            value = transform(block)
+            if not site.normal:
+                attach(message, jnp.sum(transform.log_abs_det_jacobian(block, value)))
+            return value
 
-class _for_one_step(primitives.Messenger):
-    """A `mask` or `scale` whose array is a series for the sites that have fewer axes than it."""
+        return self.run_with(choose, blocks)
 
-    def __init__(self, handler: Any, row: jax.Array) -> None:
-        self.handler, self.row = handler, row
-        super().__init__()
+    def outputs(self, trace: Trace) -> dict[str, PyTree]:
+        """Return what a run's sites hold. Each of these entries is a dict by site name.
 
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample":
-            timed = self.row.ndim >= len(msg["fn"].batch_shape)
-            (type(self.handler)(None, self.row) if timed else self.handler).process_message(msg)
-
-
-class _Reached(Exception):
-    pass
-
-
-class _stop(primitives.Messenger):
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if call := scan_call(msg):
-            around = primitives._PYRO_STACK[primitives._PYRO_STACK.index(self) + 1 :]
-            raise _Reached(call, msg["kwargs"]["substitute_stack"], around)
-
-
-class given_scan(primitives.Messenger):
-    """Let `fn`'s scan return `carry` and `stacked` without running."""
-
-    def __init__(self, carry: Any, stacked: Any, fn: Callable[[], Any]) -> None:
-        self.carry, self.stacked = carry, stacked
-        super().__init__(fn)
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if call := scan_call(msg):
-            msg["value"] = (call.length, None, self.carry), (PytreeTrace({}), self.stacked)
+        - "values": of latent and deterministic sites.
+        - "observations": the observed values, except those that depend on latents.
+        - "log_prior": the pointwise log density of latents whose coordinates aren't standard normal.
+        - "log_likelihood": the pointwise log density of observations and factors.
+        """
+        parts: dict[str, PyTree] = {"values": {}, "observations": {}, "log_prior": {}, "log_likelihood": {}}
+        for site in self.sites:
+            message = trace[site.name]
+            if site.kind in ("latent", "deterministic"):
+                parts["values"][site.name] = message["value"]
+            else:
+                parts["log_likelihood"][site.name] = site_log_prob(message)
+            if site.kind == "latent" and not site.normal:
+                parts["log_prior"][site.name] = site_log_prob(message)
+            if site.kind == "observed" and not site.dependent:
+                parts["observations"][site.name] = message["value"]
+        return parts
 
 
-def reach_scan(run: Callable[[], Any], inside: Sequence[Site]) -> Scan:
-    """Stop `run` at its scan, which has the sites `inside`."""
-    try:
-        with _stop():
-            run()
-    except _Reached as reached:
-        call, substitutions, around = reached.args
-    else:
-        raise NotMarkovError("its scan is inside other control flow")
-    if call.reverse:
-        raise NotMarkovError("its scan runs in reverse")
-    if any(kind == "replay" for kind, _ in substitutions):
-        raise NotMarkovError("its scan runs under a replay handler")
+def site_log_prob(site: Message) -> jax.Array:
+    """Return the pointwise log density of a sample site, masked and scaled as NumPyro does it.
 
-    def series_in(source: Any) -> dict[str, Any]:
-        return {
-            name: jnp.asarray(value)
-            for name, value in (source.items() if isinstance(source, dict) else ())
-            if any(site.name.endswith(name) and site.shape == jnp.shape(value) for site in inside)
-        }
-
-    def series_of(handler: Any) -> Any:
-        name = {handlers.mask: "mask", handlers.scale: "scale"}.get(type(handler))
-        timed = name and jnp.shape(getattr(handler, name))[:1] == (call.length,)
-        return getattr(handler, name) if name and timed else None
-
-    around = [handler for handler in around if not isinstance(handler, _SPENT)]
-    series = [series_in(source) for _, source in substitutions], list(map(series_of, around))
-    return Scan(call, substitutions, around, series)
-
-
-def run_sites(
-    run: Callable[[], Any],
-    blocks: Blocks,
-    sites: Sequence[Site],
-    key: Any = None,
-    held: Container[str] = (),
-    around: Sequence[primitives.Messenger] = (),
-    place: str = coordinates.OUTSIDE,
-) -> tuple[Any, dict[str, Any]]:
-    """What `run` returns with its latents at the coordinates `blocks`, and what its `sites` give.
-
-    ``"curved"`` holds all that makes the log weight differ from -½|residuals|². Given a `key`, latents
-    whose coordinates aren't standard normal are drawn from their distributions instead, unless they are
-    `held`, and `blocks` is updated. ``"log_drawn"`` has the log density of each such latent's draw, over
-    that of N(0, I). ``"edges"`` has what bounds the support of each observation. `run` runs under the
-    handlers `around`, at `place`: see `coordinates.set_latents`.
+    The unused entries of a latent that fills gaps keep their density, so that they integrate to one.
     """
-    latents = {site.key: site for site in sites if site.kind == "latent"}
-    others = [site for site in latents.values() if not site.normal]
-    keys = {
-        site.name: jax.random.split(jax.random.fold_in(key, sites.index(site)), site.steps[site.in_scan :])
-        for site in others
-        if key is not None and site.name not in held
-    }
-
-    def choose(name: str, message: dict[str, Any], given: tuple[jax.Array, Any]) -> jax.Array:
-        site, (block, own_key) = latents[name], given
-        transform = coordinates.site_transform(message, centred=False)
-        if own_key is not None:
-            try:
-                block = transform.inv(message["fn"].sample(own_key, message["kwargs"]["sample_shape"]))
-            except NotImplementedError:
-                raise NotMarkovError(f"{site.name!r} can't be drawn from its prior") from None
-        value = transform(block)
-        if not site.normal:
-            log_det = jnp.sum(transform.log_abs_det_jacobian(block, value))
-            reference = 0 if site.discrete else standard_normal_log_density(block.ravel())
-            coordinates.attach(message, (block, log_det - reference))
-        return value
-
-    given = {name: (blocks[site.name], keys.get(site.name)) for name, site in latents.items()}
-    exempt = [site.name for site in sites if site.kind == "observed" and site.dependent]
-    with isolated(), handlers.trace() as trace, ExitStack() as stack:
-        for handler in (mask_missing(exempt=exempt), *around, coordinates.set_latents(choose, given, place)):
-            stack.enter_context(handler)
-        result = run()
-    blocks.update({name: coordinates.attached(trace[name])[0] for name in keys})
-    return result, _site_outputs(trace, blocks, sites)
+    score, scale = partial(log_prob, site["fn"], site["value"], inside=KEY in site["infer"]), site["scale"]
+    if site["infer"].get(IMPUTED):
+        return score(masks=False) if scale is None else score(masks=False) + (scale - 1) * score()
+    return score() if scale is None else scale * score()
 
 
-def _site_outputs(trace: Trace, blocks: Blocks, sites: Sequence[Site]) -> dict[str, Any]:
-    dtype = jnp.result_type(float)
-    log_prior, log_priors, log_drawn = jnp.zeros((), dtype), {}, {}
-    curved: list[Any] = []
-    for site in (site for site in sites if site.kind == "latent"):
-        message = trace[site.name]
-        fn, value = message["fn"], message["value"]
-        if site.normal:
-            # NaN before the scan reaches its state; testing for it there would tie fed noise to the start.
-            log_prior += sum(latent_penalties(fn, value, may_fail=site.dependent and site.in_scan))
-            continue
-        own, change = site_log_prob(message).sum(), coordinates.attached(message)[1].sum()
-        log_prior, log_priors[site.name] = log_prior + own + change, own
-        log_drawn[site.name] = change + (
-            own if site.proper else log_prob(fn, value, masks=False, inside=True).sum()
-        )
-        curved += [own, blocks[site.name]]
-    weighing = {site.name: trace[site.name] for site in sites if site.kind in ("observed", "factor")}
-    log_likelihood = {name: site_log_prob(message) for name, message in weighing.items()}
-    residuals: list[Any] = []
-    for name, message in weighing.items():
-        parts = gaussian_residuals(message["fn"], message["value"]) if message["scale"] is None else None
-        residuals.append(parts[0] if parts else jnp.zeros(0))
-        curved.append(parts[1] if parts else log_likelihood[name])
-    return {
-        "log_prior": log_prior,
-        "log_priors": log_priors,
-        "log_drawn": log_drawn,
-        "log_likelihood": log_likelihood,
-        "residuals": join(residuals, dtype),
-        "curved": curved,
-        "kinks": join(map(_kinks, weighing.values()), dtype),
-        "edges": {name: _edges(message) for name, message in weighing.items()},
-        "values": {s.name: trace[s.name]["value"] for s in sites if s.kind in ("latent", "deterministic")},
-        "observations": {
-            s.name: trace[s.name]["value"] for s in sites if s.kind == "observed" and not s.dependent
-        },
-    }
+def least_squares(trace: Trace, log_likelihood: Mapping[str, jax.Array]) -> tuple[jax.Array, list[Array]]:
+    """Write the log-likelihood as -½|r|² + c, and return the residuals r and all that c depends on.
+
+    Gaussian observations go into r. Their scales, and the log densities of all other sites, go into c.
+    """
+    residuals, remainder = [], []
+    for name, terms in log_likelihood.items():
+        site = trace[name]
+        parts = gaussian_residuals(site["fn"], site["value"]) if site["scale"] is None else None
+        if parts:
+            residuals.append(parts[0])
+        remainder.append(parts[1] if parts else terms)
+    return join(residuals), remainder
 
 
-def _edges(site: dict[str, Any]) -> list[Any]:
-    """The bounds of a site's support, and the value that must stay within them."""
-    bounds = support_bounds(site["fn"])
-    return [*bounds, site["value"]] if bounds else []
+def split(vector: SameArray, shapes: Shapes) -> dict[str, SameArray]:
+    """Cut a vector into consecutive blocks of the given shapes."""
+    blocks: PyTree = {}
+    start = 0
+    for name, shape in shapes.items():
+        blocks[name] = vector[start : start + prod(shape)].reshape(shape)
+        start += prod(shape)
+    return blocks
 
 
-def _kinks(site: dict[str, Any]) -> jax.Array:
-    """For a Laplace observation, which has no curvature, its location over its standard deviation."""
-    core = core_of(site["fn"])
-    kinked = isinstance(core, dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile)
-    if not kinked or stacked_shape(site["fn"]):
-        return jnp.zeros(0)
-    slope = jax.grad(lambda value: log_prob(site["fn"], value).sum())(jnp.asarray(site["value"], float))
-    return jnp.where(slope != 0, core.loc / jax.lax.stop_gradient(core.variance) ** 0.5, 0)  # 0 in gaps
-
-
-def as_state(carry: Sequence[Any], dtype: Any) -> jax.Array:
-    """A carry's leaves, end to end. A whole number that `dtype` would round becomes NaN."""
-
-    def exactly(leaf: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.integer):
-            return leaf
-        return jnp.where(leaf.astype(dtype).astype(leaf.dtype) == leaf, leaf.astype(dtype), jnp.nan)
-
-    return join((exactly(jnp.asarray(leaf)) for leaf in carry), dtype)
-
-
-def join(arrays: Iterable[Any], dtype: Any) -> jax.Array:
-    parts = [jnp.ravel(array).astype(dtype) for array in arrays]
-    return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
+def join(arrays: Iterable[Array]) -> jax.Array:
+    """Lay arrays end to end, as one vector of floats."""
+    parts = [jnp.ravel(array).astype(float) for array in arrays]
+    return jnp.concatenate(parts) if parts else jnp.zeros(0)

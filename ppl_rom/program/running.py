@@ -7,10 +7,9 @@ from threading import RLock
 from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 from numpyro import handlers
-from numpyro.primitives import Messenger
 
 from ppl_rom.device import current_traces
-from ppl_rom.internals.of_numpyro import Message, Trace
+from ppl_rom.internals.of_numpyro import Message, Messenger, Trace
 
 P, T = ParamSpec("P"), TypeVar("T")
 

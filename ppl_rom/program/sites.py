@@ -1,136 +1,68 @@
-"""What a program's sites are: found by one abstract run, which compiles nothing."""
+"""A description of each of a program's sites, found by one abstract run that compiles nothing."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro import handlers
 
-from ppl_rom.program import coordinates
+from ppl_rom.internals.of_jax import Tracer
+from ppl_rom.internals.of_numpyro import Message, ScanCall, is_replayed, scan_call, value_shape
+from ppl_rom.program.coordinates import ROUNDING, has_flat_entries, has_normal_coordinates, site_transform
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.likelihood.distributions import core_of, may_vanish, stacked_shape
-from ppl_rom.program.likelihood.imputation import OWN_NAME, UNOBSERVED, replace_readings, tests_for_nan
-from ppl_rom.program.likelihood.missing import indivisible_dims, is_observation
-from ppl_rom.program.scan import is_latent, isolated
+from ppl_rom.program.jaxpr.nodes import tests_for_nan
+from ppl_rom.program.latents import KEY, set_latents
+from ppl_rom.program.likelihood.distributions import broadcasts, core_of, may_vanish, stacked_shape
+from ppl_rom.program.likelihood.imputation import OWN_NAME, UNOBSERVED, replace_readings
+from ppl_rom.program.likelihood.missing import holds_nan, indivisible_dims, is_observation
+from ppl_rom.program.running import intercept, run_model
+from ppl_rom.types import Array, PyTree
 
-_DENSITIES = "ppl_rom_densities"  # among a graph's outputs: all that the log density is computed from
+ModelData = Mapping[str, Array]  # a model's traced arguments, by name
+
+_DENSITIES = "ppl_rom_densities"  # the output of a survey's graph with all that the log density depends on
 
 
 @dataclass(frozen=True)
 class Site:
+    """What is known of a `sample`, `deterministic` or `factor` site without running the simulator."""
+
     name: str
     kind: str  # "latent", "deterministic", "observed" or "factor"
     shape: tuple[int, ...]  # of its value, with the time axis first if `in_scan`
     dtype: np.dtype
     in_scan: bool
-    after_scan: bool
+    after_scan: bool  # whether a scan has started by the time that the site is reached
     # Latents:
-    key: str = ""  # see `coordinates.set_latents`
-    block_shape: tuple[int, ...] = ()  # of its coordinates
+    key: str = ""  # its place and its name there; see `latents`
+    block_shape: tuple[int, ...] = ()  # of its block of unconstrained coordinates
     steps: tuple[int, ...] = ()  # the lengths of the scans around it, outermost first
     masked: bool = False  # whether a mask leaves entries of it without a density
-    proper: bool = True  # whether its term integrates to one: no mask or scale has changed it
-    normal: bool = False  # whether non-centred coordinates make its prior exactly N(0, I)
-    uniform: bool = False  # whether its value is linear in Φ(coordinates)
+    proper: bool = True  # whether its density integrates to one: no mask or scale has changed it
+    centred: bool = False  # whether its coordinates ignore the parameters of its prior
+    normal: bool = False  # whether its coordinates are exactly N(0, I) under the prior
+    uniform: bool = False  # whether, besides, its value is linear in Φ(coordinates)
     discrete: bool = False  # if so, its coordinates are its values, and only particle filters can draw it
     # Latents and observations:
     dependent: bool = False  # whether a latent's distribution, or an observation's value, depends on latents
     # Observations:
     arguments: tuple[str, ...] = ()  # the traced arguments that its value depends on
-    indivisible: int = 0  # see `missing.indivisible_dims`
-    may_vanish: bool = False  # see `distributions.may_vanish`
-    feeds: str = (
-        ""  # if a density uses the value that `sample` returns for it, its name before any outer scope
-    )
+    indivisible: int = 0  # how many trailing axes must be present or missing together
+    may_vanish: bool = False  # whether valid parameters can give a possible reading zero density
+    feeds: str = ""  # if a density uses the value that `sample` returns for it, its name inside its scan
 
 
-def find_sites(
-    run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any]
-) -> tuple[list[Site], list[int]]:
-    """The sites of the program ``run(data)`` in order, and the lengths of its scans."""
-    graph, found, lengths, readings = _abstract_run(run, data, lambda _: True)
-    for name, fields in found.items():
-        if fields["kind"] in ("latent", "observed"):
-            dependent, arguments, _ = graph.needs(itemgetter(name))
-            fields.update(
-                dependent=dependent, arguments=tuple(key for key, used in arguments.items() if used)
-            )
-    if graph.needs(itemgetter(_DENSITIES))[2]:
-        known_gaps = any(_holds_nan(constant) for constant in graph.constants)
-        for name, own in readings.items():
-            fields = found[name]
-            imputed = name.removesuffix("_observed") + UNOBSERVED in found
-            if not (imputed or fields["dependent"]) and (fields["arguments"] or known_gaps):
-                fields["feeds"] = own if _feeds(run, data, own) else ""
-    return [Site(name, **fields) for name, fields in found.items()], lengths
-
-
-def _abstract_run(
-    run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any], probed: Callable[[str], bool]
-) -> tuple[Graph, dict[str, dict[str, Any]], list[int], dict[str, str]]:
-    """The graph of what sites hold, their descriptions, the scans' lengths, and the readings' own names.
-
-    The graph takes a number in place of all latents, the data, and a probe that is added to what `sample`
-    returns for the `probed` readings.
-    """
-    blocks: dict[str, dict[str, Any]] = {}
-    found: dict[str, dict[str, Any]] = {}
-    readings: dict[str, str] = {}
-    lengths: list[int] = []
-
-    def choose(latent: jax.Array, key: str, site: dict[str, Any], _: None) -> Any:
-        transform = coordinates.site_transform(site, centred=False)
-        blocks[key] = coordinates.describe(site, transform)
-        return transform(jnp.full(blocks[key]["block_shape"], latent))
-
-    def add(probe: jax.Array, site: dict[str, Any]) -> Any:
-        value = site["value"]
-        may_have_gaps = isinstance(value, jax.core.Tracer) or _holds_nan(value)
-        return (
-            value + probe.astype(jnp.result_type(value)) if may_have_gaps and probed(site["name"]) else value
-        )
-
-    def abstract_run(latent: jax.Array, data: Mapping[str, Any], probe: jax.Array) -> dict[Any, Any]:
-        setter = coordinates.set_latents(partial(choose, latent), {})
-        with isolated(), handlers.trace() as trace, setter:
-            replace_readings(partial(add, probe), run)(data)
-        lengths.extend(setter.lengths)
-        outputs: dict[str, Any] = {_DENSITIES: []}
-        for name, site in trace.items():
-            if site["type"] in ("sample", "deterministic"):
-                found[name] = _describe(site, blocks)
-                outputs[name] = jax.tree.leaves(site["fn" if "key" in found[name] else "value"])
-            if site["type"] == "sample":
-                outputs[_DENSITIES] += jax.tree.leaves(
-                    (site["fn"], site["value"] if site["is_observed"] else ())
-                )
-                if found[name]["kind"] == "observed" and found[name]["dtype"].kind == "f":
-                    readings[name] = site[OWN_NAME]
-        return outputs
-
-    number = jax.ShapeDtypeStruct((), jnp.result_type(float))
-    return Graph.trace(abstract_run, number, data, number), found, lengths, readings
-
-
-def _feeds(run: Callable[[Mapping[str, Any]], Any], data: Mapping[str, Any], name: str) -> bool:
-    """Whether a density uses that reading. A program that looks for NaN in it handles its gaps itself."""
-    graph = _abstract_run(run, data, name.__eq__)[0].select(itemgetter(_DENSITIES))
-    *others, used = jax.tree.leaves(graph.needs())
-    return used and not tests_for_nan(graph.jaxpr, [False] * len(others) + [True])
-
-
-def _holds_nan(array: Any) -> bool:
-    floats = jnp.issubdtype(jnp.result_type(array), jnp.floating)
-    return floats and not isinstance(array, jax.core.Tracer) and bool(np.isnan(array).any())
+def of_kind(sites: Iterable[Site], *kinds: str) -> list[Site]:
+    """Return the sites of the given kinds, in the program's order."""
+    return [site for site in sites if site.kind in kinds]
 
 
 def refuse_discrete(sites: Iterable[Site]) -> None:
+    """Raise if any of the sites is a discrete latent."""
     for site in sites:
         if site.discrete:
             raise ValueError(
@@ -140,54 +72,111 @@ def refuse_discrete(sites: Iterable[Site]) -> None:
             )
 
 
-def _describe(site: dict[str, Any], blocks: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    value = site["value"]
-    if not jax.tree_util.all_leaves([value]):
-        raise ValueError(
-            f"Site {site['name']!r} holds a {type(value).__name__}, not an array. Record each part as a site."
-        )
-    fields = {
-        "kind": "deterministic",
-        "shape": jnp.shape(value),
-        "dtype": np.dtype(jnp.result_type(value)),
-        "in_scan": site[coordinates.IN_SCAN],
-        "after_scan": site[coordinates.AFTER_SCAN],
-    }
-    if site["type"] == "deterministic":
-        return fields
-    if is_latent(site) and (key := site["infer"].get(coordinates.KEY)):
-        steps = stacked_shape(site["fn"])
-        masked = coordinates.has_flat_entries(site)
-        proper = site["scale"] is None and not masked
-        normal = proper and blocks[key]["normal"]
-        return fields | {
-            "kind": "latent",
-            "key": key,
-            "block_shape": steps + blocks[key]["block_shape"],
-            "steps": steps,
-            "masked": masked,
-            "proper": proper,
-            "normal": normal,
-            "discrete": blocks[key]["discrete"],
-            "uniform": normal and type(core_of(site["fn"])) is dist.Uniform,
-        }
-    if not is_observation(site):  # a factor, or a latent that a handler has fixed
-        return fields | {"kind": "factor"}
-    _check_shape(site["name"], jnp.shape(value), site["fn"].shape(), fields["in_scan"])
-    return fields | {
-        "kind": "observed",
-        "indivisible": indivisible_dims(site["fn"]),
-        "may_vanish": may_vanish(site["fn"]),
-    }
+def find_sites(run: Callable[[ModelData], object], data: ModelData) -> tuple[list[Site], list[int]]:
+    """Return the sites of the program ``run(data)`` in order, and the lengths of its outermost scans."""
+    survey = _Survey(run, data)
+    uses_readings = survey.graph.needs(itemgetter(_DENSITIES))[2]
+    constant_gaps = uses_readings and any(map(holds_nan, survey.graph.constants))
+    sites = survey.sites
+    for site in of_kind(sites.values(), "latent", "observed"):
+        dependent, used, _ = survey.graph.needs(itemgetter(site.name))
+        arguments = tuple(name for name in used if used[name])
+        imputed = site.name.removesuffix("_observed") + UNOBSERVED in sites
+        open_gaps = (arguments or constant_gaps) and not (imputed or dependent)
+        suspect = uses_readings and open_gaps and site.feeds
+        feeds = site.feeds if suspect and _Survey(run, data, site.feeds).uses_probe() else ""
+        sites[site.name] = replace(site, dependent=dependent, arguments=arguments, feeds=feeds)
+    return list(sites.values()), [call.length for call in survey.control_flow if call]
 
 
-def _check_shape(name: str, given: tuple[int, ...], expected: tuple[int, ...], in_scan: bool) -> None:
-    """An observation may repeat its distribution, but broadcasting may not repeat the observation."""
-    pairs = zip(given[::-1] + (1,) * len(expected), expected[::-1], strict=False)
-    if any(wanted not in (1, size) for size, wanted in pairs):
-        each = " at each step" if in_scan else ""
+class _Survey:
+    """One abstract run of the program ``run(data)``, which describes its sites as they pass.
+
+    Attributes:
+        graph: a function of one number that stands for all latents, the data, and a probe. The probe is added
+            to what `sample` returns for the reading named `probed`, or by default for all readings. The
+            outputs are, by site, the arrays in a latent's distribution or else the site's value.
+        sites: by name, as yet without their dependencies. Every real-valued reading is marked with `feeds`.
+        control_flow: the call of each outermost scan, and None for each outermost cond.
+    """
+
+    def __init__(self, run: Callable[[ModelData], object], data: ModelData, probed: str = "") -> None:
+        self.run, self.probed = run, probed
+        self.sites: dict[str, Site] = {}
+        self.control_flow: list[ScanCall | None] = []
+        self._coordinates: dict[str, tuple[tuple[int, ...], bool, bool]] = {}
+        number = jax.ShapeDtypeStruct((), jnp.result_type(float))
+        self.graph = Graph.trace(self._outputs, number, data, number)
+
+    def uses_probe(self) -> bool:
+        """Tell whether a density uses the probed reading. If it is tested for NaN, its gaps are handled."""
+        graph = self.graph.select(itemgetter(_DENSITIES))
+        *others, used = jax.tree.leaves(graph.needs())
+        return used and not tests_for_nan(graph, [False] * len(others) + [True])
+
+    def _outputs(self, latent: jax.Array, data: ModelData, probe: jax.Array) -> dict[str, PyTree]:
+        def choose(key: str, site: Message, _: None) -> jax.Array:
+            transform = site_transform(site)
+            shape = transform.inverse_shape(value_shape(site))
+            self._coordinates[key] = shape, has_normal_coordinates(site), transform is ROUNDING
+            return transform(jnp.full(shape, latent))
+
+        def add_probe(site: Message) -> Array:
+            value = site["value"]
+            may_have_gaps = isinstance(value, Tracer) or holds_nan(value)
+            if may_have_gaps and self.probed in ("", site["name"]):
+                return value + probe.astype(jnp.result_type(value))
+            return value
+
+        stack = intercept(self._note), set_latents(choose, {}), replace_readings(add_probe)
+        trace = run_model(partial(self.run, data), *stack).trace
+        outputs: dict[str, PyTree] = {_DENSITIES: []}
+        for name, site in self.sites.items():
+            message = trace[name]
+            outputs[name] = jax.tree.leaves(message["fn"] if site.kind == "latent" else message["value"])
+            if site.kind != "deterministic":
+                reading = message["value"] if message["is_observed"] else ()
+                outputs[_DENSITIES] += jax.tree.leaves((message["fn"], reading))
+        return outputs
+
+    def _note(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            self.control_flow.append(scan_call(msg))
+        elif msg["type"] in ("sample", "deterministic"):
+            self.sites[msg["name"]] = self._describe(msg)
+
+    def _describe(self, msg: Message) -> Site:
+        name, value = msg["name"], msg["value"]
+        if not jax.tree_util.all_leaves([value]):
+            raise ValueError(
+                f"Site {name!r} holds a {type(value).__name__}, not an array. Record each part as a site."
+            )
+        in_scan = is_replayed(msg) and any(self.control_flow[-1:])
+        dtype = np.dtype(jnp.result_type(value))
+        site = Site(name, "deterministic", jnp.shape(value), dtype, in_scan, any(self.control_flow))
+        if msg["type"] == "deterministic":
+            return site
+        fn = msg["fn"]
+        if is_observation(msg):
+            _check_shape(site, fn.shape())
+            site = replace(site, kind="observed", indivisible=indivisible_dims(fn), may_vanish=may_vanish(fn))
+            return replace(site, feeds=str(msg["infer"][OWN_NAME])) if dtype.kind == "f" else site
+        if msg["is_observed"] or KEY not in msg["infer"]:  # a factor, or a latent that a handler has fixed
+            return replace(site, kind="factor")
+        key, steps, masked = str(msg["infer"][KEY]), stacked_shape(fn), has_flat_entries(msg)
+        shape, normal, discrete = self._coordinates[key]
+        proper = msg["scale"] is None and not masked
+        uniform = proper and normal and type(core_of(fn)) is dist.Uniform
+        site = replace(site, kind="latent", key=key, block_shape=steps + shape, steps=steps, masked=masked)
+        return replace(site, proper=proper, normal=proper and normal, uniform=uniform, discrete=discrete)
+
+
+def _check_shape(site: Site, expected: tuple[int, ...]) -> None:
+    """Refuse data that broadcasting would repeat. Data may repeat its distribution, of shape `expected`."""
+    if not broadcasts(expected, (1,) * len(expected) + site.shape):
+        each, start = (" at each step", 1) if site.in_scan else ("", 0)
         raise ValueError(
-            f"Site {name!r} is given data of shape {given[in_scan:]}{each}, but its distribution has shape "
-            f"{expected[in_scan:]}. Check the order of the data's axes; an axis of separate experiments must "
-            "be named 'experiment', in a Dataset or with dims=."
+            f"Site {site.name!r} is given data of shape {site.shape[start:]}{each}, but its distribution has "
+            f"shape {expected[start:]}. Check the order of the data's axes; an axis of separate experiments "
+            "must be named 'experiment', in a Dataset or with dims=."
         )

@@ -1,29 +1,44 @@
-"""A program with one scan as a hidden Markov chain: JAX functions, traced once, that threads may share."""
+"""A program with one scan as a hidden Markov chain: JAX functions, traced once, that threads may share.
 
-from collections.abc import Callable, Mapping
+The program is traced in pieces, each into a graph of its latents' coordinates:
+
+- the *opening*, up to the scan. Among its outputs are the scan's inputs `xs`, and the arrays that the step
+  closes over;
+- the *step*, from a state, the step's noise and a row of `xs`;
+- the *closing*, if there are deterministic sites after the scan;
+- the *draws* of the first move's and of a step's noise, where that isn't standard normal.
+
+*Fed noise* is a latent with a row for each step, which is drawn before the scan and passed to it in `xs`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from math import prod
 from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl_rom.device import current_traces, jit
+from ppl_rom.internals.of_numpyro import skip_scan
 from ppl_rom.program.cache import Kernels
-from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.flat import N_STEPS, Program, needed, pick
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.pieces import Blocks, as_state, given_scan, join, reach_scan, run_sites
+from ppl_rom.program.markov import NotMarkovError, Scan, draw_move, weigh_move
+from ppl_rom.program.pieces import Blocks, ModelPiece, Shapes, join, split
+from ppl_rom.program.running import intercept
+from ppl_rom.program.sites import ModelData
 from ppl_rom.program.structure import is_linear_gaussian
 from ppl_rom.transport.sequential.chain import Chain, Move
+from ppl_rom.types import Array, Arrays, PyTree, Scalar
 
-Shapes = dict[str, tuple[int, ...]]
+ChainArgs = tuple[ModelData, dict[str, list[Array]]]  # one experiment's data, and each graph's constants
 
 _MOVE = ("state", "log_prior", "log_drawn", "log_likelihood", "residuals", "kinks", "values", "observations")
-_CONTEXT = ("closure", "drawing_closure", "xs")
+_KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class StateSpace:
@@ -37,310 +52,268 @@ class StateSpace:
         initial: of those that only make the first carry.
         noise: of one step's latents. That includes noise that is drawn before the scan and fed to it by rows.
         carried: the latents that ride in the carry unchanged.
+        uses_length: whether any site outside the scan may have a time axis.
         kernels: what has been compiled for this structure, whatever the data.
     """
 
-    def __init__(self, program: Program, data: Mapping[str, Any]) -> None:
+    def __init__(self, program: Program, data: ModelData) -> None:
         _check_sites(program)
         self.sites, self.dtype, self.length = program.sites, program.dtype, program.scan_lengths[0]
         before = {site.name: site.block_shape for site in program.latents if not site.in_scan}
         self._own_noise = {site.name: site.block_shape[1:] for site in program.latents if site.in_scan}
-        opening = Graph.trace(lambda *args: self._open(program, *args), self._abstract(before), data)
-        self._opening, self._closing, constants = replace(opening, constants=[]), None, []
-        if any(site.after_scan and not site.in_scan for site in self.sites):
-            step = self._step.shapes
-            stacks = [jax.ShapeDtypeStruct((self.length, *leaf.shape), leaf.dtype) for leaf in step["stacks"]]
-            closing = Graph.trace(
-                lambda *args: self._close(program, *args), self._abstract(before), step["state"], stacks, data
-            )
-            self._closing, constants = replace(closing, constants=[]), closing.constants
-
-        in_steps, in_rows = (opening.needs(_pick(name))[0] for name in ("closure", "xs"))
-        elsewhere = opening.needs(_pick("closure", "state", "log_prior", "log_likelihood"))[0]
-        self._fed = {
-            name: shape
-            for name, shape in before.items()
-            if in_rows[name] and not elsewhere[name] and shape[:1] == (self.length,)
-        }
-        rest = {name: shape for name, shape in before.items() if name not in self._fed}
-        self.parameters = {name: shape for name, shape in rest.items() if in_steps[name] or in_rows[name]}
-        self.initial = {name: shape for name, shape in rest.items() if name not in self.parameters}
-        self.noise = self._own_noise | {name: shape[1:] for name, shape in self._fed.items()}
-        self.parameter_dim, self.start_dim, self.noise_dim = map(
-            _size, (self.parameters, self.initial, self.noise)
-        )
-        self.carried = [name for name, used in opening.needs(_pick("held"))[0].items() if used]
+        self._graphs: dict[str, Graph] = {}
+        inputs = _abstract(before), data
+        constants = {"opening": self._trace("opening", partial(self._open, program), *inputs)}
+        self._opening, self._step = opening, step = self._graphs["opening"], self._graphs["step"]
+        self._first, self._xs = opening.select(pick(*_MOVE)), opening.select(itemgetter("xs"))
+        self._context = opening.select(pick("closure", "drawing_closure", "xs"))
+        self._sort_latents(before)
         self.state_dim = opening.shapes["state"].size
-        self._first_drawing, drawing_constants = None, []
-        if not all(site.normal for site in program.latents if site.name in self.initial):
-            key_data = jax.ShapeDtypeStruct((2,), np.uint32)
-            drawing = Graph.trace(
-                partial(self._draw_initial, program), self._abstract(before), data, key_data
-            )
-            self._first_drawing, drawing_constants = replace(drawing, constants=[]), drawing.constants
-        self._constants = jax.device_put((opening.constants, constants, drawing_constants))
 
-        self._fed_rows = [
-            any(opening.needs(lambda outputs, row=row: outputs["xs"][row])[0][name] for name in self._fed)  # type: ignore[misc]
-            for row in range(len(opening.shapes["xs"]))
-        ]
-        curved = opening.needs(_pick("curved"))[0]
-        self._start_is_squares = not any(curved[name] for name in self.initial)
-        state, noise, rows = self._step.needs(_pick("curved"))
-        self._step_is_squares = not (
-            state or any(noise.values()) or np.any(np.logical_and(rows, self._fed_rows))
-        )
-        self._parts: dict[tuple[str, ...], Graph] = {
-            names: self._opening.select(_pick(*names)) for names in (_MOVE, _CONTEXT, ("xs",))
-        }
-        self.step_fingerprint = self._step.fingerprint()
+        if any(site.after_scan and not site.in_scan for site in self.sites):
+            stacks = [jax.ShapeDtypeStruct((self.length, *s.shape), s.dtype) for s in step.shapes["stacks"]]
+            close = partial(self._close, program)
+            constants["closing"] = self._trace("closing", close, *inputs, step.shapes["state"], stacks)
+        if not all(site.normal for site in program.latents if site.name in self.initial):
+            draw = partial(self._draw_initial, program)
+            constants["first draw"] = self._trace("first draw", draw, *inputs, _KEY_DATA)
+        self._constants = jax.device_put(constants)
+        self.uses_length = bool(self._fed) or "closing" in constants
+
+        state, noise, rows = step.needs(itemgetter("curved"))
+        self._step_is_squares = not any([state, *noise.values(), *compress(rows, self._fed_rows)])
+        self._start_is_squares = not needed(opening, pick("curved")) & self.initial.keys()
+        self.step_fingerprint = step.fingerprint()
         key = ("state space", opening.fingerprint(), self.step_fingerprint)
         self.kernels = program.compiled.kernels.once(key, Kernels)
         if self._fed:
             self._check_fed_noise(data)
 
-    def parameter_coordinates(
-        self, program: Program, values: Mapping[str, Any], data: Mapping[str, Any]
-    ) -> np.ndarray:
-        """θ with the parameters in `values` there, and any others at the centre of their prior."""
-        if not values:
-            return np.zeros(self.parameter_dim)
-        blocks = program.split(program.locate(np.zeros((1, program.dim)), values, data)[0])
-        return np.hstack(
-            [blocks[site.key].ravel() for site in program.latents if site.name in self.parameters]
-        )
+    def args(self, data: ModelData) -> ChainArgs:
+        """Return what `chain` takes for one experiment: a pytree of arrays, to be passed through `jit`."""
+        return data, self._constants
 
-    def args(self, data: Mapping[str, Any]) -> Any:
-        """What `chain` takes for one experiment: a pytree of arrays, to be passed through `jit`."""
-        return data, *self._constants
-
-    def chain(self, theta: Any, args: Any) -> Chain:
-        """The chain at the parameters `theta` ``(parameter_dim,)``. Traceable.
+    def chain(self, theta: Array, args: ChainArgs) -> Chain:
+        """Return the chain at the parameters `theta` (parameter_dim,). Traceable.
 
         A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the
         pointwise ``"log_likelihood"`` and the ``"observations"``; the ``"log_prior"`` part of its log weight;
         and for a step, the leaves that the scan ``"stacks"``.
         """
-        blocks = self._blocks(theta)
-        context = self._evaluate(_CONTEXT, blocks, args)
+        data, blocks = args[0], self._blocks(theta)
+        context = _evaluate(self._context, blocks, args)
+
+        def step_inputs(t: Scalar, noise: Blocks) -> tuple[Blocks, list[jax.Array]]:
+            own = {name: noise[name] for name in self._own_noise}
+            return own, self._rows(t, context["xs"], blocks, noise, args)
 
         def start(_: jax.Array, noise: jax.Array) -> Move:
-            outputs = self._evaluate(_MOVE, blocks | _split(noise, self.initial), args)
+            outputs = _evaluate(self._first, blocks | split(noise, self.initial), args)
             return _move(outputs, self._start_is_squares)
 
-        def step(t: Any, state: jax.Array, noise: jax.Array) -> Move:
-            own = _split(noise, self.noise)
-            rows = self._rows(t, context["xs"], blocks, own, args)
-            own = {name: own[name] for name in self._own_noise}
-            outputs = self._step(state, own, rows, constants=context["closure"])
-            if N_STEPS in args[0]:  # past its end, an experiment keeps its state and observes nothing
-                active = t < args[0][N_STEPS]
+        def step(t: Scalar, state: jax.Array, noise: jax.Array) -> Move:
+            inputs = step_inputs(t, split(noise, self.noise))
+            outputs = self._step(state, *inputs, constants=context["closure"])
+            del outputs["curved"], outputs["edges"]
+            if N_STEPS in data:  # past its end, an experiment keeps its state and observes nothing
+                active = t < data[N_STEPS]
                 outputs["state"] = jnp.where(active, outputs["state"], state)
                 for part in ("log_likelihood", "residuals", "kinks"):
                     outputs[part] = jax.tree.map(lambda terms: jnp.where(active, terms, 0), outputs[part])
             return _move(outputs, self._step_is_squares)
 
-        def draw_noise(t: Any, state: jax.Array, key: jax.Array) -> jax.Array:
-            key, other = jax.random.split(key)
-            noise = _split(jax.random.normal(key, (self.noise_dim,)), self.noise)
-            if self._drawing:
-                rows = self._rows(t, context["xs"], blocks, noise, args)
-                own, closure = {name: noise[name] for name in self._own_noise}, context["drawing_closure"]
-                noise |= self._drawing(state, own, rows, jax.random.key_data(other), constants=closure)
-            return join(noise.values(), self.dtype)
+        def draw_noise(t: Scalar, state: jax.Array, key: jax.Array) -> jax.Array:
+            noise, key_data = _normal_blocks(key, self.noise)
+            if draw := self._graphs.get("step draw"):
+                noise |= draw(state, *step_inputs(t, noise), key_data, constants=context["drawing_closure"])
+            return join(noise.values())
 
         return Chain(start, step, draw_noise, self.length, self.start_dim, self.state_dim, self.noise_dim)
 
-    def draw_first(self, theta: jax.Array, key: jax.Array, args: Any) -> jax.Array:
-        """The first move's noise, by its prior."""
-        key, other = jax.random.split(key)
-        noise = _split(jax.random.normal(key, (self.start_dim,)), self.initial)
-        if self._first_drawing:
-            blocks = self._blocks(theta) | noise
-            noise |= self._first_drawing(blocks, args[0], jax.random.key_data(other), constants=args[3])
-        return join(noise.values(), self.dtype)
+    def draw_first(self, theta: Array, key: jax.Array, args: ChainArgs) -> jax.Array:
+        """Draw the first move's noise (start_dim,) from its prior."""
+        noise, key_data = _normal_blocks(key, self.initial)
+        if draw := self._graphs.get("first draw"):
+            noise |= draw(self._blocks(theta) | noise, args[0], key_data, constants=args[1]["first draw"])
+        return join(noise.values())
 
     def sites_along(
-        self, theta: jax.Array, first: jax.Array, noise: jax.Array, last: jax.Array, steps: Any, args: Any
-    ) -> dict[str, Any]:
-        """The ``"values"`` and ``"log_likelihood"`` of all sites along one path.
+        self, theta: Array, first: jax.Array, noise: Array, last: Array, steps: PyTree, args: ChainArgs
+    ) -> dict[str, PyTree]:
+        """Return the ``"values"`` and ``"log_likelihood"`` of all sites along one path.
 
-        `first` is the first move's noise, `noise` ``(length, noise_dim)`` and `steps` the steps' noise and
+        `first` is the first move's noise, `noise` (length, noise_dim) and `steps` the steps' noise and
         stacked outputs, and `last` the final state.
         """
-        rows = jax.vmap(lambda noise: _split(noise, self.noise))(noise)
-        blocks = self._blocks(theta) | _split(first, self.initial) | {name: rows[name] for name in self._fed}
-        before = self._evaluate(_MOVE, blocks, args)
+        rows = jax.vmap(lambda row: split(row, self.noise))(noise)
+        blocks = self._blocks(theta) | split(first, self.initial) | {name: rows[name] for name in self._fed}
+        before = _evaluate(self._first, blocks, args)
         sites = {part: before[part] | steps[part] for part in ("values", "log_likelihood")}
-        if self._closing:
-            sites["values"] |= self._closing(blocks, last, steps["stacks"], args[0], constants=args[2])
+        if close := self._graphs.get("closing"):
+            sites["values"] |= close(blocks, args[0], last, steps["stacks"], constants=args[1]["closing"])
         return sites
 
-    def inputs(self, theta: jax.Array, args: Any) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The arrays that the step closes over, and the leaves of the scan's `xs` without any fed noise."""
-        context = self._evaluate(_CONTEXT, self._blocks(theta), args)
+    def inputs(self, theta: Array, args: ChainArgs) -> tuple[list[jax.Array], list[jax.Array]]:
+        """Return the arrays that the step closes over, and the leaves of `xs` with fed noise at zero."""
+        context = _evaluate(self._context, self._blocks(theta), args)
         return context["closure"], context["xs"]
 
+    def parameter_coordinates(self, program: Program, values: Arrays, data: ModelData) -> np.ndarray:
+        """Return the θ at which the parameters have `values`, and any others are at their prior's centre."""
+        if not values:
+            return np.zeros(self.parameter_dim)
+        blocks = program.split(program.locate(np.zeros((1, program.dim)), values, data)[0])
+        return np.hstack([blocks[name].ravel() for name in self.parameters])
+
     @current_traces()
-    def is_linear_gaussian(self, args: Any) -> bool:
-        """Whether the chain is, given θ. Raises if JAX can't differentiate it."""
+    def is_linear_gaussian(self, args: ChainArgs) -> bool:
+        """Tell whether the chain is linear and Gaussian, given θ. Raises if JAX can't differentiate it."""
         theta = np.zeros(self.parameter_dim, self.dtype)
         return self.kernels.once("linear", partial(is_linear_gaussian, self.chain, theta, args))
 
     @property
     def uniform_readings(self) -> list[str]:
         """The observed sites whose support has an edge that latents move, where derivatives don't see it."""
-        opening, step = self._opening, self._step
-        by_parameters = [
-            name
-            for part in ("edges", "step_edges")
-            for name in opening.shapes[part]
-            if any(opening.select(itemgetter(part)).needs(itemgetter(name))[0].values())
-        ]
-        edges = step.select(itemgetter("edges"))
-        by_state = [name for name in edges.shapes if any(jax.tree.leaves(edges.needs(itemgetter(name))[:2]))]
-        return list(dict.fromkeys(by_parameters + by_state))
-
-    @property
-    def uses_length(self) -> bool:
-        """Whether any site outside the scan may have a time axis."""
-        return bool(self._fed or self._closing)
+        edges, in_step = self._opening.select(itemgetter("edges")), self._step.select(itemgetter("edges"))
+        by_state = {name for name in in_step.shapes if any(jax.tree.leaves(in_step.needs(pick(name))[:2]))}
+        return [name for name in edges.shapes if name in by_state or needed(edges, pick(name))]
 
     def sites_needing_the_past(self) -> set[str]:
-        """The sites outside the scan whose values depend on the first move's noise, or on fed noise."""
-        graphs = [self._opening.select(lambda outputs: outputs["values"]), *filter(None, [self._closing])]
-        return {
-            site
-            for graph in graphs
-            for site in graph.shapes
-            if any(graph.needs(_pick(site))[0][name] for name in self.initial | self._fed)
-        }
+        """Name the sites outside the scan whose values depend on the first move's noise, or on fed noise."""
+        graphs = filter(None, [self._opening.select(itemgetter("values")), self._graphs.get("closing")])
+        past = {*self.initial, *self._fed}
+        return {site for graph in graphs for site in graph.shapes if needed(graph, pick(site)) & past}
 
     def arguments_outside_rows(self) -> list[str]:
-        """The data that the program uses in any other way than as rows of the scan's `xs`."""
-        needed = self._opening.needs(_pick("closure", *_MOVE))[1]
-        return [name for name, used in needed.items() if used]
+        """Name the data that the program uses in any other way than as rows of the scan's `xs`."""
+        return sorted(needed(self._opening, pick("closure", *_MOVE), argument=1))
 
     def has_rows_without_data(self) -> bool:
-        """Whether a leaf of the scan's `xs` comes from neither data nor fed noise, as a step counter does."""
-        return any(
-            not (fed or any(self._opening.needs(lambda out, row=row: out["xs"][row])[1].values()))  # type: ignore[misc]
-            for row, fed in enumerate(self._fed_rows)
-        )
+        """Tell whether a leaf of the scan's `xs` comes from neither data nor fed noise, as a counter does."""
+        rows = enumerate(self._fed_rows)
+        return not all(fed or needed(self._xs, itemgetter(row), argument=1) for row, fed in rows)
 
-    def _abstract(self, shapes: Shapes) -> Blocks:
-        return {name: jax.ShapeDtypeStruct(shape, self.dtype) for name, shape in shapes.items()}
+    def _sort_latents(self, before: Shapes) -> None:
+        """Divide the latents `before` the scan into fed noise, parameters and the first move's noise."""
+        in_steps = needed(self._opening, pick("closure", "xs"))
+        outside_rows = needed(self._opening, pick("closure", "state", "log_prior", "log_likelihood"))
+        self.parameters: Shapes = {}
+        self.initial: Shapes = {}
+        self._fed: Shapes = {}
+        for name, shape in before.items():
+            if name not in in_steps:
+                self.initial[name] = shape
+            elif name in outside_rows or shape[:1] != (self.length,):
+                self.parameters[name] = shape
+            else:
+                self._fed[name] = shape
+        self.noise = self._own_noise | {name: shape[1:] for name, shape in self._fed.items()}
+        self.parameter_dim, self.start_dim = _size(self.parameters), _size(self.initial)
+        self.noise_dim = _size(self.noise)
+        self.carried = sorted(needed(self._opening, pick("held")))
+        rows = range(len(self._xs.shapes))
+        self._fed_rows = [bool(needed(self._xs, itemgetter(row)) & self._fed.keys()) for row in rows]
 
-    def _blocks(self, theta: jax.Array) -> Blocks:
+    def _blocks(self, theta: Array) -> dict[str, PyTree]:
+        """Return the coordinates of the latents before the scan: `theta`, and zeros for all noise."""
         zeros = {name: jnp.zeros(shape, self.dtype) for name, shape in (self.initial | self._fed).items()}
-        return zeros | _split(theta, self.parameters)
+        return zeros | split(theta, self.parameters)
 
-    def _evaluate(self, names: tuple[str, ...], blocks: Blocks, args: Any) -> dict[str, Any]:
-        return self._parts[names](blocks, args[0], constants=args[1])
-
-    def _rows(self, t: Any, xs: list[jax.Array], blocks: Blocks, noise: Blocks, args: Any) -> list[jax.Array]:
-        """Row t of `xs`. Fed noise is repeated along time, which the compiler reduces to the one row."""
+    def _rows(self, t: Scalar, xs: PyTree, blocks: Blocks, noise: Blocks, args: ChainArgs) -> list[jax.Array]:
+        """Return row t of `xs`. Fed noise is repeated along time, which the compiler reduces to one row."""
         if self._fed:
             repeated = {name: jnp.broadcast_to(noise[name], shape) for name, shape in self._fed.items()}
-            noisy = self._evaluate(("xs",), blocks | repeated, args)["xs"]
+            noisy = _evaluate(self._xs, blocks | repeated, args)
             xs = [new if fed else old for new, old, fed in zip(noisy, xs, self._fed_rows, strict=True)]
         return [jax.lax.dynamic_index_in_dim(leaf, t, keepdims=False) for leaf in xs]
 
-    def _check_fed_noise(self, data: Mapping[str, Any]) -> None:
-        def both(blocks: Blocks, args: Any) -> Any:
-            xs = self._evaluate(("xs",), blocks, args)["xs"]
-            fed = {name: blocks[name] for name in self._fed}
-            by_row = jax.lax.map(
-                lambda row: self._rows(row[0], xs, blocks, row[1], args), (jnp.arange(self.length), fed)
-            )
-            return xs, by_row
+    def _check_fed_noise(self, data: ModelData) -> None:
+        """Raise unless, at a random point, each row of `xs` depends on its own row of the fed noise only."""
+
+        def both(blocks: Blocks, args: ChainArgs) -> PyTree:
+            xs = _evaluate(self._xs, blocks, args)
+            rows = jnp.arange(self.length), {name: blocks[name] for name in self._fed}
+            return xs, jax.lax.map(lambda row: self._rows(row[0], xs, blocks, row[1], args), rows)
 
         rng, shapes = np.random.default_rng(0), self.parameters | self.initial | self._fed
         blocks = {name: rng.uniform(-1, 1, shape).astype(self.dtype) for name, shape in shapes.items()}
         whole, by_row = self.kernels.once("fed noise", partial(jit, both))(blocks, self.args(data))
-        if not all(
-            np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True) for a, b in zip(whole, by_row, strict=True)
-        ):
+        if not all(map(partial(np.allclose, rtol=1e-4, atol=0, equal_nan=True), whole, by_row)):
             raise NotMarkovError(f"a row of its scan's inputs depends on other rows of {list(self._fed)}")
 
-    def _open(self, program: Program, blocks: Blocks, data: Mapping[str, Any]) -> dict[str, Any]:
-        """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
-        scan, outputs = self._run_to_scan(program, blocks, data)
-        xs, xs_tree = jax.tree.flatten(scan.xs)
-        leaves, self._carry_tree = jax.tree.flatten(scan.call.init)
-        self._carry_dtypes = dtypes = [jnp.result_type(leaf) for leaf in leaves]
-        self._carry_shapes = shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(leaves)}
-        _check_real(dtypes)
-        returned: list[Any] = []
-        held: list[Any] = []  # first values of the carry's leaves that steps pass on unchanged
+    def _trace(self, name: str, fn: Callable[..., PyTree], *inputs: PyTree) -> list[Array]:
+        """Keep the graph of ``fn(*inputs)`` under `name`, and return the constants that it must be given."""
+        graph = Graph.trace(fn, *inputs)
+        self._graphs[name] = replace(graph, constants=[])
+        return graph.constants
 
+    def _before_scan(self, program: Program, data: ModelData) -> ModelPiece:
+        """Return the code before the scan, as a piece that stops there and returns the `Scan`."""
         inside = [site for site in self.sites if site.in_scan]
+        before = [site for site in self.sites if not site.after_scan]
+        return ModelPiece(partial(Scan, partial(program.call, data), inside), before)
 
-        def run(carry: Any, noise: Blocks, rows: list[jax.Array], key: Any = None) -> Any:
-            return scan.run_step(carry, jax.tree.unflatten(xs_tree, rows), noise, inside, key)
+    def _open(self, program: Program, blocks: Blocks, data: ModelData) -> dict[str, PyTree]:
+        """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
+        scan, outputs = weigh_move(self._before_scan(program, data), blocks)
+        xs, xs_tree = jax.tree.flatten(scan.xs)
+        first, self._carry_tree = jax.tree.flatten(scan.call.init)
+        self._carry_shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(first)}
+        self._carry_dtypes = _real_dtypes(first)
+        returned: list[np.dtype] = []
+
+        def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, PyTree]:
+            given = self._carry(state)
+            (carry, stacked), move = weigh_move(scan.step(given, xs_tree.unflatten(rows)), noise)
+            leaves = jax.tree.leaves(carry)
+            triples = zip(first, jax.tree.leaves(given), leaves, strict=True)
+            outputs["held"] = [value for value, old, new in triples if old is new]  # passed on unchanged
+            returned[:] = _real_dtypes(leaves)
+            stacks, self._stacked_tree = jax.tree.flatten(stacked)
+            return move | {"state": _as_state(leaves), "stacks": stacks}
 
         def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
-            run(self._carry(state), noise, rows, key)
-            return noise
+            return draw_move(scan.step(self._carry(state), xs_tree.unflatten(rows)), noise, key, noise)
 
-        def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, Any]:
-            given = self._carry(state)
-            (carry, stacked), outputs = run(given, noise, rows)
-            pairs = zip(jax.tree.leaves(given), jax.tree.leaves(carry), leaves, strict=True)
-            held[:] = [first for before, after, first in pairs if before is after]
-            returned[:] = map(jnp.result_type, jax.tree.leaves(carry))
-            _check_real(returned)
-            stacks, self._stacked_tree = jax.tree.flatten(stacked)
-            return outputs | {"state": as_state(jax.tree.leaves(carry), self.dtype), "stacks": stacks}
+        outputs |= {"state": _as_state(first), "xs": xs, "drawing_closure": []}
+        noise = {name: jnp.zeros(shape) for name, shape in self._own_noise.items()}
+        inputs = jnp.zeros(outputs["state"].shape), noise, [leaf[0] for leaf in xs]
+        closure = self._trace("step", step, *inputs)
+        if returned != self._carry_dtypes:  # a first carry of 0 that becomes a float
+            self._carry_dtypes = list(returned)
+            closure = self._trace("step", step, *inputs)
+        outputs["edges"] |= self._graphs["step"].select(itemgetter("edges"))(*inputs, constants=closure)
+        if not all(site.normal for site in scan.sites if site.kind == "latent"):
+            outputs["drawing_closure"] = self._trace("step draw", draw, *inputs, _KEY_DATA)
+        return outputs | {"closure": closure}
 
-        rows = [jax.ShapeDtypeStruct(jnp.shape(leaf)[1:], jnp.result_type(leaf)) for leaf in xs]
-        inputs = jax.ShapeDtypeStruct((_size(shapes),), self.dtype), self._abstract(self._own_noise), rows
-        graph = Graph.trace(step, *inputs)
-        if returned != dtypes:  # a first carry of 0 that becomes a float
-            dtypes[:] = returned
-            graph = Graph.trace(step, *inputs)
-        self._step, self._drawing = replace(graph, constants=[]), None
-        outputs |= {
-            "state": as_state(leaves, self.dtype),
-            "closure": graph.constants,
-            "drawing_closure": [],
-            "held": held,
-            "step_edges": graph.select(itemgetter("edges"))(
-                *jax.tree.map(jnp.zeros_like, inputs[:2]), [leaf[0] for leaf in xs]
-            ),
-            "xs": xs,
-        }
-        if not all(site.normal for site in inside if site.kind == "latent"):
-            graph = Graph.trace(draw, *inputs, jax.ShapeDtypeStruct((2,), np.uint32))
-            self._drawing, outputs["drawing_closure"] = replace(graph, constants=[]), graph.constants
-        return outputs
+    def _draw_initial(self, program: Program, blocks: Blocks, data: ModelData, key: jax.Array) -> Blocks:
+        return draw_move(self._before_scan(program, data), blocks, key, self.initial)
 
-    def _run_to_scan(self, program: Program, blocks: Blocks, data: Any, *drawing: Any) -> Any:
-        before = [site for site in self.sites if not site.after_scan]
-        inside = [site for site in self.sites if site.in_scan]
-        return run_sites(lambda: reach_scan(lambda: _run(program, data), inside), blocks, before, *drawing)
+    def _close(self, program: Program, blocks: Blocks, data: ModelData, last: Array, stacks: list) -> dict:
+        """Return the deterministic sites after the scan, given its `last` state and what it `stacks`."""
+        skip = intercept(partial(skip_scan, self._carry(last), self._stacked_tree.unflatten(stacks)))
+        outside = [site for site in self.sites if not site.in_scan]
+        trace = ModelPiece(skip(partial(program.call, data)), outside).run_at(blocks).trace
+        return {site.name: trace[site.name]["value"] for site in outside if site.after_scan}
 
-    def _draw_initial(self, program: Program, blocks: Blocks, data: Any, key: jax.Array) -> Blocks:
-        self._run_to_scan(program, blocks, data, key, self.parameters)
-        return {name: blocks[name] for name in self.initial}
-
-    def _close(
-        self, program: Program, blocks: Blocks, last: jax.Array, stacks: list[jax.Array], data: Any
-    ) -> dict[str, Any]:
-        """The deterministic sites after the scan, given what it returns."""
-        given = given_scan(
-            self._carry(last), jax.tree.unflatten(self._stacked_tree, stacks), lambda: _run(program, data)
-        )
-        values = run_sites(given, blocks, [site for site in self.sites if not site.in_scan])[1]["values"]
-        return {site.name: values[site.name] for site in self.sites if site.after_scan and not site.in_scan}
-
-    def _carry(self, state: jax.Array) -> Any:
-        leaves = _split(state, self._carry_shapes).values()
-        return jax.tree.unflatten(self._carry_tree, map(_cast, leaves, self._carry_dtypes))
+    def _carry(self, state: jax.Array) -> PyTree:
+        """Turn a state vector back into the scan's carry."""
+        leaves = []
+        for leaf, dtype in zip(split(state, self._carry_shapes).values(), self._carry_dtypes, strict=True):
+            leaves.append((leaf if jnp.issubdtype(dtype, jnp.floating) else jnp.round(leaf)).astype(dtype))
+        return self._carry_tree.unflatten(leaves)
 
 
-def _run(program: Program, data: Mapping[str, Any]) -> None:
-    program.model(**program.fixed, **{name: value for name, value in data.items() if name != N_STEPS})
+def _as_state(carry: Sequence[Scalar]) -> jax.Array:
+    """Lay a carry's leaves end to end. A whole number that a float would round becomes NaN."""
+
+    def exactly(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.integer):
+            return leaf
+        return jnp.where(leaf.astype(float).astype(leaf.dtype) == leaf, leaf.astype(float), jnp.nan)
+
+    return join(exactly(jnp.asarray(leaf)) for leaf in carry)
 
 
 def _check_sites(program: Program) -> None:
@@ -351,37 +324,36 @@ def _check_sites(program: Program) -> None:
         raise NotMarkovError(f"the sites {later} come after its scan")
 
 
-def _check_real(dtypes: list[Any]) -> None:
-    if not all(
-        any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)) for dtype in dtypes
-    ):
-        raise NotMarkovError("its scan carries something other than real numbers")
+def _real_dtypes(carry: Sequence[Scalar]) -> list[np.dtype]:
+    """Return the dtypes of a carry's leaves, which must be ones that a state vector can hold."""
+    dtypes = list(map(jnp.result_type, carry))
+    for dtype in dtypes:
+        if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)):
+            raise NotMarkovError("its scan carries something other than real numbers")
+    return dtypes
 
 
-def _move(outputs: dict[str, Any], squares: bool) -> Move:
+def _move(outputs: dict[str, PyTree], squares: bool) -> Move:
+    """Make a `Move` of what `weigh_move` gave. It has residuals only if its weight is least `squares`."""
     log_weight = outputs["log_prior"] + sum(terms.sum() for terms in outputs["log_likelihood"].values())
-    spent = ("state", "residuals", "curved", "kinks", "edges")
-    kept = {name: part for name, part in outputs.items() if name not in spent}
-    return Move(
-        outputs["state"], log_weight, outputs["residuals"] if squares else None, kept, outputs["kinks"]
-    )
+    state, residuals, kinks = map(outputs.pop, ("state", "residuals", "kinks"))
+    return Move(state, log_weight, residuals if squares else None, outputs, kinks)
 
 
-def _pick(*names: str) -> Callable[[Any], Any]:
-    return lambda outputs: {name: outputs[name] for name in names}
+def _evaluate(part: Graph, blocks: Blocks, args: ChainArgs) -> PyTree:
+    """Evaluate a `part` of the opening's graph."""
+    return part(blocks, args[0], constants=args[1]["opening"])
+
+
+def _normal_blocks(key: jax.Array, shapes: Shapes) -> tuple[Blocks, jax.Array]:
+    """Draw standard normal blocks, and return the data of a fresh key with them."""
+    key, other = jax.random.split(key)
+    return split(jax.random.normal(key, (_size(shapes),)), shapes), jax.random.key_data(other)
 
 
 def _size(shapes: Shapes) -> int:
     return sum(map(prod, shapes.values()))
 
 
-def _split(vector: jax.Array, shapes: Shapes) -> Blocks:
-    ends = np.cumsum([prod(shape) for shape in shapes.values()], dtype=int).tolist()
-    return {
-        name: vector[end - prod(shape) : end].reshape(shape)
-        for (name, shape), end in zip(shapes.items(), ends, strict=True)
-    }
-
-
-def _cast(leaf: jax.Array, dtype: Any) -> jax.Array:
-    return (leaf if jnp.issubdtype(dtype, jnp.floating) else jnp.round(leaf)).astype(dtype)
+def _abstract(shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for name, shape in shapes.items()}

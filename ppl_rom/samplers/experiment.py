@@ -1,71 +1,72 @@
-"""Pairs each experiment's data with a program, so that as many as possible share one compilation."""
+"""Pairs each experiment's data with a program, so that as many as possible share one compilation.
+
+Experiments of unequal length share the longest one's program if padding provably changes nothing. Otherwise
+there is a program for each shape of the data; or for each experiment, if the model looks at its values.
+"""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
 
-import jax
 import numpy as np
 
 from ppl_rom.data.records import Records
 from ppl_rom.program.agreement import check_agreement
-from ppl_rom.program.flat import N_STEPS, Program
+from ppl_rom.program.flat import N_STEPS, NEEDS_VALUES, Program
 from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.program.likelihood.imputation import impute_gaps, impute_masked
 from ppl_rom.program.likelihood.missing import check_gaps
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.scan import HANDLER_LOCK
+from ppl_rom.program.running import exclusive
 from ppl_rom.program.sites import Site
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results.layout import EXPERIMENT, STATIC, TIME
 from ppl_rom.transport.target import Target
+from ppl_rom.types import Arrays, Model, PyTree
 
 logger = logging.getLogger("ppl_rom")
 
 _SLICE_BYTES = 2**26  # of the sites that are computed at a time
 
-# Raised when a program looks at the values of a traced array.
-NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-
 
 @dataclass(frozen=True)
 class Experiment:
+    """One experiment's data, with the program that gives its posterior."""
+
     program: Program
-    data: dict[str, Any]  # what the program takes; padded along time if the program is shared
-    arguments: dict[str, Any]  # what the model takes, as the user gave it
+    data: Arrays  # what the program takes; padded along time if the program is shared
+    arguments: Mapping[str, PyTree]  # what the model takes, as the user gave it
     shapes: dict[str, tuple[int, ...]]  # of each site's value at this experiment's own length
-    where: str  # see `Records.where`
+    where: str  # words that place a message, such as " in experiment 'b'"
 
     @cached_property
     def target(self) -> Target:
+        """The joint density of the latents' coordinates and this experiment's data."""
         return self.program.target(self.data)
 
     @cached_property
-    def observations(self) -> dict[str, np.ndarray]:
+    def observations(self) -> Arrays:
+        """The observed values by site name, without padding. Those that depend on latents are left out."""
         return self.crop(self.program.observations(self.data))
 
+    @exclusive
     def state_space(self) -> StateSpace:
-        """The program as a chain, read and checked once for all experiments; or `NotMarkovError`."""
-        with HANDLER_LOCK:
-            if self.program.state_space is None:
-                self.program.state_space = self._read_chain()
-        if isinstance(self.program.state_space, str):
-            raise NotMarkovError(self.program.state_space)
-        return self.program.state_space
+        """Return the program as a chain, checked once for all experiments, or raise NotMarkovError."""
+        space = self.program.derived.once("state space", self._chain_or_reason)
+        if isinstance(space, str):
+            raise NotMarkovError(space)
+        return space
 
     def noisy_space(self) -> StateSpace:
-        """`state_space`, if its steps draw noise."""
-        space = self.state_space()
-        if not space.noise_dim:
+        """Return `state_space`, or raise NotMarkovError if its steps draw no noise."""
+        if not (space := self.state_space()).noise_dim:
             raise NotMarkovError("its steps draw no noise")
         return space
 
-    def _read_chain(self) -> StateSpace | str:
-        """The chain, or why there is none."""
+    def _chain_or_reason(self) -> StateSpace | str:
         try:
             space = StateSpace(self.program, self.data)
             if space.noise_dim:  # no sampler evaluates the steps of other chains
@@ -75,55 +76,162 @@ class Experiment:
         return space
 
     def recentred(self) -> "Experiment":
+        """Return the same experiment, with its program in centred coordinates."""
         return replace(self, program=self.program.recentred(self.data))
 
-    def crop(self, values: Mapping[str, np.ndarray], leading: int = 0) -> dict[str, np.ndarray]:
+    def crop(self, values: Mapping[str, np.ndarray], leading: int = 0) -> Arrays:
         """Drop the padding from site values, or pointwise densities, that have `leading` extra axes."""
         cropped = {}
         for name, value in values.items():
-            own, padded = self.shapes[name], self.program.shapes[name]
-            ends = [size if size != full else None for size, full in zip(own, padded, strict=True)]
-            cropped[name] = value[tuple(slice(end) for end in [None] * leading + ends)[: value.ndim]]
+            sizes = zip(self.shapes[name], self.program.shapes[name], strict=True)
+            ends = [None] * leading + [own if own != padded else None for own, padded in sizes]
+            cropped[name] = value[tuple(map(slice, ends[: value.ndim]))]
         return cropped
 
 
-def read_experiments(model: Callable[..., Any], data: Records) -> list[Experiment]:
-    own = [data.experiment(index) for index in range(data.size(EXPERIMENT) or 1)]
+def read_experiments(model: Model, records: Records) -> list[Experiment]:
+    """Trace `model` on each experiment in `records`, and refuse data that can't be right."""
     try:
-        experiments = _traced(model, data, own)
+        experiments = _Binder(model, records).experiments()
         if keys := idle_latents(experiments):
-            experiments = _traced(impute_masked(model, keys), data, own)
+            experiments = _Binder(impute_masked(model, keys), records).experiments()
     except (TypeError, ValueError, IndexError) as error:  # as shapes that don't fit raise
-        if advice := data.advice_on_dims():
+        if advice := records.advice_on_dims():
             error.add_note(advice)
         raise
-    _check_time_axis(experiments[0].program, data)
+    _check_time_axis(experiments[0].program, records)
     for index, experiment in enumerate(experiments):
         check_observations(experiment)
-        _check_inputs(experiment, data, index)
+        _check_inputs(experiment, records, index)
     return experiments
 
 
+class _Binder:
+    """The ways to give each experiment a program, from the fewest compilations to the most."""
+
+    def __init__(self, model: Model, records: Records) -> None:
+        self.records, self.model = records, model
+        self.own = [records.experiment(index) for index in range(records.size(EXPERIMENT) or 1)]
+        self.gaps = {name for arrays in self.own for name in arrays if np.isnan(arrays[name]).any()}
+
+    def experiments(self) -> list[Experiment]:
+        """Bind the experiments in the first way that suits the model."""
+        with suppress(*NEEDS_VALUES):
+            experiments = self._padded() or self._by_shape()
+            if not gradient_needs_values(experiments[0].program, experiments[0].data):
+                return experiments
+        logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
+        experiments = [self._alone(self.model, index) for index in range(len(self.own))]
+        imputed = [experiment.program.imputed for experiment in experiments]
+        if all(names == imputed[0] for names in imputed):
+            return experiments
+        model = impute_gaps(self.model, set().union(*imputed))  # all experiments need the same sites
+        return [self._alone(model, index) for index in range(len(self.own))]
+
+    def _program(self, data: Arrays, stoppable: int | None = None) -> Program:
+        return Program(self.model, self.records.others, data, stoppable=stoppable, gaps=self.gaps)
+
+    def _bound(self, index: int, program: Program) -> Experiment:
+        arrays, where = self.own[index], self.records.where(index)
+        return Experiment(program, arrays, self.records.others | arrays, program.shapes, where)
+
+    def _alone(self, model: Model, index: int) -> Experiment:
+        """Make the experiment's data part of a program of its own."""
+        arrays = self.own[index]
+        plain = {name: arrays[name].item() for name in arrays if STATIC in self.records.arrays[name].attrs}
+        program = Program(model, self.records.others | arrays | plain, {})
+        return replace(self._bound(index, program), data={}, arguments=dict(program.fixed))
+
+    def _by_shape(self) -> list[Experiment]:
+        shapes = [tuple(array.shape for array in arrays.values()) for arrays in self.own]
+        programs = {shape: self._program(self.own[shapes.index(shape)]) for shape in dict.fromkeys(shapes)}
+        return [self._bound(index, programs[shape]) for index, shape in enumerate(shapes)]
+
+    def _padded(self) -> list[Experiment]:
+        """Put experiments of unequal length on the longest one's program, unless that changes the density."""
+        if (lengths := self.records.lengths) is None:
+            return []
+        extra = (lengths.max() - lengths).tolist()  # rows of padding
+        probed = int(np.where(extra, lengths, 0).argmax())  # the longest experiment that has any
+        short = self._program(self.own[probed])
+        if not all(site.proper for site in short.latents if site.in_scan):  # padded steps must integrate to 1
+            return []
+        # The scan over the data may be one step shorter than it, and may follow another, such as a spin-up.
+        steps = short.steps and short.steps + extra[probed]
+        program = self._program(self.own[lengths.argmax()] | {N_STEPS: np.zeros((), np.int32)}, steps)
+        # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
+        blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
+
+        def pad(index: int, arrays: Arrays) -> Experiment:
+            padded: dict[str, PyTree] = {N_STEPS: np.int32(steps - extra[index] if steps else 0)}
+            for name, array in arrays.items():
+                widths = [(0, extra[index] if dim == TIME else 0) for dim in _own_dims(self.records, name)]
+                if not widths:
+                    padded[name] = array
+                elif name in blank and array.dtype.kind == "f":
+                    padded[name] = np.pad(array, widths, constant_values=np.nan)
+                else:
+                    padded[name] = np.pad(array, widths, mode="edge")
+            shapes = {}
+            for name, shape in program.shapes.items():  # an axis is time if the two programs differ in it
+                sizes = zip(shape, short.shapes.get(name, ()), strict=False)
+                shapes[name] = tuple(size if size == least else size - extra[index] for size, least in sizes)
+            return replace(self._bound(index, program), data=padded, shapes=shapes)
+
+        # A gap in the probe would hide what padding does to that reading, so gaps get a value seen elsewhere.
+        whole = {}
+        for name, array in self.own[probed].items():
+            largest = np.fmax.reduce(self.records.arrays[name].values, None)
+            whole[name] = np.where(np.isnan(array), largest, array).astype(array.dtype)
+        probe = pad(probed, whole)
+        if probe.shapes == short.shapes and _same_density(probe, short, whole):
+            return [pad(index, arrays) for index, arrays in enumerate(self.own)]
+        logger.info("Padding would change this model's density, so it is compiled once for each length.")
+        return []
+
+
+def _own_dims(records: Records, name: str) -> list:
+    """Return the dimensions that one experiment's argument `name` has."""
+    return [dim for dim in records.arrays[name].dims if dim != EXPERIMENT]
+
+
+def _same_density(padded: Experiment, short: Program, data: Arrays) -> bool:
+    """Tell whether, at one random point, the padded program agrees site by site with the unpadded one."""
+    z = np.random.default_rng(0).uniform(-0.5, 0.5, padded.program.dim)
+    blocks = padded.program.split(z)
+    cut = [blocks[site.name][tuple(map(slice, site.block_shape))].ravel() for site in short.latents]
+    expected, found = short.inspect(np.concatenate(cut), data), padded.program.inspect(z, padded.data)
+    scores = found["log_likelihood"]
+    pairs = [(scores[name].sum(), terms.sum()) for name, terms in expected["log_likelihood"].items()]
+    for part in ("values", "log_prior"):
+        pairs += [(value, expected[part][name]) for name, value in padded.crop(found[part]).items()]
+    for one, other in pairs:
+        other = np.asarray(other, float)
+        tolerance = 1000 * np.finfo(short.dtype).eps * abs(other[np.isfinite(other)]).max(initial=0)
+        if not np.allclose(one, other, rtol=0, atol=tolerance, equal_nan=True):
+            return False
+    return bool(np.isfinite(found["terms"]).all())
+
+
 def idle_latents(experiments: list[Experiment]) -> set[str]:
-    """The keys of the latents whose masked entries no other density depends on, as in a padded series.
+    """Return the keys of the latents whose masked entries no other density depends on, as in a padded series.
 
     NumPyro leaves such entries flat, and the posterior without an integral.
     """
-    idle: set[str] = set()
-    used: set[str] = set()
+    keys: dict[bool | None, set[str]] = {True: set(), False: set(), None: set()}  # by whether they matter
     for experiment in experiments:
         for site in experiment.program.latents:
-            if site.masked and (changes := _masked_entries_matter(experiment, site)) is not None:
-                (used if changes else idle).add(site.key)
-    return idle - used
+            if site.masked:
+                keys[_masked_entries_matter(experiment, site)].add(site.key)
+    return keys[False] - keys[True]
 
 
 def _masked_entries_matter(experiment: Experiment, site: Site) -> bool | None:
-    """Whether moving them, near and far, changes any site's density at random points. None if unclear."""
+    """Tell whether moving a latent's masked entries, near or far, changes any density. None if unclear."""
     program, rng = experiment.program, np.random.default_rng(0)
-    indices, answer = program.split(np.arange(program.dim))[site.key], None
+    indices, answer = program.split(np.arange(program.dim))[site.name], None
 
-    def densities(z: np.ndarray) -> dict[str, np.ndarray]:
+    def densities(z: np.ndarray) -> Arrays:
         outputs = program.inspect(z, experiment.data)
         return outputs["log_prior"] | outputs["log_likelihood"]
 
@@ -134,130 +242,20 @@ def _masked_entries_matter(experiment: Experiment, site: Site) -> bool | None:
         if masked.shape != indices.shape[: masked.ndim] or not masked.any():
             return None
         z[indices[masked]] += rng.normal(0, distance, indices[masked].shape)
-        if not all(
-            np.array_equal(before[name], terms, equal_nan=True) for name, terms in densities(z).items()
-        ):
+        after = densities(z)
+        if not all(np.array_equal(before[name], after[name], equal_nan=True) for name in before):
             return True
         if all(np.isfinite(terms).all() for terms in before.values()):
             answer = False
     return answer
 
 
-def _traced(model: Callable[..., Any], data: Records, own: list[dict[str, Any]]) -> list[Experiment]:
-    with suppress(*NEEDS_VALUES):
-        experiments = _padded(model, data, own) or _by_shape(model, data, own)
-        if not gradient_needs_values(experiments[0].program, experiments[0].data):
-            return experiments
-    logger.info("The model looks at the values of its data, so each experiment is traced on its own.")
-    experiments = _one_by_one(model, data, own)
-    imputed = [experiment.program.imputed for experiment in experiments]
-    if any(names != imputed[0] for names in imputed):  # all experiments need the same sites
-        return _one_by_one(impute_gaps(model, set().union(*imputed)), data, own)
-    return experiments
-
-
-def _one_by_one(model: Callable[..., Any], data: Records, own: list[dict[str, Any]]) -> list[Experiment]:
-    experiments = []
-    for index, arrays in enumerate(own):
-        plain = {name: arrays[name].item() for name in arrays if STATIC in data.arrays[name].attrs}
-        program = Program(model, data.others | arrays | plain, {})
-        experiments.append(Experiment(program, {}, dict(program.fixed), program.shapes, data.where(index)))
-    return experiments
-
-
-def _with_gaps(own: list[dict[str, Any]]) -> set[str]:
-    """The arguments that hold NaN in any experiment."""
-    return {name for arrays in own for name, array in arrays.items() if np.isnan(array).any()}
-
-
-def _by_shape(model: Callable[..., Any], data: Records, own: list[dict[str, Any]]) -> list[Experiment]:
-    programs: dict[Any, Program] = {}
-    experiments = []
-    for index, arrays in enumerate(own):
-        shapes = tuple(array.shape for array in arrays.values())
-        if shapes not in programs:
-            programs[shapes] = Program(model, data.others, arrays, gaps=_with_gaps(own))
-        program = programs[shapes]
-        experiments.append(
-            Experiment(program, arrays, data.others | arrays, program.shapes, data.where(index))
-        )
-    return experiments
-
-
-def _padded(model: Callable[..., Any], data: Records, own: list[dict[str, Any]]) -> list[Experiment]:
-    """Experiments of unequal length on the longest one's program; none if padding would change the answer."""
-    if data.lengths is None:
-        return []
-    lengths, longest = data.lengths, int(data.lengths.max())
-    probed = int(np.where(lengths < longest, lengths, 0).argmax())
-    short = Program(model, data.others, own[probed], gaps=(gaps := _with_gaps(own)))
-    if not all(site.proper for site in short.latents if site.in_scan):  # padded steps must integrate to one
-        return []
-    # The scan over the data may be one step shorter than it, and may follow another, such as a spin-up.
-    steps = short.steps and short.steps + longest - int(lengths[probed])
-    program = Program(
-        model, data.others, own[lengths.argmax()] | {N_STEPS: np.int32(0)}, stoppable=steps, gaps=gaps
-    )
-    # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
-    blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
-
-    def pad(index: int, arrays: dict[str, Any]) -> Experiment:
-        extra = longest - lengths[index]
-        padded: dict[str, Any] = {N_STEPS: np.int32(steps - extra if steps else 0)}
-        for name, array in arrays.items():
-            widths = [(0, extra * (dim == TIME)) for dim in data.arrays[name].dims if dim != EXPERIMENT]
-            gaps = name in blank and array.dtype.kind == "f"
-            fill: dict[str, Any] = {"constant_values": np.nan} if gaps else {"mode": "edge"}
-            padded[name] = np.pad(array, widths, **fill) if widths else array
-        shapes = {
-            name: tuple(
-                size - extra * (size != least) for size, least in zip(shape, least_shape, strict=False)
-            )
-            for (name, shape), least_shape in zip(program.shapes.items(), short.shapes.values(), strict=False)
-        }
-        return Experiment(program, padded, data.others | arrays, shapes, data.where(index))
-
-    # A gap in the probe would hide whatever padding does to that reading, so gaps get a value seen elsewhere.
-    whole = {
-        name: np.where(np.isnan(array), np.fmax.reduce(data.arrays[name].values, None), array).astype(
-            array.dtype
-        )
-        for name, array in own[probed].items()
-    }
-    probe = pad(probed, whole)
-    if probe.shapes == short.shapes and _same_density(probe, short, whole):
-        return [pad(index, arrays) for index, arrays in enumerate(own)]
-    logger.info("Padding would change this model's density, so it is compiled once for each length.")
-    return []
-
-
-def _same_density(padded: Experiment, short: Program, data: dict[str, Any]) -> bool:
-    """Whether, at one random point, the padded program agrees site by site with the unpadded one."""
-    z = np.random.default_rng(0).uniform(-0.5, 0.5, padded.program.dim)
-    blocks = padded.program.split(z)
-    short_z = np.concatenate(
-        [blocks[site.key][tuple(map(slice, site.block_shape))].ravel() for site in short.latents]
-    )
-    expected, found = short.inspect(short_z, data), padded.program.inspect(z, padded.data)
-    pairs = [
-        (found["log_likelihood"][name].sum(), terms.sum())
-        for name, terms in expected["log_likelihood"].items()
-    ]
-    for part in ("values", "log_prior"):
-        pairs += [(value, expected[part][name]) for name, value in padded.crop(found[part]).items()]
-    tolerance = 1000 * np.finfo(short.dtype).eps
-    return bool(np.isfinite(found["terms"]).all()) and all(
-        np.allclose(a, b, rtol=0, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=0), equal_nan=True)
-        for a, b in ((np.asarray(a, float), np.asarray(b, float)) for a, b in pairs)
-    )
-
-
-def _check_time_axis(program: Program, data: Records) -> None:
-    """A scan over another axis than time can go unnoticed when the sizes happen to fit."""
+def _check_time_axis(program: Program, records: Records) -> None:
+    """Refuse a scan over another axis than time, which can go unnoticed when the sizes happen to fit."""
     for site in program.sites_of("observed"):
-        for name in site.arguments if site.in_scan else ():
-            dims = [dim for dim in data.arrays[name].dims if dim != EXPERIMENT] if name in data.arrays else []
-            if TIME in dims[1:] and data.arrays[name].sizes[dims[0]] == site.shape[0]:
+        for name in filter(records.arrays.__contains__, site.arguments):
+            dims = _own_dims(records, name)
+            if site.in_scan and TIME in dims[1:] and records.arrays[name].sizes[dims[0]] == site.shape[0]:
                 raise ValueError(
                     f"{name!r} has dims {tuple(dims)}, but a scan runs along the first axis. Put time first: "
                     f"data.transpose({TIME!r}, ...)."
@@ -265,6 +263,7 @@ def _check_time_axis(program: Program, data: Records) -> None:
 
 
 def check_observations(experiment: Experiment) -> None:
+    """Refuse infinite readings, and partly missing vectors whose distribution can't be marginalised."""
     for site in experiment.program.sites_of("observed"):
         if (value := experiment.observations.get(site.name)) is None:
             continue
@@ -276,62 +275,60 @@ def check_observations(experiment: Experiment) -> None:
         check_gaps(site.name, site.indivisible, value)
 
 
-def _check_inputs(experiment: Experiment, data: Records, index: int) -> None:
+def _check_inputs(experiment: Experiment, records: Records, index: int) -> None:
     """Refuse NaN in an input if it reaches the likelihood. A model may also step around it."""
     observed = {name for site in experiment.program.sites_of("observed") for name in site.arguments}
     inputs = {name: value for name, value in experiment.data.items() if name not in observed}
-    if (name := _spoiling_argument(experiment, inputs)) is not None:
+    if name := _spoiling_argument(experiment, inputs):
         gaps = np.argwhere(np.isnan(inputs[name]))
         raise ValueError(
-            f"{name!r} holds NaN{experiment.where}{data.place(name, index, gaps[0])}, and only what the "
+            f"{name!r} holds NaN{experiment.where}{records.place(name, index, gaps[0])}, and only what the "
             "model observes may be missing. Fill it in first: interpolate it, say."
         )
 
 
-def _spoiling_argument(experiment: Experiment, candidates: Mapping[str, Any]) -> str | None:
-    """One whose NaN alone makes the likelihood NaN at some random points, all of them."""
-    filled = {
-        name: np.where(gaps, np.ones_like(value) if gaps.all() else np.nanmean(value), value)
-        for name, value in candidates.items()
-        if (gaps := np.isnan(value)).any()
-    }
-    if not filled:
-        return None
-    z = np.random.default_rng(0).standard_normal((16, experiment.program.dim))
+def _spoiling_argument(experiment: Experiment, candidates: Arrays) -> str | None:
+    """Name one of the `candidates` whose NaN alone makes the likelihood NaN at all of some random points."""
+    filled = {}
+    for name, value in candidates.items():
+        if (gaps := np.isnan(value)).any():
+            filled[name] = np.where(gaps, np.ones_like(value) if gaps.all() else np.nanmean(value), value)
 
-    def spoiled(replaced: Mapping[str, Any]) -> bool:
-        terms = experiment.program.evaluate(z, {**experiment.data, **replaced})["log_likelihood"]
+    def spoiled(replaced: Arrays) -> bool:
+        z = np.random.default_rng(0).standard_normal((16, experiment.program.dim))
+        terms = experiment.program.evaluate(z, experiment.data | replaced)["log_likelihood"]
         return any(np.isnan(each.reshape(len(z), -1)).any(1).all() for each in terms.values())
 
-    if not spoiled({}) or spoiled(filled):
+    if not filled or not spoiled({}) or spoiled(filled):
         return None
     return next((name for name in filled if spoiled(filled | {name: candidates[name]})), None)
 
 
 def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
-    """Says which site rules out the points `tried`, all of which have zero density."""
+    """Return an error that says which site rules out the points `tried`, all of which have zero density."""
     terms = experiment.program.evaluate(tried[:16], experiment.data)["log_likelihood"]
     sites = [name for name, values in terms.items() if not np.isfinite(values).all()]
-    suspect = _spoiling_argument(experiment, experiment.data)
     cause = f"The likelihood of {', '.join(map(repr, sites))}" if sites else "The prior density"
-    advice = (
-        f"{suspect!r} holds NaN, which means 'missing' only in obs= data without a latent mixed in. To use a "
-        "reading that has gaps, use the value that numpyro.sample returns for it."
-        if suspect
-        else "Check that the data lies in its distribution's support, that scales are positive, and that the "
-        "simulator stays finite; or give a feasible start with init=."
-    )
-    if not suspect and experiment.program.dtype == np.float32:
+    problem = f"{cause} is zero or NaN at all {len(tried)} points tried{experiment.where}."
+    if suspect := _spoiling_argument(experiment, experiment.data):
+        return ValueError(
+            f"{problem} {suspect!r} holds NaN, which means 'missing' only in obs= data without a latent "
+            "mixed in. To use a reading that has gaps, use the value that numpyro.sample returns for it."
+        )
+    advice = "Check that the data lies in its distribution's support, that scales are positive, and that the"
+    advice += " simulator stays finite; or give a feasible start with init=."
+    if experiment.program.dtype == np.float32:
         advice += " If a matrix is nearly singular, as with a tiny jitter, call numpyro.enable_x64() first."
-    return ValueError(f"{cause} is zero or NaN at all {len(tried)} points tried{experiment.where}. {advice}")
+    return ValueError(f"{problem} {advice}")
 
 
 def bytes_per_draw(experiment: Experiment, omit: Collection[str] = ()) -> int:
+    """Return the size of one draw's sites, less those to `omit`, with its pointwise log-likelihood."""
     sites = [site for site in experiment.program.sites_of("latent", "deterministic") if site.name not in omit]
     pointwise = experiment.program.graph.shapes["log_likelihood"].values()
     return sum(prod(item.shape) * item.dtype.itemsize for item in (*sites, *pointwise))
 
 
 def draws_per_slice(experiment: Experiment) -> int:
-    """A power of two, like the blocks that programs are compiled for."""
+    """Return how many draws' sites to compute at a time: a power of two, like the compiled blocks."""
     return 2 ** int(np.log2(max(_SLICE_BYTES / bytes_per_draw(experiment), 8)))

@@ -59,6 +59,15 @@ def test_keys_of_a_sample_message():
     assert of_numpyro.value_shape(site) == of_numpyro.draw_value(site, jax.random.key(0)).shape == (3, 2)
 
 
+def test_constraint_in_the_kwargs_of_a_param_message():
+    def model():
+        numpyro.param("free", 1.0)
+        numpyro.param("positive", 1.0, constraint=dist.constraints.positive)
+
+    found = map(of_numpyro.constraint_of, run_model(model).trace.values())
+    assert list(found) == [dist.constraints.real, dist.constraints.positive]
+
+
 def test_control_flow_done_marks_the_sites_of_a_scan():
     trace = run_model(running_sum).trace
     assert [name for name, site in trace.items() if of_numpyro.is_replayed(site)] == ["y"]
@@ -81,8 +90,8 @@ def test_scan_wrapper_and_the_args_of_its_message():
 
 def test_a_scan_runs_the_args_of_its_message():
     def double(msg):
-        if call := of_numpyro.scan_call(msg):
-            of_numpyro.replace_scan(msg, call._replace(xs=2 * XS))
+        if of_numpyro.scan_call(msg):
+            of_numpyro.replace_step(msg, lambda total, inputs: add_up(total, sum(inputs)), XS)
 
     assert run_model(running_sum, intercept(double)).result[0] == 12
 
@@ -150,8 +159,7 @@ def test_promote_batch_shape_and_batch_shape():
 
     @of_numpyro.after_stacking
     def stacked(fn: Own):
-        of_numpyro.set_batch_shape(fn, (1, 3))
-        return fn
+        return of_numpyro.with_batch_shape(fn, (1, 3))
 
     def model():
         scan(lambda carry, x: (carry, numpyro.sample("y", Own(x), obs=x)), 0.0, XS)

@@ -1,21 +1,19 @@
 """Correlated Gaussians with missing components, from their square roots: no covariance is formed."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
-from jax.typing import ArrayLike
 
-GaussianVector = dist.MultivariateNormal | dist.LowRankMultivariateNormal
+from ppl_rom.types import Array
+
+GAUSSIAN_VECTORS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+_Whitened = tuple[jax.Array, jax.Array]  # residuals (..., m), and a scalar for each vector of them
 
 
-def whiten(
-    fn: Any, value: ArrayLike, present: ArrayLike, partial: ArrayLike = True
-) -> tuple[jax.Array, jax.Array]:
-    """r and c, such that the `present` components of `value` have the log density c - ½|r|².
+def whiten(fn: dist.Distribution, value: Array, present: Array, partial: Array | bool = True) -> _Whitened:
+    """Find r and c such that the `present` components of `value` (..., n) have the log density c - ½|r|².
 
     `partial` is False if every vector is whole or wholly missing, which saves a factorisation.
     """
@@ -30,10 +28,11 @@ def whiten(
     return residuals, -log_det - present.sum(-1) * np.log(2 * np.pi) / 2
 
 
-def condition(fn: Any, draw: jax.Array, value: jax.Array) -> jax.Array:
-    """A `draw` from `fn`, moved to a draw given the components of `value` that aren't NaN.
+def condition(fn: dist.Distribution, draw: jax.Array, value: Array) -> jax.Array:
+    """Turn a `draw` from `fn` into a draw conditioned on the components of `value` that aren't NaN.
 
-    By Matheron's rule it is x + Σ₊ₒ Σₒₒ⁻¹ (yₒ - xₒ), where o stands for those components.
+    By Matheron's rule it is x + Σ₊ₒ Σₒₒ⁻¹ (yₒ - xₒ), where x is the draw, y the value, and o stands for
+    those components.
     """
     present = ~jnp.isnan(value)
 
@@ -45,8 +44,8 @@ def condition(fn: Any, draw: jax.Array, value: jax.Array) -> jax.Array:
     return draw + jnp.einsum("...ij,...j->...i", fn.scale_tril, noise)
 
 
-def _marginal_factor(factor: jax.Array, present: jax.Array, partial: ArrayLike) -> jax.Array:
-    """A lower triangular root of the covariance in which missing components are independent unit noise."""
+def _marginal_factor(factor: jax.Array, present: jax.Array, partial: Array | bool) -> jax.Array:
+    """Return a Cholesky factor (..., n, n) of the covariance, with missing components as unit white noise."""
     kept = jnp.where(present[..., None], jnp.tril(factor), 0)
     units = jnp.broadcast_to(jnp.where(present[..., None], 0, jnp.eye(factor.shape[-1])), kept.shape)
 
@@ -56,8 +55,11 @@ def _marginal_factor(factor: jax.Array, present: jax.Array, partial: ArrayLike) 
     return jax.lax.cond(partial, triangularise, jnp.add, kept, units)
 
 
-def _whiten_low_rank(fn: Any, difference: jax.Array, present: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For Σ = W Wᵀ + D, r is the part of (D^-½ difference, 0) outside the range of (D^-½ W, I)."""
+def _whiten_low_rank(fn: dist.Distribution, difference: jax.Array, present: jax.Array) -> _Whitened:
+    """Return the residuals r (..., n + rank) and ½ log det Σ, for the covariance Σ = W Wᵀ + D.
+
+    r is the part of the vector (D^-½ difference, 0) that lies outside the range of the matrix (D^-½ W, I).
+    """
     sd = jnp.sqrt(jnp.where(present, fn.cov_diag, 1))
     loadings = jnp.where(present[..., None], fn.cov_factor, 0) / sd[..., None]
     rank = loadings.shape[-1]
