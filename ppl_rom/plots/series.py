@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ppl_rom.data import times as time_axis
+from ppl_rom.data import dates
 from ppl_rom.plots.axes import axes_or_new, label_axis, positions, quantity, selection, text
 from ppl_rom.results import layout
 
@@ -73,7 +73,7 @@ def trajectory(
 
 def _kind(series: xr.DataArray, time: Hashable) -> str:
     """Say whether a series is labelled by numbers, dates or durations. No labels count as numbers."""
-    return time_axis.kind(time_axis.plain(series[time]).values)
+    return dates.kind(dates.plain(series[time]).values)
 
 
 def _entry(label: str) -> str:

@@ -15,8 +15,8 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from ppl_rom.checks import check_counts
-from ppl_rom.data import times
 from ppl_rom.data.records import Dims, Records, read_data
+from ppl_rom.data.timeline import Timeline
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, RELIABLE, TIME
 from ppl_rom.rom.validation.folds import FOLDS
 from ppl_rom.samplers.experiment import read_experiments
@@ -93,7 +93,7 @@ def _continued(labels: xr.DataArray, steps: int) -> np.ndarray | None:
     """Cut or continue time labels to `steps` of them. Gives None if they have no regular step."""
     if steps <= len(labels):
         return labels.values[:steps]
-    later = times.following(labels.values, labels.attrs, labels.values[-1], steps - len(labels))
+    later = Timeline([labels.values], labels.attrs).following(labels.values[-1], steps - len(labels))
     return None if later is None else np.concatenate([labels.values, later])
 
 
