@@ -20,7 +20,7 @@ _REFUSAL = re.compile(
 
 
 def lacks_derivative(error: BaseException) -> bool:
-    """Whether `error`, raised while a function was differentiated, says that it has no such derivative."""
+    """True if `error`, raised while a function was differentiated, says that it has no such derivative."""
     if isinstance(error, jax.errors.JAXTypeError):  # a misused tracer; the message may quote any code
         return False
     return isinstance(error, NotImplementedError) or bool(_REFUSAL.search(str(error)))

@@ -17,6 +17,13 @@ def standard_normal_log_density(u: SameArray) -> SameArray:
     return -(u.__array_namespace__().vecdot(u, u) + u.shape[-1] * LOG_TWO_PI) / 2
 
 
+def upper_root(matrix: SameArray) -> SameArray:
+    """For a matrix M, find the upper trapezoidal R with RᵀR = MᵀM and no negative entry on its diagonal."""
+    xp = namespace(matrix)
+    root = xp.linalg.qr(matrix, mode="r")
+    return root * xp.where(xp.diag(root) < 0, -1, 1)[:, None]
+
+
 class Factor(NamedTuple):
     """A lower-triangular matrix L ``(d, d)`` and its inverse; or their diagonals ``(d,)``, if that is all."""
 
@@ -39,9 +46,8 @@ class Factor(NamedTuple):
     def times(self, v: SameArray, power: int = 1, transposed: bool = False) -> SameArray:
         """Multiply the last axis of v by L, or by L⁻¹ if `power` is -1, or by the transpose of either."""
         matrix = self.matrix if power > 0 else self.inverse
-        if not self.is_dense:
-            return v * matrix
-        return v @ (matrix if transposed else matrix.T)
+        matrix = matrix if transposed else matrix.T
+        return v @ matrix if self.is_dense else v * matrix  # type: ignore[return-value]
 
 
 class Gaussian(Transform):
@@ -115,18 +121,17 @@ class Gaussian(Transform):
 
     def cholesky(self) -> np.ndarray:
         """Find the covariance's Cholesky factor ``(d, d)``: the same Gaussian, as a triangular map."""
-        upper = np.linalg.qr(self.stretch(np.eye(self.dim)), mode="r")
-        return upper.T * np.sign(np.diag(upper))
+        return upper_root(self.stretch(np.eye(self.dim))).T
 
     def log_prob(self, x: SameArray) -> SameArray:
         """Evaluate the log density at x ``(..., d)``."""
-        return standard_normal_log_density(self._inverse(x)) - self.log_det
+        return standard_normal_log_density(self._inverse(x)) - self.log_det  # type: ignore[return-value]
 
     def __call__(self, x: SameArray) -> SameArray:
         return self.mean + self.stretch(x)
 
     def _inverse(self, y: SameArray) -> SameArray:
-        return self.stretch(y - self.mean, -1)
+        return self.stretch(y - self.mean, -1)  # type: ignore[return-value]
 
     def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: PyTree = None) -> Array:
         return namespace(x).zeros_like(x[..., 0]) + self.log_det

@@ -1,14 +1,16 @@
 """Find the few directions in which a target departs from N(0, I), and see the target along them alone."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.device import Array, namespace, pytree
+from ppl_rom.device import namespace, pytree
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import AffineMap, GaussianMap, Map
 from ppl_rom.transport.quality import HostDensity
+from ppl_rom.types import Array, SameArray
 
 _BLOCK = 2**17  # NumPy lifts about this many numbers at a time
 _HESSIANS = 6
@@ -17,24 +19,25 @@ _HESSIAN_STEP = 0.05
 
 @pytree("target", "map", static=("dim",))
 class PullBack:
-    """The density of x, where T(x) has the target's. It is N(0, I) if the map is exact."""
+    """The density that x has if T(x) has the target's. It is N(0, I) if the map T is exact."""
 
     def __init__(self, target: HostDensity, transport: Map) -> None:
         self.target, self.map, self.dim, self.offset = target, transport, target.dim, target.offset
 
-    def log_density(self, x: Array) -> Array:
+    def log_density(self, x: SameArray) -> SameArray:
         return self.map.pull_back(self.target.log_density)(x)
 
-    def value_and_grad(self, x: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, x: SameArray) -> tuple[SameArray, SameArray]:
         z, log_det = self.map.forward(x)
         values, gradients = self.target.value_and_grad(z)
-        return values + log_det, self.map.pull_gradient(x, gradients)
+        return values + log_det, self.map.pull_gradient(x, gradients)  # type: ignore[return-value]
 
 
 @pytree("_target", "_axes", "_anchors", "_offsets", static=("dim",))
 class Section:
-    """A pull-back as a density of y, at x = U y + x⊥, divided by the reference density of x⊥.
+    """A pull-back, seen along the orthonormal columns of U = `basis` alone.
 
+    It is a density of y: the pull-back's at x = U y + x⊥, divided by the reference density of x⊥.
     Row n of a batch takes x⊥ from row n mod K of `anchors` ``(K, d)``. With anchors drawn from the reference,
     a map on y has the same log weights here as its lazy map has on the whole space.
     """
@@ -43,42 +46,41 @@ class Section:
         self.dim, self.offset = basis.shape[1], pull_back.offset
         self._target: HostDensity = pull_back
         self._axes, self._anchors = basis.T, anchors - anchors @ basis @ basis.T
-        self._offsets = -standard_normal_log_density(self._anchors) + standard_normal_log_density(
-            basis[0] * 0
-        )
+        self._offsets = standard_normal_log_density(np.zeros(self.dim))
+        self._offsets -= standard_normal_log_density(self._anchors)
         if isinstance(pull_back.map, AffineMap | GaussianMap):  # applied once here, and not for every batch
             self._target = pull_back.target
             self._axes = pull_back.map(self._axes) - pull_back.map(np.zeros(len(basis)))
             self._anchors, log_det = pull_back.map.forward(self._anchors)
             self._offsets += log_det
 
-    def _blocks(self, y: Array) -> list[Array]:
-        if namespace(y) is not np:
-            return [y]
-        size = len(self._anchors) * max(_BLOCK // self._anchors.size, 1)
-        return np.split(y, range(size, len(y), size))
-
-    def _lift(self, y: Array) -> Array:
-        points = y @ self._axes
+    def _lifted(self, y: Array) -> Iterator[Array]:
+        """Yield the points U y + x⊥: in blocks that stay in the cache, or under a trace all at once."""
         count = len(self._anchors)
-        points += self._anchors[: len(y)] if len(y) <= count else self._anchors[np.arange(len(y)) % count]
-        return points
+        size = count * max(_BLOCK // self._anchors.size, 1) if namespace(y) is np else len(y)
+        for start in range(0, len(y), size):
+            points = y[start : start + size] @ self._axes
+            rows = slice(len(points)) if len(points) <= count else np.arange(len(points)) % count
+            points += self._anchors[rows]
+            yield points
 
-    def log_density(self, y: Array) -> Array:
-        xp, values = namespace(y), [self._target.log_density(self._lift(block)) for block in self._blocks(y)]
+    def log_density(self, y: SameArray) -> SameArray:
+        xp, values = namespace(y), list(map(self._target.log_density, self._lifted(y)))
         return xp.concatenate(values) + xp.resize(self._offsets, len(y))
 
-    def value_and_grad(self, y: Array) -> tuple[Array, Array]:
-        xp = namespace(y)
-        results = (self._target.value_and_grad(self._lift(block)) for block in self._blocks(y))
-        values, gradients = zip(
-            *((value, gradient @ self._axes.T) for value, gradient in results), strict=True
-        )
+    def value_and_grad(self, y: SameArray) -> tuple[SameArray, SameArray]:
+        xp, values, gradients = namespace(y), [], []
+        for value, gradient in map(self._target.value_and_grad, self._lifted(y)):
+            values.append(value)
+            gradients.append(gradient @ self._axes.T)
         return xp.concatenate(values) + xp.resize(self._offsets, len(y)), xp.concatenate(gradients)
 
 
 class Spectrum(NamedTuple):
-    """H = E[∇r ∇rᵀ] for r = log(π / ρ), kept as its factor: H = factorᵀ factor."""
+    """The matrix H = E[∇r ∇rᵀ], for the log ratio r of a target to N(0, I), kept as H = factorᵀ factor.
+
+    Its leading eigenvectors are the directions in which the target departs most from N(0, I).
+    """
 
     factor: np.ndarray  # (N, d)
     eigenvalues: np.ndarray  # (min(N, d),), falling
@@ -86,13 +88,14 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, target: HostDensity, x: np.ndarray, under_target: bool = False) -> "Spectrum":
-        """From the gradients at the reference draws x ``(N, d)``; nothing larger than x is formed.
+        """Estimate H from the gradients at draws x ``(N, d)`` of N(0, I). Nothing larger than x is formed.
 
-        The mean is under the reference, as in the slides, or by importance weights under the target. Only
+        The mean is under N(0, I), or with `under_target` by importance weights under the target. Only
         the second makes `bounds` a bound, but it needs a target that is close to the reference.
         """
         values, gradients = target.value_and_grad(x)
-        weights = np.isfinite(values) / max(int(np.isfinite(values).sum()), 1)
+        finite = np.isfinite(values)
+        weights = finite / max(np.count_nonzero(finite), 1)
         if under_target:
             weights = normalise(values - standard_normal_log_density(x))
         factor = (gradients + x) * np.sqrt(weights)[:, None]
@@ -108,31 +111,33 @@ class Spectrum(NamedTuple):
         return np.append(np.cumsum(self.eigenvalues[::-1])[::-1], 0) / 2
 
     def rank(self, tolerance: float) -> int:
-        """The least rank whose bound is within `tolerance`."""
+        """Find the least rank of a lazy map whose bound on the KL divergence is within `tolerance`."""
         return int(np.argmax(self.bounds <= tolerance))
 
     def directions(self, rank: int) -> np.ndarray:
-        """The leading eigenvectors ``(d, rank)``."""
-        return np.linalg.qr(self.factor.T @ self.mixtures[:, :rank])[0]
+        """Find the leading eigenvectors ``(d, rank)`` of H."""
+        vectors: np.ndarray = self.factor.T @ self.mixtures[:, :rank]
+        return np.linalg.qr(vectors).Q
 
     @property
     def diagonal(self) -> np.ndarray:
+        """The diagonal ``(d,)`` of H, which says how far each variable is from standard normal."""
         return np.einsum("nd,nd->d", self.factor, self.factor)
 
 
 def separating_rotation(section: HostDensity, rng: np.random.Generator) -> np.ndarray:
-    """The rotation ``(r, r)`` after which the target is closest to a product of one-dimensional densities.
+    """Find the rotation ``(r, r)`` after which a density is closest to a product of one-dimensional ones.
 
-    Eigenvectors of H mix directions of like eigenvalue, and a map on the mixture needs O(r³) terms. The
-    Hessians of a product are all diagonal, so diagonalise several jointly. Less Gaussian axes come first.
+    A `Spectrum`'s eigenvectors mix directions of like eigenvalue, and a map on the mixture needs O(r³)
+    terms. The Hessians of a product are all diagonal, so this diagonalises several jointly. Less Gaussian
+    axes come first.
     """
     rank = section.dim
     stencil = np.vstack([np.zeros(rank), _HESSIAN_STEP * np.eye(rank)])
     probes = rng.standard_normal((_HESSIANS, 1, rank)) + stencil
     values, gradients = section.value_and_grad(probes.reshape(-1, rank))
-    residuals = (gradients.reshape(probes.shape) + probes)[
-        np.isfinite(values).reshape(_HESSIANS, -1).all(axis=1)
-    ]
+    usable = np.isfinite(values).reshape(_HESSIANS, -1).all(axis=1)
+    residuals = (gradients.reshape(probes.shape) + probes)[usable]
     hessians = residuals[:, 1:] - residuals[:, :1]
     hessians = hessians + hessians.mT
     rotation = np.linalg.eigh(np.tensordot(rng.standard_normal(len(hessians)), hessians, 1))[1]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from ppl_rom.device import Condition, choose, loop
-from ppl_rom.types import Array, Namespace, Scalar
+from ppl_rom.types import Array, Namespace
 
 _Position = TypeVar("_Position")  # a pytree: a point, with whatever the caller needs to step on from there
 
@@ -14,7 +14,7 @@ class StepOutcome(NamedTuple, Generic[_Position]):
 
     point: _Position
     better: Condition
-    next_length: Scalar | None = None  # if accepted; by default twice this one's, and at most 1
+    next_length: Array | None = None  # if accepted; by default twice this one's, and at most 1
 
 
 class LineSearch(NamedTuple, Generic[_Position]):
@@ -22,8 +22,8 @@ class LineSearch(NamedTuple, Generic[_Position]):
 
     best: _Position
     length: Array  # the multiple of the best point's step that is to be tried next
-    trials: Scalar = 0
-    accepted: Scalar = 0
+    trials: int = 0
+    accepted: int = 0
 
 
 def line_search(
@@ -52,7 +52,7 @@ def line_search(
         if length is None:
             length = xp.minimum(2 * search.length, 1)
         best, length = choose(better, (point, length), (search.best, shrink * search.length))
-        return LineSearch(best, length, search.trials + 1, search.accepted + better)
+        return LineSearch(best, length, search.trials + 1, search.accepted + xp.int32(better))
 
     return loop(
         xp, lambda search: is_blank(search) | unfinished(search), step, LineSearch(start, xp.ones(()))

@@ -28,7 +28,7 @@ def _from_tree(tree: "xr.DataTree") -> Map:
     parts = [_from_tree(tree.children[f"part{index}"]) for index in range(tree.attrs["parts"])]
 
     def arrays(*names: str) -> list[np.ndarray]:
-        return [tree.children["arrays"][name].values for name in names]
+        return [np.asarray(tree.children["arrays"][name].values) for name in names]
 
     match tree.attrs["map"]:
         case "triangular":

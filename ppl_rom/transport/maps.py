@@ -33,11 +33,11 @@ class Map(Transform):
         """Give x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
         raise NotImplementedError
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         """Find ∇ₓ[f(T(x)) + log |det ∇T(x)|], given the `gradient` ∇f at T(x). All are ``(N, dim)``."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient written out: use jax.grad")
 
-    def log_prob(self, z: SameArray) -> SameArray:
+    def log_prob(self, z: Array) -> Array:
         """Evaluate at z the log density that T(x) has, for x ~ N(0, I)."""
         x, log_det = self.inverse(z)
         return standard_normal_log_density(x) + log_det
@@ -51,7 +51,7 @@ class Map(Transform):
 
         def pulled_back(x: SameArray) -> SameArray:
             z, log_det = self.forward(x)
-            return log_density(z) + log_det
+            return log_density(z) + log_det  # type: ignore[return-value]
 
         return pulled_back
 
@@ -82,7 +82,7 @@ class Map(Transform):
         return tuple(getattr(self, name) for name in self.leaves), (self.leaves, {"dim": self.dim})
 
 
-def _with_log_det(points: SameArray, log_det: float) -> Mapped[SameArray]:
+def _with_log_det(points: Array, log_det: float) -> Mapped:
     """Pair the images of a linear map with its one log-determinant, repeated for each."""
     return points, namespace(log_det, points).zeros(points.shape[:-1], points.dtype) + log_det
 
@@ -108,7 +108,7 @@ class AffineMap(Map):
         x = (z - self.shift) @ linalg.inv(self.matrix).T
         return _with_log_det(x, -linalg.slogdet(self.matrix)[1])
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return gradient @ self.matrix
 
     def _stored(self) -> StoredMap:
@@ -131,7 +131,7 @@ class GaussianMap(Map):
         self._check(z)
         return _with_log_det(self.gaussian.inv(z), -self.gaussian.log_det)
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return self.gaussian.pull(gradient)
 
     def _stored(self) -> StoredMap:
@@ -168,7 +168,7 @@ class LazyMap(Map):
     def inverse(self, z: SameArray) -> Mapped[SameArray]:
         return self._along_basis(self.inner.inverse, z)
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         along = gradient @ self.basis
         return gradient + (self.inner.pull_gradient(x @ self.basis, along) - along) @ self.basis.T
 
@@ -195,7 +195,7 @@ class ComposedMap(Map):
     def inverse(self, z: SameArray) -> Mapped[SameArray]:
         return _in_turn([part.inverse for part in reversed(self.parts)], z)
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         first, *later = self.parts
         if later:
             gradient = ComposedMap(later).pull_gradient(first(x), gradient)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ppl_rom.device import loop, namespace
-from ppl_rom.types import Array, PyTree
+from ppl_rom.types import Array, PyTree, Scalar
 
 # Both are part of the file format.
 MIN_SLOPE = 1e-3  # ε
@@ -41,7 +41,7 @@ def integral(h: Array, x: Array) -> tuple[Array, Array]:
         return slope * x, slope
     edge = namespace(h, x).clip(x, -SLOPE_RADIUS, SLOPE_RADIUS)
     slope = polynomial(h, edge) ** 2 + MIN_SLOPE
-    mean_slope = MIN_SLOPE
+    mean_slope: Scalar = MIN_SLOPE
     for node, weight in unit_quadrature(len(h)):
         mean_slope = mean_slope + weight * polynomial(h, node * edge) ** 2
     return edge * mean_slope + (x - edge) * slope, slope
@@ -71,7 +71,7 @@ def _search(h: Array, value: Array) -> Array:
     radius = xp.full_like(value, SLOPE_RADIUS)
     edge = xp.where(value < 0, -radius, radius)
     at_edge, edge_slope = integral(h, edge)
-    inside = abs(value) < abs(at_edge)
+    inside = xp.abs(value) < xp.abs(at_edge)
     start = xp.where(inside, edge * value / at_edge, edge + (value - at_edge) / edge_slope)
 
     def step(state: PyTree) -> PyTree:

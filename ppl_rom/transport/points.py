@@ -1,6 +1,5 @@
 """Weighted points that stand for the reference N(0, I)."""
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,8 @@ RandomSource = int | np.random.Generator
 
 
 class Points(NamedTuple):
+    """A quadrature rule: a mean under a distribution is estimated by a weighted sum over these points."""
+
     x: np.ndarray  # (N, dim)
     weights: np.ndarray  # (N,), summing to one
 
@@ -20,12 +21,12 @@ class Points(NamedTuple):
 
 
 def monte_carlo(dim: int, count: int, seed: RandomSource = 0) -> Points:
-    """Independent draws."""
+    """Draw `count` independent points of N(0, I), with equal weights."""
     return Points.equal(np.random.default_rng(seed).standard_normal((count, dim)))
 
 
 def quasi_monte_carlo(dim: int, count: int, seed: RandomSource = 0) -> Points:
-    """Scrambled Sobol' points; `count` is rounded up to a power of two."""
+    """Draw scrambled Sobol' points that stand for N(0, I). `count` is rounded up to a power of two."""
     from scipy.stats import qmc  # slow to import
 
     engine = qmc.MultivariateNormalQMC(np.zeros(dim), seed=np.random.default_rng(seed))
@@ -33,9 +34,12 @@ def quasi_monte_carlo(dim: int, count: int, seed: RandomSource = 0) -> Points:
 
 
 def gauss_hermite(dim: int, nodes: int) -> Points:
-    """The tensor grid with `nodes` points an axis, exact up to the degree 2·nodes - 1 in each variable."""
+    """Make the Gauss-Hermite grid for N(0, I) that has `nodes` points along each axis.
+
+    It is exact up to the degree 2·nodes - 1 in each variable.
+    """
     if nodes**dim > MAX_GRID:
         raise ValueError(f"a grid of {nodes}^{dim} points is over {MAX_GRID:,}: use quasi_monte_carlo")
     axis, weights = np.polynomial.hermite_e.hermegauss(nodes)
-    index = np.array(list(product(range(nodes), repeat=dim)))
+    index = np.array(list(np.ndindex((nodes,) * dim)))
     return Points(axis[index], (weights / weights.sum())[index].prod(axis=-1))

@@ -1,20 +1,21 @@
-"""How well a map fits a density, from the log weights log(T♯π / ρ) at reference points."""
+"""How well a map fits a density, judged by the log importance weights of the map's own draws."""
 
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from ppl_rom.device import Array, namespace, on_rows, pytree
+from ppl_rom.device import namespace, on_rows, pytree
 from ppl_rom.diagnostics.weights import variance_diagnostic
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.maps import Map
+from ppl_rom.types import SameArray
 
 
 class HostDensity(Protocol):
-    """What fitting needs of a `Target`: batches ``(N, dim)`` in, and -inf where there is no density.
+    """A log density of batches of points ``(N, dim)``, such as a `Target`. It is -inf where there is no mass.
 
-    It is a pytree, and takes traced batches too. Their values are lower by `offset`.
+    It is a pytree, and takes batches under a JAX trace too. Their values are lower by `offset`.
     """
 
     @property
@@ -23,9 +24,9 @@ class HostDensity(Protocol):
     @property
     def dim(self) -> int: ...
 
-    def log_density(self, z: Array) -> Array: ...
+    def log_density(self, z: SameArray) -> SameArray: ...
 
-    def value_and_grad(self, z: Array) -> tuple[Array, Array]: ...
+    def value_and_grad(self, z: SameArray) -> tuple[SameArray, SameArray]: ...
 
 
 @pytree("target", static=("dim",))
@@ -37,11 +38,11 @@ class Counted:
     def __init__(self, target: HostDensity) -> None:
         self.target, self.dim, self.offset = target, target.dim, target.offset
 
-    def log_density(self, z: Array) -> Array:
+    def log_density(self, z: SameArray) -> SameArray:
         self.count += len(z)
         return _floored(self.target.log_density(z))
 
-    def value_and_grad(self, z: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, z: SameArray) -> tuple[SameArray, SameArray]:
         self.count += len(z)
         values, gradients = self.target.value_and_grad(z)
         values = _floored(values)
@@ -49,24 +50,29 @@ class Counted:
 
 
 def add_evaluations(target: HostDensity, count: int) -> None:
-    """Tell any `Counted` inside `target` of evaluations that were made on the device."""
+    """Tell any `Counted` inside `target` of evaluations that were made inside a compiled loop."""
     for node in jax.tree.leaves(target, is_leaf=lambda node: isinstance(node, Counted)):
         if isinstance(node, Counted):
             node.count += count
 
 
-def _floored(values: Array) -> Array:
+def _floored(values: SameArray) -> SameArray:
     lowest = -1e50 if values.dtype == np.float64 else -1e15
     return namespace(values).where(values < lowest, -np.inf, values)
 
 
 def log_weights(transport: Map, target: HostDensity, x: np.ndarray) -> np.ndarray:
-    """log π(T(x)) + log det ∇T(x) - log ρ(x): constant if the map is exact."""
+    """Find the log importance weights of a map's images of x ``(N, dim)``. An exact map's are all equal.
+
+    For the map T and the target π, they are log π(T(x)) + log det ∇T(x) - log N(x; 0, I).
+    """
     z, log_det = transport.forward(x)
     return target.log_density(z) + log_det - standard_normal_log_density(x)
 
 
 class Quality(NamedTuple):
+    """Figures of a map's fit to a density, from its log importance weights."""
+
     diagnostic: float  # ½ Var of the log weights, over the points where the target has density
     outside: float  # the share of points where it has none
     elbo: float  # the log evidence less KL(map ‖ target), with the map cut down to the target's support
@@ -85,7 +91,7 @@ class Quality(NamedTuple):
         return self.diagnostic - np.log1p(-self.outside) if self.outside < 1 else np.inf
 
     def beats(self, other: "Quality", margin: float = 0.0) -> bool:
-        """Whether the loss is lower by the share `margin`, on the same points.
+        """True if this map's loss is lower than the other's by the share `margin`, on the same points.
 
         A map that is far too narrow has a modest variance too, so the KL divergence must not have risen. One
         wild point can ruin a variance, so a large fall in the KL divergence is enough alone.

@@ -58,7 +58,7 @@ def products(table: SameArray, factors: Array) -> SameArray:
     result = table[factors[:, 0]]
     for column in range(1, factors.shape[1]):
         result *= table[factors[:, column]]
-    return result
+    return result  # type: ignore[return-value]
 
 
 def up_to_order(variables: Sequence[int], order: int) -> list[tuple[int, ...]]:

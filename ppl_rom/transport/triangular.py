@@ -78,7 +78,7 @@ class TriangularMap(Map):
 
         return self._on_columns(move, z, _BLOCK // 8)
 
-    def pull_gradient(self, x: SameArray, gradient: SameArray) -> SameArray:
+    def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return Linearisation(self, x).point_gradient(gradient)
 
     def table(self, x: Array) -> Array:
@@ -161,7 +161,7 @@ class Linearisation:
         terms = self._terms
         result = self.part_gradient(gradient)[terms.part, terms.component]
         result *= self._features[terms.feature]
-        return result if terms.live is None else result * terms.live[:, None]
+        return result if terms.live is None else result * terms.live[:, None]  # type: ignore[return-value]
 
     def mean_coefficient_gradient(self, gradient: Array, weights: Array) -> Array:
         """Find ``coefficient_gradient(gradient) @ weights``, without forming that matrix."""
@@ -187,4 +187,4 @@ class Linearisation:
             others = terms.factors * (np.arange(terms.factors.shape[1]) != column)
             owner = xp.arange(terms.dim)[:, None] == (rows - 1) % terms.dim
             result += owner @ (by_feature * derivatives[rows] * products(self._table, others))
-        return result.T
+        return result.T  # type: ignore[return-value]

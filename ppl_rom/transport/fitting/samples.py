@@ -14,6 +14,7 @@ from ppl_rom.transport.maps import AffineMap, ComposedMap, InverseMap, Map
 from ppl_rom.transport.points import Points
 from ppl_rom.transport.terms import Term, Terms, hermite_table, padded, products, table_rows
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
+from ppl_rom.types import Array
 
 MAX_GROWN_DIM = 32  # there are dim³/6 candidates of order 2
 _FOLDS = 5
@@ -100,7 +101,7 @@ def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
     def moved(step: np.ndarray) -> TriangularMap:
         return TriangularMap(start.terms, start.coefficients + units * step)
 
-    def loss(step: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(step: np.ndarray) -> tuple[float, Array]:
         local = Linearisation(moved(step), points.x)
         values = standard_normal_log_density(local.z) + local.log_det
         return -values @ points.weights, -units * local.mean_coefficient_gradient(-local.z, points.weights)

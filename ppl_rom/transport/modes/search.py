@@ -1,11 +1,11 @@
 """The search for a density's modes. It widens until a round finds no new mode that matters.
 
-It serves any density that can be evaluated and climbed: a whole program's, or the marginal of a chain's
-static parameters.
+It serves any density that can be evaluated and ascended: a whole program's, or the marginal of a chain's
+static parameters. A missed mode gives a wrong posterior that no later check on the draws would notice.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from scipy.special import ndtri
 from ppl_rom.transport.modes.laplace import LaplaceFit
 
 MOST_MODES = 8  # that a sampler holds
-STARTS = 4  # climbs from each kind of candidate in a round
+STARTS = 4  # ascents from each kind of candidate in a round
 
 _ROUNDS = 6
 _NEGLIGIBLE = 20  # a mode's log evidence, below the best one's
@@ -25,9 +25,8 @@ _RESOLVED_GAP = 5  # grid points from peak to peak. Unresolved ripples look like
 _PROMINENCE = 0.5  # of a peak's log density over the valleys beside it
 
 
-@dataclass(frozen=True)
-class Landscape:
-    """A log density on R^d, in coordinates where the prior is about N(0, I)."""
+class Landscape(NamedTuple):
+    """A log density on R^d whose modes are sought, in coordinates where the prior is about N(0, I)."""
 
     log_density: Callable[[np.ndarray], np.ndarray]  # (N, d) -> (N,)
     climb: Callable[[np.ndarray, Sequence[LaplaceFit]], list[LaplaceFit]]  # as `laplace_fits`
@@ -38,24 +37,27 @@ class Landscape:
 
 
 class Modes(NamedTuple):
+    """The result of a search for a density's modes."""
+
     fits: list[LaplaceFit]  # at the modes that matter, the heaviest first; none without derivatives
     complete: bool  # False if there may be others that matter
 
 
 def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Generator) -> Modes:
-    """Climb from `starts`, then from peaks on lines through the modes, and from beyond known valleys."""
+    """Ascend from `starts`, then from peaks on lines through the modes, and from beyond known valleys."""
     fits = landscape.climb(starts, [])
     if not fits:
         return Modes([], True)
-    lines, conclusive = _Lines(landscape), {}  # for each mode whose lines were scanned
+    lines: dict[tuple[int, bytes], _Line] = {}  # by the axis and the other coordinates
+    conclusive: dict[bytes, bool] = {}  # for each mode whose lines were scanned
     for rounds_left in reversed(range(_ROUNDS)):
         known, best = set(map(_name, fits)), fits[0].log_evidence
         parts = [_beyond_valleys(landscape, fits, rng)]
-        # No climb from the prior reaches a narrow mode again, but the lines through a lesser mode may.
-        eligible = _heavy(fits) if _confirmed(fits) else fits
+        # No ascent from the prior reaches a narrow mode again, but the lines through a lesser mode may.
+        eligible, others = (_heavy(fits), fits) if _confirmed(fits) else (fits, fits[1:])
         if centre := next((fit for fit in eligible if _name(fit) not in conclusive), None):
-            passed_over = [fit for fit in (fits if _confirmed(fits) else fits[1:]) if fit is not centre]
-            peaks, conclusive[_name(centre)] = lines.other_peaks([centre, *passed_over])
+            passed_over = [fit for fit in others if fit is not centre]
+            peaks, conclusive[_name(centre)] = _scan(landscape, lines, [centre, *passed_over])
             parts.append(peaks)
         if not _confirmed(fits):
             parts.append(landscape.draw_starts())
@@ -71,20 +73,21 @@ def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Genera
 
 
 def _name(fit: LaplaceFit) -> bytes:
-    return bytes(fit.gaussian.mean.tobytes())
+    return fit.gaussian.mean.tobytes()
 
 
 def _confirmed(fits: list[LaplaceFit]) -> bool:
-    """Whether two climbs have reached the best mode, or one that is as good, such as its mirror image."""
+    """True if two ascents have reached the best mode, or one that is as good, such as its mirror image."""
     return any(fit.reached > 1 and fit.log_evidence > fits[0].log_evidence - 1 for fit in fits)
 
 
 def _heavy(fits: list[LaplaceFit]) -> list[LaplaceFit]:
+    """Keep the modes whose mass isn't negligible beside that of the first."""
     return [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE]
 
 
 def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random.Generator) -> np.ndarray:
-    """The highest few candidates from which the straight way to the nearest known mode goes down first.
+    """Pick the highest few candidates from which the straight way to the nearest known mode goes down first.
 
     Candidates are prior draws, and known modes with one coordinate mirrored or drawn afresh, or with two
     swapped, as labels are. Among many well-measured coordinates, a prior draw's gains in the rest would hide
@@ -94,14 +97,14 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     dim = peaks.shape[1]
     changed, rows = peaks[rng.integers(len(peaks), size=count)], np.arange(count)
     axes = np.resize(rng.permutation(dim), count)
-    changed[rows, axes] = np.where(
-        rows < min(dim, count // 2), -changed[rows, axes], rng.normal(0, 1.5, count)
-    )
+    mirrored = rows < min(dim, count // 2)
+    changed[rows, axes] = np.where(mirrored, -changed[rows, axes], rng.normal(0, 1.5, count))
     held = peaks[: min(len(_heavy(fits)), MOST_MODES)]
     swapped = [_swapped(held, *pair) for pair in combinations(landscape.axes, 2)]
     candidates = np.vstack([changed, *swapped, rng.standard_normal(changed.shape)])
     distances = [np.linalg.norm(fit.gaussian.inv(candidates), axis=-1) for fit in fits]
-    ways = candidates + _WAY[:, None, None] * (peaks[np.argmin(distances, axis=0)] - candidates)
+    nearest: np.ndarray = peaks[np.argmin(distances, axis=0)]
+    ways = candidates + np.multiply.outer(_WAY, nearest - candidates)
     heights = landscape.log_density(ways.reshape(-1, dim)).reshape(len(_WAY), -1)
     with np.errstate(invalid="ignore"):
         parted = np.isfinite(heights[0]) & (heights[1:].min(axis=0) < heights[0] - 1)
@@ -115,91 +118,86 @@ def _swapped(points: np.ndarray, first: int, second: int) -> np.ndarray:
     return swapped
 
 
-class _Lines:
-    """Scans each axis through a mode, on a grid that doubles until it resolves the ripples on that line.
+@dataclass(eq=False)
+class _Line:
+    """The log density along one axis through a point, on a grid that doubles until it resolves the ripples.
 
     A narrow mode, such as a frequency's, is about as wide as the side lobes around it. So a grid that
     resolves those has a point on it too.
     """
 
-    def __init__(self, landscape: Landscape) -> None:
-        self.landscape = landscape
-        self._heights: dict[tuple[int, bytes], np.ndarray] = {}  # by the axis and the other coordinates
+    centre: np.ndarray
+    axis: int
+    heights: np.ndarray = field(default_factory=lambda: np.empty(0))  # on `_grid(len(heights) + 1)`
 
-    def other_peaks(self, fits: list[LaplaceFit]) -> tuple[np.ndarray, bool]:
-        """``(N, d)``: the highest few peaks on the lines through the first mode, but for the known modes.
+    def points(self, positions: np.ndarray) -> np.ndarray:
+        points = np.tile(self.centre, (len(positions), 1))
+        points[:, self.axis] = positions
+        return points
 
-        With them comes False if the budget left ripples unresolved that the mode doesn't tower over.
-        """
-        best, axes = fits[0], list(self.landscape.axes)
-        centre, least = best.gaussian.mean, _RUGGED_GRID if len(fits) > 1 else _FIRST_GRID
-        names = {axis: (axis, np.delete(centre, axis).tobytes()) for axis in axes}
-        lines = {axis: self._heights.get(names[axis], np.empty(0)) for axis in axes}
-        budget = self.landscape.scan_budget
-        while rough := [axis for axis in axes if not _resolved(lines[axis], least)]:
-            added = {axis: _points(centre, axis, _between(lines[axis])) for axis in rough}
-            if (budget := budget - sum(map(len, added.values()))) < 0:
-                break
-            heights = self.landscape.log_density(np.vstack(list(added.values())))
-            ends = np.cumsum([len(points) for points in added.values()])
-            for axis, new in zip(rough, np.split(heights, ends[:-1]), strict=True):
-                lines[axis] = self._heights[names[axis]] = _interleave(lines[axis], new)
+    def finer_points(self) -> np.ndarray:
+        """List the points that the next grid adds to the present one."""
+        size = len(self.heights)
+        return self.points(_grid(2 * size + 2)[::2] if size else _grid(_FIRST_GRID))
 
-        found: list[tuple[float, np.ndarray]] = []
-        conclusive = True
-        for axis, line in lines.items():
-            peaks = _other_peaks(line, axis, fits)
-            found += zip(line[peaks], _points(centre, axis, _grid(len(line) + 1)[peaks]), strict=True)
-            if axis in rough and len(peaks) > MOST_MODES:
-                highest = np.sort(line[peaks])[-MOST_MODES:]
-                conclusive &= bool(best.log_peak - highest[-1] > np.ptp(highest))
-        found.sort(key=lambda peak: -peak[0])
-        return np.reshape([point for _, point in found[:STARTS]], (-1, len(centre))), conclusive
+    def is_resolved(self, least: int) -> bool:
+        """True if the grid has `least` intervals; or, with several peaks, if it is fine beside their gaps."""
+        peaks, intervals = self.peaks(), len(self.heights) + 1
+        if len(peaks) < 2:
+            return intervals >= least
+        return intervals >= _RUGGED_GRID and bool(np.median(np.diff(peaks)) >= _RESOLVED_GAP)
+
+    def peaks(self) -> np.ndarray:
+        """Index the local maxima that stand above the local minima on both sides. The ends can be peaks."""
+        padded: np.ndarray = np.pad(self.heights, 1, constant_values=-np.inf)
+        rising = padded[1:] > padded[:-1]
+        turns = np.flatnonzero(np.diff(rising, prepend=False, append=True))  # minimum, maximum, minimum, …
+        tops, floors = turns[1::2], padded[turns[::2]]
+        least: np.ndarray = np.maximum(floors[:-1], floors[1:]) + _PROMINENCE
+        return tops[padded[tops] > least] - 1
+
+    def new_peaks(self, fits: list[LaplaceFit]) -> tuple[np.ndarray, np.ndarray]:
+        """Give the heights and the points of those peaks that have none of `fits` within a grid step."""
+        peaks = self.peaks()
+        edges = np.concatenate([[-np.inf], _grid(len(self.heights) + 1), [np.inf]])
+        for fit in fits:
+            position = fit.gaussian.mean[[self.axis]]
+            if np.linalg.norm(fit.gaussian.inv(self.points(position))) < 3:  # the line passes through it
+                peaks = peaks[(position < edges[peaks]) | (edges[peaks + 2] < position)]
+        return self.heights[peaks], self.points(edges[peaks + 1])
+
+
+def _scan(landscape: Landscape, known: dict, fits: list[LaplaceFit]) -> tuple[np.ndarray, bool]:
+    """Find the highest few peaks ``(N, d)`` on the axes through the first of `fits`, apart from those modes.
+
+    With them comes False if the budget left ripples unresolved that the mode doesn't tower over. `known`
+    keeps the lines from one scan to the next.
+    """
+    centre, budget = fits[0].gaussian.mean, landscape.scan_budget
+    least = _RUGGED_GRID if len(fits) > 1 else _FIRST_GRID
+    keys = [(axis, np.delete(centre, axis).tobytes()) for axis in landscape.axes]
+    lines = [known.setdefault(key, _Line(centre, key[0])) for key in keys]
+    while rough := [line for line in lines if not line.is_resolved(least)]:
+        added = [line.finer_points() for line in rough]
+        ends = np.cumsum(list(map(len, added)))
+        if (budget := budget - ends[-1]) < 0:
+            break
+        heights = landscape.log_density(np.vstack(added))
+        for line, new in zip(rough, np.split(heights, ends[:-1]), strict=True):
+            line.heights = np.insert(new, np.arange(1, len(line.heights) + 1), line.heights)
+
+    found: list[tuple[float, np.ndarray]] = []
+    conclusive = True
+    for line in lines:
+        heights, points = line.new_peaks(fits)
+        found += zip(heights, points, strict=True)
+        if line in rough and len(heights) > MOST_MODES:
+            highest = np.sort(heights)[-MOST_MODES:]
+            conclusive &= bool(fits[0].log_peak - highest[-1] > np.ptp(highest))
+    found.sort(key=lambda peak: -peak[0])
+    return np.reshape([point for _, point in found[:STARTS]], (-1, len(centre))), conclusive
 
 
 def _grid(intervals: int) -> np.ndarray:
-    """The quantiles of a Gaussian that is a little wider than the prior."""
+    """List evenly spaced quantiles of a Gaussian that is a little wider than the prior."""
     return 1.5 * ndtri(np.arange(1, intervals) / intervals)
-
-
-def _between(line: np.ndarray) -> np.ndarray:
-    """The points that the next grid adds to that of `line`."""
-    return _grid(2 * len(line) + 2)[::2] if len(line) else _grid(_FIRST_GRID)
-
-
-def _interleave(line: np.ndarray, added: np.ndarray) -> np.ndarray:
-    return np.insert(added, np.arange(1, len(line) + 1), line)
-
-
-def _points(centre: np.ndarray, axis: int, positions: np.ndarray) -> np.ndarray:
-    points = np.tile(centre, (len(positions), 1))
-    points[:, axis] = positions
-    return points
-
-
-def _resolved(line: np.ndarray, least: int) -> bool:
-    peaks = _peaks(line)
-    if len(peaks) < 2:
-        return len(line) + 1 >= least
-    return len(line) + 1 >= _RUGGED_GRID and bool(np.median(np.diff(peaks)) >= _RESOLVED_GAP)
-
-
-def _peaks(line: np.ndarray) -> np.ndarray:
-    """The indices of the local maxima that stand above the local minima on both sides, ends included."""
-    padded = np.pad(line, 1, constant_values=-np.inf)
-    rising = padded[1:] > padded[:-1]
-    turns = np.flatnonzero(np.diff(rising, prepend=False, append=True))  # minimum, maximum, minimum, …
-    tops, floors = turns[1::2], padded[turns[::2]]
-    return tops[padded[tops] > np.maximum(floors[:-1], floors[1:]) + _PROMINENCE] - 1
-
-
-def _other_peaks(line: np.ndarray, axis: int, fits: list[LaplaceFit]) -> np.ndarray:
-    """The peaks on a line through the first mode that have no known mode within a grid step."""
-    peaks, centre = _peaks(line), fits[0].gaussian.mean
-    edges = np.concatenate([[-np.inf], _grid(len(line) + 1), [np.inf]])
-    for fit in fits:
-        position = fit.gaussian.mean[axis]
-        nearest = _points(centre, axis, np.array([position]))[0]
-        if np.linalg.norm(fit.gaussian.inv(nearest)) < 3:  # the line passes through this mode
-            peaks = peaks[(position < edges[peaks]) | (edges[peaks + 2] < position)]
-    return peaks

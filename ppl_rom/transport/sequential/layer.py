@@ -48,7 +48,7 @@ class Polynomials:
         """Evaluate the polynomials ``(N, count)`` at the points x ``(N, dim)``, in NumPy or JAX."""
         if not x.shape[1]:
             return namespace(x).ones((len(x), 1))
-        return products(hermite_table(x.T, self.degree, self.radius), self._factors).T
+        return products(hermite_table(x.T, self.degree, self.radius), self._factors).T  # type: ignore[return-value]
 
 
 class LayerFit(NamedTuple):

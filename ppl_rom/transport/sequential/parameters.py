@@ -1,4 +1,4 @@
-"""Static parameters θ: whatever depends on them is computed at a few nodes, and interpolated by polynomials.
+"""A chain's static parameters θ. What depends on them is computed at a few nodes, and interpolated.
 
 The nodes sit in a Gaussian frame that follows θ's posterior. Given θ, a chain is often close to Gaussian when
 the joint posterior is far from it, as with an unknown variance.
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import combinations
 from math import comb
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.points import quasi_monte_carlo
 from ppl_rom.transport.sequential.layer import Polynomials, full_layer
 from ppl_rom.transport.sequential.quadratic import lower_root
+from ppl_rom.types import Array, PyTree
 
 _MAX_POLYNOMIALS = 100
 _SPREAD = 1.15  # of the nodes, in the frame's standard deviations
@@ -28,35 +29,39 @@ _MAX_SHIFT, _MAX_STRETCH = 0.5, 1.3  # by which the posterior may differ from it
 
 
 class Frame(NamedTuple):
-    """θ = mean + factor ξ."""
+    """A Gaussian that is close to the posterior of θ, as the coordinates ξ in θ = mean + factor ξ."""
 
     mean: jax.Array
     factor: jax.Array  # lower triangular
 
-    def place(self, xi: Any) -> jax.Array:
+    def place(self, xi: Array) -> jax.Array:
         return self.mean + xi @ self.factor.T
 
     def whiten(self, theta: jax.Array) -> jax.Array:
         return jax.scipy.linalg.solve_triangular(self.factor, (theta - self.mean).T, lower=True).T
 
-    def log_prob(self, xi: Any) -> jax.Array:
-        """The Gaussian's log density at ``place(xi)``."""
+    def log_prob(self, xi: Array) -> jax.Array:
+        """Evaluate the Gaussian's log density at ``place(xi)``."""
         return standard_normal_log_density(xi) - namespace(self.factor).log(self.factor.diagonal()).sum()
 
 
 class Surface(NamedTuple):
-    """Functions of θ, as coefficients of polynomials in ξ along each leaf's last axis."""
+    """The posterior density of θ and other functions of θ, as polynomials in a frame's coordinates ξ.
+
+    The last axis of `tilt`, and of each leaf of `values`, holds their coefficients.
+    """
 
     frame: Frame
     tilt: jax.Array  # the log density, less the frame's
     ceiling: jax.Array  # the largest tilt at a node; a polynomial that rises above it would invent a mode
-    values: Any
+    values: PyTree
 
 
 class Nodes:
-    """Fixed points in a frame, for polynomials up to `degree` and a map up to `max_order`.
+    """The points ξ at which functions of θ are computed, so that polynomials up to `degree` can be fitted.
 
-    Fits take NumPy arrays, and then compile nothing, or JAX's.
+    The map to θ's posterior has an order up to `max_order`. Fits take JAX's arrays, or NumPy's, for which
+    they compile nothing.
     """
 
     def __init__(self, dim: int, degree: int, max_order: int) -> None:
@@ -68,12 +73,12 @@ class Nodes:
         self.layer = full_layer(dim, min(max(degree - 1, 1), max_order))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
-        """The nodes' importance weights, which sum to about the density's integral. Failed ones have 0."""
+        """Find the nodes' log importance weights, whose sum estimates the evidence. Failed nodes get -inf."""
         xp, log_weights = namespace(log_density), log_density - frame.log_prob(self.points) + self._log_shares
         return xp.where(xp.isfinite(log_weights), log_weights, -np.inf)
 
     def reframe(self, frame: Frame, log_density: jax.Array) -> tuple[Frame, jax.Array]:
-        """A frame nearer to the density's moments, and whether the old one was near enough.
+        """Move a frame toward the moments of the density at its nodes, and say if it was near enough already.
 
         Where a few nodes have all the weight, the weights are flattened, so that the frame moves by stages.
         """
@@ -89,11 +94,14 @@ class Nodes:
         near = enough[0] & (mean @ mean < _MAX_SHIFT**2) & (stretch < np.log(_MAX_STRETCH))
         return Frame(frame.place(mean), frame.factor @ factor), near
 
-    def fit(self, frame: Frame, log_density: jax.Array, values: Any) -> Surface:
-        """Least squares on the nodes' `values` ``(nodes, ...)``. Nodes where the density is far below the
-        frame's count for little, and failed ones for nothing."""
+    def fit(self, frame: Frame, log_density: jax.Array, values: PyTree) -> Surface:
+        """Fit polynomials to the log density and `values` ``(nodes, ...)`` at the nodes, by least squares.
+
+        Nodes where the density is far below the frame's count for little, and failed ones for nothing.
+        """
         xp, tilt = namespace(log_density), log_density - frame.log_prob(self.points)
-        valid, typical = xp.isfinite(tilt), xp.nanmedian(xp.where(xp.isfinite(tilt), tilt, xp.nan))
+        valid = xp.isfinite(tilt)
+        typical = xp.nanmedian(xp.where(valid, tilt, xp.nan))
         weights = xp.where(valid, 1 / (1 + (xp.maximum(typical - tilt, 0) / 2) ** 2), 0)
         regression = xp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
 
@@ -103,25 +111,20 @@ class Nodes:
             fitted = xp.where(valid, leaf - base[..., None], 0) @ regression.T.astype(leaf.dtype)
             return put(fitted, (..., 0), fitted[..., 0] + base)
 
-        return Surface(
-            frame,
-            coefficients(tilt),
-            xp.where(valid, tilt, -xp.inf).max(),
-            jax.tree.map(coefficients, values),
-        )
+        ceiling = xp.where(valid, tilt, -xp.inf).max()
+        return Surface(frame, coefficients(tilt), ceiling, jax.tree.map(coefficients, values))
 
-    def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, Any]:
-        """The log density and the values at `theta` ``(N, dim)``."""
+    def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, PyTree]:
+        """Interpolate the log density and the values at the parameters `theta` ``(N, dim)``."""
         xi = surface.frame.whiten(theta)
         features = self.polynomials(xi)
         values = jax.tree.map(lambda leaf: jnp.moveaxis(leaf @ features.T, -1, 0), surface.values)
         return surface.frame.log_prob(xi) + self._tilt(surface, xi), values
 
     def fit_map(self, surface: Surface) -> jax.Array:
-        """The coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
-        return self.layer.fit(
-            lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi), namespace(surface.tilt)
-        )[0]
+        """Fit the coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
+        xp = namespace(surface.tilt)
+        return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi), xp)[0]
 
     def _tilt(self, surface: Surface, xi: jax.Array) -> jax.Array:
         return namespace(xi, surface.tilt).minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
@@ -129,7 +132,7 @@ class Nodes:
 
 @lru_cache(maxsize=16)
 def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_POLYNOMIALS) -> Nodes:
-    """The nodes of the highest degree that needs no more than `budget` polynomials."""
+    """Make the nodes for `dim` parameters, of the highest degree that needs at most `budget` polynomials."""
     fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= min(budget, _MAX_POLYNOMIALS))
     return Nodes(dim, max(fitting, default=1), max_order)
 

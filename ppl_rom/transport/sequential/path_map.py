@@ -9,6 +9,7 @@ and p integrates to the evidence.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -26,6 +27,8 @@ _FRAME_RADIUS = 5.0  # standard deviations, beyond which a responsibility's rule
 
 
 class DrawnPath(NamedTuple):
+    """The parameters and the path that a `PathMap` makes of one reference point."""
+
     terms: jax.Array  # of the pull-back's log density
     theta: jax.Array
     last: jax.Array  # the final state
@@ -33,8 +36,9 @@ class DrawnPath(NamedTuple):
 
 
 class PathMap(NamedTuple):
-    """x = (x for θ, x for the first move, x for each step) ↦ θ and a path.
+    """A map from a standard normal x to a chain's parameters θ and its path.
 
+    x holds the coordinates for θ, then those for the first move, then those for each step.
     With parameters, each leaf of `rules` has a last axis of polynomials in θ. A mixture's rules have an axis
     of modes after that, and its other fields have one in front.
     """
@@ -46,13 +50,13 @@ class PathMap(NamedTuple):
 
     @classmethod
     def mix(cls, maps: list["PathMap"]) -> "PathMap":
-        """The mixture of affine `maps`."""
+        """Make the mixture of affine `maps`, one for each mode."""
         rules = jax.tree.map(lambda *leaves: np.stack(leaves, axis=-1), *(each.rules for each in maps))
         frame, coefficients = jax.tree.map(lambda *leaves: np.stack(leaves), *(each[1:3] for each in maps))
         return cls(rules, frame, coefficients, MODE_SPACING * jnp.arange(len(maps)))
 
     def draw(self, make_chain: Callable[[jax.Array], Chain], nodes: Nodes | None, x: jax.Array) -> DrawnPath:
-        """The image of one reference point. `nodes` are those of the fit, if there are parameters."""
+        """Map one reference point to θ and a path. `nodes` are those of the fit, if there is a θ."""
         frame, coefficients, chosen = self.frame, self.coefficients, None
         theta, features, log_density = x[:0], None, jnp.zeros(())
         if self.centres is not None:
@@ -64,19 +68,17 @@ class PathMap(NamedTuple):
         if frame is not None and nodes is not None:
             xi, log_det = nodes.layer.apply(coefficients, x[: len(frame.mean)])
             theta, features = frame.place(xi), nodes.polynomials(xi[None])[0]
-            log_density += (
-                standard_normal_log_density(theta) + log_det + jnp.log(jnp.diag(frame.factor)).sum()
-            )
-        last, visits = transport(
-            make_chain(theta), self.rules, x[len(theta) :], lambda rule: _read(rule, chosen, features)
-        )
+            log_volume = jnp.log(jnp.diag(frame.factor)).sum()
+            log_density += standard_normal_log_density(theta) + log_det + log_volume
+        read = partial(_read, chosen=chosen, features=features)
+        last, visits = transport(make_chain(theta), self.rules, x[len(theta) :], read)
         if chosen is not None:
             log_density += self._log_responsibilities(nodes, theta, visits)[mode]
         terms = jnp.append(visits.steps.log_density, log_density + visits.first.log_density)
         return DrawnPath(terms, theta, last, visits)
 
     def _log_responsibilities(self, nodes: Nodes | None, theta: jax.Array, visits: Moves) -> jax.Array:
-        """``(modes,)``: in proportion to each map's density there, with θ's taken as Gaussian."""
+        """Share out θ and a path among the modes, by each map's density there. θ's is taken as Gaussian."""
         choices = jnp.eye(self.rules.first.noise.shape[-1])
         features, log_densities = None, jnp.zeros(len(choices))
         if self.frame is not None and nodes is not None:
@@ -91,14 +93,13 @@ class PathMap(NamedTuple):
             each = jnp.nan_to_num(jax.vmap(of_mode)(choices, features), nan=-1e30).clip(min=-1e30)
             return each - each.max()  # a long path's totals would be too coarse in float32
 
-        steps = jax.lax.map(
-            lambda move: of_move(*move), (self.rules.steps, visits.steps._replace(outputs=None))
-        )
+        moves = self.rules.steps, visits.steps._replace(outputs=None)
+        steps = jax.lax.map(lambda move: of_move(*move), moves)
         return jax.nn.log_softmax(log_densities + of_move(self.rules.first, visits.first) + steps.sum(axis=0))
 
 
 def _read(rule: Rule, chosen: jax.Array | None, features: jax.Array | None) -> Rule:
-    """One move's rule at the `chosen` mode, and at the θ whose polynomials are `features`."""
+    """Evaluate a move's rule at the one-hot `chosen` mode, and at the θ whose polynomials are `features`."""
     for weights in (chosen, features):
         if weights is not None:
             rule = jax.tree.map(lambda leaf, weights=weights: leaf @ weights, rule)

@@ -7,7 +7,8 @@ path among exponentially many, and shows when too many of them matter.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from scipy import ndimage
 from ppl_rom.transport.modes.search import MOST_MODES
 from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, log_densities
 from ppl_rom.transport.sequential.whole_path import ModeGuess, Moves
+from ppl_rom.types import PyTree
 
 _NEGLIGIBLE = 7.0  # a mode's log evidence, below the best one's
 _DEEP = 2.0  # a valley in the log density that local moves don't cross with ease
@@ -26,13 +28,15 @@ _LEAST_PAIRS, _MOST_PAIRS = 2, 128
 
 
 class PathModes(NamedTuple):
+    """The result of a search for the modes of a chain's path."""
+
     fits: list[PathFit]  # at the modes that matter, the heaviest first; none if no fit has a finite density
     complete: bool  # False if there may be others that matter
     rugged: bool = False  # whether there are other modes at all
 
 
 class _Episode(NamedTuple):
-    """A run of moves in which a donor's path leaves a base path."""
+    """A run of moves in which one fitted path, the donor, differs from another, the base."""
 
     moves: np.ndarray  # (length + 1,), True in the episode
     gain: float  # in log evidence, if the base takes it over
@@ -40,13 +44,13 @@ class _Episode(NamedTuple):
 
 
 def search_paths(
-    fitter: PathFitter, theta: np.ndarray, args: Any, rng: np.random.Generator, check: Callable[[], None]
+    fitter: PathFitter, theta: np.ndarray, args: PyTree, rng: np.random.Generator, check: Callable[[], None]
 ) -> PathModes:
     """Restart the filter until it stops finding modes that matter. `check` is called between restarts."""
     if fitter.linear:
         fit = fitter.affine(theta, args)
         return PathModes([fit] if np.isfinite(fit.log_evidence) else [], True)
-    search = _Search(fitter, theta, args)
+    search = _PathSearch(fitter, (theta, args))
     search.restart(None)
     fruitless = 0
     for pair in range(_MOST_PAIRS):
@@ -57,54 +61,53 @@ def search_paths(
         if len(heavy := search.heavy()) > MOST_MODES:
             break
         fruitless = fruitless + 1 if set(map(id, heavy)) <= set(map(id, before)) else 0
-        if fruitless >= (_PATIENCE * max(len(heavy) - 0.5, 0.5) if search.rugged else _LEAST_PAIRS):
+        patience = _PATIENCE * max(len(heavy) - 0.5, 0.5)
+        if fruitless >= (patience if search.rugged else _LEAST_PAIRS):
             return PathModes(heavy, True, search.rugged)
     return PathModes(search.heavy()[:MOST_MODES], False, search.rugged)
 
 
 def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[Moves]:
-    """Two sets of starts for `filtered_path`, each of which leaps where the other doesn't.
+    """Draw two sets of starts for the filter: mirror images, each of which leaps where the other doesn't.
 
     Later, every other pair moves only a random share of the components: among many that each have a second
     mode, only a change in a few leaves a mode that matters.
     """
     (length, noise_dim), state_dim = path.steps.noise.shape, path.steps.before.shape[1]
     lots = rng.random(max(noise_dim, state_dim, len(path.first.noise)))
-    moved = lots <= np.quantile(lots, len(lots) ** -rng.random() if pair >= _LEAST_PAIRS and pair % 2 else 1)
+    share = len(lots) ** -rng.random() if pair >= _LEAST_PAIRS and pair % 2 else 1
+    moved = lots <= np.quantile(lots, share)
     leaps = rng.random(length + 1) < (0.5 if pair else 1)
 
     def draw(*shape: int) -> np.ndarray:
         return (_SPREAD * moved[: shape[-1]] * rng.standard_normal(shape)).astype(path.steps.noise.dtype)
 
     first, steps = draw(len(path.first.noise)), np.hstack([draw(length, noise_dim), draw(length, state_dim)])
-    return [
-        Moves(ModeGuess(sign * first, own[0]), ModeGuess(sign * steps, own[1:]))
-        for sign, own in ((1, leaps), (-1, ~leaps))
-    ]
+    starts = Moves(ModeGuess(first, leaps[0]), ModeGuess(steps, leaps[1:]))
+    return [starts, Moves(*(ModeGuess(-guess.point, ~guess.leap) for guess in starts))]
 
 
-class _Search:
-    """The modes found so far.
+@dataclass
+class _PathSearch:
+    """The modes of a path that were found so far, the heaviest first, and the filters' tracks so far."""
 
-    Attributes:
-        rugged: whether any two fits have had a valley between them.
-    """
-
-    def __init__(self, fitter: PathFitter, theta: np.ndarray, args: Any) -> None:
-        self.fitter, self.inputs = fitter, (theta, args)
-        self.modes: list[PathFit] = []
-        self.filtered: list[Moves] = []
-        self.rugged = False
+    fitter: PathFitter
+    inputs: tuple[np.ndarray, PyTree]  # theta and args
+    modes: list[PathFit] = field(default_factory=list)
+    filtered: list[Moves] = field(default_factory=list)
+    rugged: bool = False  # whether any two fits have had a valley between them
 
     def heavy(self) -> list[PathFit]:
+        """List the modes whose mass isn't negligible beside that of the best."""
         return [fit for fit in self.modes if fit.log_evidence > self.modes[0].log_evidence - _NEGLIGIBLE]
 
     def restart(self, starts: Moves | None) -> None:
+        """Run the filter from `starts`. If its track is new, fit a path to it and offer that to each mode."""
         last, path = jax.device_get(self.fitter.filtered(*self.inputs, starts))
         if any(_same_track(path, other) for other in self.filtered):
             return
         self.filtered.append(path)
-        donors = deque([self._climb(self.fitter.around(*self.inputs, last, path))])
+        donors = deque([self._ascend(self.fitter.around(*self.inputs, last, path))])
         if not self.modes:
             self._keep(donors.pop())
         while donors and len(self.heavy()) <= MOST_MODES:
@@ -114,18 +117,18 @@ class _Search:
                     donors.extend(fit for fit in [*self.heavy(), donor] if all(fit is not d for d in donors))
                     break
 
-    def _climb(self, start: PathFit) -> PathFit:
+    def _ascend(self, start: PathFit) -> PathFit:
         return jax.device_get(self.fitter.affine(*self.inputs, start))
 
     def _recombine(self, base: PathFit, donor: PathFit) -> bool:
-        """Try the base with all of the donor's better episodes, then with each rival one. True at a find."""
+        """Give the base all the donor's better episodes, then each rival one. True if that finds a mode."""
         episodes = [] if base is donor else self._episodes(base, donor)
         self.rugged |= any(episode.valley > _DEEP for episode in episodes)
         least = self.modes[0].log_evidence - _NEGLIGIBLE - base.log_evidence
         better = [episode.moves for episode in episodes if episode.gain > 1]
         rivals = [episode.moves for episode in episodes if episode.valley > _DEEP and episode.gain > least]
         for moves in [np.any(better, axis=0), *rivals] if better else rivals:
-            if self._keep(self._climb(_splice(base, donor, moves))):
+            if self._keep(self._ascend(_splice(base, donor, moves))):
                 return True
         return False
 
@@ -143,45 +146,42 @@ class _Search:
         return True
 
     def _episodes(self, base: PathFit, donor: PathFit) -> list[_Episode]:
-        halfway = Moves(
-            *(
-                own._replace(before=(own.before + other.before) / 2, noise=(own.noise + other.noise) / 2)
-                for own, other in zip(base.rules, donor.rules, strict=True)
-            )
+        """Split the difference between two paths into episodes, and judge each by the halfway path."""
+        halfway = (
+            own._replace(before=(own.before + other.before) / 2, noise=(own.noise + other.noise) / 2)
+            for own, other in zip(base.rules, donor.rules, strict=True)
         )
-        middle = self.fitter.follow(*self.inputs, base._replace(rules=halfway))
+        middle = self.fitter.follow(*self.inputs, PathFit(Moves(*halfway), base.path))
         ours, theirs, between = (log_densities(np, path) for path in (base.path, donor.path, middle))
         between = np.nan_to_num(between, nan=-np.inf)
         gains = theirs - ours + _log_volumes(donor) - _log_volumes(base)
         apart = np.maximum(abs(gains), abs(between - ours)) > _APART
         labels, count = ndimage.label(ndimage.binary_dilation(apart, iterations=2))
-        return [
-            _Episode(
-                moves, gains[moves].sum(), min(ours[moves].sum(), theirs[moves].sum()) - between[moves].sum()
-            )
-            for moves in labels == np.arange(1, count + 1)[:, None]
-        ]
+        episodes = []
+        for moves in labels == np.arange(1, count + 1)[:, None]:
+            valley = min(ours[moves].sum(), theirs[moves].sum()) - between[moves].sum()
+            episodes.append(_Episode(moves, gains[moves].sum(), valley))
+        return episodes
 
 
 def _log_volumes(fit: PathFit) -> np.ndarray:
+    """Find each move's share ``(length + 1,)`` of the log-determinant of the fit's affine map."""
     return np.append(fit.rules.first.log_scale.sum(), fit.rules.steps.log_scale.sum(axis=1))
 
 
 def _same_track(path: Moves, other: Moves) -> bool:
-    """Whether two filters agree, to a small part of the noise and of each state's range."""
+    """True if two runs of the filter agree, to a small part of the noise and of each state's range."""
     with np.errstate(invalid="ignore"):
         close = abs(path.steps.before - other.steps.before) <= 0.01 * np.ptp(other.steps.before, axis=0)
-        alike = (
-            (abs(ours.noise - theirs.noise) < 0.1).all() for ours, theirs in zip(path, other, strict=True)
-        )
-        return bool(close.all() and all(alike))
+        gaps = np.append(path.first.noise - other.first.noise, path.steps.noise - other.steps.noise)
+        return bool(close.all() and np.all(abs(gaps) < 0.1))
 
 
 def _splice(base: PathFit, donor: PathFit, moves: np.ndarray) -> PathFit:
-    """A start for a fit: `base`, with the donor's rules and path at the chosen `moves`."""
+    """Make a start for a fit from `base`, with the donor's rules and path at the chosen `moves`."""
 
     def mixed(ours: Moves, theirs: Moves) -> Moves:
         steps = jax.tree.map(lambda a, b: np.where(moves[1:], b.T, a.T).T, ours.steps, theirs.steps)
         return Moves(theirs.first if moves[0] else ours.first, steps)
 
-    return PathFit(mixed(base.rules, donor.rules), mixed(base.path, donor.path), -np.inf)
+    return PathFit(mixed(base.rules, donor.rules), mixed(base.path, donor.path))

@@ -9,6 +9,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from ppl_rom.device import namespace
+from ppl_rom.transport.gaussian import upper_root
 from ppl_rom.transport.line_search import LineSearch, StepOutcome, line_search
 from ppl_rom.transport.sequential.chain import Move
 from ppl_rom.types import Array, PyTree, SameArray
@@ -184,13 +185,6 @@ def informed_directions(change: Quadratic, rank: int) -> jax.Array:
     slope = change.gradient - change.residuals @ change.root
     stacked = jnp.vstack([upper_root(change.root.T) @ change.root, slope])
     return jnp.linalg.svd(stacked, full_matrices=False)[2][:rank].T
-
-
-def upper_root(matrix: SameArray) -> SameArray:
-    """For a matrix M, find the upper trapezoidal R with RᵀR = MᵀM and no negative entry on its diagonal."""
-    xp = namespace(matrix)
-    root = xp.linalg.qr(matrix, mode="r")
-    return root * xp.where(xp.diag(root) < 0, -1, 1)[:, None]
 
 
 def lower_root(matrix: SameArray, columns: int = 0) -> SameArray:

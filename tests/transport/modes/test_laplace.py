@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -5,11 +6,11 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import ppl_rom
-from ppl_rom.transport import GaussianMap, load_map
-from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.modes.laplace import DENSE_LIMIT, laplace_fits
+from ppl_rom.transport import Gaussian, GaussianMap, load_map
+from ppl_rom.transport.modes.laplace import DENSE_LIMIT, DerivativeFree, laplace_fits
 from ppl_rom.transport.target import Density, Target
 
 
@@ -73,10 +74,39 @@ def test_700_gaussian_unknowns_get_nearly_independent_draws():
     assert errors.var() == pytest.approx(1, abs=4 * np.sqrt(2 / (700 * 900)))
 
 
-def test_each_mode_is_found_once_and_the_heavier_comes_first():
+@pytest.mark.parametrize("derivatives", [True, False])
+def test_each_mode_is_found_once_and_the_heavier_comes_first(derivatives):
     target = Target.of(lambda z: -((z[0] ** 2 - 4) ** 2) + z[0] / 4, 1)
+    target = target if derivatives else DerivativeFree(target.log_density)
     fits = laplace_fits(target, np.array([[-3.0], [-1.0], [0.5], [4.0]]))
     np.testing.assert_allclose([fit.gaussian.mean[0] for fit in fits], [2, -2], atol=0.02)
+    assert [fit.reached for fit in fits] == [2, 2]
+
+
+def test_newton_by_differences_finds_a_far_narrow_and_rough_gaussian():
+    mean, cov = np.array([6.0, -3.0]), np.array([[1e-4, 9e-3], [9e-3, 1.0]])
+
+    def rough(z):
+        return stats.multivariate_normal(mean, cov).logpdf(z).reshape(-1) + 1e-3 * np.sin(1e6 * z[:, 0])
+
+    (fit,) = laplace_fits(DerivativeFree(rough), np.zeros((1, 2)))
+    factor = fit.gaussian.cholesky()
+    assert np.abs(np.linalg.solve(factor, fit.gaussian.mean - mean)).max() < 0.1
+    np.testing.assert_allclose(np.linalg.eigvals(np.linalg.solve(cov, factor @ factor.T)), 1, atol=0.1)
+
+
+def test_many_dimensions_are_ascended_past_steps_that_leave_the_support():
+    def log_density(z):  # the first unit step from the start goes past the wall at z₀ = 0.5
+        return -z @ z / 2 + 20 * z[0] + jnp.log(0.5 - z[0])
+
+    start = np.zeros((1, LARGE))
+    (fit,) = laplace_fits(Target.of(log_density, LARGE, 8), start)
+    assert fit.gaussian.mean[0] == pytest.approx((20.5 - np.sqrt(19.5**2 + 4)) / 2, abs=0.01)
+
+
+def test_a_target_without_derivatives_has_no_fit():
+    target = Target.of(lambda z: -jax.pure_callback(np.square, z, z, vmap_method="expand_dims").sum(), 2)
+    assert laplace_fits(target, np.ones((1, 2))) == []
 
 
 @given(st.integers(0, 4), st.integers(0, 100))

@@ -5,7 +5,6 @@ import pytest
 from scipy import special, stats
 
 from ppl_rom.transport.sequential.layer import full_layer
-from ppl_rom.transport.sequential.parameters import laplace_frame
 
 
 def fit(layer, log_density):
@@ -36,13 +35,3 @@ def test_a_density_that_fails_leaves_the_identity():
     found = fit(layer, lambda y: jnp.log(y[:, 0] + 1))
     np.testing.assert_allclose(found.coefficients, layer.identity, rtol=1e-6)
     assert np.isnan(found.log_integral[0])
-
-
-def test_newton_by_differences_finds_a_far_narrow_and_rough_gaussian():
-    mean, cov = np.array([6.0, -3.0]), np.array([[1e-4, 9e-3], [9e-3, 1.0]])
-    found, factor = laplace_frame(
-        lambda z: stats.multivariate_normal(mean, cov).logpdf(z).reshape(-1) + 1e-3 * np.sin(1e6 * z[:, 0]),
-        np.zeros(2),
-    )
-    assert np.abs(np.linalg.solve(factor, found - mean)).max() < 0.1
-    np.testing.assert_allclose(np.linalg.eigvals(np.linalg.solve(cov, factor @ factor.T)), 1, atol=0.1)
