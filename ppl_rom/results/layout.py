@@ -13,9 +13,6 @@ Groups (a flat tree):
 """
 
 from ppl_rom.data import names
-from ppl_rom.formats import RESULTS_FORMAT
-
-LAYOUT_VERSION = RESULTS_FORMAT.version
 
 # Groups.
 DRAW_GROUPS = ("posterior", "particles", "prior")
@@ -49,7 +46,7 @@ LOG_WEIGHTS = "log_weights"
 LOG_EVIDENCE = "log_marginal_likelihood"  # ([experiment]); NaN where it can't be estimated
 LOG_EVIDENCE_ERROR = "log_marginal_likelihood_se"  # its Monte Carlo standard error
 TOTAL_LOG_LIKELIHOOD = "total_log_likelihood"  # log p(y | draw), in sample_stats and in particles
-LENGTH = "n_steps"  # in constant_data, (experiment): steps that count, where lengths differ; NaN follows
+LENGTH = names.LENGTH  # in constant_data, (experiment): steps that count, where lengths differ; NaN follows
 STEP_TIMES = names.STEP_TIMES  # a coordinate (experiment, time), where experiments run on different clocks
 ESS = "ess"  # ([experiment]), as are the next five: the worst coordinate's, or the weights'
 WEIGHT_ESS = "weight_ess"

@@ -201,14 +201,14 @@ def _log_likelihood(records: Sequence[ExperimentResults]) -> _Variables:
 
 def _observed_data(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
     """Label the observed sites' values. A site that observes an argument unchanged stands for it."""
-    parts = [dict(record.observations) for record in records]
-    variables = _labelled(_stacked(parts, labels), labels, "observed_data")
+    stacked = _stacked([dict(record.observations) for record in records], labels)
+    variables = _labelled(stacked, labels, "observed_data")
     for name, keyword in labels.observed.items():
         stored = _argument(keyword, labels)
         leading = [EXPERIMENT] if EXPERIMENT in stored.dims else []
         variables[name] = xr.Variable((*leading, *labels.dims[name]), stored.data, stored.attrs)
         variables[name].attrs |= labels.attrs[name]
-    return variables
+    return {name: variables[name] for name in stacked}  # in the order of ``log_likelihood``
 
 
 def _constant_data(labels: Labels) -> _Variables:

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 BANDS = ("lower", "center", "upper")
 _ASK_FOR_LESS = "Ask for fewer starts or steps at a time."
-StateLike = ArrayLike | Mapping  # one variable's array or table, or several variables by name
 
 
 class ROM(RomParts):
@@ -76,7 +75,7 @@ class ROM(RomParts):
         """DMD's modes: the eigenvectors that go with `eigenvalues`, complex and of unit norm."""
         return self._layout.unflatten(self._spectrum()[1] @ self._basis.modes, self._with_modes(NO_BATCH))
 
-    def encode(self, x: StateLike) -> Array | xr.DataArray:
+    def encode(self, x: object) -> Array | xr.DataArray:
         """Give the reduced coordinates (*batch, mode) of states, labelled if `x` is. JAX may trace `x`."""
         if traced.is_traced(x):
             return self._basis.encode(traced.flatten(self._layout, x))
@@ -95,13 +94,13 @@ class ROM(RomParts):
         self._check_reduced(np.shape(z))
         return traced.unflatten(self._layout, self._basis.decode(traced.as_jax(z)))
 
-    def project(self, x: StateLike) -> State:
+    def project(self, x: object) -> State:
         """Give the nearest states that the basis can express."""
         states, batch = self._layout.flatten(x)
         return self._expand(self._basis.encode(states), batch)
 
     def predict(
-        self, x0: StateLike, steps: int, *, params: Mapping | None = None, inputs: object = None
+        self, x0: object, steps: int, *, params: Mapping | None = None, inputs: object = None
     ) -> State:
         """Predict the states 1 to `steps` steps after `x0`, with dims (*batch, time, *state).
 
@@ -119,7 +118,7 @@ class ROM(RomParts):
 
     def bands(
         self,
-        x0: StateLike,
+        x0: object,
         steps: int,
         *,
         prob: float = 0.9,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import jax
@@ -12,16 +13,16 @@ from ppl_rom.data.records import Records
 from ppl_rom.memory import require_memory
 from ppl_rom.results.replay import Replay
 from ppl_rom.results.write import ExperimentResults
-from ppl_rom.samplers.auto import Sampler, auto_samplers, named_samplers
+from ppl_rom.samplers.auto import choose_sampler
 from ppl_rom.samplers.experiment import Experiment, bytes_per_draw, draws_per_slice
-from ppl_rom.samplers.job import Job, Settings
+from ppl_rom.samplers.job import Job, Sampler, Settings
 from ppl_rom.sampling.outputs import draw_prior, make_record
 from ppl_rom.sampling.shared import Joint
 from ppl_rom.threads import CORES
 from ppl_rom.types import Model, Seed
 
-# What workflows pass as `method`: from the experiments to the method's name and a sampler for each of them.
-Choose = Callable[[list[Experiment]], tuple[str, list[Sampler]]]
+# What workflows pass as `method`: from the experiments to the method's name and its sampler.
+Choose = Callable[[list[Experiment]], tuple[str, Sampler]]
 
 
 @dataclass
@@ -54,16 +55,13 @@ class Plan:
         self._joint = Joint(self.experiments, self.shared, self.data) if self.shared else None
         self.tasks = [everyone] if self._joint else [[index] for index in everyone]
         self._targets = [self._joint.experiment] if self._joint else self.experiments
-        choose = auto_samplers if self.method == "auto" else self.method
-        if callable(choose):
-            self.first_method, self._samplers = choose(self._targets)
-        else:
-            self.first_method, self._samplers = choose, named_samplers(choose, self._targets)
+        choose = self.method if callable(self.method) else partial(choose_sampler, self.method)
+        self.first_method, self._sampler = choose(self._targets)
 
     def run(self, task: int, advance: Callable[[float], None]) -> dict[int, ExperimentResults]:
         """Sample one task's experiments. The results depend on no other task, nor on where this runs."""
         target, rng = self._targets[task], np.random.default_rng([*self.streams, task])
-        draws = self._samplers[task](Job(target, self.settings, rng, advance))
+        draws = self._sampler(Job(target, self.settings, rng, advance))
         parts = self._joint.part(draws) if self._joint else [draws]
         records = {}
         for index, part in zip(self.tasks[task], parts, strict=True):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ppl_rom.checks import check_counts
+from ppl_rom.data import tables
 from ppl_rom.data.records import Dims, Records, read_data
 from ppl_rom.data.steps import GivenStep
 from ppl_rom.memory import require_memory
@@ -40,7 +41,7 @@ def sample(
     chains: int = 4,
     seed: Seed = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, ArrayLike] | None = None,
+    coords: Mapping[str, tables.Labels] | None = None,
     attrs: Mapping[str, Mapping[str, object]] | None = None,
     lengths: Sequence[int] | None = None,
     experiment_dim: str | None = None,

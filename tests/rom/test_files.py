@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 from ppl_rom import build_rom, load_rom
-from ppl_rom.files import save_tree
+from ppl_rom.formats import Format, save_tree
 
 FORMAT_1 = Path(__file__).parents[1] / "files" / "dmd_format_1.nc"
 
@@ -73,8 +73,8 @@ def test_other_files_are_refused_by_name(tmp_path):
         "truncated": lambda: path.write_bytes(FORMAT_1.read_bytes()[:2000]),
         "not netCDF": lambda: path.write_text("a,b\n1,2\n"),
         "not written by": lambda: xr.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf"),
-        "holds a map": lambda: save_tree(xr.DataTree(), path, "map", 1),
-        "format 99.*Upgrade": lambda: save_tree(xr.DataTree(), path, "ROM", 99),
+        "holds a map": lambda: save_tree(xr.DataTree(), path, Format("map", 1)),
+        "format 99.*Upgrade": lambda: save_tree(xr.DataTree(), path, Format("ROM", 99)),
     }
     for message, write in writers.items():
         write()

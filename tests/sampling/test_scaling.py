@@ -29,7 +29,7 @@ from ppl_rom.formats import STORE_FORMAT
 from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.results import store, store_writer, write
 from ppl_rom.results.read import open_groups
-from ppl_rom.samplers.auto import named_samplers
+from ppl_rom.samplers.auto import choose_sampler
 from ppl_rom.samplers.experiment import read_experiments
 from ppl_rom.sampling.identity import model_digests
 from ppl_rom.sampling.plan import Plan
@@ -320,10 +320,8 @@ def test_the_longest_experiment_may_fail():
 
 def test_unreliable_draws_stay_marked(tmp_path):
     def doubtful(experiments):
-        name, samplers = "doubtful", named_samplers("smc", experiments)
-        return name, [
-            lambda job, each=each: replace(each(job), failed_checks=["of a doubt"]) for each in samplers
-        ]
+        _, sampler = choose_sampler("smc", experiments)
+        return "doubtful", lambda job: replace(sampler(job), failed_checks=["of a doubt"])
 
     for _ in range(2):
         with pytest.warns(UserWarning, match="unreliable in experiment 'a': of a doubt"):

@@ -13,7 +13,7 @@ from ppl_rom.device import precise
 from ppl_rom.internals import of_jax
 from ppl_rom.program.cache import refresh_constants
 from ppl_rom.program.dynamics import ProgramStep, Spec
-from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
+from ppl_rom.program.jaxpr.fingerprint import Hasher
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.rates import marking
@@ -51,7 +51,7 @@ class FullStep:
         self.batched = jax.jit(jax.vmap(precise(self._single), in_axes=(0, 0, None)))
         self._checked = jax.jit(checkify.checkify(self._single, checkify.index_checks))
         self._graphs: dict[tuple[np.dtype, ...], Graph] = {}  # by the types of their arguments
-        self._source = _fingerprint(transition.model)
+        self._source = Hasher().describe(transition.model)
         self._pinned: tuple[ReferenceStep, str | None] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[ProgramStep, StateLayout, np.ndarray]]:
@@ -79,7 +79,7 @@ class FullStep:
             graph = Graph.trace(
                 step, *(jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes)
             )
-        return graph.select(lambda state: state)  # without the observations
+        return graph.select()  # without the observations
 
     def _by_name(self, values: Iterable[Array]) -> Forcing:
         """Name the known values, which come in the order of `specs`."""
@@ -168,7 +168,7 @@ class FullStep:
     def _callbacks_after(self, reference: ReferenceStep) -> str | None:
         """Hash the Python callbacks after the reference step. None means that they gave another result."""
         callbacks = next(iter(self._graphs.values())).hasher.callbacks
-        return _fingerprint(callbacks) if self.reproduces(reference) else None
+        return Hasher().describe(callbacks) if self.reproduces(reference) else None
 
     def _stored(self) -> dict[str, Array]:
         """Copy the program's stored arguments that `params` may override."""
@@ -186,19 +186,15 @@ class FullStep:
                 self._require_same_source("run it in another precision, or on floats in place of integers")
             refresh_constants(self.transition.model)
             # Selecting the outputs drops the observations.
-            self._graphs[key] = Graph.trace(self._run_program, *shapes).select(lambda state: state)
+            self._graphs[key] = Graph.trace(self._run_program, *shapes).select()
         return self._graphs[key]
 
     def _require_same_source(self, purpose: str) -> None:
-        if _fingerprint(self.transition.model) != self._source:
+        if Hasher().describe(self.transition.model) != self._source:
             raise ValueError(
                 f"The program, or a value that it reads, {_CHANGED}. To {purpose}, the ROM must read the "
                 "program again: restore it, or build the ROM again."
             )
-
-
-def _fingerprint(code: object) -> str:
-    return Hasher(exact).describe(code)
 
 
 def _typed(values: Mapping[str, Array], specs: Mapping[str, Spec]) -> dict[str, jax.Array]:

@@ -17,7 +17,8 @@ from ppl_rom.device import jit
 from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.degrees import expand, is_interpolated
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.jaxpr.unrolled import Level, Node, Unrolled, Unsupported, ancestors, evaluate, rounding
+from ppl_rom.program.jaxpr.nodes import Level, Node, ancestors, evaluate
+from ppl_rom.program.jaxpr.unrolled import Unrolled, Unsupported, rounding
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.galerkin import deim
 from ppl_rom.rom.galerkin.analysis.integrator import Embedding, RungeKutta, recover_integrator
@@ -89,12 +90,10 @@ class Projected:
         values[~np.isfinite(values).all(axis=1)] = 0
         return values
 
-    def leaves(self, state: Array, known: Array) -> dict[Node, Callable[[], Array]]:
-        """Give the function's arguments in the form that `evaluate` takes."""
-        leaves: dict[Node, Callable[[], Array]] = {self.state: state.copy}
-        for leaf, at in _ranges(0, self.forcing, {}).items():
-            leaves[leaf] = known[at.start : at.stop].copy
-        return leaves
+    def leaves(self, state: Array, known: Array) -> dict[Node, Array]:
+        """Give the value of each of the function's arguments, for `evaluate`."""
+        ranges = _ranges(0, self.forcing, {})
+        return {self.state: state} | {leaf: known[at.start : at.stop] for leaf, at in ranges.items()}
 
     def _values(self, node: Node, states: np.ndarray, known: np.ndarray) -> np.ndarray:
         embedded = self.embedding.spread(states) + self.embedding.background
@@ -182,7 +181,7 @@ class _Expansion:
             given = function.leaves(center + product(variables[1 : 1 + rank], modes), variables[1 + rank :])
             for factor, at in _ranges(n_affine, self.factors, sizes).items():
                 values, lift = variables[at.start : at.stop], lifts.get(factor.number)
-                given[factor] = values.copy if lift is None else partial(product, values, lift)
+                given[factor] = values if lift is None else product(values, lift)
             output, *reads = evaluate([function.output, *(node for node, _ in tracer.reads)], given)
             reads = [jnp.ravel(read)[chosen] for read, (_, chosen) in zip(reads, tracer.reads, strict=True)]
             live = jnp.ravel(output)[... if in_order else embedding.cells]

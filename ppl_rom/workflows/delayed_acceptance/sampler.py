@@ -91,14 +91,12 @@ def delayed_acceptance(
     return sample(model, data, method=choose, warmup=warmup, omit=omit, **options)
 
 
-def _choose(first_stage: Callable, run: Callable, experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
+def _choose(first_stage: Callable, run: Callable, experiments: list[Experiment]) -> tuple[str, Sampler]:
     """Build the first stage of each distinct program, and give `sample` the sampler that uses it."""
     refuse_discrete(experiments[0].program.latents)
     examples = {experiment.program: experiment for experiment in experiments}
     stages = {program: first_stage(experiment) for program, experiment in examples.items()}
-    return "delayed acceptance", [
-        lambda job: run(job, stages[job.experiment.program](job.experiment.data))
-    ] * len(experiments)
+    return "delayed acceptance", lambda job: run(job, stages[job.experiment.program](job.experiment.data))
 
 
 class _Solved(NamedTuple):
