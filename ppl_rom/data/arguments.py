@@ -62,20 +62,16 @@ class Arguments:
         changes = {old: new for old, new in new_names.items() if old != new}
 
         def rename(item: Labelled) -> Labelled:
-            own = {old: new for old, new in changes.items() if old in (*item.dims, *item.coords)}
-            clashes = [new for new in own.values() if new in item.coords and new not in item.dims]
-            return item.drop_vars(clashes).rename(own) if own else item
+            for old, new in changes.items():
+                beside = item.coords[new].dims if new in item.coords and new not in item.dims else None
+                if beside == (old,) and old not in item.coords:  # such as "time" along an unlabelled "obs"
+                    item = item.swap_dims({old: new})
+                elif old in (*item.dims, *item.coords):
+                    item = (item if beside is None else item.drop_vars([new])).rename({old: new})
+            return item
 
         origin = next((old for old, new in changes.items() if new == TIME), None)
         return self.map(rename).described(TIME, {} if origin is None else {dates.DATA_DIM: str(origin)})
-
-    def transposed(self, orders: Mapping[str, Sequence[Hashable]]) -> "Arguments":
-        """Put the last dimensions of each array in the order that is given for it."""
-        arrays = {
-            name: array.transpose(..., *orders.get(name, ()), missing_dims="ignore")
-            for name, array in self.arrays.items()
-        }
-        return replace(self, arrays=arrays)
 
     def reindexed(self, dim: Hashable, labels: xr.Variable) -> "Arguments":
         """Put everything that is labelled along `dim` on these `labels`, with NaN for those that it lacks."""

@@ -99,11 +99,11 @@ def time_coordinate(array: xr.DataArray, known: Sequence[Hashable], outer: Colle
 
     Dates beside the time dimension outrank its own labels, which may be absent or only count.
     """
-    named = [array[name] for name in known if name in (*array.dims, *array.coords) and array[name].ndim == 1]
-    dims = named[0].dims if named else [dim for dim in array.dims if dim not in outer]
-    lines = {name: array[name].variable for name in (*dims, *array.coords) if array[name].ndim == 1}
-    dated = [array[name] for dim in dims for name in dates_along(lines, dim)]
-    return next(iter(dated + named), None)
+    lines = {name: array[name].variable for name in (*array.dims, *array.coords) if array[name].ndim == 1}
+    named = [name for name in known if name in lines]
+    dims = lines[named[0]].dims if named else [dim for dim in array.dims if dim not in outer]
+    found = [name for dim in dims for name in dates_along(lines, dim)] + named
+    return array[found[0]] if found else None
 
 
 def with_time_labels(data: object, roles: Roles, renamed: dict[Hashable, str]) -> object:
@@ -115,8 +115,9 @@ def with_time_labels(data: object, roles: Roles, renamed: dict[Hashable, str]) -
         return data
     stated = [name for name, role in roles.items() if role == TIME]
     found = [name for name in data.variables if (name in stated if stated else names.means_time(name))]
-    if len(found) != 1 or data[found[0]].ndim != 1 or (dim := data[found[0]].dims[0]) == found[0]:
+    if len(found) != 1 or found[0] in data.dims or data[found[0]].ndim != 1:
         return data
+    (dim,) = data[found[0]].dims
     if not stated and (names.means_experiment(dim) or any(map(dates.is_dated, data.indexes.values()))):
         return data  # such as the day of each run
     if isinstance(data.indexes.get(dim), pd.MultiIndex):

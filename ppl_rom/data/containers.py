@@ -45,9 +45,9 @@ def arguments_of(model: Model, data: object, roles: Roles) -> dict[str, object]:
         variables, labels = dict(data.data_vars), dict(data.coords)
     bound = model.keywords if isinstance(model, functools.partial) else ()
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    wanted = [name for name in (variables | labels if takes_all else ()) if name not in parameters]
-    wanted = [name for name in (*wanted, *parameters) if name not in bound]
-    arguments = {str(name): value for name, value in (variables | labels).items() if name in wanted}
+    offered = variables | labels
+    wanted = [name for name in (offered if takes_all else parameters) if name not in bound]
+    arguments = {str(name): offered[name] for name in offered if name in wanted}
     if (variables or not arguments) and wanted and not arguments.keys() & variables.keys():
         raise ValueError(
             f"None of the data's variables {list(variables)[:8]} is an argument of the model {wanted}. "
@@ -95,7 +95,7 @@ def _on_known_dims(name: str, arrays: Mapping[str, xr.DataArray], orders: Orders
     pandas pairs rows by label and not by name, so users' tables often leave the names out.
     """
     array = arrays[name]
-    known = {dim: pd.Index(labels) for dim, labels in orders.items() if np.ndim(labels) == 1}
+    known = {dim: pd.Index(labels) for dim, labels in orders.items() if np.asarray(labels).ndim == 1}
     for other in arrays.values():
         known |= {dim: labels for dim, labels in other.indexes.items() if dim not in known}
 

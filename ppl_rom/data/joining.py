@@ -62,7 +62,8 @@ def _column(records: Sequence[Arguments], name: str, time: Hashable) -> list[xr.
 
 
 def _stack(name: str, column: list[xr.Variable], time: Hashable) -> xr.Variable:
-    if len({frozenset((dim, size) for dim, size in a.sizes.items() if dim != time) for a in column}) > 1:
+    sizes = [{**array.sizes, time: 0} for array in column]
+    if any(each != sizes[0] for each in sizes):
         raise ValueError(
             f"{name!r} may differ between experiments only in its length along time, but has the shapes "
             f"{sorted({array.shape for array in column})}. Fill absent sensors with NaN."

@@ -18,7 +18,8 @@ def check_precision(name: str, values: np.ndarray) -> None:
         rounding = np.abs(values.astype(dtype) - values).max()
         size, detail, steps = np.abs(values).max(), np.ptp(values), np.diff(rows)
     steps = steps[np.isfinite(steps)]
-    if detail < 1e-12 * size or (detail < 1e-7 * size and len(np.unique(values)) <= min(8, values.size / 2)):
+    few = min(8, values.size / 2)
+    if detail < 1e-12 * size or (detail < 1e-7 * size and len(np.unique(values)) <= few):
         detail = size  # a constant, but for the rounding of its own arithmetic
     elif steps.size > 1 and (steps >= 0).all() and steps.any():
         detail = np.median(steps[steps > 0])  # times, whose differences a model takes

@@ -135,8 +135,10 @@ class ArrangementSearch:
             return as_given
         trials: list[dict[Hashable, int]] = [{}]
         if self.time is not None:  # first at a length that no other axis has, so that time can be followed
-            others = {size + near for size in self.sizes.values() for near in (-1, 0, 1)}
-            trials.insert(0, {self.time: min(set(range(self.sizes[self.time], max(others) + 2)) - others)})
+            length = self.sizes[self.time]
+            while any(abs(length - size) <= 1 for size in self.sizes.values()):
+                length += 1
+            trials.insert(0, {self.time: length})
         for resized in trials:
             fits = self._best(resized)
             if len(fits) > 1:

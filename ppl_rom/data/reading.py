@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import xarray as xr
@@ -12,47 +12,45 @@ from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.containers import Dims, arguments_of, read_arguments
 from ppl_rom.data.joining import entry_label
 from ppl_rom.data.names import EXPERIMENT, TIME
-from ppl_rom.data.probe import ArrangementSearch, Probe, Use
+from ppl_rom.data.probe import ArrangementSearch, DimOrder, Probe, Use
 from ppl_rom.data.sensors import aligned
 from ppl_rom.data.steps import ROW, StatedStep
-from ppl_rom.data.tables import Orders
+from ppl_rom.data.tables import Labels
 from ppl_rom.data.timeline import Timeline, step_attrs
 from ppl_rom.types import Arrays, Model
 
 
+@dataclass
 class Reader:
-    """Takes the user's data through each stage: its container, its axes, its sensors' order and its times.
+    """Takes the user's data through each stage: its container, its axes, its sensors' order and its times."""
 
-    Attributes:
-        records: the result: one for each experiment if `split`, and otherwise one for all of them.
-        coords: the user's coords=, by the dimensions' present names.
-        names: `EXPERIMENT` or `TIME`, for each dimension that was renamed.
-        takes_lengths: whether the data is padded arrays whose rows stayed in place, as lengths= needs.
-    """
+    model: Model
+    dims: Dims
+    coords: dict[Hashable, Labels]  # the user's coords=, by the dimensions' present names
+    roles: axes.Roles
+    step: StatedStep | None
+    names: dict[Hashable, str] = field(default_factory=dict)  # the role of each dimension that was renamed
+    split: bool = False  # whether there is a record for each experiment, rather than one for all of them
+    takes_lengths: bool = True  # whether the data is padded arrays whose rows stayed in place
+    _is_long_table: bool = False
 
-    def __init__(
-        self,
-        model: Model,
-        data: object,
-        dims: Dims,
-        coords: Orders,
-        roles: axes.Roles,
-        step: StatedStep | None,
-    ) -> None:
-        self.model, self.dims, self.coords, self.roles, self.step = model, dims, dict(coords), roles, step
-        self.names: dict[Hashable, str] = {}
-        self.split = isinstance(data, list | tuple)
-        self.takes_lengths, self._is_long_table = not self.split, False
-        self.records = self._read(data if isinstance(data, list | tuple) else self._split_by_own_times(data))
+    def read(self, data: object) -> list[Arguments]:
+        """Return one record for each experiment if `split` is then True, and otherwise one in all."""
+        if isinstance(data, list | tuple):
+            self.split, self.takes_lengths = True, False
+            self.records = self._read(data)
+        else:
+            self.records = self._read(self._split_by_own_times(data))
         self._name_stated_axes()
         self._refuse_empty()
         if (time := self._arrange()) is not None:
             self._put_on_steps(self._label_with_dates(time))
-        elif step is not None:
+        elif self.step is not None:
             raise ValueError("time_step= needs data with time labels. Say which they are, with time_dim=.")
         for record in self.records:
             if record.filled:
                 rows.refuse_filled_inputs(record.filled, self._use.readings, record.where)
+        return self.records
 
     def _split_by_own_times(self, data: object) -> list[object]:
         """Cut a Dataset whose time variable differs between experiments into them, without blank times."""
@@ -79,7 +77,8 @@ class Reader:
         if self.split or (found := frames.by_experiment(givens[0], self.roles)) is None:
             return list(map(read, givens, sources))
         level, parts = found
-        self.split, self.takes_lengths, self._is_long_table, self.names[level] = True, False, True, EXPERIMENT
+        self.split, self.takes_lengths, self._is_long_table = True, False, True
+        self.names[level] = EXPERIMENT
         order = self.coords.pop(level, self.coords.pop(EXPERIMENT, list(parts)))
         if set(order) != set(parts):
             raise ValueError(f"coords= has other {level!r} labels than the data: {list(parts)}.")
@@ -148,9 +147,7 @@ class Reader:
         needs_time = self.step is not None or (TIME in self.coords and TIME not in probe.record.sizes)
         time, is_scanned = probe.time_axis(found, needs_time)
         turned = found.order != probe.given(found.experiment)
-        for number, record in enumerate(self.records):  # the variables that label sites turn too
-            labels = record.labels.transpose(time, ..., missing_dims="ignore") if turned else record.labels
-            self.records[number] = replace(record.transposed(found.order), labels=labels)
+        self.records = [_transposed(record, found.order, time if turned else None) for record in self.records]
 
         new: dict[Hashable, str] = {} if found.experiment is None else {found.experiment: EXPERIMENT}
         if time not in (None, TIME) and (is_scanned or self.split):
@@ -187,7 +184,8 @@ class Reader:
         dates.require_one_kind(clocks, "The experiments")
         timeline = Timeline([labels.values for labels in clocks], clocks[0].attrs, self.step)
         given, self.records = self.records, records
-        skips = rows.skips_steps(timeline, time, list(map(_first_experiment, records)), lambda: self._use)
+        experiments = [(_first_experiment(record), record.where) for record in records]
+        skips = rows.skips_steps(timeline, time, experiments, lambda: self._use)
         if self._is_long_table:
             _refuse_late_starts(records, timeline)
         if skips:
@@ -210,6 +208,15 @@ class Reader:
         return probe.use(probe.given(), {}) or Use(None, filled)
 
 
+def _transposed(record: Arguments, order: DimOrder, time: Hashable | None) -> Arguments:
+    """Put each array's last dims in its `order`, and `time` first in the variables that label sites."""
+    arrays = {
+        name: array.transpose(..., *order.get(name, ()), missing_dims="ignore")
+        for name, array in record.arrays.items()
+    }
+    return replace(record, arrays=arrays, labels=record.labels.transpose(time, ..., missing_dims="ignore"))
+
+
 def _without_blank_dates(record: Arguments, clock: Hashable) -> list[Arguments]:
     """Cut padded arrays into their experiments, each without the rows in which `clock` is blank."""
     parts = []
@@ -222,10 +229,9 @@ def _without_blank_dates(record: Arguments, clock: Hashable) -> list[Arguments]:
     return parts
 
 
-def _first_experiment(record: Arguments) -> tuple[Arrays, str]:
-    """Give the values of the record's first or only experiment, and the words that place a message in it."""
-    arrays = {name: array.variable for name, array in record.arrays.items()}
-    return {n: a.isel({EXPERIMENT: 0}, missing_dims="ignore").values for n, a in arrays.items()}, record.where
+def _first_experiment(record: Arguments) -> Arrays:
+    select = {EXPERIMENT: 0}
+    return {name: a.variable.isel(select, missing_dims="ignore").values for name, a in record.arrays.items()}
 
 
 def _refuse_late_starts(records: list[Arguments], timeline: Timeline) -> None:

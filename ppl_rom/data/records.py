@@ -94,12 +94,12 @@ def read_data(
     time_step: GivenStep | None = None,
 ) -> Records:
     """Read and check the user's data for `model`. The arguments are those of `sample`."""
-    roles = {experiment_dim: EXPERIMENT, time_dim: TIME}
-    stated: dict[Hashable, str] = {dim: role for dim, role in roles.items() if dim is not None}
-    reader = Reader(model, data, dims, dict(coords.items()), stated, step_name(time_step))
-    first = reader.records[0]
+    roles: dict[Hashable, str] = {experiment_dim: EXPERIMENT, time_dim: TIME}
+    roles.pop(None, None)
+    reader = Reader(model, dims, dict(coords.items()), roles, step_name(time_step))
+    first, *_ = records = reader.read(data)
     if reader.split:
-        arrays, labels, own_lengths = join(reader.records, shared=_shared(reader.records))
+        arrays, labels, own_lengths = join(records, shared=_shared(records))
     else:
         turned = first.map(lambda item: item.transpose(EXPERIMENT, ..., missing_dims="ignore"))
         arrays = {name: array.variable for name, array in turned.arrays.items()}

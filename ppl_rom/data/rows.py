@@ -154,8 +154,10 @@ def _proportional(values: Sequence[np.ndarray], gaps: Sequence[np.ndarray]) -> b
     """Return True if one factor turns all `values` into the `gaps`, within 1%."""
     if [each.shape for each in values] != [each.shape for each in gaps]:
         return False
-    a, b = np.concatenate(values), np.concatenate(gaps)
-    return bool(0 < abs(a.sum()) < np.inf and b.any() and np.allclose(a / a.sum(), b / b.sum(), 0.01, 0))
+    given, actual = np.concatenate(values), np.concatenate(gaps)
+    if not 0 < abs(given.sum()) < np.inf or not actual.any():
+        return False
+    return np.allclose(given / given.sum(), actual / actual.sum(), rtol=0.01, atol=0)
 
 
 def _uneven(jump: str, timeline: Timeline, counts: np.ndarray) -> ValueError:

@@ -18,13 +18,13 @@ def read_states(values: object, template: xr.DataArray) -> xr.DataArray:
         raise TypeError(f"{name!r} is complex, but a ROM's states are real.")
     if numbers.dtype.kind not in "fiub":
         raise TypeError(f"{name!r} holds {numbers.dtype} values, not numbers.")
-    is_labelled = isinstance(values, xr.DataArray)
-    array = _with_its_dim(values.copy(False, numbers), template) if is_labelled else xr.DataArray(numbers)
+    array = xr.DataArray(numbers)
+    if isinstance(values, xr.DataArray):
+        array = _with_its_dim(values.copy(False, numbers), template)
     if set(template.dims) <= set(array.dims):
-        array = tables.in_order_of(array, template.indexes, f"the ROM's {name!r}").transpose(
-            ..., *template.dims
-        )
-    elif set(template.dims) & set(array.dims) and is_labelled:
+        array = tables.in_order_of(array, template.indexes, f"the ROM's {name!r}")
+        array = array.transpose(..., *template.dims)
+    elif set(template.dims) & set(array.dims) and isinstance(values, xr.DataArray):
         raise ValueError(f"{name!r} needs the dims {template.dims}, but has {array.dims}.")
     check_state_shape(array.shape, template)
     return array

@@ -157,7 +157,8 @@ def same_labels(given: pd.Index, wanted: pd.Index) -> bool:
         return True
     if given.dtype.kind != "f" or wanted.dtype.kind != "f" or not 1 < len(wanted) == len(given):
         return False
-    return bool(np.abs(given.values - wanted.values).max() <= 1e-2 * np.abs(np.diff(wanted)).min())
+    spacing = np.abs(np.diff(wanted)).min()
+    return np.allclose(given, wanted, rtol=0, atol=0.01 * spacing)
 
 
 def in_order_of(array: Labelled, wanted: Mapping[Hashable, pd.Index], owner: str) -> Labelled:

@@ -22,19 +22,18 @@ def read_trajectories(data: object, time_dim: Hashable | None) -> xr.Dataset:
     experiments' lengths if they differ. Values on disk stay there, unless experiments have to be stacked.
     """
     is_list = isinstance(data, list | tuple)
-    runs = [_as_dataset(run) for run in (data if isinstance(data, list | tuple) else [data])]
+    runs = list(map(_as_dataset, data if isinstance(data, list | tuple) else [data]))
     if not runs:
         raise ValueError("The data is empty: it has no experiments.")
     time = time_dim or axes.time_axis(runs[0].sizes, runs[0].coords.variables)
-    if all(_largest(run, time) is not None for run in runs):
-        runs = [_with_experiments(_oldest_first(run, time), time) for run in runs]
-        return _joined(runs, time) if is_list else _with_lengths(runs[0], time)
-    if is_list:
-        dims = [dict(run.sizes) for run in runs if _largest(run, time) is None]
+    if unusable := [dict(run.sizes) for run in runs if not _largest(run, time).ndim]:
+        if not is_list:
+            return runs[0]  # the fault is named once the state is chosen
         raise ValueError(
-            f"An entry of the list is empty or has no time axis: {dims[0]}. Name it with time_dim=."
+            f"An entry of the list is empty or has no time axis: {unusable[0]}. Name that with time_dim=."
         )
-    return runs[0]
+    runs = [_with_experiments(_oldest_first(run, time), time) for run in runs]
+    return _joined(runs, time) if is_list else _with_lengths(runs[0], time)
 
 
 def _as_dataset(data: object) -> xr.Dataset:
@@ -57,10 +56,10 @@ def _as_dataset(data: object) -> xr.Dataset:
     return data.drop_vars([name for name in data.data_vars if name in declared + usual])
 
 
-def _largest(data: xr.Dataset, time: Hashable) -> xr.Variable | None:
-    """Give the largest variable along time, whose axes and gaps are taken to be those of the state."""
+def _largest(data: xr.Dataset, time: Hashable) -> xr.Variable:
+    """Give the largest variable along time, whose axes and gaps stand for the state's; or else a scalar."""
     timed = [array.variable for array in data.values() if time in array.dims and array.size]
-    return max(timed, key=np.size, default=None)
+    return max(timed, key=np.size, default=xr.Variable((), 0))
 
 
 def _oldest_first(data: xr.Dataset, time: Hashable) -> xr.Dataset:
@@ -105,7 +104,8 @@ def _has_blank_ends(state: xr.Variable, time: Hashable) -> bool:
     ends = state.isel({time: slice(None, None, max(state.sizes[time] - 1, 1))})
     first = ends.isel({EXPERIMENT: 0, time: 0})
     cell = np.unravel_index(pd.isna(first.values.ravel()).argmin(), first.shape)
-    return bool(ends.isel(dict(zip(first.dims, cell, strict=True))).isnull().values.any())
+    values = ends.isel(dict(zip(first.dims, cell, strict=True))).values
+    return bool(pd.isna(values).any())
 
 
 def _span(run: xr.Dataset, time: Hashable, number: int) -> slice:
@@ -123,8 +123,9 @@ def _joined(runs: list[xr.Dataset], time: Hashable) -> xr.Dataset:
     records = []
     for number, run in enumerate(runs):
         run = run.assign({name: cf.unpacked(array.variable) for name, array in run.items()})
-        run = run.assign_coords({time: axes.time_labels(run, time)}).isel({time: _span(run, time, number)})
-        records.append(Arguments(dict(tables.in_order_of(run, cells, "the first experiment"))))
+        run = run.assign_coords({time: axes.time_labels(run, time)})
+        run = tables.in_order_of(run.isel({time: _span(run, time, number)}), cells, "the first experiment")
+        records.append(Arguments({str(name): run[name] for name in run}))
     dates.require_one_kind([record.coords[time] for record in records], "The experiments")
     label = entry_label(records)
     arrays, coords, lengths = join([record.renamed({label: EXPERIMENT}) for record in records], time)

@@ -40,7 +40,7 @@ def read_constants(
 
 def read_batch(model: Model, data: object, memory: Memory, single: bool) -> Delivery:
     """Read the data of one step if `single`, and otherwise of several."""
-    dims, time_dim, step = (memory.settings.get(name) for name in ("dims", "time_dim", "time_step"))
+    dims, time_dim, step = memory.settings["dims"], *map(memory.settings.get, ("time_dim", "time_step"))
     if single and memory.rows and (bare := _bare_step(data, dims)) is not None:
         return Delivery(bare, {}, None, memory.labels)
     roles: dict[Hashable, str] = {} if time_dim is None else {time_dim: TIME}
@@ -77,9 +77,10 @@ def on_the_clock(
     if not rows.skips_steps(timeline, TIME, [(series, "")], lambda: Use(length, readings)):
         return checked, batch.times.values
     rows.refuse_filled_inputs(given, readings)
-    grid = timeline.filled(labels, sum(values[0].nbytes for values in given.values()))[len(recent) :]
-    spread = {name: np.full((len(grid), *values.shape[1:]), np.nan) for name, values in given.items()}
+    row_bytes = sum(values[0].nbytes for values in given.values())
+    grid, spread = timeline.filled(labels, row_bytes)[len(recent) :], {}
     for name, values in given.items():
+        spread[name] = np.full((len(grid), *values.shape[1:]), np.nan)
         spread[name][np.searchsorted(grid, batch.times.values)] = values
     return stepper.checked(spread, len(grid)), grid
 

@@ -19,7 +19,7 @@ from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.results import layout
 from ppl_rom.results.decoding import decoded, unpacked
 from ppl_rom.results.store import open_store
-from ppl_rom.results.variables import BATCH_DIMS, choose_variables, own_time_axis, timed_variables
+from ppl_rom.results.variables import BATCH_DIMS, choose_variables, timed_variables
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -143,8 +143,7 @@ def read_draws(
     observed = set(groups.get("observed_data", ()))
     if var_names is None and not timed_variables(group, time_dim):
         _suggest_groups(groups, found, time_dim)
-    names, time = choose_variables(group, var_names, time_dim, observed)
-    group = group.assign({name: _on_axis(group[name], time) for name in names})
+    group, names, time = choose_variables(group, var_names, time_dim, observed)
     batch_dims = tuple(dim for dim in _storage_order(group[names[0]]) if dim in BATCH_DIMS and dim != time)
     for name in names:
         _check_variable(group[name], batch_dims, time)
@@ -191,14 +190,6 @@ def _with_labels(group: xr.Dataset, groups: Groups) -> xr.Dataset:
             labels[name] = label.reindex_like(group).variable.copy(deep=False)
             del labels[name].attrs[layout.ROLE]
     return group.assign_coords(labels)
-
-
-def _on_axis(variable: xr.DataArray, time_dim: Hashable) -> xr.Variable:
-    """Give the shared name `time_dim` to a time axis that ArviZ named after its variable."""
-    own = own_time_axis(variable, time_dim)
-    renamed = variable.variable.copy(deep=False)
-    renamed.dims = tuple(time_dim if dim == own else dim for dim in variable.dims)
-    return renamed
 
 
 def _storage_order(variable: xr.DataArray) -> list[Hashable]:

@@ -18,24 +18,23 @@ BATCH_DIMS = (layout.CHAIN, layout.DRAW, "sample", layout.EXPERIMENT)
 
 def choose_variables(
     group: xr.Dataset, var_names: str | Sequence[str] | None, time_dim: str | None, observed: Collection
-) -> tuple[tuple[str, ...], Hashable]:
-    """Name the state's variables and their common time dimension. Either is looked for if it isn't stated."""
+) -> tuple[xr.Dataset, tuple[str, ...], Hashable]:
+    """Give the group, its state's variables and their time dimension. What isn't stated is looked for."""
     if var_names is None:
         names = [_likely_state(group, time_dim, observed)]
     else:
         names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
     if not names or not set(names) <= set(group.data_vars):
         raise ValueError(f"var_names={var_names!r} must be among these draws' variables: {list(group)}.")
+    group = _on_shared_axis(group, names, time_dim)
     times = {name: time_dimension(group[name], time_dim) for name in names}
-    if time_dim in times.values():
-        times |= {name: time_dim for name in names if _shares_axis(group, name, time_dim)}
     if None in times.values():
         raise _no_time_axis(group[[name for name in names if times[name] is None]], time_dim)
     if len(set(times.values())) > 1:
         raise ValueError(f"The variables must share one time dimension, but have {times}.")
     for name in names:
-        _check_not_a_batch(group[name], own_time_axis(group[name], times[name]))
-    return tuple(names), times[names[0]]
+        _check_not_a_batch(group[name], times[name])
+    return group, tuple(names), times[names[0]]
 
 
 def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashable | None:
@@ -46,16 +45,16 @@ def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashabl
     return time_axis(variable.dims, variable.coords.variables, known)
 
 
-def own_time_axis(variable: xr.DataArray, time_dim: Hashable) -> Hashable | None:
-    """Give `time_dim`, or the variable's own axis in that place: ArviZ names such axes u_dim_0, v_dim_0, …"""
-    place = re.search(r"_dim_\d+$", str(time_dim))
-    names = [time_dim, f"{variable.name}{place[0]}" if place else None]
-    return next((dim for dim in names if dim in variable.dims), None)
-
-
-def _shares_axis(group: xr.Dataset, name: str, time_dim: str | None) -> bool:
-    own = own_time_axis(group[name], time_dim)
-    return own is not None and np.array_equal(group[own], group[time_dim])
+def _on_shared_axis(group: xr.Dataset, names: Sequence[str], time_dim: str | None) -> xr.Dataset:
+    """Give variables the stated name of their time axis, where ArviZ has named it u_dim_0, v_dim_0, …"""
+    if time_dim not in group.dims or not (place := re.search(r"_dim_\d+$", str(time_dim))):
+        return group
+    for name in names:
+        own, variable = name + place[0], group[name].variable.copy(deep=False)
+        if own in variable.dims and np.array_equal(group[own], group[time_dim]):
+            variable.dims = tuple(time_dim if dim == own else dim for dim in variable.dims)
+            group = group.assign({name: variable})
+    return group
 
 
 def timed_variables(group: xr.Dataset, time_dim: str | None) -> list[str]:

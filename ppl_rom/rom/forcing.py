@@ -121,7 +121,8 @@ def in_batch_order(value: xr.DataArray, batch: BatchLabels) -> xr.DataArray:
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 
 
 def _batch_first(value: xr.DataArray, batch: BatchLabels) -> np.ndarray:
@@ -146,9 +147,8 @@ def _params(transition: ProgramStep, params: object) -> dict[str, object]:
     given = {scoped.get(key, key): params[key] for key in params}
     if missing := [name for name in transition.required if name not in given]:
         raise ValueError(f"The program's step depends on {missing}: pass params={{{missing[0]!r}: ...}}.")
-    settable = [
-        name for name in (*transition.required, *transition.stored) if name not in transition.concrete
-    ]
+    known = [*transition.required, *transition.stored]
+    settable = [name for name in known if name not in transition.concrete]
     harmless = {*settable, *transition.traced, *transition.sites}
     if not isinstance(params, xr.Dataset) and (unknown := [name for name in given if name not in harmless]):
         raise ValueError(f"params can't set {unknown}. This ROM's step takes {settable}.")

@@ -81,7 +81,8 @@ class Timetable:
         if not is_ordered(labels):
             return None
         own = (self.clock.real or self.clock).times
-        if len(labels) > 1 and (labels[-1] < labels[0]) != (len(own) > 1 and own[-1] < own[0]):
+        counts_down = len(own) > 1 and own[-1] < own[0]
+        if len(labels) > 1 and (labels[-1] < labels[0]) != counts_down:
             raise ValueError(
                 f"The times of the input {name!r} run the other way from the draws'. "
                 f"Sort them, {_BY_POSITION}."

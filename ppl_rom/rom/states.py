@@ -29,6 +29,11 @@ class BatchLabels:
         outer = array.isel(dict.fromkeys(inner_dims, 0), drop=True)
         return cls(outer.dims, outer.shape, outer.coords)
 
+    @classmethod
+    def unlabelled(cls, shape: tuple[int, ...]) -> "BatchLabels":
+        """Describe the batch axes of a plain array."""
+        return cls(tuple(range(len(shape))), shape, {})
+
     def then(self, dim: Hashable, size: int, labels: np.ndarray | None = None) -> "BatchLabels":
         """Append one more axis."""
         coords = xr.Dataset(coords=self.coords).drop_vars([dim], errors="ignore")

@@ -295,6 +295,12 @@ def test_dates_along_the_time_dimension_are_its_times(change, time_dim):
         read(holed, **options)
 
 
+def test_a_coordinate_named_time_survives_the_renaming_of_its_dimension():
+    messy = ONE.isel(time=SHUFFLE).swap_dims(time="obs")
+    assert_same(read({"y": messy.y}), read(ONE))
+    assert_same(read(messy, time_dim="obs"), read(ONE))
+
+
 def test_lengths_may_accompany_padded_dates():
     (data, clean), options = survey(), {"experiment_dim": "campaign", "time_dim": "obs"}
     assert_same(read(data, lengths=[6, 5], **options), read(clean))

@@ -100,6 +100,11 @@ def test_unequal_runs_count_as_they_do_in_the_results_of_sample(method, tmp_path
         xr.testing.assert_allclose(found.summary().data, expected.summary().data)
 
 
+def test_square_runs_are_stacked_by_the_names_of_their_dims():
+    square = CLEAN[:, :4].drop_vars("cell")
+    assert_allclose(operator([square[0], square[1].T, square[2]]), least_squares(square), atol=1e-10)
+
+
 def test_a_mask_is_no_padding():
     masked = PADDED.where(PADDED.cell != "d")
     rom = build_rom(masked, rank=3, cutoff=0)
