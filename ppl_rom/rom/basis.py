@@ -2,15 +2,14 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.types import Array, SameArray
 
 
-def product(left: Any, right: Any) -> Any:
-    """left @ right, in NumPy or in JAX, where an accelerator would otherwise round the factors."""
+def product(left: SameArray, right: Array) -> SameArray:
+    """Compute ``left @ right`` in NumPy or in JAX, where an accelerator would otherwise round the factors."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right
     from ppl_rom.device import precise
@@ -20,29 +19,23 @@ def product(left: Any, right: Any) -> Any:
 
 @dataclass(frozen=True)
 class Basis:
-    """x ≈ center + z modes, with z = (x - center) encoderᵀ. Works on NumPy and JAX arrays alike."""
+    """k modes in which a state x is about center + z modes, for the reduced state z = (x - center) encoderᵀ.
+
+    Its methods work on NumPy and JAX arrays alike.
+    """
 
     center: np.ndarray  # (n,)
     modes: np.ndarray  # (k, n), orthonormal in the inner product
     encoder: np.ndarray  # (k, n), the modes times the inner product's matrix
 
-    @classmethod
-    def spanning(cls, subspace: Subspace, axes: np.ndarray) -> "Basis":
-        """From orthonormal rows of coordinates, (k, l)."""
-        geometry, vectors = subspace.snapshots.geometry, subspace.lift(axes)
-        center = np.zeros(vectors.shape[1]) if geometry.center is None else geometry.center
-        return cls(center, geometry.directions(vectors), geometry.functionals(vectors))
-
-    @classmethod
-    def within(cls, axes: np.ndarray) -> "Basis":
-        """For states that are themselves coordinates of a subspace."""
-        return cls(np.zeros(axes.shape[1]), axes, axes)
-
-    def encode(self, states: Any) -> Any:
+    def encode(self, states: SameArray) -> SameArray:
+        """Reduce flat states (..., n) to (..., k)."""
         return product(states - self.center, self.encoder.T)
 
-    def decode(self, reduced: Any) -> Any:
+    def decode(self, reduced: SameArray) -> SameArray:
+        """Give the flat states (..., n) that reduced ones (..., k) stand for."""
         return product(reduced, self.modes) + self.center
 
     def truncate(self, rank: int) -> "Basis":
+        """Keep the first `rank` modes."""
         return Basis(self.center, self.modes[:rank], self.encoder[:rank])

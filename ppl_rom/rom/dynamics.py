@@ -1,44 +1,46 @@
-"""What each method adds to a basis."""
+"""What a ROM method adds to a basis: a map of reduced states from one time to the next."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import numpy as np
 import xarray as xr
 
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.states import BatchLabels
+from ppl_rom.types import Array, Arrays
 
-# Trajectories' numbers (B,) to their params {name: (B, ...)} and inputs {name: (B, T - 1, ...)}.
-ForcingOf = Callable[[np.ndarray], tuple[dict[str, Any], dict[str, Any]]]
+# From the numbers (B,) of trajectories to their params {name: (B, ...)} and inputs {name: (B, T - 1, ...)}.
+ForcingOf = Callable[[np.ndarray], tuple[Arrays, Arrays]]
 
 
-class Predictor(Protocol):
+def unforced(chosen: np.ndarray) -> tuple[Arrays, Arrays]:
+    """Stand in as the `ForcingOf` a model that takes neither parameters nor inputs."""
+    return {}, {}
+
+
+class Stepper(Protocol):
     """A map of reduced states. `params` and `inputs` are as users give them, and None if there are none."""
 
+    def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
+        """Advance reduced states (..., k) by one step. JAX can trace it."""
+
     def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
-        """Reduced states (B, k) to those that follow them, (B, steps, k)."""
-
-
-class Stepper(Predictor, Protocol):
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
-        """One step of reduced states (..., k), traceable by JAX."""
+        """Give the reduced states (B, steps, k) that follow the starts (B, k)."""
 
 
 class Dynamics(Stepper, Protocol):
-    """One that takes params or inputs describes them in `transition`, a `program.dynamics.Transition`."""
+    """The dynamics that a ROM holds.
+
+    One that takes parameters or inputs describes them in the attribute `transition`, a `ProgramStep`. A
+    linear one has the attribute `matrix`, (k, k). For `refine=True` to work, it must be a frozen dataclass
+    whose `step` is differentiable in the field `operators`, a dict of arrays.
+    """
 
     def with_basis(self, basis: Basis) -> "Dynamics":
-        """The same dynamics on the leading modes."""
+        """Return the same dynamics on `basis`, which holds the leading modes of the present one."""
 
     def to_dataset(self) -> xr.Dataset:
-        """What a file must hold of it."""
-
-
-class Refinable(Stepper, Protocol):
-    """A frozen dataclass whose `step` is differentiable in the field `operators`."""
-
-    @property
-    def operators(self) -> dict[str, Any]: ...
+        """Give all that a file must hold of it."""

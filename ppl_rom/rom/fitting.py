@@ -1,29 +1,70 @@
-"""The steps that every ROM method goes through: choosing the rank, fitting, and calibrating the bands."""
+"""What a ROM method must provide, and the steps that all go through: the rank, the fit, and the bands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.dynamics import Dynamics
-from ppl_rom.rom.methods import Pod
-from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.dynamics import Dynamics, ForcingOf, unforced
+from ppl_rom.rom.pod import DEFAULT_MOST, resolve_rank
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.bands import ErrorModel
 from ppl_rom.rom.validation.folds import step_folds
-from ppl_rom.rom.validation.rank import default_rank, highest_candidate
-from ppl_rom.rom.validation.trials import Trials
+from ppl_rom.rom.validation.rank import default_rank
+from ppl_rom.rom.validation.trials import HeldOutModel, Trials
 from ppl_rom.threads import one_blas_thread
+from ppl_rom.types import Arrays, Model
 
 SMALL_DRAWS = 2**21  # values, below which BLAS's threads gain nothing, and crawl on a busy machine
 LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
 
 
+class MethodOptions(NamedTuple):
+    """The arguments of `build_rom` that choose and configure the method."""
+
+    name: str
+    model: Model | None
+    cutoff: float | None
+    params: Sequence[str]
+    inputs: Sequence[str]
+    stable: bool | None
+    refine: bool
+    of_means: bool  # whether each experiment's mean is fitted, in place of its draws
+
+
+class Fit(NamedTuple):
+    """A method's model of all the draws at one rank."""
+
+    assessment: Assessment  # of its basis, in the subspace that the method ended with
+    dynamics: Dynamics | None
+    figures: dict  # for the summary, besides those of the basis
+    held_out: Sequence[HeldOutModel] = ()  # one for each fold, fitted without it; the bands come from these
+    forcing: ForcingOf = unforced  # the parameters and inputs that the models take
+
+
+class RomMethod(Protocol):
+    """A way to fit a reduced model in a subspace's coordinates. `methods.ROM_METHODS` lists them."""
+
+    most_rank: int  # that is tried when the user gives none
+
+    def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float] | None:
+        """Return a function that gives the held-out error at any rank up to `highest`.
+
+        That is a squared error as a share of the snapshots' squared norm, as `Trials.error_share` gives it.
+        A method with no dynamics returns None.
+        """
+
+    def fit(self, subspace: Subspace, rank: int) -> Fit:
+        """Fit all the draws. `subspace` resolves at least `rank` POD modes."""
+
+
 class FittedRom(NamedTuple):
+    """All that a `ROM` holds besides its labels."""
+
     basis: Basis
     dynamics: Dynamics | None
     figures: dict
@@ -31,26 +72,44 @@ class FittedRom(NamedTuple):
 
 
 def fit_rom(
-    method: Callable[[Subspace], Pod],
-    subspace: Subspace,
-    rank: int | None,
-    energy: float | None,
-    refine: bool,
+    method: RomMethod, subspace: Subspace, rank: int | None, energy: float | None, *_: bool
 ) -> FittedRom:
     """Fit `method` at the given or the default rank, and calibrate its bands on held-out roll-outs."""
-    builder, draws = method(subspace), subspace.snapshots.draws
+    draws = subspace.snapshots.draws
     can_hold_out = draws.lengths.max() > 1 and step_folds(draws).max() > 0
+    by_held_out = can_hold_out and rank is None and energy is None
     with one_blas_thread() if prod(subspace.snapshots.shape) < SMALL_DRAWS else nullcontext():
-        if rank is None and energy is None and can_hold_out:
-            highest = choose_rank(subspace, builder.most_rank(highest_candidate(subspace)), None)
-            share = partial(builder.held_out_share, highest=highest)
-            rank = default_rank(subspace, builder.basis_share, share, highest)
-        fit = builder.fit(choose_rank(subspace, rank, energy), refine)
-        if not fit.held_out or not can_hold_out:
-            return FittedRom(fit.basis, fit.dynamics, fit.figures, None)
-        trials = Trials(subspace, builder.forcing, LONGEST_TRIAL)
-        outcome = trials.run(fit.held_out)
-        figures = {"held_out_error": np.sqrt(trials.error_share(outcome)), "held_out_steps": trials.steps}
-        return FittedRom(
-            fit.basis, fit.dynamics, fit.figures | figures, ErrorModel.calibrate(trials, outcome)
-        )
+        subspace, rank = resolve_rank(subspace, rank, energy)
+        if by_held_out:
+            # Held-out draws need more modes than those that the modes came from.
+            highest = max(3 * rank // 2, rank + 8)
+            highest = min(highest, subspace.numerical_rank, DEFAULT_MOST, method.most_rank)
+            subspace, highest = resolve_rank(subspace, highest)
+            rank = default_rank(subspace, method.scan(subspace, highest), highest)
+        assessment, dynamics, figures, held_out, forcing = method.fit(subspace, rank)
+        figures, errors = assessment.basis_figures() | figures, None
+        if held_out and can_hold_out:
+            trials = Trials(assessment.subspace, forcing, LONGEST_TRIAL)
+            forecasts = trials.run(held_out)
+            figures["held_out_error"] = np.sqrt(trials.error_share(forecasts))
+            figures["held_out_steps"] = trials.steps
+            errors = ErrorModel.calibrate(trials, forecasts)
+        return FittedRom(assessment.basis, dynamics, figures, errors)
+
+
+def polish(fit: Fit, refine: bool, without: Callable[[int], Arrays] | None = None) -> Fit:
+    """Refine a fit's dynamics if that is asked for, and add their roll-out error to its figures.
+
+    If its operators were fitted to the draws, `without(fold)` must give those of a fit without that fold.
+    """
+    assert fit.dynamics is not None
+    dynamics, figures = fit.dynamics, dict(fit.figures)
+    if refine:
+        from ppl_rom.rom.validation.refine import refined  # POD and DMD load JAX for nothing else
+
+        dynamics, outcome = refined(dynamics, fit.forcing, fit.assessment, without)
+        figures |= outcome
+    if (matrix := getattr(dynamics, "matrix", None)) is not None:
+        figures["spectral_radius"] = np.abs(np.linalg.eigvals(matrix)).max()
+    figures |= fit.assessment.rollout_figures(dynamics, fit.forcing)
+    return fit._replace(dynamics=dynamics, figures=figures)

@@ -1,4 +1,4 @@
-"""Bounding the cost of a weighted average."""
+"""Bounding the cost of a weighted average, by taking it over a sample of its terms."""
 
 import numpy as np
 
@@ -6,7 +6,10 @@ from ppl_rom.diagnostics.weights import resample
 
 
 def subsample(items: np.ndarray, weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """At most `most` distinct items, spread evenly along their order, with weights of the same sum."""
+    """Pick at most `most` distinct items by weight, spread evenly along their order (systematic resampling).
+
+    Returns them with new weights, which have the same sum as the old ones. The seed is fixed.
+    """
     items, weights = items[weights > 0], weights[weights > 0]
     if len(items) <= most:
         return items, weights

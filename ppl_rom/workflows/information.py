@@ -18,11 +18,10 @@ from scipy import sparse
 from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
 from ppl_rom.results.read import Trajectories, open_groups, read_draws
-from ppl_rom.rom.build import span
 from ppl_rom.rom.states import NO_BATCH, State
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import Snapshots
-from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.rom.subspace.subspace import Subspace, span
 from ppl_rom.types import FilePath, InferenceData, Model
 
 BATCHES = 20  # the even ones find, and the odd ones measure
@@ -70,8 +69,7 @@ def uninformed_directions(
         )
         finders = subspace.snapshots
         most = min(rank or DEFAULT_MOST, prior.most_directions, posterior.most_directions)
-        axes, deviations, variance = _leading_spread(subspace, prior, most, 0 if rank else DEFAULT_LOSS)
-        vectors = subspace.lift(axes)
+        vectors, deviations, variance = _leading_spread(subspace, prior, most, 0 if rank else DEFAULT_LOSS)
         whitened = [_amplitudes(each, finders, vectors) / deviations for each in (prior, posterior)]
 
     found = posterior.departures(whitened[1], posterior.finding)
@@ -143,7 +141,7 @@ class _Halves:
 def _leading_spread(
     subspace: Subspace, prior: _Halves, most: int, loss: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """The prior covariance's leading axes (k, l), its standard deviations along them, and its trace.
+    """The prior covariance's leading axes (k, n), its standard deviations along them, and its trace.
 
     The subspace is that of the draws themselves, so it must also hold the course of their mean.
     """
@@ -160,13 +158,13 @@ def _leading_spread(
         enough = np.count_nonzero(subspace.discarded() > loss * total)
         return min(int(needed), int(enough), 4 * most)
 
-    subspace.resolve(wanted, min(most, 30))
+    subspace = subspace.resolve(wanted, min(most, 30))
     variances, axes, total = spread(subspace)
     real = np.count_nonzero(variances > max(subspace.noise_floor**2, 1e-13 * variances[0]))
     if not real:
         raise ValueError("The prior's draws are all the same, so there is nothing that data could inform.")
     count = min(most, real, 1 + np.count_nonzero(total - np.cumsum(variances) > loss * total))
-    return axes[:count], np.sqrt(variances[:count]), total
+    return subspace.lift(axes[:count]), np.sqrt(variances[:count]), total
 
 
 def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.ndarray:
@@ -186,5 +184,4 @@ def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.
         for name, field in fields.items()
     ):
         raise ValueError("The prior's and the posterior's states differ in their shapes or masks.")
-    snapshots.geometry = finders.geometry
-    return snapshots.products(vectors)
+    return snapshots.with_geometry(finders.geometry).products(vectors)

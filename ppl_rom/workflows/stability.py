@@ -10,10 +10,9 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
 from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Trajectories, open_groups, read_draws
-from ppl_rom.rom.build import span
-from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.pod import resolve_rank
 from ppl_rom.rom.subspace.recompute import with_omitted
-from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.rom.subspace.subspace import Subspace, span
 from ppl_rom.types import FilePath, InferenceData, Model
 
 DRAW_BATCHES, TIME_BLOCKS = 20, 10
@@ -54,9 +53,8 @@ def basis_stability(
         schemes = dict(_schemes(draws))
         if not schemes:
             raise ValueError("There is nothing to resample: one draw of one experiment, at one time.")
-        subspace = span(draws, center, scales, inner_product)
-        kept = choose_rank(subspace, rank, None)
-        subspace.resolve(lambda _: 2 * kept + _SPARE, kept)
+        subspace, kept = resolve_rank(span(draws, center, scales, inner_product), rank)
+        subspace = subspace.resolve(lambda _: 2 * kept + _SPARE, kept)
         ranks = np.linspace(1, kept, min(kept, MOST_RANKS)).round().astype(int)
         discarded = subspace.discarded()[ranks] + subspace.noise_floor**2
 

@@ -1,1 +1,1 @@
-"""Optimal low-rank DMD: its closed form, its cut-off and its dynamics."""
+"""Optimal low-rank dynamic mode decomposition (DMD): its closed form, its cut-off and its dynamics."""

@@ -1,11 +1,13 @@
-"""DMD's cut-off: choosing it by cross-validation on short roll-outs, and resolving what it keeps."""
+"""Choosing the cut-off of DMD's pseudo-inverse, by cross-validation on short roll-outs."""
+
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
-from ppl_rom.rom.dmd.dmd import LowRankMap, Regression, pair_starts, pairs_of
-from ppl_rom.rom.dmd.dynamics import powers
-from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.dmd.dmd import LowRankMap, Pairs, Regression
 from ppl_rom.rom.subspace.subspace import Subspace
+from ppl_rom.rom.validation.windows import cut_windows, squared_errors
 
 HORIZON, WINDOWS = 4, 256  # each fold is judged on so many roll-outs of so many steps
 PER_DECADE = 4
@@ -15,58 +17,56 @@ WORTH_KEEPING = 0.99  # more directions must lower the squared error to this sha
 WORTH_WIDENING = 0.8  # and the last decade of cut-offs to this share, for the search to go on past DIRECTIONS
 
 
-def settle_cutoff(subspace: Subspace, rank: int, cutoff: float | None) -> float:
-    """The given cut-off or else the best one, with `subspace` grown to hold the directions above it."""
-    starts = pair_starts(subspace.snapshots.draws)
+def settle_cutoff(pairs: Pairs, rank: int, cutoff: float | None) -> tuple[Pairs, float]:
+    """Return the pairs in a subspace that holds all the directions above the cut-off, and the cut-off.
+
+    If none is given, it is the one with the least error on held-out steps. Of near ties, it is the largest.
+    """
+    subspace, starts = pairs.subspace, np.flatnonzero(np.any(pairs.folds, axis=0))
     if cutoff is None and len(starts) > 1:
-        return _held_out_cutoff(subspace, rank)
-    # a's singular values are below the snapshots', so this resolves every one above the cut-off.
+        most = max(DIRECTIONS, 2 * rank)
+        pairs = pairs.within(subspace.widen(most))
+        cutoff, at_edge = _search(pairs, rank, most)
+        if at_edge:
+            pairs = pairs.within(pairs.subspace.widen(3 * most))
+            cutoff, _ = _search(pairs, rank, 3 * most)
+        pairs.subspace = pairs.subspace.measure_outside()  # which leaves the coordinates as they are
+        return pairs, cutoff
+    # The singular values of a are below the snapshots', so this resolves every one above the cut-off.
     leading = np.sqrt(subspace.weights[starts, None]) * subspace.coordinates[starts, :rank]
-    threshold = max((cutoff or 0) * np.sqrt(np.linalg.norm(leading.T @ leading, 2)), subspace.noise_floor)
-    subspace.resolve(lambda grown: max(rank, int(np.sum(grown.singular_values > threshold))), rank)
-    return cutoff or 0.0
+    largest = np.sqrt(np.linalg.norm(leading.T @ leading, 2))
+    threshold = max((cutoff or 0) * largest, subspace.noise_floor)
+    subspace = subspace.resolve(lambda grown: max(rank, int(np.sum(grown.singular_values > threshold))), rank)
+    return pairs.within(subspace), cutoff or 0.0
 
 
-def held_out_maps(subspace: Subspace, rank: int, cutoff: float) -> list[LowRankMap]:
-    """For each fold, the map fitted without it: (rank, l), with rows of zeros if its own rank is lower."""
-    pairs = pairs_of(subspace, exact=False)
-    onward = pairs.frame @ subspace.frame[:, : pairs.frame.shape[1]].T  # to the present coordinates
+def held_out_maps(pairs: Pairs, subspace: Subspace, rank: int, cutoff: float) -> list[LowRankMap]:
+    """Fit a map without each fold, in the coordinates of `subspace`, which contains that of the `pairs`.
 
-    def padded(rows: np.ndarray) -> np.ndarray:
+    Each is (rank, l), with rows of zeros if its own rank is lower.
+    """
+    frame = pairs.subspace.frame
+    onward = frame @ subspace.frame[:, : frame.shape[1]].T
+
+    def converted(rows: np.ndarray) -> np.ndarray:
         return np.pad(rows @ onward[: rows.shape[1]], [(0, rank - len(rows)), (0, 0)])
 
-    fits = (regression.solve(rank, cutoff, _leading(rank)) for regression in pairs.without_each_fold)
-    return [LowRankMap(padded(fit.basis), padded(fit.reader), cutoff, fit.directions) for fit in fits]
+    fits = (each.solve(rank, each.directions(cutoff), _leading(rank)) for each in pairs.without_each_fold)
+    return [LowRankMap(converted(basis), converted(reader)) for basis, reader in fits]
 
 
 def _leading(rank: int) -> int:
-    """The coordinates of b that held-out fits predict, since weaker ones hardly move the error.
+    """Count the coordinates that held-out fits predict. Weaker ones would hardly move the error.
 
     Neighbouring ranks get the same number, and so share their factorisations.
     """
     return 20 + 60 * 2 ** max(0, int(np.ceil(np.log2(rank / 30))))
 
 
-def _held_out_cutoff(subspace: Subspace, rank: int) -> float:
-    """The cut-off with the least error on held-out data. Of near ties, the largest."""
-
-    def search(most: int) -> tuple[float, bool]:
-        subspace.widen(most)
-        return _search(subspace, rank, most)
-
-    most = max(DIRECTIONS, 2 * rank)
-    cutoff, at_edge = search(most)
-    return search(3 * most)[0] if at_edge else cutoff
-
-
-def _search(subspace: Subspace, rank: int, most: int) -> tuple[float, bool]:
-    """The best cut-off that keeps at most `most` directions, and whether more might do better."""
-    pairs = pairs_of(subspace)
-    trials = [
-        _Trial(regression, subspace, held_out, _leading(rank))
-        for regression, held_out in zip(pairs.without_each_fold, pairs.starts, strict=True)
-        if len(held_out)
-    ]
+def _search(pairs: Pairs, rank: int, most: int) -> tuple[float, bool]:
+    """Find the best cut-off that keeps at most `most` directions, and tell whether more might do better."""
+    subspace, folds = pairs.subspace, zip(pairs.without_each_fold, pairs.folds, strict=True)
+    scorers = [_fold_scorer(subspace, regression, steps, rank) for regression, steps in folds if steps.any()]
     spectrum = subspace.singular_values / subspace.singular_values[0]
     best = 0
     errors: dict[int, float] = {}
@@ -76,33 +76,23 @@ def _search(subspace: Subspace, rank: int, most: int) -> tuple[float, bool]:
             return float(CUTOFFS[best]), errors[best] < WORTH_WIDENING * min(earlier, default=errors[0])
         if at > best + PER_DECADE and at % PER_DECADE:  # well past the best, once a decade will do
             continue
-        errors[at] = sum(trial.error(rank, cutoff) for trial in trials)
+        errors[at] = sum(scorer(cutoff) for scorer in scorers)
         if errors[at] < WORTH_KEEPING * errors[best]:
             best = at
     return float(CUTOFFS[best]), False
 
 
-class _Trial:
-    """One fold: a regression on the other folds, and short roll-outs to judge it on."""
+def _fold_scorer(
+    subspace: Subspace, regression: Regression, steps: np.ndarray, rank: int
+) -> Callable[[float], float]:
+    """Return a function from a cut-off to the squared error of `regression` on the held-out `steps`."""
+    windows = cut_windows(subspace.snapshots.draws, steps, HORIZON, WINDOWS, overlap=True)
+    rows, leading = windows.rows(subspace.snapshots.draws), _leading(rank)
+    starts, truth = subspace.coordinates[rows[:, 0]], subspace.coordinates[rows[:, 1:], :leading]
 
-    def __init__(
-        self, regression: Regression, subspace: Subspace, held_out: np.ndarray, leading: int
-    ) -> None:
-        shuffled = np.random.default_rng(0).permutation(held_out)  # a regular stride could hit one time only
-        starts, weights = subsample(shuffled, subspace.weights[shuffled], WINDOWS)
-        steps = starts + np.arange(HORIZON)[:, None]
-        inside = np.logical_and.accumulate(np.isin(steps, held_out))
-        truth = subspace.coordinates[np.where(inside, steps + 1, 0), :leading]
-        self._regression, self._leading = regression, leading
-        self._starts, self._truth = subspace.coordinates[starts], truth
-        self._weights = inside * weights
-        self._errors: dict[int, float] = {}
+    @cache
+    def error(directions: int) -> float:
+        fit = regression.solve(rank, directions, leading)
+        return squared_errors(fit.forecast(starts, windows) @ fit.basis, truth, windows.weights).sum()
 
-    def error(self, rank: int, cutoff: float) -> float:
-        count = self._regression.directions(cutoff)
-        if count not in self._errors:
-            fit = self._regression.solve(rank, cutoff, self._leading)
-            path = powers(fit.reader[:, : self._leading] @ fit.basis.T, self._starts @ fit.reader.T, HORIZON)
-            gaps = self._truth - path.swapaxes(0, 1) @ fit.basis
-            self._errors[count] = float(np.vdot(self._weights, np.vecdot(gaps, gaps)))
-        return self._errors[count]
+    return lambda cutoff: error(regression.directions(cutoff))

@@ -1,40 +1,41 @@
-"""The paper's ROM-2: a rank-k linear map, run in k dimensions (27)."""
+"""A linear map of rank k, which is run in k dimensions (ROM-2, Héas and Herzet's equation 27)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ppl_rom.rom.basis import Basis, product
-from ppl_rom.rom.dynamics import Predictor
+from ppl_rom.rom.dynamics import Stepper
 from ppl_rom.rom.states import BatchLabels
+from ppl_rom.types import Array, Arrays
 
 
 @dataclass(frozen=True)
 class LinearDynamics:
-    """x' - center = modesᵀ reader (x - center)."""
+    """DMD's step from the state x to the next one: x' - center = modesᵀ reader (x - center)."""
 
     basis: Basis
     reader: np.ndarray  # (k, n)
 
     @cached_property
     def matrix(self) -> np.ndarray:
-        """(k, k): z' = matrix z."""
+        """The step of a reduced state z, (k, k): z' = matrix z."""
         return self.reader @ self.basis.modes.T
 
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+    def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
         _refuse(params, inputs)
         return product(reduced, self.matrix.T)
 
     def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
+        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
         return powers(self.matrix, self.step(reduced, params, inputs), steps)
 
     def with_basis(self, basis: Basis) -> "LinearDynamics":
-        """On the leading modes, which is the optimal map of that rank at the same cut-off."""
+        """Keep the leading modes, which gives the optimal map of that rank at the same cut-off."""
         return LinearDynamics(basis, self.reader[: len(basis.modes)])
 
     def to_dataset(self) -> xr.Dataset:
@@ -43,38 +44,39 @@ class LinearDynamics:
 
 @dataclass(frozen=True)
 class FactoredMap:
-    """u = writerᵀ reader on all l coordinates of a subspace, so that refinement moves the basis too."""
+    """The map writerᵀ reader on all l coordinates of a subspace, in the form that refinement works on."""
 
-    operators: dict[str, Any]  # "reader" and "writer", both (k, l)
+    operators: Arrays  # "reader" and "writer", both (k, l)
 
-    def step(self, reduced: Any, params: Any, inputs: Any) -> Any:
+    def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
         return product(product(reduced, self.operators["reader"].T), self.operators["writer"])
 
-    def roll_out(
-        self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Any, inputs: Any
-    ) -> np.ndarray:
+    def roll_out(self, reduced: np.ndarray, batch: BatchLabels, steps: int, *_: object) -> np.ndarray:
         reader, writer = self.operators["reader"], self.operators["writer"]
         return powers(reader @ writer.T, reduced @ reader.T, steps) @ writer
 
 
 def follow(
-    predictor: Predictor,
+    dynamics: Stepper,
     basis: Basis,
     states: np.ndarray,
     batch: BatchLabels,
     steps: int,
-    params: Any,
-    inputs: Any,
+    params: Mapping | None,
+    inputs: object,
 ) -> np.ndarray:
-    """Full states (B, n) to the reduced ones that follow, (B, steps, k). DMD reads the whole first state."""
-    if not isinstance(predictor, LinearDynamics):
-        return predictor.roll_out(basis.encode(states), batch, steps, params, inputs)
+    """Give the reduced states (B, steps, k) that follow full ones (B, n).
+
+    DMD's first step reads the whole state. Any other model starts from its projection on the basis.
+    """
+    if not isinstance(dynamics, LinearDynamics):
+        return dynamics.roll_out(basis.encode(states), batch, steps, params, inputs)
     _refuse(params, inputs)
-    return powers(predictor.matrix, (states - basis.center) @ predictor.reader.T, steps)
+    return powers(dynamics.matrix, (states - basis.center) @ dynamics.reader.T, steps)
 
 
-def powers(matrix: np.ndarray, first: np.ndarray, steps: int) -> np.ndarray:
-    """(B, steps, k): `first`, then `matrix` applied again and again."""
+def powers(matrix: np.ndarray, first: Array, steps: int) -> np.ndarray:
+    """Give the path (B, steps, k) that begins with `first` (B, k) and applies `matrix` at each later step."""
     path = np.empty((len(first), steps, len(matrix)))
     path[:, 0] = first
     for step in range(1, steps):
@@ -83,13 +85,13 @@ def powers(matrix: np.ndarray, first: np.ndarray, steps: int) -> np.ndarray:
 
 
 def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Complex eigenvalues (k,) by falling modulus, and their eigenvectors in rows of unit norm."""
+    """Give the complex eigenvalues (k,) by falling modulus, and their eigenvectors as rows of unit norm."""
     values, vectors = np.linalg.eig(matrix)
     order = np.lexsort((-values.imag, -np.abs(values)))
     return values[order].astype(complex), vectors[:, order].T.astype(complex)
 
 
-def _refuse(params: Any, inputs: Any) -> None:
+def _refuse(params: Mapping | None, inputs: object) -> None:
     if params is not None or inputs is not None:
         raise ValueError(
             "This DMD model takes no params or inputs. Name them when you build it, as in "

@@ -1,1 +1,1 @@
-"""Dynamics regressed on the draws: operator inference, and DMD with parameters, inputs or a constraint."""
+"""Dynamics found by regression: operator inference, and DMD with parameters, inputs or a constraint."""

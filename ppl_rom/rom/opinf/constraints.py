@@ -1,53 +1,60 @@
-"""Constraints on a learnt model's weights: a quadratic part that preserves energy, or a stable linear map."""
+"""Constraints on a regressed model: a quadratic part that preserves energy, or a stable linear map.
+
+The fits take the normal equations as `cross` (k, F) and the `inverse` (F, F) of the penalised Gram matrix.
+"""
 
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from ppl_rom.rom.opinf.terms import ModelTerms
+from ppl_rom.types import Array
 
 LARGEST_EIGENVALUE = 1 - 1e-7
 NEWTON_STEPS, SWEEPS = 20, 5
 
 
 @lru_cache(maxsize=4)
-def monomials(terms: ModelTerms) -> np.ndarray:
-    """(k, quadratic features): numbers for the terms pₐ yᵢ yⱼ yₗ of the power y·f(y), by weight."""
-    products = np.flatnonzero(terms.degrees == 2)
-    block = products // (terms.size // (1 + terms.n_params))
-    triples = np.sort(np.broadcast_arrays(np.arange(terms.rank)[:, None], *terms.modes[:, products]), axis=0)
-    keys = np.ravel_multi_index((block, *triples), (1 + terms.n_params, *3 * [terms.rank]))
-    return np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
+def _work_terms(terms: ModelTerms) -> np.ndarray:
+    """Number the monomials pₐ yᵢ yⱼ yₗ in y·f(y), the rate at which the quadratic part adds energy.
+
+    The result (k, quadratic features) tells which of them each weight contributes to.
+    """
+    modes = np.arange(1, terms.rank + 1)
+    pairs = terms.table[:, terms.table[1] > 0]
+    triples = np.sort(np.broadcast_arrays(modes[:, None], *pairs), axis=0)
+    _, numbers = np.unique(triples.reshape(3, -1), axis=1, return_inverse=True)
+    numbers = numbers.reshape(terms.rank, -1)
+    return np.hstack([numbers + block * (numbers.max() + 1) for block in range(1 + terms.n_params)])
 
 
-def fit_conserving(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """The least-squares weights whose quadratic part H does no work: y·H(y, y) = 0 for every y.
+def fit_conserving(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray) -> Array:
+    """Find the least-squares weights whose quadratic part H does no work: y·H(y, y) = 0 for every y.
 
     That holds when the weights of each monomial sum to zero, and each sum has a Lagrange multiplier.
     """
-    free, numbers, products = cross @ inverse, monomials(terms), terms.degrees == 2
+    free, numbers, products = cross @ inverse, _work_terms(terms), terms.degrees == 2
     work = np.bincount(numbers.ravel(), free[:, products].ravel())
     coupling, block = np.zeros((len(work), len(work))), inverse[np.ix_(products, products)]
     for row in numbers:
         coupling[np.ix_(row, row)] += block
     multipliers = np.linalg.solve(coupling, work)
-    return without_work(terms, free - multipliers[numbers] @ inverse[products], np)
+    return without_work(terms, free - multipliers[numbers] @ inverse[products])
 
 
-def without_work(terms: ModelTerms, weights: Any, xp: Any) -> Any:
-    """The nearest weights whose quadratic part preserves energy."""
-    numbers = np.full((terms.rank, terms.size), -1)
-    numbers[:, terms.degrees == 2] = monomials(terms)
-    counts = np.bincount(numbers[numbers >= 0])
-    sums = xp.bincount(
-        numbers.ravel() + 1, weights.ravel(), **({} if xp is np else {"length": len(counts) + 1})
-    )
-    return weights - xp.where(numbers >= 0, (sums[1:] / counts)[numbers], 0)
+def without_work(terms: ModelTerms, weights: Array) -> Array:
+    """Find the nearest weights (k, F) whose quadratic part preserves energy, in NumPy or JAX."""
+    xp = weights.__array_namespace__()
+    numbers = np.zeros(weights.shape, int)  # 0 for the weights that aren't quadratic
+    numbers[:, terms.degrees == 2] = 1 + _work_terms(terms)
+    counts = np.bincount(numbers.ravel())
+    length = {} if xp is np else {"length": len(counts)}
+    means = xp.bincount(numbers.ravel(), weights.ravel(), **length) / counts
+    return weights - xp.where(numbers > 0, means[numbers], 0)
 
 
-def fit_stable(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Nearly the best weights of a linear map with no eigenvalue above one in size at `points` (1 + q, B).
+def fit_stable(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray, points: np.ndarray) -> Array:
+    """Find nearly the best linear map that has no eigenvalue above one in size at `points` p (1 + q, B).
 
     Newton steps move the offending eigenvalues onto the circle, each by the change that adds least residual.
     """
@@ -69,10 +76,11 @@ def fit_stable(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray, points
                 weights = weights - np.tensordot(sizes, moves, 1)
         if weights is start:
             break
-    return damped(terms, weights, points, np)
+    return damped(terms, weights, points)
 
 
-def damped(terms: ModelTerms, weights: Any, points: np.ndarray, xp: Any) -> Any:
-    """With the linear part scaled down, if need be, to a spectral radius under one at each of `points`."""
+def damped(terms: ModelTerms, weights: Array, points: np.ndarray) -> Array:
+    """Scale the linear part down, if need be, to a spectral radius under one at each of the `points`."""
+    xp = weights.__array_namespace__()
     radius = xp.abs(xp.linalg.eigvals(terms.matrices(weights, points))).max()
     return weights / xp.where(terms.degrees == 1, xp.maximum(radius / LARGEST_EIGENVALUE, 1), 1)

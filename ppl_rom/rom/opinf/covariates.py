@@ -1,9 +1,8 @@
-"""The parameters and inputs that a learnt model depends on: read from the draws, and standardised."""
+"""The parameters and inputs that a regressed model depends on: read from the draws, and standardised."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -12,42 +11,43 @@ from ppl_rom.results import layout
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.read import Groups, Trajectories, for_draws
 from ppl_rom.results.variables import BATCH_DIMS
-from ppl_rom.rom.validation.windows import counted_steps
+from ppl_rom.rom.validation.folds import counted_steps
+from ppl_rom.rom.validation.windows import select
+from ppl_rom.types import Array, Arrays, Namespace
 
 DATA_GROUPS = ("constant_data", "observed_data")
 _EVEN = 0.15  # the share by which a clock's steps may differ, as calendar months do
 
 
-@dataclass(frozen=True)
-class Covariates:
-    """Named arrays, laid end to end as d numbers of mean zero and variance one."""
+class Covariates(NamedTuple):
+    """How named parameters or inputs are laid end to end, as d numbers of mean zero and variance one."""
 
     shapes: dict[str, tuple[int, ...]]
     mean: np.ndarray  # (d,)
     gain: np.ndarray  # (d,): one over the standard deviation, or zero for a number that never varied
 
     @classmethod
-    def of(cls, values: Mapping[str, np.ndarray], weights: np.ndarray, readings: Collection) -> "Covariates":
-        """From values (*weights.shape, ...).
+    def of(cls, values: Arrays, weights: np.ndarray, readings: Collection) -> "Covariates":
+        """Measure the means and spreads of `values`, whose leading axes have the shape of `weights`.
 
         A saved ROM holds the means and spreads, from which two readings could be worked out. So for those
         that are `readings`, the spread is rounded to a power of two, and the mean to a multiple of that.
         """
-        means, gains = [np.empty(0)], [np.empty(0)]
+        means, gains, shares = [np.empty(0)], [np.empty(0)], weights.ravel() / weights.sum()
         for name, array in values.items():
             rows = array.reshape(weights.size, -1).astype(np.float64)
-            mean = np.average(rows, axis=0, weights=weights.ravel())
-            spread = np.sqrt(np.average(np.square(rows - mean), axis=0, weights=weights.ravel()))
-            varies = np.ptp(rows[weights.ravel() > 0], axis=0) > 1e-12 * np.abs(mean)
+            mean = shares @ rows
+            varies = np.ptp(rows[shares > 0], axis=0) > 1e-12 * np.abs(mean)
             if not varies.any():
                 raise ValueError(
                     f"{name!r} is the same in all the draws, so its effect can't be learnt. Leave it out."
                 )
+            spread = np.where(varies, np.sqrt(shares @ (rows - mean) ** 2), 1)
             if variable_name(name) in readings:
-                spread = np.exp2(np.rint(np.log2(np.where(varies, spread, 1))))
+                spread = np.exp2(np.rint(np.log2(spread)))
                 mean = spread * np.rint(mean / spread)
             means.append(np.where(varies, mean, 0))
-            gains.append(np.divide(1, spread, out=np.zeros_like(spread), where=varies))
+            gains.append(varies / spread)
         shapes = {name: array.shape[weights.ndim :] for name, array in values.items()}
         return cls(shapes, np.concatenate(means), np.concatenate(gains))
 
@@ -55,8 +55,8 @@ class Covariates:
     def size(self) -> int:
         return len(self.mean)
 
-    def standardise(self, values: Mapping[str, Any], outer: tuple[int, ...], xp: Any = np) -> Any:
-        """(*outer, d), from values whose axes in front of their own shape broadcast to `outer`."""
+    def standardise(self, values: Mapping[str, Array], outer: tuple[int, ...], xp: Namespace = np) -> Array:
+        """Give the d numbers (*outer, d) of values whose leading axes broadcast to `outer`."""
         parts = [
             xp.broadcast_to(values[name], (*outer, *shape)).reshape(*outer, prod(shape))
             for name, shape in self.shapes.items()
@@ -64,21 +64,21 @@ class Covariates:
         return (xp.concatenate([xp.zeros((*outer, 0)), *parts], axis=-1) - self.mean) * self.gain
 
 
-def read_params(groups: Groups, draws: Trajectories, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each trajectory's value of these sites or arguments, (P, ...)."""
+def read_params(groups: Groups, draws: Trajectories, names: Sequence[str]) -> Arrays:
+    """Read each trajectory's value (P, ...) of the named sites or arguments."""
     values = {}
     for name in names:
         variable = _find(groups, draws, name, "params")
         if _time_axis(variable, draws):
             raise ValueError(f"{name!r} changes with time, so it belongs in inputs=, not params=.")
-        values[name] = _where_counted(name, _by_trajectory(variable, draws), draws.weights > 0)
-    return values
+        values[name] = _by_trajectory(variable, draws)
+    return _where_counted(values, draws.weights > 0)
 
 
 def read_inputs(
     groups: Groups, draws: Trajectories, names: Sequence[str], leads: Sequence[int] = (0, 1)
-) -> dict[int, dict[str, np.ndarray]]:
-    """Those of the `leads` at which these timed variables can line up with the steps: values (P, T - 1, ...).
+) -> dict[int, Arrays]:
+    """Read the named variables at each step, (P, T - 1, ...), for each of the `leads` that they allow.
 
     At lead 0, the value at time t drives the step from t. At lead 1, for a program that records its state
     after advancing, it drives the step to t.
@@ -93,24 +93,19 @@ def read_inputs(
         if time == draws.time_dim and time in variable.indexes and time in draws.group.indexes:
             variable = variable.reindex({time: draws.group.indexes[time]})  # the draws may be a part
         series[name] = _by_trajectory(variable.transpose(time, ...), draws)
-    counted = counted_steps(draws)
-    steps = counted.shape[1]
-    if short := [name for name, values in series.items() if values.shape[1] not in (steps, steps + 1)]:
-        raise ValueError(
-            f"{short[0]!r} has {series[short[0]].shape[1]} times, and the draws take {steps} steps."
-        )
-    parts = slice(steps), slice(-steps, None)
-    leads = leads if any(values.shape[1] > steps for values in series.values()) else leads[:1]
-    aligned = {lead: {name: values[:, parts[lead]] for name, values in series.items()} for lead in leads}
+    counted, steps = counted_steps(draws)[:, :-1], draws.n_times - 1
+    for name, values in series.items():
+        if values.shape[1] not in (steps, steps + 1):
+            raise ValueError(f"{name!r} has {values.shape[1]} times, and the draws take {steps} steps.")
+    if all(values.shape[1] == steps for values in series.values()):
+        leads = leads[:1]
+    aligned = {lead: select(series, np.s_[:, -steps:] if lead else np.s_[:, :steps]) for lead in leads}
     whole = [lead for lead in leads if all(np.isfinite(v[counted]).all() for v in aligned[lead].values())]
-    return {
-        lead: {name: _where_counted(name, values, counted) for name, values in aligned[lead].items()}
-        for lead in whole or leads[:1]
-    }
+    return {lead: _where_counted(aligned[lead], counted) for lead in whole or leads[:1]}
 
 
 def varying_arguments(groups: Groups, draws: Trajectories) -> dict[str, int]:
-    """The program's arguments that may be forcing, with their sizes at one step.
+    """Find the program's arguments that may drive the state, with their sizes at one step.
 
     They vary along time, and aren't observations, masks, series with gaps, or clocks, which rise evenly.
     """
@@ -135,8 +130,8 @@ def varying_arguments(groups: Groups, draws: Trajectories) -> dict[str, int]:
     return found
 
 
-def experiment_means(values: Mapping[str, np.ndarray], draws: Trajectories) -> dict[str, np.ndarray]:
-    """Values (P, ...) as each experiment's weighted mean, (D, ...)."""
+def experiment_means(values: Arrays, draws: Trajectories) -> Arrays:
+    """Average the trajectories' values (P, ...) within each of the D experiments, by weight, to (D, ...)."""
     members = np.argsort(draws.experiment, kind="stable").reshape(draws.n_experiments, -1)
     return {
         name: np.stack([np.average(array[rows], axis=0, weights=draws.weights[rows]) for rows in members])
@@ -145,6 +140,7 @@ def experiment_means(values: Mapping[str, np.ndarray], draws: Trajectories) -> d
 
 
 def _find(groups: Groups, draws: Trajectories, name: str, option: str) -> xr.DataArray:
+    """Look up a site or an argument among the draws and their data. `option` is named in errors."""
     holders = [draws.group, *(groups[group] for group in DATA_GROUPS if group in groups)]
     for holder in holders:
         for key, variable in holder.variables.items():
@@ -157,11 +153,12 @@ def _find(groups: Groups, draws: Trajectories, name: str, option: str) -> xr.Dat
     raise ValueError(f"{option}= names {name!r}, but the draws and their data hold only {known}.")
 
 
-def _time_axis(variable: xr.DataArray, draws: Trajectories) -> Any:
+def _time_axis(variable: xr.DataArray, draws: Trajectories) -> Hashable | None:
     return next((dim for dim in (draws.time_dim, layout.TIME) if dim in variable.dims), None)
 
 
 def _by_trajectory(variable: xr.DataArray, draws: Trajectories) -> np.ndarray:
+    """Give a variable's value (P, ...) for each trajectory, repeating any that they share."""
     if extra := (set(variable.dims) & set(BATCH_DIMS)) - {*draws.batch_dims, draws.time_dim}:
         raise ValueError(f"{variable.name!r} varies along {sorted(map(str, extra))}, which the state lacks.")
     own = {dim: size for dim, size in variable.sizes.items() if dim not in draws.batch_dims}
@@ -169,8 +166,9 @@ def _by_trajectory(variable: xr.DataArray, draws: Trajectories) -> np.ndarray:
     return variable.variable.set_dims(sizes | own).values.reshape(len(draws.weights), *own.values())
 
 
-def _where_counted(name: str, values: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """With zeros where they don't count."""
-    if not np.isfinite(values[counted]).all():
-        raise ValueError(f"{name!r} has missing or infinite values where the draws count. Fill them in.")
-    return np.where(counted.reshape(counted.shape + (1,) * (values.ndim - counted.ndim)), values, 0.0)
+def _where_counted(values: Arrays, counted: np.ndarray) -> Arrays:
+    """Check that values (*counted.shape, ...) are finite where they count, and set them to zero elsewhere."""
+    for name, array in values.items():
+        if not np.isfinite(array[counted]).all():
+            raise ValueError(f"{name!r} has missing or infinite values where the draws count. Fill them in.")
+    return {name: np.where(counted.T, array.T, 0.0).T for name, array in values.items()}

@@ -1,4 +1,4 @@
-"""Choosing a learnt model's form and ridge penalties by roll-outs on held-out folds."""
+"""Choosing a regressed model's form and ridge penalties, by roll-outs on held-out folds."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,12 +9,13 @@ import numpy as np
 from ppl_rom.rom.opinf.dynamics import LearntDynamics
 from ppl_rom.rom.opinf.regression import TINY
 from ppl_rom.rom.opinf.terms import ModelTerms
-from ppl_rom.rom.opinf.training import Scaled, Setting, Training
-from ppl_rom.rom.validation.folds import step_folds
+from ppl_rom.rom.opinf.training import ScaledDraws, Setting, Training
+from ppl_rom.rom.subspace.linalg import slices
+from ppl_rom.rom.validation.folds import counted_steps, fold_steps
 from ppl_rom.rom.validation.longrun import BLOWN_UP, STARTS, UNBOUNDED, LongRuns
-from ppl_rom.rom.validation.windows import counted_steps, cut_windows
+from ppl_rom.rom.validation.windows import cut_windows, squared_errors
 
-DECADES = range(-16, 3, 2)  # of the penalties
+PENALTIES = [10.0**decade for decade in range(-16, 3, 2)]
 DAMPING_DECADES = np.arange(-9, -3, 0.5)  # where a map's long runs change from one penalty to the next
 WINDOWS, WINDOW_STEPS = 64, 512  # a fold is judged on at most so many roll-outs, and about so many steps
 COSTLY_FEATURES, ENOUGH_EXPERIMENTS = 100, 10  # from these on, the search starts on one fold
@@ -26,58 +27,56 @@ BATCH = 2**17  # feature values of roll-outs that run side by side
 
 
 class Search:
-    """Each fold's steps are predicted by a model whose basis and weights come from the other folds."""
+    """The held-out errors of the settings tried so far. Making one tries two forms, with equal penalties.
 
-    def __init__(
-        self,
-        scaled: Scaled,
-        terms: ModelTerms,
-        fold_axes: list[np.ndarray],
-        horizon: int,
-        cutoff: float | None,
-    ) -> None:
+    Each fold's steps are forecast by a model whose basis and weights come from the other folds.
+
+    Attributes:
+        trainings: for each fold, the regression on the others.
+        errors: each setting's mean squared error within the basis, as a share of the variance.
+    """
+
+    def __init__(self, scaled: ScaledDraws, terms: ModelTerms, horizon: int) -> None:
         draws, self.terms = scaled.subspace.snapshots.draws, terms
-        counted, folds = counted_steps(draws), step_folds(draws)[:, :-1]
-        own = [counted & (folds == fold) for fold in range(len(fold_axes))]
-        others = [rest if (rest := counted & ~each).any() else counted for each in own]
-        self.trainings = [
-            Training(scaled, terms, axes[: terms.rank], steps, False, cutoff)
-            for axes, steps in zip(fold_axes, others, strict=True)
-        ]
-        self.errors: dict[Setting, float] = {}  # mean squares within the basis, as shares of the variance
-        self._by_step: dict[Setting, np.ndarray] = {}  # (H,): the same at each step
-
-        horizon = min(horizon, max(int(each.sum(axis=1).max()) for each in own))
+        counted, folds = counted_steps(draws), fold_steps(draws)
+        self.trainings, self._judged, cuts = [], [], []
+        horizon = min(horizon, int(np.sum(folds, axis=-1).max()))
         most = min(WINDOWS, max(WINDOW_STEPS // horizon, WINDOWS // 4))
-        self._judged = [training for training, steps in zip(self.trainings, own, strict=True) if steps.any()]
-        cuts = [cut_windows(draws, steps, horizon, most) for steps in own if steps.any()]
-        cuts = [each.padded(max(len(other.trajectory) for other in cuts)) for each in cuts]
-        states = [scaled.states(fit.axes, each) for fit, each in zip(self._judged, cuts, strict=True)]
-        self._states = np.stack(states)  # (fold, H + 1, k, W)
-        self._p, self._u = (np.stack(part) for part in zip(*map(scaled.forcing, cuts), strict=True))
-        self._weights = np.stack([each.weights.T for each in cuts])  # (fold, H, W)
+        for axes, own in zip(scaled.fold_axes, folds, strict=True):
+            others = counted & ~own
+            self.trainings.append(
+                Training(scaled, terms, axes[: terms.rank], others if others.any() else own)
+            )
+            if own.any():
+                self._judged.append(self.trainings[-1])
+                cuts.append(cut_windows(draws, own, horizon, most))
+        count = max(len(each.trajectory) for each in cuts)
+        parts = [
+            scaled.gather(fit.axes, each.padded(count)) for fit, each in zip(self._judged, cuts, strict=True)
+        ]
+        self._windows = [np.stack(each) for each in zip(*parts, strict=True)]  # with the fold in front
         costly = terms.size >= COSTLY_FEATURES and draws.n_experiments >= ENOUGH_EXPERIMENTS
         self._folds = slice(1 if costly else None)
+        self.errors: dict[Setting, float] = {}
+        self._is_biased: dict[Setting, bool] = {}
+        maps = [Setting(each, each) for each in PENALTIES]
+        other = [each._replace(continuous=terms.quadratic, anchored=not terms.quadratic) for each in maps]
+        self._judge(maps + other if scaled.cutoff is None else [Setting(0, 0)])
 
     def ranked(self) -> list[Setting]:
-        """The settings tried, best first. Of near ties, the most constrained comes first."""
+        """List the settings tried, best first. Of near ties, the most constrained comes first."""
         tied = NEAR_TIE * min(self.errors.values())
-        return sorted(
-            self.errors,
-            key=lambda s: (
-                max(self.errors[s], tied),
-                not s.conserving,
-                -s.quadratic,
-                -s.linear,
-                s.continuous,
-            ),
-        )
 
-    def scan(self) -> None:
-        """Try two forms, with equal penalties."""
-        other = {"continuous": True} if self.terms.quadratic else {"anchored": True}
-        maps = [Setting(10.0**at, 10.0**at) for at in DECADES]
-        self.judge(maps + [each._replace(**other) for each in maps])
+        def order(each: Setting) -> tuple[float, ...]:
+            return (
+                max(self.errors[each], tied),
+                not each.conserving,
+                -each.quadratic,
+                -each.linear,
+                each.continuous,
+            )
+
+        return sorted(self.errors, key=order)
 
     def descend(self, start: Setting) -> None:
         """From `start`, vary one penalty at a time: over its whole range, and then a decade either way."""
@@ -86,15 +85,14 @@ class Search:
             if not self.terms.quadratic:
                 pairs = [(linear, linear) for linear, _ in pairs]
             tried = [start, *(start._replace(linear=a, quadratic=b) for a, b in pairs if a <= b)]
-            self.judge(tried)
+            self._judge(tried)
             return min(tried, key=self.errors.__getitem__)
 
-        start = best_of([(start.linear, 10.0**at) for at in DECADES])
-        start = best_of([(10.0**at, start.quadratic) for at in DECADES])
+        start = best_of([(start.linear, each) for each in PENALTIES])
+        start = best_of([(each, start.quadratic) for each in PENALTIES])
         linear, quadratic = (round(np.log10(each)) for each in start[:2])
-        best_of(
-            [(10.0 ** (linear + i), 10.0 ** (quadratic + j)) for i, j in ((0, 1), (0, -1), (1, 0), (-1, 0))]
-        )
+        neighbours = (0, 1), (0, -1), (1, 0), (-1, 0)
+        best_of([(10.0 ** (linear + i), 10.0 ** (quadratic + j)) for i, j in neighbours])
 
     def confirm(self) -> None:
         """After a search on one fold, judge its winner on all, beside heavier penalties and the other form.
@@ -108,91 +106,79 @@ class Search:
         rivals = [each for each in rest if each[2:] != best[2:] and rough[each] < CONTENDER * least]
         heavier = [best._replace(linear=by * best.linear, quadratic=by * best.quadratic) for by in (10, 100)]
         self.errors, self._folds = {}, slice(None)
-        self.judge([best, *heavier, *rivals[:1]])
+        self._judge([best, *heavier, *rivals[:1]])
         ratio = CONTENDER * min(self.errors.values()) / least
         self.errors = {each: ratio * error for each, error in rough.items()} | self.errors
 
     def try_conserving(self, most: int = FEW_CONSTRAINTS) -> None:
-        """An energy-preserving quadratic term: searched like the others if that is cheap, else tried once."""
+        """Try a quadratic term that preserves energy, if that takes at most `most` constraints.
+
+        With few of them its penalties are searched like the others, and otherwise it is tried once.
+        """
         constraints = (1 + self.terms.n_params) * comb(self.terms.rank + 2, 3)
         start = next(each for each in self.ranked() if each.continuous)._replace(conserving=True)
         if constraints <= FEW_CONSTRAINTS:
             self.descend(start)
         elif constraints <= most:
-            self.judge([start])
+            self._judge([start])
 
     def best_in_long_runs(
         self, training: Training, template: LearntDynamics, runs: LongRuns, prefer_bounded: bool
-    ) -> tuple[Setting, bool, float]:
-        """The best setting for `training`, whether its long runs stay bounded, and their squared mismatch.
+    ) -> tuple[Setting, dict]:
+        """Choose the best setting for `training` in the light of long runs, and give those runs' figures.
 
-        Held-out roll-outs are short, and miss a slow instability, such as a limit cycle that repels. So the
-        held-out error is multiplied by the square of the factor by which their mismatch exceeds it.
+        Held-out roll-outs are short, and miss a slow instability, such as a limit cycle that repels. So a
+        setting's held-out error is multiplied by the square of the factor by which the mismatch of its long
+        runs exceeds what is expected. `template` is a model that any setting's weights can be put in.
         """
-        first = self.ranked()[0]
-        expected = max(self.errors[first], TINY) if self._is_systematic(first) else CHANCE
+        first, errors = self.ranked()[0], self.errors
+        expected = max(errors[first], TINY) if self._is_biased[first] else CHANCE
         scores: dict[Setting, tuple[float, bool, float]] = {}
 
         def score(settings: list[Setting]) -> None:
             weights = np.array([training.weights(each) for each in settings])
             models = replace(template, operators={"weights": weights}, continuous=settings[0].continuous)
             for each, bounded, mismatch in zip(settings, *runs.judge(models), strict=True):
-                factor = max(mismatch / expected, 1) ** 2 * (
-                    UNBOUNDED if prefer_bounded and not bounded else 1
-                )
-                scores[each] = self.errors[each] * factor, bool(bounded), float(mismatch)
+                penalty = UNBOUNDED if prefer_bounded and not bounded else 1
+                scores[each] = errors[each] * max(mismatch / expected, 1) ** 2 * penalty, bounded, mismatch
 
         score([first])
         if prefer_bounded and not scores[first][1]:
             self.try_conserving(MOST_CONSTRAINTS)
-        if runs.comparable and scores[first][0] > UNBOUNDED * self.errors[first]:
-            self.judge(Setting(10.0**at, 10.0**at) for at in DAMPING_DECADES.tolist())
+        if runs.comparable and scores[first][0] > UNBOUNDED * errors[first]:
+            self._judge(Setting(10.0**at, 10.0**at) for at in DAMPING_DECADES.tolist())
         # Penalties too small to matter give one model many times over.
-        distinct = {(*each[2:], f"{self.errors[each]:.2e}"): each for each in self.ranked()[::-1]}
-        others = [
-            each for each in distinct.values() if self.errors[each] <= MOST_GIVEN_UP * self.errors[first]
-        ]
-        for batch in _batches(sorted(others, key=self.errors.__getitem__), self.terms.size * STARTS):
+        distinct = {(*each[2:], f"{errors[each]:.2e}"): each for each in self.ranked()[::-1]}
+        others = [each for each in distinct.values() if errors[each] <= MOST_GIVEN_UP * errors[first]]
+        for batch in _batches(sorted(others, key=errors.__getitem__), self.terms.size * STARTS):
             least = min(scores.values())[0]
-            if batch := [
-                each for each in batch if each not in scores and NEAR_TIE * self.errors[each] < least
-            ]:
+            if batch := [each for each in batch if each not in scores and NEAR_TIE * errors[each] < least]:
                 score(batch)
         best = min(scores, key=scores.__getitem__)
-        return best, *scores[best][1:]
+        return best, runs.figures(*scores[best][1:])
 
-    def judge(self, settings: Iterable[Setting]) -> None:
-        weights = self._weights[self._folds]
+    @np.errstate(over="ignore", invalid="ignore")
+    def _judge(self, settings: Iterable[Setting]) -> None:
+        """Roll out the settings that are new, with many of them and all the folds side by side."""
+        states, p, u, weights = (each[self._folds] for each in self._windows)
         new = [each for each in dict.fromkeys(settings) if each not in self.errors]
         for batch in _batches(new, self.terms.size * weights[:, 0].size):
-            for each, sums in zip(batch, self._roll_out(batch), strict=True):
-                self.errors[each] = float(sums.sum() / weights.sum())
-                self._by_step[each] = sums / np.maximum(weights.sum(axis=(0, 2)), TINY)
-
-    def _is_systematic(self, setting: Setting) -> bool:
-        """Whether its squared error grows fourfold from step one to two, like a bias's and unlike noise's."""
-        first, *later = self._by_step[setting]
-        return bool(later and later[0] > 3 * first)
-
-    def _roll_out(self, settings: list[Setting]) -> np.ndarray:
-        """(S, H): weighted sums of squared errors."""
-        operators = np.array([[fit.weights(each) for fit in self._judged[self._folds]] for each in settings])
-        states, p, u, weights = (
-            each[self._folds] for each in (self._states, self._p, self._u, self._weights)
-        )
-        y = np.broadcast_to(states[:, 0], (len(settings), *states[:, 0].shape))
-        sums = np.empty((len(settings), weights.shape[1]))
-        with np.errstate(over="ignore", invalid="ignore"):
+            operators = np.array([[fit.weights(each) for fit in self._judged[self._folds]] for each in batch])
+            y = np.broadcast_to(states[:, 0], (len(batch), *states[:, 0].shape))
+            sums = np.empty((len(batch), weights.shape[1]))
             for step in range(weights.shape[1]):
-                y = self.terms.advance(operators, settings[0].continuous, y, p, u[:, step])
-                squares = np.fmin(np.square(y - states[:, step + 1]).sum(axis=-2), BLOWN_UP)
-                sums[:, step] = squares.reshape(len(settings), -1) @ weights[:, step].ravel()
-        return sums
+                y = self.terms.advance(operators, batch[0].continuous, y, p, u[:, step])
+                squares = squared_errors(y.mT, states[:, step + 1].mT, weights[:, step], BLOWN_UP)
+                sums[:, step] = squares.sum(axis=(1, 2))
+            for each, by_step in zip(batch, sums, strict=True):
+                self.errors[each] = float(by_step.sum() / weights.sum())
+                # From the first step to the second, a squared bias grows fourfold, and noise only twofold.
+                first, *later = by_step / np.maximum(weights.sum(axis=(0, 2)), TINY)
+                self._is_biased[each] = bool(later and later[0] > 3 * first)
 
 
 def _batches(settings: list[Setting], values_each: int) -> Iterator[list[Setting]]:
-    """Groups of one form, whose roll-outs can run side by side."""
-    size = max(1, BATCH // values_each)
+    """Yield groups of settings of one form, whose roll-outs can run side by side."""
     for form in (False, True):
         same = [each for each in settings if each.continuous == form]
-        yield from (same[start : start + size] for start in range(0, len(same), size))
+        yield from (same[some] for some in slices(len(same), max(1, BATCH // values_each)))

@@ -10,44 +10,58 @@ import numpy as np
 
 from ppl_rom.rom.subspace.scratch import release
 
-PANEL = 2**19  # values in one panel's temporary
+PANEL = 2**19  # values in a panel: a range of columns that is worked on at one time
 BLOCK = 2**14  # rows of coordinates that are copied at a time
 
 
-def panels(rows: int, columns: int) -> Iterator[slice]:
-    """Ranges of columns whose temporaries are small."""
-    step = max(256, PANEL // max(rows, 1))
-    return (slice(start, start + step) for start in range(0, columns, step))
-
-
-def panels_of(*matrices: np.ndarray) -> Iterator[slice]:
-    """The `panels` of matrices with the same columns. Of one on disk, only the current panel is resident."""
-    for columns in panels(max(map(len, matrices)), matrices[0].shape[1]):
-        yield columns
-        release(*matrices)
+def slices(count: int, step: int) -> Iterator[slice]:
+    """Cut the range from 0 to `count` into consecutive slices of length `step`."""
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def row_blocks(count: int) -> Iterator[slice]:
-    return (slice(start, start + BLOCK) for start in range(0, max(count, 1), BLOCK))
+    """Cut `count` rows into blocks that are cheap to copy. Even with no rows, there is one block."""
+    return slices(max(count, 1), BLOCK)
+
+
+def panels(rows: int, columns: int, *on_disk: np.ndarray) -> Iterator[slice]:
+    """Cut the columns of a matrix of this shape into ranges that are cheap to copy.
+
+    Of the arrays `on_disk` that live in a scratch file, only the current range stays in memory.
+    """
+    for panel in slices(columns, max(256, PANEL // max(rows, 1))):
+        yield panel
+        release(*on_disk)
 
 
 def add_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
-    """out += left @ right."""
-    for columns in panels_of(out, right):
-        out[:, columns] += np.matmul(left, right[:, columns], out=np.empty_like(out[:, columns]))
+    """Do ``out += left @ right`` without a temporary of the size of `out`."""
+    for columns in panels(max(left.shape), out.shape[1], out, right):
+        panel = out[:, columns]
+        panel += np.matmul(left, right[:, columns], out=np.empty_like(panel))
 
 
 def inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """left @ rightᵀ."""
+    """Compute ``left @ right.T`` for long rows, which may be in a scratch file."""
     total = np.zeros((len(left), len(right)))
-    for columns in panels_of(left, right):
+    for columns in panels(max(total.shape), left.shape[1], left, right):
         total += left[:, columns] @ right[:, columns].T
     return total
 
 
 def squared_lengths(rows: np.ndarray) -> np.ndarray:
-    """Of short rows, in either memory order."""
+    """Sum the squares in each row, with no temporary. It is quick for short rows in either memory order."""
     return np.einsum("ij,ij->i", rows, rows)
+
+
+def tail_sums(values: np.ndarray) -> np.ndarray:
+    """Sum each entry and all those after it along the last axis. Adding from the end keeps small tails."""
+    return np.cumsum(values[..., ::-1], axis=-1)[..., ::-1]
+
+
+def complement(rows: np.ndarray) -> np.ndarray:
+    """Give orthonormal columns (l, l - k) that span what is orthogonal to the k `rows` (k, l)."""
+    return np.linalg.qr(rows.T, mode="complete").Q[:, len(rows) :]
 
 
 def orthonormalise(
@@ -55,15 +69,16 @@ def orthonormalise(
     against: Sequence[np.ndarray] = (),
     dual: Callable[[np.ndarray], np.ndarray] = lambda vectors: vectors,
 ) -> np.ndarray:
-    """Orthonormal rows that span what `vectors` (l, n) add to the orthonormal blocks `against`.
+    """Find orthonormal rows that span what `vectors` (l, n) add to the orthonormal blocks of rows `against`.
 
-    `vectors` is overwritten. Rows are dropped only where they depend on the others exactly.
+    `dual` multiplies rows by the inner product's matrix. `vectors` is overwritten. Rows are dropped only
+    where they depend on the others exactly.
     """
     for sweep in range(6):
         for block in against:
             add_product(vectors, -inner_products(dual(vectors), block), block)
         values, axes = np.linalg.eigh(inner_products(vectors, dual(vectors)))
-        largest = values.max(initial=0)
+        largest = float(values.max(initial=0))
         if values.min(initial=0) < -1e-8 * max(largest, sweep):
             raise ValueError("inner_product is not positive definite.")
         if largest <= 0:
@@ -71,18 +86,19 @@ def orthonormalise(
         # A sweep lifts weak directions by up to 1e7, so two of them reach the last digit.
         least = 1e-14 * (largest if sweep == 0 else 1)
         kept = values > (1e-8 if sweep >= 2 else -np.inf)
-        whitening = (axes[:, kept] / np.sqrt(np.maximum(values[kept], least))).T
-        for columns in panels_of(vectors):
+        lengths = np.sqrt(values[kept].clip(least))
+        whitening = (axes[:, kept] / lengths).T
+        for columns in panels(len(vectors), vectors.shape[1], vectors):
             panel = vectors[: len(whitening), columns]
             panel[...] = np.matmul(whitening, vectors[:, columns], out=np.empty_like(panel))
         vectors = vectors[: len(whitening)]
-        if sweep > 0 and values[kept].min(initial=1) > 0.1:
+        if sweep > 0 and (values[kept] > 0.1).all():
             break
     return vectors
 
 
 def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
-    """Uᵀ times each of the tall matrices (N, l), where U is an orthonormal basis of the first one's columns.
+    """Multiply tall matrices (N, l) by Uᵀ, where U is an orthonormal basis of the first one's columns.
 
     The first result has the singular values and right singular vectors of `matrix`, in at most l rows.
     """
@@ -94,13 +110,14 @@ def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     if lengths.all():
         values, axes = np.linalg.eigh(gram / np.outer(lengths, lengths))
         if (values > (1e-3 if others else 1e-8)).all():
-            whitening = (axes / np.sqrt(values)).T / lengths
-            return [(axes * np.sqrt(values)).T * lengths, *(whitening @ (matrix.T @ each) for each in others)]
+            roots = np.sqrt(values)
+            whitening = (axes / roots).T / lengths
+            return [(axes * roots).T * lengths, *(whitening @ (matrix.T @ each) for each in others)]
     basis = orthonormalise(matrix.T.copy())
     return [basis @ each for each in (matrix, *others)]
 
 
 def compress_blocks(blocks: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """`compress_rows` of matrices that come a block of rows at a time."""
+    """Do as `compress_rows` does, for matrices that come one block of rows at a time."""
     parts = [compress_rows(*block) for block in blocks]
     return parts[0] if len(parts) == 1 else compress_rows(*map(np.vstack, zip(*parts, strict=True)))

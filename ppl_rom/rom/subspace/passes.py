@@ -1,194 +1,184 @@
-"""One pass over the snapshots: a kernel mapped over tiles, and the sum of what it returns.
+"""One pass over the snapshot matrix: a kernel is applied to each tile, and its results are added up.
 
-A kernel is a pure function `(xp, x, by_row, by_cell)` of an array namespace, a panel of a tile in working
-coordinates (r, w), and the matching parts of two operands, (r, ·) and (·, w). It returns a tuple of matrices
-that have either a column for each cell, or one for each row. The same kernel runs here, on an accelerator and
-on Dask's workers.
+A kernel is a pure function of a panel x (r, w) of a tile in working coordinates, the matching parts of two
+operands, (r, ·) and (·, w), and the geometry. It returns matrices that have either a column for each cell, or
+one for each snapshot. The same kernel runs in NumPy, on an accelerator and on Dask's workers.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from ppl_rom.rom.subspace.geometry import Geometry
+from ppl_rom.rom.subspace.linalg import slices
 from ppl_rom.rom.subspace.scratch import release
-from ppl_rom.rom.subspace.tiles import WIDTH, Box, Strip, as_slice
+from ppl_rom.rom.subspace.tiles import WIDTH, Box, Selector, Strip, as_slice
 
-Index = slice | np.ndarray
-Place = tuple[Index, Index]  # in a total
-
-
-def mixtures(xp: Any, x: Any, mixing: Any, _: None) -> tuple:
-    return ((x.T @ mixing).T,)  # in the memory order of the total
+Matrices = Sequence[np.ndarray]
+Place = tuple[Selector, Selector]  # the rows and columns of a total that a result is added to
 
 
-def squared_deviations(xp: Any, x: Any, weights: Any, mean: Any) -> tuple:
-    return (weights.T @ xp.square(x - mean),)
+def mixtures(x: np.ndarray, mixing: np.ndarray, *_: object) -> Matrices:
+    return [(x.T @ mixing).T]  # in the memory order of the total
 
 
-def products(xp: Any, x: Any, _: None, vectors: Any) -> tuple:
-    return (vectors @ x.T,)
+def squared_deviations(x: np.ndarray, weights: np.ndarray, mean: np.ndarray, _: Geometry) -> Matrices:
+    return [weights.T @ (x - mean) ** 2]
 
 
-def products_and_energies(xp: Any, x: Any, _: None, vectors: Any, coupling: Any = None) -> tuple:
-    return vectors @ x.T, _energies(xp, x, coupling)
+def products(x: np.ndarray, _: None, vectors: np.ndarray, __: Geometry) -> Matrices:
+    return [vectors @ x.T]
 
 
-def residual_energies(xp: Any, x: Any, coordinates: Any, vectors: Any, coupling: Any = None) -> tuple:
-    return (_energies(xp, x - coordinates @ vectors, coupling),)
+def products_and_energies(x: np.ndarray, _: None, vectors: np.ndarray, geometry: Geometry) -> Matrices:
+    return [vectors @ x.T, geometry.squared_norms(x)[None]]
 
 
-def _energies(xp: Any, x: Any, coupling: Any) -> Any:
-    return xp.vecdot(x, x if coupling is None else x @ coupling)[None]
+def residuals(x: np.ndarray, coordinates: np.ndarray, vectors: np.ndarray, geometry: Geometry) -> Matrices:
+    return [geometry.squared_norms(x - coordinates @ vectors)[None]]
 
 
-@dataclass(frozen=True)
-class SnapshotSide:
-    """What a pass knows of each snapshot."""
+class SnapshotSide(NamedTuple):
+    """What a pass knows of each of r snapshots."""
 
-    counted: np.ndarray  # (N,); the others may hold anything, and read as zero
-    operand: Any  # (N, ·), or None. A sparse one is a mixing, whose columns are the total's rows.
+    counted: np.ndarray  # (r,); the others may hold anything, and read as zero
+    operand: np.ndarray | sparse.csr_array | None  # (r, ·); the columns of a sparse one are the total's rows
+    along: Selector = slice(None)  # the rows or the columns of the totals that their results go to
 
-    def part(self, at: Index) -> "SnapshotSide":
-        return SnapshotSide(self.counted[at], None if self.operand is None else self.operand[at])
-
-
-@dataclass(frozen=True)
-class CellSide:
-    """What a pass knows of each cell."""
-
-    center: np.ndarray | None
-    stretch: np.ndarray | None
-    blocks: Sequence[np.ndarray]  # the operand (·, n), one block of rows after another
-
-    def part(self, at: Index) -> "CellSide":
-        center, stretch = (None if each is None else each[at] for each in (self.center, self.stretch))
-        parts = [block[:, at] for block in self.blocks]
-        return CellSide(center, stretch, [np.vstack(parts)] if len(parts) > 1 else parts)
+    def part(self, at: Selector) -> "SnapshotSide":
+        return SnapshotSide(self.counted[at], None if self.operand is None else self.operand[at], self.along)
 
 
-@dataclass(frozen=True)
-class Task:
-    """A kernel, and how it may be run."""
+class Pass(NamedTuple):
+    """A kernel, with what it knows of each cell."""
 
-    kernel: Callable[..., tuple]
-    by_cell: bool  # whether its results have a column for each cell
-    whole_rows: bool  # whether it needs all cells at once, in NumPy
+    kernel: Callable[..., Matrices]
+    by_cell: bool  # whether its results have a column for each cell, and not for each snapshot
     accelerate: bool  # whether the work is worth an accelerator, where there is one
+    geometry: Geometry  # if it has a coupling, the kernel needs all cells at once, in NumPy
+    blocks: Matrices  # the operand (·, n), one block of rows after another
 
-    def tiles(self, strip: Strip, rows: SnapshotSide) -> Iterator[tuple[Box, SnapshotSide, Index]]:
-        """The tiles that matter: each one's box and rows, and where along the totals its results go."""
-        for box, indices in strip.tiles():
-            part, along = rows.part(as_slice(indices)), slice(None) if self.by_cell else as_slice(indices)
-            if sparse.issparse(part.operand):
-                if not part.operand.nnz:
+    def tiles(self, strip: Strip, rows: SnapshotSide) -> Iterator[tuple[int, Box, SnapshotSide]]:
+        """Yield the tiles of a strip that add something to the totals: each one's number, box and rows."""
+        for number, (box, indices) in enumerate(strip.tiles()):
+            counted, operand, along = rows.part(as_slice(indices))
+            if isinstance(operand, sparse.csr_array):
+                if not operand.nnz:
                     continue
-                along = as_slice(np.unique(part.operand.indices))
-                part = replace(part, operand=part.operand[:, along])
-            if part.counted.any():
-                yield box, part, along
+                along = as_slice(np.unique(operand.indices))
+                operand = operand[:, along]
+            if counted.any():
+                yield (
+                    number,
+                    box,
+                    SnapshotSide(counted, operand, along if self.by_cell else as_slice(indices)),
+                )
 
-    def place(self, along: Index, columns: Index) -> Place:
-        return (along, columns) if self.by_cell else (slice(None), along)
+    def place(self, rows: SnapshotSide, columns: Selector) -> Place:
+        """Tell where in the totals the results of these snapshots and cells belong."""
+        return (rows.along, columns) if self.by_cell else (slice(None), rows.along)
 
-    def sums(self, cells: CellSide, totals: Sequence[np.ndarray]) -> "Sums":
-        on_device = self.accelerate and not self.whole_rows and has_accelerator()
-        return (DeviceSums if on_device else Sums)(self, cells, totals)
+    def on_cells(self, at: Selector) -> "Pass":
+        """Restrict the pass to some cells, with the operand in one block."""
+        center, stretch = (None if each is None else each[at] for each in self.geometry[:2])
+        parts = [block[:, at] for block in self.blocks]
+        geometry = Geometry(center, stretch, self.geometry.coupling)
+        return self._replace(geometry=geometry, blocks=[np.vstack(parts)] if len(parts) > 1 else parts)
+
+    def apply(self, values: np.ndarray, rows: SnapshotSide) -> Matrices:
+        """Run the kernel on stored values (r, w) of all the cells that this pass is restricted to."""
+        x = self.geometry.working(values)
+        if not rows.counted.all():
+            x = x.__array_namespace__().where(rows.counted[:, None], x, 0)
+        return self.kernel(x, rows.operand, *self.blocks, self.geometry)
+
+    def sums(self, totals: Matrices) -> "Sums":
+        """Start adding to `totals`. JAX needs a plug-in for an accelerator, so with none it isn't loaded."""
+        if not (self.accelerate and ("jax" in sys.modules or find_spec("jax_plugins"))):
+            return Sums(self, totals)
+        from ppl_rom.device import fusable
+
+        return fusable(Sums(self, totals), lambda: DeviceSums(self, totals))
 
 
-def has_accelerator() -> bool:
-    """JAX reaches one only through a plug-in, so without any it isn't worth importing."""
-    if "jax" not in sys.modules and find_spec("jax_plugins") is None:
-        return False
-    from ppl_rom.device import on_accelerator
-
-    return on_accelerator()
-
-
+@dataclass
 class Sums:
-    """Adds each tile's results to `totals`."""
+    """Adds a kernel's results on one tile after another to `totals`."""
 
-    def __init__(self, task: Task, cells: CellSide, totals: Sequence[np.ndarray]) -> None:
-        self._task, self._cells, self._totals = task, cells, totals
+    task: Pass
+    totals: Matrices
 
-    def add(self, values: np.ndarray, rows: SnapshotSide, along: Index, columns: np.ndarray) -> None:
-        """A tile of stored `values` (r, w). Its results go to the totals' rows or columns `along`."""
-        used: Index = slice(None)
-        if sparse.issparse(rows.operand):  # it may take a few snapshots only
+    def add(self, values: np.ndarray, rows: SnapshotSide, columns: np.ndarray) -> None:
+        """Add a tile of stored `values` (r, w), whose cells are these `columns` of the snapshot matrix."""
+        used: Selector = slice(None)
+        if isinstance(rows.operand, sparse.csr_array):  # it may take a few snapshots only
             used = as_slice(np.flatnonzero(np.diff(rows.operand.indptr)))
             rows = rows.part(used)
-        step = len(columns) if self._task.whole_rows else WIDTH
-        for start in range(0, len(columns), step):
-            at = as_slice(columns[start : start + step])
-            self._add_panel(values[used, start : start + step], rows, at, self._task.place(along, at))
-            release(*self._totals, *self._cells.blocks)
+        for panel in slices(len(columns), WIDTH if self.task.geometry.coupling is None else len(columns)):
+            self._add_panel(values[used, panel], rows, as_slice(columns[panel]))
+            release(*self.totals, *self.task.blocks)
 
     def finish(self) -> None:
-        """After this the totals hold every tile's results."""
+        """Make sure that the totals hold every tile's results."""
 
-    def _add_panel(self, values: np.ndarray, rows: SnapshotSide, at: Index, place: Place) -> None:
-        with np.errstate(invalid="ignore", over="ignore"):  # the caller names a draw that isn't finite
-            add_at(self._totals, place, self._results(np, values, rows, self._cells.part(at)))
-
-    def _results(self, xp: Any, values: Any, rows: SnapshotSide, cells: CellSide) -> tuple:
-        if cells.center is None and cells.stretch is None:
-            x = xp.asarray(values, dtype=xp.float64)
-        else:
-            x = xp.array(values, dtype=xp.float64)
-            if cells.center is not None:
-                x -= cells.center
-            if cells.stretch is not None:
-                x *= cells.stretch
-        if not rows.counted.all():
-            x = xp.where(rows.counted[:, None], x, 0)
-        return self._task.kernel(xp, x, rows.operand, cells.blocks[0] if cells.blocks else None)
+    @np.errstate(invalid="ignore", over="ignore")  # the caller names a draw that isn't finite
+    def _add_panel(self, values: np.ndarray, rows: SnapshotSide, at: Selector) -> None:
+        add_at(self.totals, self.task.place(rows, at), self.task.on_cells(at).apply(values, rows))
 
 
+@dataclass
 class DeviceSums(Sums):
-    """The same on JAX's device, which keeps the cells' operand and the sums until `finish`.
+    """Adds a kernel's results on JAX's device, which keeps the cells' operand and the sums until `finish`.
 
     Products are in float64, which no accelerator rounds to TF32. The switch to it covers our own arithmetic
     alone, since reading a tile may run the user's program.
     """
 
-    def __init__(self, task: Task, cells: CellSide, totals: Sequence[np.ndarray]) -> None:
-        super().__init__(task, cells, totals)
-        self._uploaded: dict[Any, CellSide] = {}
-        self._sums: dict[Any, tuple[Place, tuple]] = {}
+    uploaded: dict[Hashable, Pass] = field(default_factory=dict)
+    pending: dict[Hashable, tuple[Place, Matrices]] = field(default_factory=dict)
 
-    def _add_panel(self, values: np.ndarray, rows: SnapshotSide, at: Index, place: Place) -> None:
+    def _add_panel(self, values: np.ndarray, rows: SnapshotSide, at: Selector) -> None:
         import jax
-        import jax.numpy as jnp
 
         with jax.enable_x64(True):
-            if (panel := key_of(at)) not in self._uploaded:
-                self._uploaded[panel] = CellSide(*jax.device_put(list(vars(self._cells.part(at)).values())))
-            stored = jnp.asarray(values.astype(values.dtype.newbyteorder("="), copy=False))
-            rows = replace(rows, operand=jax.device_put(rows.operand))
-            results = self._results(jnp, stored, rows, self._uploaded[panel])
-            if (key := key_of(*place)) in self._sums:
+            if (panel := key_of(at)) not in self.uploaded:
+                part = self.task.on_cells(at)
+                geometry, blocks = jax.device_put((part.geometry, part.blocks))
+                self.uploaded[panel] = part._replace(geometry=geometry, blocks=blocks)
+            native = values.astype(values.dtype.newbyteorder("="), copy=False)
+            stored, operand = jax.device_put((native, rows.operand))
+            results = self.uploaded[panel].apply(stored, rows._replace(operand=operand))
+            place = self.task.place(rows, at)
+            if (key := key_of(*place)) in self.pending:
                 # Waiting for the previous sum lets reading run one tile ahead of the device, and no further.
-                results = tuple(map(jnp.add, jax.block_until_ready(self._sums[key][1]), results))
-            self._sums[key] = place, results
+                results = add_results(jax.block_until_ready(self.pending[key][1]), results)
+            self.pending[key] = place, results
 
     def finish(self) -> None:
-        for place, results in self._sums.values():
-            add_at(self._totals, place, [np.asarray(each) for each in results])
-            release(*self._totals)
+        for place, results in self.pending.values():
+            add_at(self.totals, place, [np.asarray(each) for each in results])
+            release(*self.totals)
 
 
-def add_at(totals: Sequence[np.ndarray], place: Place, results: Sequence[np.ndarray]) -> None:
-    first, second = place
-    index = (
-        np.ix_(first, second) if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) else place
-    )
+def add_results(*results: Matrices) -> Matrices:
+    """Add up several results of one kernel that belong at the same place."""
+    return [sum(parts[1:], parts[0]) for parts in zip(*results, strict=True)]
+
+
+def add_at(totals: Matrices, place: Place, results: Matrices) -> None:
+    """Add each of a kernel's results to its total, at the rows and columns of `place`."""
+    rows, columns = place
+    if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
+        rows = rows[:, None]
     for total, result in zip(totals, results, strict=True):
-        total[index] += result
+        total[rows, columns] += result
 
 
-def key_of(*indices: Index) -> tuple:
-    return tuple((at.start, at.stop) if isinstance(at, slice) else at.tobytes() for at in indices)
+def key_of(*selectors: Selector) -> Hashable:
+    """Make a dictionary key of slices and index arrays, which can't be hashed themselves."""
+    return tuple((at.start, at.stop) if isinstance(at, slice) else at.tobytes() for at in selectors)

@@ -1,14 +1,12 @@
 """Sites that `sample` was told to omit, as variables that are recomputed when they are read."""
 
-from collections.abc import Callable
-from typing import Any
-
 from ppl_rom.results import layout
 from ppl_rom.results.read import Groups
+from ppl_rom.types import Model
 
 
-def with_omitted(groups: Groups, model: Callable[..., Any] | None) -> Groups:
-    """`groups`, with the omitted sites back among the draws. Reading one needs the sampled `model`."""
+def with_omitted(groups: Groups, model: Model | None) -> Groups:
+    """Put the sites that `sample` omitted back among the draws. Reading one runs the sampled `model`."""
     if layout.OMITTED not in groups:
         return groups
     from ppl_rom.results.omitted import restore  # other results don't wait for NumPyro to load

@@ -1,11 +1,10 @@
-"""Long vectors that live in a temporary file, of which only the panel in use is resident."""
+"""Long vectors that live in a temporary file, of which only the columns in use take up memory."""
 
 import mmap
 import os
 import shutil
 import tempfile
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,10 @@ from ppl_rom import disk
 
 
 def zeros_on_disk(count: int, length: int) -> np.ndarray:
-    """(count, length) in float64, with each range of columns in one piece. The file goes with the array."""
+    """Make a float64 array (count, length) in a temporary file, which is deleted along with the array.
+
+    It is in column order, so each range of columns is one piece of the file.
+    """
     size, folder = 8 * count * length, tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
         raise OSError(
@@ -33,8 +35,8 @@ def zeros_on_disk(count: int, length: int) -> np.ndarray:
     return np.ndarray((count, length), np.float64, pages, order="F")
 
 
-def release(*arrays: Any) -> None:
-    """Hand the pages of those arrays that are on disk back to the system. Their values stay."""
+def release(*arrays: object) -> None:
+    """Free the memory of those arrays that live in a temporary file. Their values stay in the file."""
     for owner in arrays:
         while isinstance(owner, np.ndarray):
             owner = owner.base

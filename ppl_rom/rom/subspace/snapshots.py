@@ -1,53 +1,53 @@
 """The draws as a matrix of snapshots, one a row, that is read a tile at a time and never held whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
-from functools import partial
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from ppl_rom.results import layout as results_layout
-from ppl_rom.results.read import Trajectories, in_memory
+from ppl_rom.internals.of_xarray import in_memory
+from ppl_rom.results.layout import EXPERIMENT, ROLE, TIME_DIM
+from ppl_rom.results.read import Trajectories
 from ppl_rom.rom.states import BatchLabels, StateLayout
 from ppl_rom.rom.subspace import passes
 from ppl_rom.rom.subspace.geometry import Geometry
-from ppl_rom.rom.subspace.linalg import panels_of
-from ppl_rom.rom.subspace.passes import CellSide, SnapshotSide, Task
+from ppl_rom.rom.subspace.linalg import panels
+from ppl_rom.rom.subspace.passes import Matrices, Pass, SnapshotSide
 from ppl_rom.rom.subspace.tiles import Box, NotMasked, Strip, strips_of, whole_rows
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # In values. Smaller draws aren't worth an accelerator, and Dask's threads would each copy larger vectors.
 ACCELERATED, LARGEST_PER_THREAD = 2**24, 2**23
 # Attributes that aren't a ROM's to keep. The range may have come with the data, and then is two readings.
-_NOT_KEPT = (results_layout.ROLE, results_layout.TIME_DIM, "actual_range")
+_NOT_KEPT = (ROLE, TIME_DIM, "actual_range")
 
 
 class Snapshots:
-    """The N = P x T snapshots X of `draws`, in the working coordinates of `geometry`.
+    """The matrix X (N, n) of the N = P x T snapshots of `draws`, in the working coordinates of `geometry`.
 
-    Row p T + t is trajectory p at time t. Rows that don't count (zero weight, or past the end) read as zero.
-    Each product with X is one pass, which `client`'s workers make unless the draws are in this process.
+    Row p T + t is trajectory p at time t, and the columns are the cells that aren't masked. Rows that don't
+    count (zero weight, or past the end) read as zero. Each product with X is one pass over the draws, which
+    `client`'s workers make unless the draws are in this process.
     """
 
-    def __init__(self, draws: Trajectories, client: Any = None) -> None:
+    def __init__(self, draws: Trajectories, client: "Client | None" = None) -> None:
         self.draws, self._client = draws, client
         self.weights = draws.snapshot_weights.ravel()
         self._dims = (*draws.batch_dims, draws.time_dim)
         self._first = int(np.argmax(self.weights > 0))
         self._variables = {name: draws.group.variables[name] for name in draws.names}
         self.in_memory = all(map(in_memory, self._variables.values()))
-        self.layout = StateLayout([self._template(name) for name in draws.names])
+        templates = [self._template(name) for name in draws.names]
+        self.layout = StateLayout(templates)
+        self.shape = len(self.weights), self.layout.size
+        self.precision = max(float(np.finfo(each.dtype).eps) for each in templates)
         self.geometry = Geometry()
-        self._cuts: dict[bool, list[Strip]] = {}  # by whether tiles may be views
-        dtypes = [field.template.dtype for field in self.layout.fields.values()]
-        self.precision = max(float(np.finfo(dtype).eps) for dtype in dtypes)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.weights), self.layout.size
 
     def with_geometry(self, geometry: Geometry) -> "Snapshots":
         """Return the same snapshots in other working coordinates."""
@@ -55,140 +55,123 @@ class Snapshots:
         other.geometry = geometry
         return other
 
-    def mix(self, mixing: np.ndarray | sparse.sparray, zeros: np.ndarray | None = None) -> np.ndarray:
-        """mixingᵀ X, for `mixing` (N, m). It is written to `zeros` (m, n), if given."""
-        if sparse.issparse(mixing):
-            mixing = sparse.csr_array(mixing)
+    def mix(self, mixing: np.ndarray | sparse.csr_array, zeros: np.ndarray | None = None) -> np.ndarray:
+        """Compute mixingᵀ X for `mixing` (N, m). The result is written to `zeros` (m, n), if it is given."""
         if zeros is None:
             zeros = np.zeros((mixing.shape[1], self.shape[1]), order="C" if sparse.issparse(mixing) else "F")
-        self._sum(passes.mixtures, [zeros], mixing, by_cell=True)
-        return zeros
+        return self._sum(passes.mixtures, [zeros], mixing, by_cell=True)[0]
 
-    def variances(self, mean: np.ndarray) -> np.ndarray:
-        """(n,): each cell's weighted mean square about `mean`."""
-        total, shares = np.zeros((1, self.shape[1])), self.weights[:, None] / self.weights.sum()
-        self._sum(passes.squared_deviations, [total], shares, [mean[None]], by_cell=True)
-        return total[0]
+    def deviations(self, mean: np.ndarray, cell_weights: np.ndarray) -> dict[str, float]:
+        """Measure each variable's standard deviation about `mean` (n,), with its cells weighted.
+
+        This is the default scale: divided by its size instead, a temperature in kelvin would hardly seem to
+        vary. A constant variable does get its size, so that its rounding errors stay small.
+        """
+        squares, shares = np.zeros((1, self.shape[1])), self.weights / self.weights.sum()
+        self._sum(passes.squared_deviations, [squares], shares[:, None], [mean[None]], by_cell=True)
+        scales = {}
+        for name, field in self.layout.fields.items():
+            deviation = np.sqrt(np.average(squares[0, field.columns], weights=cell_weights[field.columns]))
+            size = np.abs(mean[field.columns]).max()
+            scales[name] = float(deviation if deviation > 100 * self.precision * size else size or 1)
+        return scales
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
-        """(N, m): each snapshot's inner products with working `vectors` (m, n)."""
-        total = np.zeros((len(vectors), self.shape[0]))
-        self._sum(passes.products, [total], None, [self.geometry.dual(vectors)])
-        return total.T
+        """Compute each snapshot's inner products (N, m) with working `vectors` (m, n)."""
+        totals = [np.zeros((len(vectors), self.shape[0]))]
+        return self._sum(passes.products, totals, None, [self.geometry.dual(vectors)])[0].T
 
     def products_and_energies(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`products`, and each snapshot's squared norm, (N,)."""
-        totals = [np.zeros((size, self.shape[0])) for size in (len(vectors), 1)]
-        kernel = partial(passes.products_and_energies, coupling=self.geometry.coupling)
-        self._sum(kernel, totals, None, [self.geometry.dual(vectors)])
+        """Compute `products`, and in the same pass each snapshot's squared norm (N,)."""
+        totals = [np.zeros((height, self.shape[0])) for height in (len(vectors), 1)]
+        self._sum(passes.products_and_energies, totals, None, [self.geometry.dual(vectors)])
         return totals[0].T, totals[1][0]
 
-    def residual_energies(self, coordinates: np.ndarray, blocks: Sequence[np.ndarray]) -> np.ndarray:
-        """(N,): the squared norms of X - coordinates Q, where Q is `blocks` one below the other."""
-        total = np.zeros((1, self.shape[0]))
-        self._sum(
-            partial(passes.residual_energies, coupling=self.geometry.coupling), [total], coordinates, blocks
-        )
-        return total[0]
+    def residual_energies(self, coordinates: np.ndarray, blocks: Matrices) -> np.ndarray:
+        """Compute the squared norms (N,) of X - coordinates Q, where Q is `blocks` one below the other."""
+        return self._sum(passes.residuals, [np.zeros((1, self.shape[0]))], coordinates, blocks)[0][0]
 
     def _sum(
         self,
-        kernel: Callable,
-        totals: Sequence[np.ndarray],
-        by_row: Any,
-        blocks: Sequence[np.ndarray] = (),
+        kernel: Callable[..., Matrices],
+        totals: Matrices,
+        by_row: np.ndarray | sparse.csr_array | None,
+        blocks: Matrices = (),
         by_cell: bool = False,
-    ) -> None:
-        """One pass: add the kernel's results on every tile to `totals`."""
-        coupled = self.geometry.coupling is not None and not by_cell
+    ) -> Matrices:
+        """Make one pass: add the kernel's results on every tile to `totals`, and return them."""
+        geometry = self.geometry._replace(coupling=None) if by_cell else self.geometry
         accelerate = prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
-        task = Task(kernel, by_cell, coupled, accelerate)
-        rows, cells = (
-            SnapshotSide(self.weights > 0, by_row),
-            CellSide(self.geometry.center, self.geometry.stretch, blocks),
-        )
-        long_vectors = [*blocks, *totals] if by_cell else blocks
-        # With both operands a kernel forms differences, which are as large as its tile.
-        strips = self._strips(coupled, may_view=by_row is None or not blocks)
+        if geometry.coupling is None:
+            # With both operands a kernel forms differences, which are as large as its tile.
+            strips = self._strips(may_view=geometry.is_identity and (by_row is None or not blocks))
+        else:
+            first, accelerate = self._variables[self.draws.names[0]], False
+            strips = [whole_rows(self.layout.fields, first, self._dims)]
+        task = Pass(kernel, by_cell, accelerate, geometry, blocks)
+        rows = SnapshotSide(self.weights > 0, by_row)
         try:
-            if self._uses_dask(sum(each.size for each in long_vectors)):
+            if self._uses_dask([*blocks, *totals] if by_cell else blocks):
                 from ppl_rom.rom.subspace.cluster import add_with_dask
 
-                add_with_dask(self._client, self._variables, strips, task, rows, cells, totals)
+                add_with_dask(self._client, self._variables, strips, task, rows, totals)
             else:
-                self._add_here(strips, task, rows, cells, totals)
+                sums = task.sums(totals)
+                for strip in strips:
+                    for _, box, part in task.tiles(strip, rows):
+                        sums.add(strip.live_values(self._read(strip, box), part.counted), part, strip.columns)
+                sums.finish()
         except NotMasked as error:  # the first snapshot's NaN weren't a mask
             raise self._not_finite(error.args[0], self._first) from None
-        if not all(np.isfinite(total[:, columns]).all() for total in totals for columns in panels_of(total)):
-            raise self._fault()
+        for total in totals:
+            if not all(np.isfinite(total[:, at]).all() for at in panels(len(total), total.shape[1], total)):
+                raise self._fault()
+        return totals
 
-    def _uses_dask(self, vectors_size: int) -> bool:
+    def _uses_dask(self, long_vectors: Matrices) -> bool:
+        """Tell whether a pass that reads or writes these vectors of all cells should run as a Dask graph."""
         if self._client is not None:
             return not self.in_memory
         if all(variable.chunks is None for variable in self._variables.values()):
             return False
         from dask.base import get_scheduler
 
-        return vectors_size <= LARGEST_PER_THREAD or get_scheduler() is not None
+        return sum(each.size for each in long_vectors) <= LARGEST_PER_THREAD or get_scheduler() is not None
 
-    def _add_here(
-        self,
-        strips: Sequence[Strip],
-        task: Task,
-        rows: SnapshotSide,
-        cells: CellSide,
-        totals: Sequence[np.ndarray],
-    ) -> None:
-        sums = task.sums(cells, totals)
-        for strip in strips:
-            for box, part, along in task.tiles(strip, rows):
-                sums.add(strip.live_values(self._read(strip, box), part.counted), part, along, strip.columns)
-        sums.finish()
+    def _strips(self, may_view: bool) -> list[Strip]:
+        """Cut all variables into strips. With `may_view`, the kernel needs no copy of a tile in float64."""
+        strips: list[Strip] = []
+        for name, field in self.layout.fields.items():
+            variable = self._variables[name]
+            views = may_view and in_memory(variable) and not field.masked and bool(self.weights.all())
+            if views:
+                values = variable.transpose(*self._dims, ...).values
+                views = values.dtype == np.float64 and values.flags.c_contiguous
+            strips += strips_of(field, variable, self._dims, views)
+        return strips
 
-    def _strips(self, coupled: bool = False, may_view: bool = False) -> list[Strip]:
-        fields = self.layout.fields
-        if coupled:
-            return [whole_rows(list(fields.values()), self._variables[self.draws.names[0]], self._dims)]
-        views = may_view and self.geometry.is_identity
-        if views not in self._cuts:
-            self._cuts[views] = [
-                strip
-                for name, variable in self._variables.items()
-                for strip in strips_of(
-                    fields[name], variable, self._dims, views and self._needs_no_copy(name)
-                )
-            ]
-        return self._cuts[views]
-
-    def _needs_no_copy(self, name: str) -> bool:
-        variable = self._variables[name]
-        if not in_memory(variable) or self.layout.fields[name].masked or not self.weights.all():
-            return False
-        values = variable.transpose(*self._dims, ...).values
-        return values.dtype == np.float64 and values.flags.c_contiguous
-
-    def _read(self, strip: Strip, box: Box) -> list[np.ndarray]:
-        parts = (self._variables[piece.name].isel(box | piece.box) for piece in strip.pieces)
-        return [part.load(scheduler=self._client).transpose(*self._dims, ...).values for part in parts]
+    def _read(self, strip: Strip, box: Box) -> Matrices:
+        parts = (self._variables[name].isel(box).load(scheduler=self._client) for name in strip.live)
+        return [part.transpose(*self._dims, ...).values for part in parts]
 
     def _fault(self) -> ValueError:
-        """Why a pass gave a result that isn't finite."""
-        for strip in self._strips():
+        """Find out why a pass gave a result that isn't finite."""
+        for strip in self._strips(may_view=False):
+            ((name, live),) = strip.live.items()
             for box, rows in strip.tiles():
-                values = self._read(strip, box)[0].reshape(len(rows), -1)[:, strip.pieces[0].live]
+                values = self._read(strip, box)[0].reshape(len(rows), -1)[:, live]
                 if (broken := ~np.isfinite(values).all(axis=1) & (self.weights[rows] > 0)).any():
-                    return self._not_finite(strip.pieces[0].name, int(rows[np.argmax(broken)]))
+                    return self._not_finite(name, int(rows[np.argmax(broken)]))
         return ValueError("The draws are too large to square in float64. Rescale them.")
 
     def _template(self, name: str) -> xr.DataArray:
+        """Read a variable's labels, precision and mask from the first snapshot, leaving its values out."""
         trajectory, time = divmod(self._first, self.draws.n_times)
         variable = self.draws.group[name]
-        labels = [key for key, coord in variable.coords.items() if set(coord.dims) & set(self._dims)]
-        labels += [key for key in (*self._dims, results_layout.EXPERIMENT) if key in variable.coords]
+        labels = {key for key, coord in variable.coords.items() if set(coord.dims) & set(self._dims)}
+        variable = variable.drop_vars({*labels, *self._dims, EXPERIMENT}, errors="ignore")
         position = {**self.draws.position(trajectory), self.draws.time_dim: time}
-        snapshot = (
-            variable.drop_vars(set(labels)).isel(position).compute(scheduler=self._client).drop_encoding()
-        )
+        snapshot = variable.isel(position).compute(scheduler=self._client).drop_encoding()
         masked = np.isnan(snapshot.values)
         if masked.all():
             raise self._not_finite(name, self._first)
@@ -205,28 +188,26 @@ class Snapshots:
 
 
 def averaging_matrix(draws: Trajectories) -> sparse.csc_array:
-    """(D T, N): takes snapshots to each experiment's weighted mean at each time."""
-    target = (draws.experiment[:, None] * draws.n_times + np.arange(draws.n_times)).ravel()
+    """Make the matrix (D T, N) that takes snapshots to each of D experiments' weighted mean at each time."""
+    target = np.add.outer(draws.experiment * draws.n_times, np.arange(draws.n_times)).ravel()
     weights = draws.snapshot_weights.ravel() * draws.n_experiments
     shape = (draws.n_experiments * draws.n_times, len(target))
     return sparse.csc_array((weights, target, np.arange(len(target) + 1)), shape)
 
 
-def mean_trajectories(draws: Trajectories, client: Any = None) -> Trajectories:
-    """The point estimates (34): one trajectory for each experiment."""
+def experiment_lengths(draws: Trajectories) -> np.ndarray:
+    """Count the snapshots (D,) in the trajectories of each experiment."""
+    return draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
+
+
+def mean_trajectories(draws: Trajectories, client: "Client | None" = None) -> Trajectories:
+    """Average each experiment's draws into one trajectory: the point estimates of Héas and Herzet's (34)."""
     snapshots = Snapshots(draws, client)
     means = snapshots.mix(averaging_matrix(draws).T)
-    count, experiment = draws.n_experiments, results_layout.EXPERIMENT
-    dims = (experiment, draws.time_dim)
-    batch = BatchLabels(
-        dims, (count, draws.n_times), {dim: draws.group[dim] for dim in dims if dim in draws.group.coords}
-    )
-    group = xr.Dataset(
-        {
-            name: field.label(field.scatter(means).astype(field.template.dtype), batch)
-            for name, field in snapshots.layout.fields.items()
-        }
-    )
-    lengths = draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
-    weights = np.full(count, 1 / count)
-    return Trajectories(group, draws.names, (experiment,), draws.time_dim, weights, np.arange(count), lengths)
+    count, dims = draws.n_experiments, (EXPERIMENT, draws.time_dim)
+    labels = {dim: draws.group[dim] for dim in dims if dim in draws.group.coords}
+    batch, group = BatchLabels(dims, (count, draws.n_times), labels), xr.Dataset()
+    for name, field in snapshots.layout.fields.items():
+        group[name] = field.label(field.scatter(means).astype(field.template.dtype), batch)
+    weights, lengths = np.full(count, 1 / count), experiment_lengths(draws)
+    return Trajectories(group, draws.names, (EXPERIMENT,), draws.time_dim, weights, np.arange(count), lengths)

@@ -4,24 +4,25 @@ This is the only part that works on full states. Each extension takes two passes
 mix them into new directions, and one for the coordinates. Every ROM is then fitted in those coordinates.
 The directions are random, but their seed is fixed and what they miss is measured. `RUNGS` and `REFINEMENTS`
 bound the number of extensions, whatever the size of the draws.
+
+Throughout `rom`, P trajectories of T times make N snapshots of n cells. The subspace has l directions, and a
+ROM keeps k modes. The *energy* of a vector is its squared norm, and that of the snapshots is a weighted sum.
 """
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Trajectories
-from ppl_rom.rom.subspace.geometry import InnerProduct, measure
-from ppl_rom.rom.subspace.linalg import (
-    add_product,
-    compress_blocks,
-    orthonormalise,
-    row_blocks,
-    squared_lengths,
-)
+from ppl_rom.rom.subspace import linalg
+from ppl_rom.rom.subspace.geometry import InnerProduct, checked_scales, mass_matrix, weighted_geometry
+from ppl_rom.rom.subspace.linalg import row_blocks, squared_lengths
 from ppl_rom.rom.subspace.scratch import release, zeros_on_disk
 from ppl_rom.rom.subspace.snapshots import Snapshots
 
@@ -34,31 +35,45 @@ MIXED = 4  # snapshots in each of the first directions
 SMALL = 256  # a subspace is complete from the start if that takes no more directions than this
 RUNGS = (250, 750, 3000)  # the sizes that are tried for an unknown number of modes, before all directions
 REFINEMENTS = 3  # extensions that improve the wanted modes: random directions, and then Krylov steps
-RESIDENT = 2**26  # values of Q that are kept in memory when the draws aren't
+RESIDENT = 2**26  # values of the directions that are kept in memory when the draws aren't
 # Subtracting squared coordinates tells what is outside down to the first of these shares of the energy. One
 # pass that measures it is good down to the second, and another down to rounding.
 RESOLUTIONS = (1e-13, 1e-21)
 
 
-class Subspace:
-    """l orthonormal directions Q, which grow on demand, turned to be the weighted POD within their span."""
+class Spread(NamedTuple):
+    """How far the snapshots lie from a point. Neither distance is less than their rounding errors."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
-        self.snapshots = snapshots
-        self.weights = snapshots.weights
-        self.coordinates = np.empty((snapshots.shape[0], 0))  # (N, l): ⟨x, Q⟩
-        self.energies = np.empty(snapshots.shape[0])  # (N,): ‖x‖²
-        self.complete = False  # whether nothing but rounding is outside
-        self.singular_values = np.empty(0)
-        self.frame = np.empty((0, 0))  # Q = frame @ blocks, so it relates coordinates to earlier ones
-        self.sought = 0  # random directions asked of the snapshots
-        self._drawn = 0  # those of them that mix all the snapshots
-        self._blocks: list[np.ndarray] = []  # orthonormal rows, as they were found
-        self._outside = np.empty(snapshots.shape[0])
-        self._resolutions = list(RESOLUTIONS)
-        self._converged = 0  # leading modes that a Krylov step no longer improved
-        self._capacity = min(int(np.count_nonzero(self.weights)), snapshots.shape[1])
-        self._rng = np.random.default_rng(0)
+    origin: np.ndarray  # the point's coordinates
+    typical: float  # the root-mean-square distance
+    largest: float
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """l orthonormal directions Q, which are the snapshots' weighted POD modes within their own span.
+
+    It never changes. `resolve`, `widen` and `extend` read the draws and return a larger subspace, and
+    `measure_outside` may read them too. Nothing else does.
+    """
+
+    snapshots: Snapshots
+    coordinates: np.ndarray  # (N, l): ⟨x, Q⟩ for each snapshot x
+    singular_values: np.ndarray  # (l,), of the weighted coordinates
+    energies: np.ndarray  # (N,): ‖x‖²
+    outside: np.ndarray  # (N,): the part of ‖x‖² that Q misses
+    frame: np.ndarray  # (l, l): Q = frame @ blocks, so it relates these coordinates to a smaller subspace's
+    blocks: tuple[np.ndarray, ...] = ()  # orthonormal rows of n cells, as they were found
+    complete: bool = False  # whether nothing but rounding is outside
+    sought: int = 0  # random directions that were asked of the snapshots
+    drawn: int = 0  # those of them that mix all the snapshots
+    converged: int = 0  # leading modes that a Krylov step no longer improved
+    resolutions: tuple[float, ...] = RESOLUTIONS  # those that a pass has yet to get `outside` past
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))  # copied before use
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.snapshots.weights
 
     @property
     def size(self) -> int:
@@ -69,182 +84,182 @@ class Subspace:
         return float(self.weights @ self.energies)
 
     @property
-    def outside(self) -> np.ndarray:
-        """(N,): the part of each snapshot's energy that Q misses."""
-        known = max(self.weights @ self._outside, self.noise_floor**2) / self.total_energy
-        if self.complete and known < RESOLUTIONS[0]:
-            return np.zeros_like(self._outside)
-        if self._resolutions and known < self._resolutions[0]:
-            self._outside = self.snapshots.residual_energies(self.coordinates @ self.frame, self._blocks)
-            known = self.weights @ self._outside / self.total_energy
-            self._resolutions = [each for each in self._resolutions[1:] if each < known]
-        return self._outside
-
-    @property
     def outside_energy(self) -> float:
         return float(self.weights @ self.outside)
 
-    @property
+    @cached_property
     def noise_floor(self) -> float:
         """Singular values below this are rounding, of the stored draws or of the arithmetic."""
-        stored = self.total_energy + self.weights.sum() * self.snapshots.geometry.center_energy()
+        geometry, stored = self.snapshots.geometry, self.total_energy
+        if geometry.center is not None:  # the draws were rounded before their centre was taken away
+            stored += self.weights.sum() * geometry.squared_norms(geometry.working(0 * geometry.center))
         return 4 * self.snapshots.precision * np.sqrt(stored)
 
     @property
     def numerical_rank(self) -> int:
-        """That of the snapshots if `complete`, and otherwise a lower bound."""
+        """The snapshots' numerical rank if the subspace is `complete`, and otherwise a lower bound on it."""
         return int(np.count_nonzero(self.singular_values > self.noise_floor))
 
     def discarded(self) -> np.ndarray:
-        """The energy that POD leaves out at ranks 0, 1, 2, …"""
-        return np.cumsum(np.append(self.singular_values**2, self.outside_energy)[::-1])[::-1]
+        """Give the energy (l + 1,) that POD leaves out at ranks 0, 1, 2, …"""
+        return linalg.tail_sums(np.append(self.singular_values**2, self.outside_energy))
+
+    def covers(self, squared_error: float) -> bool:
+        """Tell whether all that is outside the subspace is too little to matter beside `squared_error`."""
+        negligible = max(SLACK / (1 + SLACK) * squared_error, 100 * self.noise_floor**2)
+        return self.complete or self.outside_energy <= negligible
+
+    def spread(self, rank: int | None = None, centred: bool = True) -> Spread:
+        """Measure the leading `rank` coordinates about their mean, or about zero if not `centred`."""
+        shares, points = self.weights / self.weights.sum(), self.coordinates[:, :rank]
+        origin = shares @ points if centred else np.zeros(points.shape[1])
+        # From the differences, since a large mean would cancel in ‖x‖² - ‖mean‖².
+        squares = np.concatenate([squared_lengths(points[rows] - origin) for rows in row_blocks(len(points))])
+        typical = max(np.sqrt(shares @ squares), self.noise_floor)
+        return Spread(origin, float(typical), float(max(np.sqrt(squares[shares > 0].max()), typical)))
 
     def lift(self, coordinates: np.ndarray, columns: slice | np.ndarray = slice(None)) -> np.ndarray:
-        """Coordinates (B, l) as working vectors (B, n), or as those `columns` of them."""
+        """Turn coordinates (B, l) into working vectors (B, n), or into those `columns` of them."""
         coordinates, start = coordinates @ self.frame, 0
-        vectors = np.zeros((len(coordinates), self._blocks[0][:0, columns].shape[1]))
-        for block in self._blocks:
-            add_product(vectors, coordinates[:, start : start + len(block)], _columns(block, columns))
+        vectors = np.zeros((len(coordinates), self.blocks[0][:0, columns].shape[1]))
+        for block in self.blocks:
+            linalg.add_product(vectors, coordinates[:, start : start + len(block)], _columns(block, columns))
             start += len(block)
         return vectors
 
     def resolve(self, wanted: Callable[["Subspace"], int], guess: int) -> "Subspace":
-        """Grow until the leading `wanted(self)` POD modes are within 1% of the optimal error.
+        """Return a subspace whose leading `wanted(subspace)` POD modes are within 1% of the optimal error.
 
-        `guess` is how many to allow for at first.
+        `guess` is how many modes to allow for at first.
         """
-        if not self.sought:
-            self._start(_oversampled(guess))
+        grown = (self if self.blocks else self._start(_oversampled(guess))).measure_outside()
         for _ in range(REFINEMENTS):
-            while not self._resolves(count := wanted(self)) and _oversampled(count) > self.sought:
-                rungs = (max(size - self.sought, 16) for size in RUNGS if size >= _oversampled(count))
-                self._draw(next(rungs, self._capacity))
-            if self._resolves(count):
-                return self
-            self._refine(count)
-        self._converged = max(self._converged, count)
-        return self
+            while not grown._resolves(count := wanted(grown)) and _oversampled(count) > grown.sought:
+                rungs = (max(size - grown.sought, 16) for size in RUNGS if size >= _oversampled(count))
+                grown = grown._draw(next(rungs, self._capacity)).measure_outside()
+            if grown._resolves(count):
+                return grown
+            grown = grown._refine(count)
+        return replace(grown, converged=max(grown.converged, count))
 
-    def widen(self, count: int) -> None:
-        """Grow to hold about `count` leading modes, without checking how well."""
-        if not self.complete and _oversampled(count) > self.sought:
-            self._draw(max(_oversampled(count) - self.sought, 16))
+    def widen(self, count: int) -> "Subspace":
+        """Return a subspace that holds about `count` leading modes, without checking how well."""
+        missing = _oversampled(count) - self.sought
+        return self if self.complete or missing <= 0 else self._draw(max(missing, 16))
 
-    def covers(self, squared_error: float) -> bool:
-        """Whether all that is outside is too little to matter beside `squared_error`."""
-        negligible = max(SLACK / (1 + SLACK) * squared_error, 100 * self.noise_floor**2)
-        return self.complete or self.outside_energy <= negligible
-
-    def extend(self, mixing: np.ndarray) -> None:
-        """Add the directions mixingᵀ X, for `mixing` of shape (N, added), which is overwritten."""
+    def extend(self, mixing: np.ndarray) -> "Subspace":
+        """Return the subspace with the directions mixingᵀ X added. `mixing` (N, added) is overwritten."""
         self._require_memory(mixing.shape[1])
         mixing /= np.maximum(np.sqrt(squared_lengths(mixing.T)), np.finfo(float).tiny)
         directions = self._mixtures(mixing)
         del mixing  # as large as the coordinates to come
-        self._append(directions)
+        return self._joined(directions)
+
+    def measure_outside(self) -> "Subspace":
+        """Return the subspace with `outside` accurate however small it is. That may take a pass.
+
+        Until then, as after `widen` or `extend`, it is accurate only to 1e-13 of the energy.
+        """
+        known = max(self.outside_energy, self.noise_floor**2) / self.total_energy
+        if self.complete and known < RESOLUTIONS[0]:
+            return replace(self, outside=np.zeros_like(self.outside)) if self.outside.any() else self
+        if not self.resolutions or known >= self.resolutions[0]:
+            return self
+        outside = self.snapshots.residual_energies(self.coordinates @ self.frame, self.blocks)
+        known = self.weights @ outside / self.total_energy
+        return replace(self, outside=outside, resolutions=tuple(r for r in self.resolutions[1:] if r < known))
+
+    @property
+    def _capacity(self) -> int:
+        """The highest rank that the snapshots could have."""
+        return min(int(np.count_nonzero(self.weights)), self.snapshots.shape[1])
 
     def _resolves(self, count: int) -> bool:
-        """By interlacing, the optimum discards at least what is discarded inside Q: a certificate."""
-        if self.complete or count <= self._converged:
+        """Tell whether the leading `count` modes are good enough.
+
+        By the interlacing of singular values, the optimal modes discard at least what these discard inside
+        the subspace. So if little is outside it, that is a proof.
+        """
+        if self.complete or count <= self.converged:
             return True
         return count < self.size and self.covers(self.discarded()[count])
 
-    def _refine(self, count: int) -> None:
-        """For a spectrum that falls slowly: random directions if there are too few, or a Krylov step."""
-        if self._drawn < count + 10:
-            self._draw(count + 16 - self._drawn)
-            return
-        error = self.discarded()[min(count, self.size)]
-        self.extend(self.weights[:, None] * self.coordinates[:, : count + 10])
-        if self.discarded()[min(count, self.size)] >= (1 - SLACK / 10) * error:
-            self._converged = count
+    def _refine(self, count: int) -> "Subspace":
+        """Improve `count` modes of a slowly falling spectrum, by random directions or by a Krylov step."""
+        if self.drawn < count + 10:
+            return self._draw(count + 16 - self.drawn).measure_outside()
+        grown = self.extend(self.weights[:, None] * self.coordinates[:, : count + 10]).measure_outside()
+        before, after = (each.discarded()[min(count, each.size)] for each in (self, grown))
+        return replace(grown, converged=count) if after >= (1 - SLACK / 10) * before else grown
 
-    def _start(self, size: int) -> None:
-        """Signed sums of a few snapshots cost next to nothing, and are often enough."""
+    def _start(self, size: int) -> "Subspace":
+        """Find the first directions. Signed sums of a few snapshots cost little, and are often enough."""
         if self._capacity <= max(SMALL, 1.25 * size):
-            self._draw(size)
-            return
+            return self._draw(size)
         self._require_memory(size)
-        picks = self._rng.choice(len(self.weights), MIXED * size, p=self.weights / self.weights.sum())
-        places = picks, np.arange(len(picks)) % size
-        signs = self._rng.uniform(0.5, 1, len(picks)) * self._rng.choice([-1, 1], len(picks))
-        self.sought = size
-        self._append(self._mixtures(sparse.csr_array((signs, places), (len(self.weights), size))))
-        self.complete = self.numerical_rank + 10 <= size and self.covers(0)
+        rng, count = deepcopy(self.rng), len(self.weights)
+        picks = rng.choice(count, MIXED * size, p=self.weights / self.weights.sum())
+        signs = rng.uniform(0.5, 1, len(picks)) * rng.choice([-1, 1], len(picks))
+        mixing = sparse.csr_array((signs, (picks, np.arange(len(picks)) % size)), (count, size))
+        grown = self._joined(self._mixtures(mixing)).measure_outside()
+        complete = grown.numerical_rank + 10 <= size and grown.covers(0)
+        return replace(grown, complete=complete, sought=size, rng=rng)
 
-    def _draw(self, added: int) -> None:
+    def _draw(self, added: int) -> "Subspace":
         """Add random mixtures of all the snapshots. When some of them find nothing new, nothing is left."""
-        known = self.numerical_rank if self._blocks else 0
+        known, rng = self.numerical_rank, deepcopy(self.rng)
         everything = self._capacity <= max(SMALL, 1.25 * (known + added))
         if everything:  # with some to spare, since a square random matrix is ill-conditioned
             added = self._capacity - known + 10
         self._require_memory(added)
-        self.sought, self._drawn = self.sought + added, self._drawn + added
-        self.extend(self._random_mixing(added))
-        self.complete |= everything or self.numerical_rank <= known + added - 10
-
-    def _random_mixing(self, added: int) -> np.ndarray:
-        mixing = self._rng.uniform(-1, 1, (len(self.weights), added))
-        mixing *= np.sqrt(self.weights)[:, None]
-        return mixing
+        grown = self.extend(_random_mixing(rng, self.weights, added))
+        complete = everything or grown.numerical_rank <= known + added - 10
+        return replace(
+            grown, complete=complete, sought=self.sought + added, drawn=self.drawn + added, rng=rng
+        )
 
     def _mixtures(self, mixing: np.ndarray | sparse.csr_array) -> np.ndarray:
         added, width = mixing.shape[1], self.snapshots.shape[1]
         return self.snapshots.mix(mixing, zeros_on_disk(added, width) if self._spills(added) else None)
 
     def _spills(self, added: int) -> bool:
-        """Whether that many more directions go to disk. A mass matrix needs whole vectors at once."""
-        snapshots = self.snapshots
-        too_many = (self.size + added) * snapshots.shape[1] > RESIDENT
-        return too_many and not snapshots.in_memory and snapshots.geometry.coupling is None
+        """Tell whether that many more directions go to disk. A mass matrix needs whole vectors in memory."""
+        too_many = (self.size + added) * self.snapshots.shape[1] > RESIDENT
+        return too_many and not self.snapshots.in_memory and self.snapshots.geometry.coupling is None
 
-    def _append(self, directions: np.ndarray) -> None:
-        block = orthonormalise(directions, self._blocks, self.snapshots.geometry.dual)
-        old, known = self.coordinates, self.size
-        if self._blocks:
-            new = self.snapshots.products(block)
+    def _joined(self, directions: np.ndarray) -> "Subspace":
+        """Add `directions` (m, n), which are overwritten, and turn all the directions to be POD modes."""
+        block = linalg.orthonormalise(directions, self.blocks, self.snapshots.geometry.dual)
+        if self.blocks:
+            new, energies, outside = self.snapshots.products(block), self.energies, self.outside
         else:
-            new, self.energies = self.snapshots.products_and_energies(block)
-            self._outside = self.energies
-        if self.total_energy == 0:
+            new, energies = self.snapshots.products_and_energies(block)
+            outside = energies
+        if self.weights @ energies == 0:
             raise ValueError("Every snapshot is zero, or equal to the centre: there is nothing to reduce.")
-        self._blocks.append(block)
-        self._outside = np.maximum(self._outside - squared_lengths(new), 0)
 
-        def joined(rows: slice) -> np.ndarray:
-            return np.hstack([old[rows], new[rows]]) if known else new[rows]
+        def both(rows: slice) -> np.ndarray:
+            return np.hstack([self.coordinates[rows], new[rows]]) if self.size else new[rows]
 
         roots = np.sqrt(self.weights)[:, None]
-        (factor,) = compress_blocks([roots[rows] * joined(rows)] for rows in row_blocks(len(new)))
-        _, self.singular_values, axes = np.linalg.svd(factor, full_matrices=False)
-        self.coordinates = np.empty((len(new), len(axes)))
+        (factor,) = linalg.compress_blocks([roots[rows] * both(rows)] for rows in row_blocks(len(new)))
+        _, values, axes = np.linalg.svd(factor, full_matrices=False)
+        coordinates = np.empty((len(new), len(axes)))
         for rows in row_blocks(len(new)):
-            np.matmul(joined(rows), axes.T, out=self.coordinates[rows])
-        self.frame = np.hstack([axes[:, :known] @ self.frame, axes[:, known:]])
+            np.matmul(both(rows), axes.T, out=coordinates[rows])
+        frame = np.hstack([axes[:, : self.size] @ self.frame, axes[:, self.size :]])
+        outside = np.maximum(outside - squared_lengths(new), 0)
+        grown = replace(self, coordinates=coordinates, singular_values=values, energies=energies)
+        return replace(grown, outside=outside, frame=frame, blocks=(*self.blocks, block))
 
     def _require_memory(self, added: int) -> None:
         count, width = self.snapshots.shape
-        size = self.size + added
+        size, directions = self.size + added, 0 if self._spills(added) else added * width
         require_memory(
-            8 * ((0 if self._spills(added) else added * width) + 3 * count * size + 4 * size**2),
+            8 * (directions + 3 * count * size + 4 * size**2),
             f"A subspace of {size:,} directions for {count:,} snapshots of {width:,} cells",
             "Ask for a lower rank or energy, or a larger cutoff.",
         )
-
-
-def _columns(block: np.ndarray, columns: slice | np.ndarray) -> np.ndarray:
-    """block[:, columns]. Reading from a file maps the neighbouring pages too, so they are released often."""
-    if isinstance(columns, slice):
-        return block[:, columns]
-    chosen = np.empty((len(block), len(columns)))
-    for start in range(0, len(columns), 64):
-        chosen[:, start : start + 64] = block[:, columns[start : start + 64]]
-        release(block)
-    return chosen
-
-
-def _oversampled(count: int) -> int:
-    return count + max(OVERSAMPLING, count // 4)
 
 
 def span(
@@ -254,6 +269,40 @@ def span(
     inner_product: InnerProduct = None,
     client: "Client | None" = None,
 ) -> Subspace:
-    """Return the draws' subspace, with no directions yet, under `build_rom`'s options of the same names."""
-    snapshots = Snapshots(draws, client=client)
-    return Subspace(snapshots.with_geometry(measure(snapshots, center, scales, inner_product)))
+    """Return the draws' subspace, with no directions yet, under `build_rom`'s options of the same names.
+
+    Centring takes one pass over the draws. If one of several variables has no scale, finding it takes two.
+    """
+    snapshots = Snapshots(draws, client)
+    layout, shares = snapshots.layout, snapshots.weights / snapshots.weights.sum()
+    scales, mass = checked_scales(layout, scales), mass_matrix(layout, inner_product)
+    lacks_scale = len(layout.fields) > max(len(scales), 1)
+    mean = snapshots.mix(shares[:, None])[0] if center or lacks_scale else None
+    if lacks_scale and mean is not None:
+        scales = (
+            snapshots.deviations(mean, np.ones(layout.size) if mass is None else mass.diagonal()) | scales
+        )
+    snapshots = snapshots.with_geometry(weighted_geometry(layout, mean if center else None, scales, mass))
+    zeros = np.zeros_like(shares)
+    return Subspace(snapshots, np.empty((len(shares), 0)), np.empty(0), zeros, zeros, np.empty((0, 0)))
+
+
+def _random_mixing(rng: np.random.Generator, weights: np.ndarray, added: int) -> np.ndarray:
+    mixing = rng.uniform(-1, 1, (len(weights), added))
+    mixing *= np.sqrt(weights)[:, None]
+    return mixing
+
+
+def _columns(block: np.ndarray, columns: slice | np.ndarray) -> np.ndarray:
+    """Take block[:, columns]. Reading a file maps the neighbouring pages too, so they are released often."""
+    if isinstance(columns, slice):
+        return block[:, columns]
+    chosen = np.empty((len(block), len(columns)))
+    for some in linalg.slices(len(columns), 64):
+        chosen[:, some] = block[:, columns[some]]
+        release(block)
+    return chosen
+
+
+def _oversampled(count: int) -> int:
+    return count + max(OVERSAMPLING, count // 4)

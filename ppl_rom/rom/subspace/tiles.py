@@ -1,17 +1,18 @@
 """Cutting the snapshot matrix into tiles, each made of whole chunks of the storage.
 
-A tile is a box of the dims that count snapshots, crossed with a strip: a box of one variable's cells.
+A *strip* is a set of columns: a box of one variable's cells. A *tile* is the part of a strip that belongs to
+a box of the dimensions that count snapshots.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise, product
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ppl_rom.results.read import in_memory
+from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.rom.states import Field
 
 # Matrix products want hundreds of rows and thousands of columns at a time. Sizes are numbers of values.
@@ -19,85 +20,86 @@ ROWS, WIDTH = 1024, 8192
 SMALLEST, USUAL, LARGEST = 2**19, 2**23, 2**25
 
 Box = dict[Hashable, slice]
-Edges = dict[Hashable, np.ndarray]  # along each dim, from 0 to its size
+Edges = dict[Hashable, np.ndarray]  # where each dimension is cut, from 0 to its size
+Selector = slice | np.ndarray  # of rows or columns
 
 
 class NotMasked(Exception):
     """The named variable has a value where the first snapshot has NaN."""
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A box of one variable's cells."""
+class Strip(NamedTuple):
+    """Some columns of the snapshot matrix, and where their rows are cut into tiles."""
 
-    name: str
-    box: Box
-    live: np.ndarray  # for each cell of the box, whether it isn't masked
-
-    @classmethod
-    def of(cls, field: Field, box: Box) -> "Piece":
-        return cls(str(field.template.name), box, ~np.isnan(field.template.variable.isel(box).values).ravel())
-
-
-@dataclass(frozen=True)
-class Strip:
-    """Some columns of the snapshot matrix, and where they are cut into tiles."""
-
-    pieces: tuple[Piece, ...]
-    columns: np.ndarray  # of the pieces' live cells
+    live: dict[str, np.ndarray]  # for each variable in it, whether each cell of the box isn't masked
+    columns: np.ndarray  # of those cells, in the snapshot matrix
     row_edges: Edges
+    cell_edges: Edges  # of all the strips of its variable
+    box: Box  # of its own cells
+    number: int  # among the strips of its variable
 
     def tiles(self) -> Iterator[tuple[Box, np.ndarray]]:
-        """Each tile's box of snapshots, and their rows."""
-        return _boxes(self.row_edges)
+        """Yield each tile's box in the stored variables, and its rows in the snapshot matrix."""
+        return ((box | self.box, rows) for box, rows in _boxes(self.row_edges))
 
     def live_values(self, stored: Sequence[np.ndarray], counted: np.ndarray) -> np.ndarray:
-        """A tile (r, w), from each piece's values with the snapshots' dims in front."""
+        """Make a tile (r, w) from each variable's stored values, which have the snapshots' axes in front.
+
+        In the rows that are `counted`, the masked cells must be NaN.
+        """
         parts = []
-        for piece, values in zip(self.pieces, stored, strict=True):
+        for (name, live), values in zip(self.live.items(), stored, strict=True):
             values = values.reshape(len(counted), -1)
-            if not piece.live.all():
-                if not np.isnan(values.compress(~piece.live, axis=1)).all(axis=1)[counted].all():
-                    raise NotMasked(piece.name)
-                values = values.compress(piece.live, axis=1)
+            if not live.all():
+                is_masked = np.isnan(values.compress(~live, axis=1)).all(axis=1)
+                if not is_masked[counted].all():
+                    raise NotMasked(name)
+                values = values.compress(live, axis=1)
             parts.append(values)
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
-def strips_of(field: Field, variable: xr.Variable, row_dims: Sequence[Hashable], views: bool) -> list[Strip]:
-    """One variable's strips. `views` says that a tile takes no memory, so it may be larger."""
+def strips_of(
+    field: Field, variable: xr.Variable, row_dims: Sequence[Hashable], views: bool
+) -> Iterator[Strip]:
+    """Cut one variable into strips. With `views`, a tile takes no memory of its own, so it may be larger."""
     edges, cell_dims = _chunk_edges(variable), field.template.dims
-    count, width = prod(variable.sizes[dim] for dim in row_dims), field.template.size
-    chunk_rows = _volume(edges, row_dims)
-    rows = count if views else _wanted_rows(variable, row_dims, width)
-    _merge(edges, cell_dims, min(WIDTH, USUAL // chunk_rows))
+    width = field.template.size
+    rows = variable.size // width if views else _wanted_rows(variable, row_dims, width)
+    _merge(edges, cell_dims, min(WIDTH, USUAL // _volume(edges, row_dims)))
     _merge(edges, row_dims, min(rows, LARGEST // _volume(edges, cell_dims)))
     _merge(edges, cell_dims, width if views else USUAL // _volume(edges, row_dims))
 
-    columns, row_edges = np.full(width, -1), {dim: edges[dim] for dim in row_dims}
+    columns = np.full(width, -1)
     columns[field.live] = np.arange(field.columns.start, field.columns.stop)
-    pieces = ((Piece.of(field, box), cells) for box, cells in _boxes({dim: edges[dim] for dim in cell_dims}))
-    return [Strip((piece,), columns[cells][piece.live], row_edges) for piece, cells in pieces]
+    row_edges = {dim: edges[dim] for dim in row_dims}
+    cell_edges = {dim: edges[dim] for dim in cell_dims}
+    for number, (box, cells) in enumerate(_boxes(cell_edges)):
+        live = columns[cells] >= 0
+        yield Strip(
+            {str(field.template.name): live}, columns[cells[live]], row_edges, cell_edges, box, number
+        )
 
 
-def whole_rows(fields: Sequence[Field], first: xr.Variable, row_dims: Sequence[Hashable]) -> Strip:
-    """All cells in one strip. It follows the `first` variable's chunks, unless a row of them is too large."""
-    edges, width = _chunk_edges(first), sum(field.template.size for field in fields)
+def whole_rows(fields: Mapping[str, Field], first: xr.Variable, row_dims: Sequence[Hashable]) -> Strip:
+    """Put all cells in one strip. It follows the `first` variable's chunks, if a tile can hold them."""
+    live = {name: ~np.isnan(field.template.values).ravel() for name, field in fields.items()}
+    edges, width = _chunk_edges(first), sum(map(len, live.values()))
     if _volume(edges, row_dims) * width > LARGEST:
         edges = {dim: np.arange(size + 1) for dim, size in first.sizes.items()}
     _merge(edges, row_dims, min(_wanted_rows(first, row_dims, width), LARGEST // width))
-    pieces = tuple(Piece.of(field, {}) for field in fields)
-    return Strip(pieces, np.arange(fields[-1].columns.stop), {dim: edges[dim] for dim in row_dims})
+    columns = np.arange(sum(len(field.live) for field in fields.values()))
+    return Strip(live, columns, {dim: edges[dim] for dim in row_dims}, {}, {}, 0)
 
 
 def _wanted_rows(variable: xr.Variable, row_dims: Sequence[Hashable], width: int) -> int:
-    """A copy of draws that are in memory stays small beside them."""
+    """Choose a tile's number of rows. If the draws are in memory, a tile's copy stays small beside them."""
     count = prod(variable.sizes[dim] for dim in row_dims)
     return max(min(ROWS, count // 32) if in_memory(variable) else ROWS, SMALLEST // width)
 
 
 def _chunk_edges(variable: xr.Variable) -> Edges:
-    """Where the storage's chunks meet. Memory and a contiguous file can be cut anywhere."""
+    """Find where the storage's chunks meet. Memory and a contiguous file can be cut anywhere."""
     if variable.chunks is not None:
         return {dim: np.unique(np.cumsum([0, *sizes])) for dim, sizes in variable.chunksizes.items()}
     stored = {} if in_memory(variable) else variable.encoding.get("preferred_chunks", {})
@@ -110,7 +112,7 @@ def _chunk_edges(variable: xr.Variable) -> Edges:
 
 
 def _volume(edges: Edges, dims: Sequence[Hashable]) -> int:
-    """That of the largest box."""
+    """Count the points of the largest box along `dims`."""
     return prod(int(np.diff(edges[dim]).max()) for dim in dims)
 
 
@@ -121,16 +123,16 @@ def _merge(edges: Edges, dims: Sequence[Hashable], most: int) -> None:
         edges[dim] = np.append(edges[dim][:-1:step], edges[dim][-1])
 
 
-def _boxes(edges: Mapping[Hashable, np.ndarray]) -> Iterator[tuple[Box, np.ndarray]]:
-    """The boxes of a grid, each with the flat indices of its points."""
+def _boxes(edges: Edges) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield the boxes of a grid in C order, each with the flat indices of its points."""
     for ranges in product(*(pairwise(each.tolist()) for each in edges.values())):
         flat = np.zeros(1, int)
         for (start, stop), each in zip(ranges, edges.values(), strict=True):
-            flat = (flat[:, None] * each[-1] + np.arange(start, stop)).ravel()
+            flat = np.add.outer(flat * each[-1], np.arange(start, stop)).ravel()
         yield {dim: slice(*bounds) for dim, bounds in zip(edges, ranges, strict=True)}, flat
 
 
-def as_slice(indices: np.ndarray) -> slice | np.ndarray:
-    """Increasing indices as a slice where they are consecutive, since that indexes without a copy."""
+def as_slice(indices: np.ndarray) -> Selector:
+    """Turn increasing indices into a slice if they are consecutive, since that indexes without a copy."""
     consecutive = len(indices) and indices[-1] - indices[0] + 1 == len(indices)
     return slice(int(indices[0]), int(indices[-1]) + 1) if consecutive else indices

@@ -9,66 +9,64 @@ nothing about forecasts that don't, so a held-out one counts as a forecast of th
 new forecast that runs away has no bounds.
 """
 
-from dataclasses import dataclass, fields
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from scipy.optimize import nnls
 
 from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.opinf.training import extent
-from ppl_rom.rom.subspace.linalg import panels, squared_lengths
+from ppl_rom.rom.subspace.linalg import panels
 from ppl_rom.rom.validation.longrun import REACH
-from ppl_rom.rom.validation.trials import Outcome, Trials
+from ppl_rom.rom.validation.trials import Trials
 
 CELLS = 512  # on which errors are measured
 DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even
 MEMBERS = 512  # least size of the sample that mixes a start's uncertainty with the model's
 PERSISTENCE = 0.02  # the weight of the prior in `_fit_variance`, where all the trials together have 1
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 64))  # of the quantiles, closer together in the tail
-_DIMS = {
-    "profile": ("cell",),
-    "cells": ("probe",),
-    "leads": ("lead",),
-    "coefficients": ("lead", "feature"),
-    "quantiles": ("lead", "level"),
-    "mean": ("cell",),
-    "reach": (),
-}
+_FILE_DIMS = ("cell", "probe", "lead", ("lead", "feature"), ("lead", "level"), "cell", ())  # field by field
 
 
-@dataclass(frozen=True)
-class ErrorModel:
+class ErrorModel(NamedTuple):
+    """The distribution of a ROM's forecast errors in each of n cells, as measured at G lead times."""
+
     profile: np.ndarray  # (n,), in the state's units
-    cells: np.ndarray  # (C,), indices
+    cells: np.ndarray  # (C,), the indices of the cells that were measured
     leads: np.ndarray  # (G,), rising
-    coefficients: np.ndarray  # (G, 3)
+    coefficients: np.ndarray  # (G, 3), of the three terms of sₜ²
     quantiles: np.ndarray  # (G, len(LEVELS)), of |ε|
     mean: np.ndarray  # (n,), the mean snapshot less the basis's centre
     reach: np.ndarray  # (): how far from it a forecast runs away; infinite if no held-out one did
 
     @classmethod
-    def calibrate(cls, trials: Trials, outcome: Outcome) -> "ErrorModel":
+    def calibrate(cls, trials: Trials, forecasts: np.ndarray) -> "ErrorModel":
+        """Fit the model to the held-out `forecasts` that `trials.run` gave."""
         subspace, rng = trials.subspace, np.random.default_rng(0)
         size = subspace.snapshots.shape[1]
         cells = np.sort(rng.choice(size, min(CELLS, size), replace=False))
-        outcome, mean, reach = _without_runaways(trials, outcome)
-        errors, reduced, profile = outcome.errors, outcome.reduced, _profile(trials, outcome)
-        at_cells = subspace.lift(np.eye(subspace.size), cells)
+        mean, _, largest = subspace.spread()
+        with np.errstate(over="ignore", invalid="ignore"):
+            within = np.linalg.norm(forecasts - mean, axis=-1) < REACH * largest
+        within[:, 0] = True  # the starts
+        reach = np.array(REACH * largest if trials.weights[~within[:, 1:]].any() else np.inf)
+        forecasts = np.where(within[..., None], forecasts, mean)
+        errors = trials.states - forecasts
+        profile, at_cells = _profile(trials, errors, forecasts), subspace.lift(np.eye(subspace.size), cells)
 
-        def standardised(coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            """At the cells. Only the size of what lies outside the subspace is known."""
-            outside = np.sqrt(subspace.outside[rows, None] / size) * rng.standard_normal(
-                (len(rows), len(cells))
-            )
-            return (coordinates @ at_cells + outside) / profile[cells]
+        def standardised(at: int) -> np.ndarray:
+            """Give errors (W, C) over the profile. Outside the subspace, only their size is known."""
+            noise = rng.standard_normal((len(errors), len(cells)))
+            outside = np.sqrt(trials.outside[:, at, None] / size) * noise
+            return (errors[:, at] @ at_cells + outside) / profile[cells]
 
-        features = _features(np.square(standardised(outcome.left_out, trials.rows)).mean(axis=1), reduced)
+        features = _features(np.square(standardised(0)).mean(axis=1), forecasts[:, 1:])
         # Blocks of one record needn't resemble each other, as experiments do, so they make a single fold.
-        folds = trials.folds * (subspace.snapshots.draws.n_experiments > 1)
+        folds = trials.folds if subspace.snapshots.draws.n_experiments > 1 else np.zeros_like(trials.folds)
         coefficients, quantiles = [], []
         for lead, weights in enumerate(trials.weights.T):
-            gaps = np.abs(standardised(errors[:, lead], trials.later[:, lead]))
+            gaps = np.abs(standardised(1 + lead))
             sample = features[:, lead], np.square(gaps).mean(axis=1), weights
             scores = gaps / _root(_cross_fitted(*sample, folds))[:, None]
             coefficients.append(_fit_variance(*sample))
@@ -77,12 +75,15 @@ class ErrorModel:
         return cls(profile, cells, trials.leads, np.array(coefficients), np.array(quantiles), mean, reach)
 
     def band(self, basis: Basis, starts: np.ndarray, paths: np.ndarray, prob: float) -> np.ndarray:
-        """(3, steps, n): lower, median and upper, for M equally likely starts (M, n) and their paths."""
+        """Give the lower end, the median and the upper end (3, steps, n) of a band of probability `prob`.
+
+        It pools M equally likely `starts` (M, n), whose reduced forecasts are `paths` (M, steps, k).
+        """
         left_out = (starts - basis.center)[:, self.cells] - basis.encode(starts) @ basis.modes[:, self.cells]
         features = _features(np.square(left_out / self.profile[self.cells]).mean(axis=1), paths)
         count, steps, _ = paths.shape
         within = np.linalg.norm(paths - basis.encoder @ self.mean, axis=-1) < self.reach
-        members = np.tile(np.arange(count), -(-MEMBERS // count))
+        members = np.tile(np.arange(count), ceil(MEMBERS / count))
         # Evenly spread draws of ε, the same in every cell, so that the bands are as smooth as the states.
         spread = np.random.default_rng(0).permutation((2 * np.arange(len(members)) + 1) / len(members) - 1)
         bands = np.empty((3, steps, len(self.profile)))
@@ -90,10 +91,10 @@ class ErrorModel:
             scale, quantiles = self._at(step + 1, features[:, step])
             if count == 1:
                 half = scale * np.interp(prob, LEVELS, quantiles) * self.profile
-                bands[1, step] = center = basis.decode(paths[0, step])
-                bands[::2, step] = (
-                    [center - half, center + half] if within[0, step] else [[-np.inf], [np.inf]]
-                )
+                center = basis.decode(paths[0, step])
+                bands[:, step] = center - half, center, center + half
+                if not within[0, step]:
+                    bands[::2, step] = [[-np.inf], [np.inf]]
                 continue
             noise = scale[members] * np.sign(spread) * np.interp(np.abs(spread), LEVELS, quantiles)
             noise[~within[members, step]] = np.inf
@@ -105,7 +106,7 @@ class ErrorModel:
         return bands
 
     def _at(self, lead: int, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """sₜ (M,) and the quantiles of |ε|. Past the last lead, sₜ² goes on growing with t²."""
+        """Interpolate sₜ (M,) and the quantiles of |ε| to any lead. Past the last one, sₜ² grows with t²."""
         variances, last = features @ self.coefficients.T, self.leads[-1]
         if lead >= last:
             half = int(np.searchsorted(self.leads, last / 2, "right")) - 1
@@ -118,33 +119,20 @@ class ErrorModel:
         return scale, self.quantiles[below + round(share)]
 
     def to_dataset(self) -> xr.Dataset:
-        return xr.Dataset({each.name: (_DIMS[each.name], getattr(self, each.name)) for each in fields(self)})
+        return xr.Dataset(dict(zip(self._fields, map(xr.Variable, _FILE_DIMS, self), strict=True)))
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset) -> "ErrorModel":
-        return cls(**{name: saved[name].values for name in _DIMS})
-
-
-def _without_runaways(trials: Trials, outcome: Outcome) -> tuple[Outcome, np.ndarray, np.ndarray]:
-    """With the mean snapshot for each forecast that ran away; that mean (l,); and `ErrorModel.reach`."""
-    subspace = trials.subspace
-    mean, scale, farthest = extent(subspace, centred=True)
-    truth, reach = subspace.coordinates[trials.later], REACH * scale * farthest
-    with np.errstate(over="ignore", invalid="ignore"):
-        within = np.linalg.norm(truth - outcome.errors - mean, axis=-1, keepdims=True) < reach
-    size = np.linalg.norm(mean) * np.eye(1, outcome.reduced.shape[-1])  # only its length is used
-    reduced, errors = np.where(within, outcome.reduced, size), np.where(within, outcome.errors, truth - mean)
-    ran_away = trials.weights[~within[..., 0]].any()
-    return Outcome(outcome.left_out, reduced, errors), mean, np.array(reach if ran_away else np.inf)
+        return cls(*(saved[name].values for name in cls._fields))
 
 
 def _features(left_out: np.ndarray, reduced: np.ndarray) -> np.ndarray:
-    """(B, G, 3), from the starts' squared residuals (B,) and the predictions (B, G, k)."""
+    """Stack the terms (B, G, 3) of sₜ², from what the basis misses of the starts (B,) and the forecasts."""
     return np.stack(np.broadcast_arrays(1.0, left_out[:, None], np.square(reduced).sum(axis=-1)), axis=-1)
 
 
 def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Non-negative c with squares ≈ features c in ratio: a gamma regression, by reweighted least squares.
+    """Find c ≥ 0 such that squares ≈ features c in ratio: a gamma regression, by reweighted least squares.
 
     Where the starts' residuals are too small to tell, a weak prior has them persist as they are.
     """
@@ -165,7 +153,7 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
 def _cross_fitted(
     features: np.ndarray, squares: np.ndarray, weights: np.ndarray, folds: np.ndarray
 ) -> np.ndarray:
-    """Each window's variance by a fit without its fold, or the quantiles would hide that fit's own error."""
+    """Predict each window's variance by a fit without its fold, so that the quantiles show its error too."""
     variances = np.empty(len(squares))
     for fold in np.unique(folds):
         others = weights * (folds != fold)
@@ -174,28 +162,25 @@ def _cross_fitted(
     return variances
 
 
-def _profile(trials: Trials, outcome: Outcome) -> np.ndarray:
-    """(n,): each working cell's root-mean-square error, with all errors brought to one expected size."""
+def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray) -> np.ndarray:
+    """Give each working cell's root-mean-square error (n,), with all errors brought to one expected size."""
     subspace, size = trials.subspace, trials.subspace.snapshots.shape[1]
-    outside, weights = subspace.outside[trials.later], trials.weights
-    features = _features(squared_lengths(outcome.left_out) + subspace.outside[trials.rows], outcome.reduced)
-    by_lead = (
-        each.swapaxes(0, 1) for each in (features, np.square(outcome.errors).sum(-1) + outside, weights)
-    )
-    expected = np.stack(
-        [own @ _fit_variance(own, *rest) for own, *rest in zip(*by_lead, strict=True)], axis=1
-    )
-    errors, shares = outcome.errors.reshape(-1, subspace.size), (weights / _root(expected) ** 2).ravel()
-    values, axes = np.linalg.eigh((errors.T * shares) @ errors)
+    squares = np.square(errors).sum(axis=-1) + trials.outside
+    features, shares = _features(squares[:, 0], forecasts[:, 1:]), np.zeros_like(squares)
+    for lead, weights in enumerate(trials.weights.T):
+        expected = features[:, lead] @ _fit_variance(features[:, lead], squares[:, 1 + lead], weights)
+        shares[:, 1 + lead] = weights / _root(expected) ** 2
+    errors = errors.reshape(-1, subspace.size)
+    values, axes = np.linalg.eigh((errors.T * shares.ravel()) @ errors)
     values = np.maximum(values, 0)
     leading = (axes * np.sqrt(values)).T[-DIRECTIONS:]
-    squares = [np.square(subspace.lift(leading, part)).sum(axis=0) for part in panels(len(leading), size)]
-    even = values[:-DIRECTIONS].sum() + shares @ outside.ravel() + 1e-6 * values.sum()
-    return np.sqrt(np.concatenate(squares) + (even or 1) / size)
+    shaped = [np.square(subspace.lift(leading, part)).sum(axis=0) for part in panels(len(leading), size)]
+    even = values[:-DIRECTIONS].sum() + np.vdot(shares, trials.outside) + 1e-6 * values.sum()
+    return np.sqrt(np.concatenate(shaped) + (even or 1) / size)
 
 
 def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of scores (W, C) with a weight for each row."""
+    """Give the quantiles at `LEVELS` of all the scores (W, C), each of which has its row's weight."""
     order = np.argsort(scores, axis=None)
     cumulative = np.cumsum(weights[order // scores.shape[1]])
     at = np.searchsorted(cumulative, LEVELS * cumulative[-1]).clip(max=len(order) - 1)
@@ -203,7 +188,7 @@ def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _central(sample: np.ndarray, prob: float) -> np.ndarray:
-    """(2, cells): the ends of each row's central interval. A member that ran away counts against both."""
+    """Give the two ends (2, cells) of each row's central interval. A member that ran away widens both."""
     tail = (1 - prob) / 2
     if np.isfinite(sample).all():
         return np.quantile(sample, [tail, 1 - tail], axis=1, method="hazen")

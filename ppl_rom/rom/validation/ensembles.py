@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,10 +13,11 @@ POOLED = (CHAIN, DRAW, "sample")
 
 
 def pool(
-    states: np.ndarray, batch: BatchLabels, others: Sequence[Any]
+    states: np.ndarray, batch: BatchLabels, others: Sequence[object]
 ) -> tuple[np.ndarray, BatchLabels, BatchLabels]:
-    """States (groups, members, n), the batch that they now have, and that of the groups alone.
+    """Group flat states (B, n) so that draws of one start, along the dims in `POOLED`, are its members.
 
+    Returns the states (groups, members, n), the batch that they now have, and that of the groups alone.
     Pooled dims that only the labelled values in `others` have are added to the states.
     """
     labels = xr.Dataset(coords=batch.coords)
@@ -30,13 +30,11 @@ def pool(
     dims = (*kept, *(dim for dim in sizes if dim in POOLED))
     numbers = numbers.set_dims({dim: sizes[dim] for dim in dims})
     groups = BatchLabels(kept, numbers.shape[: len(kept)], labels.drop_dims(POOLED, errors="ignore").coords)
-    return (
-        states[numbers.values.reshape(prod(groups.shape), -1)],
-        BatchLabels(dims, numbers.shape, labels.coords),
-        groups,
-    )
+    members = numbers.values.reshape(prod(groups.shape), -1)
+    return states[members], BatchLabels(dims, numbers.shape, labels.coords), groups
 
 
-def refuse_weighted(*given: Any) -> None:
+def refuse_weighted(*given: object) -> None:
+    """Raise ValueError if any of these starts or parameters are weighted particles."""
     if any(isinstance(each, Mapping) and LOG_WEIGHTS in each for each in given):
         raise ValueError("Bands take equally weighted draws: pass the posterior group, not the particles.")

@@ -1,7 +1,10 @@
 """What "held out" means. Draws of one experiment are near copies, so a fold is whole experiments.
 
-With one experiment it is a block of time, and if that is too short, a block of draws.
+With one experiment it is a block of time, and if that is too short, a block of draws. A step is named by the
+snapshot that it starts from, so a set of steps is a boolean array (P, T).
 """
+
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,45 +13,57 @@ from ppl_rom.rom.subspace.linalg import compress_rows
 from ppl_rom.rom.subspace.subspace import Subspace
 
 FOLDS = 5
+_Part = TypeVar("_Part")
+
+
+def counted_steps(draws: Trajectories) -> np.ndarray:
+    """Mark the snapshots (P, T) that have weight, and a successor in their own trajectory."""
+    return (np.arange(1, draws.n_times + 1) < draws.lengths[:, None]) & (draws.weights[:, None] > 0)
 
 
 def step_folds(draws: Trajectories) -> np.ndarray:
-    """(P, T): the fold of each snapshot, and of the step that starts from it; -1 if it doesn't count.
+    """Number the fold (P, T) of each snapshot, and of the step that starts from it; -1 if it doesn't count.
 
     The last snapshot goes with the step that ends in it. There may be fewer than `FOLDS`, or just one.
     """
     trajectory, time = np.nonzero(draws.snapshot_weights > 0)
-    experiment, step = draws.experiment[trajectory], np.minimum(time, max(int(time.max()) - 1, 0))
-    long_enough = step.max() + 1 >= FOLDS or np.ptp(trajectory) == 0
-    unit = experiment if np.ptp(experiment) else step if long_enough else trajectory
+    unit = draws.experiment[trajectory]
+    if np.ptp(unit) == 0:
+        step = np.minimum(time, max(time.max() - 1, 0))
+        unit = step if step.max() + 1 >= FOLDS or np.ptp(trajectory) == 0 else trajectory
     units, number = np.unique(unit, return_inverse=True)
     folds = np.full((len(draws.weights), draws.n_times), -1)
     folds[trajectory, time] = number * min(FOLDS, len(units)) // len(units)
     return folds
 
 
-def held_out_axes(subspace: Subspace) -> list[np.ndarray]:
-    """For each fold, the POD modes of the others, as orthonormal rows of coordinates, (l, l).
-
-    Rows past the others' numerical rank are zero: any completion would span the fold itself. A lone fold
-    has no others, and gets the POD of everything.
-    """
-    return axes_of_others(fold_factors(subspace), subspace.noise_floor)
+def fold_steps(draws: Trajectories) -> list[np.ndarray]:
+    """Mark the steps (P, T) of each fold. A fold of single snapshots has none."""
+    counted, folds = counted_steps(draws), step_folds(draws)
+    return [counted & (folds == fold) for fold in range(folds.max() + 1)]
 
 
-def axes_of_others(factors: list[np.ndarray], noise_floor: float) -> list[np.ndarray]:
-    """`held_out_axes`, from the folds' factors."""
-    others = [factors[:fold] + factors[fold + 1 :] or factors for fold in range(len(factors))]
-    found = []
-    for each in others:
-        _, values, axes = np.linalg.svd(compress_rows(np.vstack(each))[0])
-        axes[np.count_nonzero(values > noise_floor) :] = 0
-        found.append(axes)
-    return found
+def without_each(parts: list[_Part]) -> list[list[_Part]]:
+    """List, for each fold's part, those of the other folds. A lone fold has no others, and gets its own."""
+    return [parts[:fold] + parts[fold + 1 :] or parts for fold in range(len(parts))]
 
 
 def fold_factors(subspace: Subspace) -> list[np.ndarray]:
-    """For each fold, at most l rows with the Gram matrix of its weighted snapshots' coordinates."""
+    """Compress each fold's weighted coordinates to at most l rows that have the same Gram matrix."""
     folds, roots = step_folds(subspace.snapshots.draws).ravel(), np.sqrt(subspace.weights)[:, None]
     masks = (folds == fold for fold in range(folds.max() + 1))
     return [compress_rows(roots[mask] * subspace.coordinates[mask])[0] for mask in masks]
+
+
+def held_out_axes(subspace: Subspace, factors: list[np.ndarray] | None = None) -> list[np.ndarray]:
+    """Find, for each fold, the POD modes of the other folds, as orthonormal rows of coordinates (l, l).
+
+    Rows past the others' numerical rank are zero, since any completion would span the fold itself. Pass
+    `fold_factors` if they are at hand.
+    """
+    found = []
+    for others in without_each(factors or fold_factors(subspace)):
+        _, values, axes = np.linalg.svd(compress_rows(np.vstack(others))[0])
+        axes[np.count_nonzero(values > subspace.noise_floor) :] = 0
+        found.append(axes)
+    return found

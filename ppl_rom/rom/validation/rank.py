@@ -2,54 +2,43 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
-from ppl_rom.rom.pod import DEFAULT_LOSS, DEFAULT_MOST, choose_rank, variance_about_mean
-from ppl_rom.rom.subspace.linalg import squared_lengths
+from ppl_rom.rom.pod import default_loss
+from ppl_rom.rom.subspace.linalg import squared_lengths, tail_sums
 from ppl_rom.rom.subspace.subspace import Subspace
-from ppl_rom.rom.validation.folds import axes_of_others, fold_factors
+from ppl_rom.rom.validation.folds import fold_factors, held_out_axes
 
 NEAR_BEST = 1.1  # of squared errors: 5% of the error
 SPACING = 1.5  # between the ranks that are tried first
 
 
-def highest_candidate(subspace: Subspace) -> int:
-    """Some way past the rank that fits the draws themselves, since held-out ones need more."""
-    fitting = choose_rank(subspace, None, None)
-    return min(max(3 * fitting // 2, fitting + 8), subspace.numerical_rank, DEFAULT_MOST)
+def default_rank(subspace: Subspace, held_out_share: Callable[[int], float] | None, highest: int) -> int:
+    """Find the least rank up to `highest` that misses only 0.1% of the variance, or is near the best.
 
-
-def default_rank(
-    subspace: Subspace,
-    basis_share: Callable[[int], float],
-    held_out_share: Callable[[int], float],
-    highest: int,
-) -> int:
-    """The least rank up to `highest` that misses `DEFAULT_LOSS` of the variance, or is near the best.
-
-    `held_out_share(rank)` is a held-out squared error, as a share of the snapshots' squared norm, and
-    `basis_share(rank)` is that of the basis alone. Where the dynamics' own error hides what more modes add,
-    the basis still gets those that it needs, if they do no harm.
+    `held_out_share(rank)` is a model's held-out squared error, as a share of the snapshots' squared norm. It
+    is None for a basis alone. Where the dynamics' own error hides what more modes add, the basis still gets
+    the modes that it needs, if they do no harm.
     """
-    error = cache(held_out_share)
-    enough = DEFAULT_LOSS * variance_about_mean(subspace) / subspace.total_energy
-    for_basis, _ = _least_good(basis_share, enough, highest)
+    enough = default_loss(subspace) / subspace.total_energy
+    basis_shares = held_out_loss(subspace) / subspace.total_energy
+    for_basis, _ = _least_good(basis_shares.item, enough, highest)
+    error = cache(held_out_share or basis_shares.item)
     for_dynamics, allowed = _least_good(error, enough, highest)
     return for_basis if for_basis > for_dynamics and error(for_basis) <= allowed else for_dynamics
 
 
 def _least_good(error: Callable[[int], float], enough: float, highest: int) -> tuple[int, float]:
-    """That rank, and the error that it had to meet."""
+    """Find the least rank whose error is below `enough`, or else near the best. Also give that threshold."""
     ranks = [highest]
     while ranks[0] > 1:
         ranks.insert(0, min(ranks[0] - 1, round(ranks[0] / SPACING)))
     # Errors needn't fall with the rank, so a coarse scan comes first, and bisection only within one gap.
-    tried = next((ranks[: at + 1] for at, rank in enumerate(ranks) if error(rank) <= enough), ranks)
-    best = min(map(error, tried))
-    allowed = enough if best <= enough else NEAR_BEST * best
-    at = next(at for at, rank in enumerate(ranks) if error(rank) <= allowed)
-    low, high = ranks[at - 1] if at else 0, ranks[at]
+    is_reached = any(error(rank) <= enough for rank in ranks)
+    allowed = enough if is_reached else NEAR_BEST * min(map(error, ranks))
+    low, high = next((low, high) for low, high in pairwise([0, *ranks]) if error(high) <= allowed)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if error(middle) <= allowed else (middle, high)
@@ -57,11 +46,11 @@ def _least_good(error: Callable[[int], float], enough: float, highest: int) -> t
 
 
 def held_out_loss(subspace: Subspace) -> np.ndarray:
-    """The energy that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
+    """Give the energy (l + 1,) that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
     loss = np.full(subspace.size + 1, subspace.outside_energy)
     factors = fold_factors(subspace)
-    for factor, axes in zip(factors, axes_of_others(factors, subspace.noise_floor), strict=True):
+    for factor, axes in zip(factors, held_out_axes(subspace, factors), strict=True):
         by_mode = factor @ axes.T
         beyond = np.square(factor - by_mode @ axes).sum()
-        loss += np.cumsum(np.append(squared_lengths(by_mode.T), beyond)[::-1])[::-1]
+        loss += tail_sums(np.append(squared_lengths(by_mode.T), beyond))
     return loss

@@ -1,13 +1,14 @@
-"""Lowering the roll-out error (18) by gradients, from a closed-form model: the paper's section 3.3.
+"""Lowering a closed-form model's roll-out error by gradients (Héas and Herzet, section 3.3 and equation 18).
 
 A trial run holds one fold out, and finds how many iterations lower the error there. If some do, the model
 itself gets that many on all the draws, and the one of the two that fits them better is kept.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from math import ceil
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,21 @@ from scipy.optimize import minimize
 
 from ppl_rom import device
 from ppl_rom.rom.assess import Assessment
-from ppl_rom.rom.dynamics import ForcingOf, Refinable
-from ppl_rom.rom.validation.folds import step_folds
+from ppl_rom.rom.dynamics import ForcingOf, Stepper
+from ppl_rom.rom.subspace.linalg import slices
+from ppl_rom.rom.subspace.subspace import Spread
+from ppl_rom.rom.validation.folds import counted_steps, fold_steps
 from ppl_rom.rom.validation.longrun import REACH, UNBOUNDED, LongRuns
 from ppl_rom.rom.validation.whitening import Whitening, probes_needed
-from ppl_rom.rom.validation.windows import Windows, counted_steps, cut_windows
+from ppl_rom.rom.validation.windows import Windows, cut_windows, squared_errors
+from ppl_rom.types import Arrays
 
-Operators = dict[str, Any]
+_Batch = tuple[np.ndarray, Windows]  # B windows, after their true reduced states (1 + H, B, k)
+_Model = TypeVar("_Model", bound=Stepper)
 
 HORIZON = 64  # longer trajectories are cut into roll-outs of so many steps
 MOST_STEPS, MOST_WINDOWS = 8192, 1024  # that are fitted; half as many are held out
-BLOCK = 32  # roll-outs in one call
+BATCH = 32  # roll-outs in one call
 ITERATIONS, PATIENCE = 200, 15  # the most, and how many may pass without a gain on the held-out fold
 WORTH_KEEPING = 0.98  # held-out squared error must fall to this share
 FIRST_STEP = 0.1  # the change of the roll-outs that L-BFGS tries first, as a share of their error
@@ -34,121 +39,106 @@ JITTER = 0.1  # of the probes' starts, as a share of the spread
 LONG_RUN_SLACK = 2.0  # the factor by which the squared mismatch of long runs may grow
 
 
-@runtime_checkable
-class Constrained(Protocol):
-    def constrained(self, operators: Operators, xp: Any) -> Operators:
-        """Operators near the given ones that keep the model's constraints, in NumPy or in JAX."""
-
-
-class RollOutBatch(NamedTuple):
-    """B roll-outs of H steps."""
-
-    states: np.ndarray  # (H + 1, B, k)
-    weights: np.ndarray  # (H, B)
-    params: dict[str, np.ndarray]  # (B, ...)
-    inputs: dict[str, np.ndarray]  # (H, B, ...)
-
-
-def refine(
-    dynamics: Any,
-    forcing: ForcingOf,
-    assessment: Assessment,
-    without: Callable[[int], Operators] | None = None,
-) -> tuple[Any, dict]:
-    """`Refinable` dynamics with better operators, or as they were, and figures that say which.
+def refined(
+    dynamics: _Model, forcing: ForcingOf, assessment: Assessment, without: Callable[[int], Arrays] | None
+) -> tuple[_Model, dict]:
+    """Return the dynamics with better `operators`, or as they were, and figures that say which.
 
     Better means a lower held-out error, with long runs that are about as near the draws as before.
     Operators that were fitted to the draws need `without(fold)`, the same fit without that fold's steps, to
     start the trial from: on steps that it has seen, a fit looks better than it is.
     """
-    draws = assessment.draws
-    counted, folds = counted_steps(draws), step_folds(draws)[:, :-1]
-    numbers = np.unique(folds[counted])
-    if len(numbers) < 2:
+    draws, operators = assessment.draws, vars(dynamics)["operators"]
+    folds = [(fold, steps) for fold, steps in enumerate(fold_steps(draws)) if steps.any()]
+    if len(folds) < 2:
         raise ValueError("refine=True needs steps to hold out, and the draws have only one. Leave it out.")
-    fold, horizon = int(numbers[len(numbers) // 2]), min(HORIZON, int(draws.lengths.max()) - 1)
+    (fold, own), counted = folds[len(folds) // 2], counted_steps(draws)
+    horizon = min(HORIZON, int(draws.lengths.max()) - 1)
     most = min(MOST_STEPS // horizon, MOST_WINDOWS)
-    parts = [(counted & (folds != fold), most), (counted & (folds == fold), most // 2), (counted, most)]
-    cuts = [cut_windows(draws, steps, horizon, count) for steps, count in parts]
-    size = min(BLOCK, len(cuts[-1].trajectory))
-    others, held_out, everything = (list(_blocks(each, size, assessment.reduced, forcing)) for each in cuts)
+    parts = [(counted & ~own, most), (own, most // 2), (counted, most)]
+    cuts = [cut_windows(draws, steps, horizon, count).driven_by(forcing) for steps, count in parts]
+    size = min(BATCH, len(cuts[-1].trajectory))
+    others, held_out, everything = (_batches(each, size, assessment.reduced) for each in cuts)
 
     runs = LongRuns(assessment, forcing)
-    objective = _Objective(dynamics, runs)
-    later = assessment.missed[cuts[1].trajectory[:, None], cuts[1].times[:, 1:]]
-    missed = np.average(later, weights=cuts[1].weights) / runs.variance  # whatever the operators
-    start = without(fold) if without else dynamics.operators
+    objective = _Objective(dynamics, runs.spread)
+    later = assessment.missed.take(cuts[1].rows(draws)[:, 1:])
+    missed = np.average(later, weights=cuts[1].weights) / runs.spread.typical**2  # whatever the operators
+    start = without(fold) if without else operators
     tried, iterations, share = _trial(objective, start, others, held_out, missed)
     figures = {"refined": 0, "refinement_gain": np.sqrt(share), "refinement_iterations": iterations}
     if share >= WORTH_KEEPING:
         return dynamics, figures
 
-    found = tried, _descend(objective, dynamics.operators, everything, iterations)
-    better = _with_operators(dynamics, min(found, key=lambda each: objective(each, everything)[0]), np)
+    found = tried, _descend(objective, operators, everything, iterations)
+    better = _with_operators(dynamics, min(found, key=lambda each: objective(each, everything)[0]))
     (was_bounded, before), (bounded, after) = runs.judge(dynamics), runs.judge(better)
     if after > LONG_RUN_SLACK * before or (was_bounded and not bounded and UNBOUNDED * share >= 1):
         return dynamics, figures
-    return better, figures | {"refined": 1} | runs.figures(bounded, after)
+    return better, figures | {"refined": 1} | runs.figures(bool(bounded), float(after))
 
 
 class _Objective:
     """The weighted mean squared roll-out error, as a share of the variance, by one compiled function."""
 
-    def __init__(self, dynamics: Refinable, runs: LongRuns) -> None:
-        self._spread, limit = float(np.sqrt(runs.variance)), REACH * np.sqrt(runs.bound)
+    def __init__(self, dynamics: Stepper, spread: Spread) -> None:
+        self._scale, limit = spread.typical, REACH**2 * spread.largest
 
-        def squares(operators: Operators, block: RollOutBatch, noise: Any, share: Any) -> jax.Array:
-            model = _with_operators(dynamics, operators, jnp)
+        def value(operators: Arrays, batch: _Batch, noise: np.ndarray, share: float) -> jax.Array:
+            """Add `share` times the error to the inner product of the weighted path with `noise`."""
+            model, (states, windows) = _with_operators(dynamics, operators), batch
 
             @jax.checkpoint
-            def step(reduced: jax.Array, inputs: dict) -> tuple[jax.Array, jax.Array]:
-                after = model.step(reduced, block.params or None, inputs or None)
-                after = jnp.clip(
-                    after, runs.mean - limit, runs.mean + limit
-                )  # a blow-up stays a finite error
-                return after, after
+            def step(reduced: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+                after = model.step(reduced, windows.params or None, inputs or None)
+                # A blow-up stays a finite error.
+                after = jnp.clip(after, spread.origin - limit, spread.origin + limit)
+                return after, after / self._scale
 
-            path = jax.lax.scan(step, block.states[0], block.inputs, len(block.weights))[1]
-            gaps = (path - block.states[1:]) / self._spread * jnp.sqrt(block.weights)[..., None]
-            return jnp.sum(gaps * (share * gaps + noise))
+            inputs = {name: series.swapaxes(0, 1) for name, series in windows.inputs.items()}
+            _, path = jax.lax.scan(step, states[0], inputs, windows.horizon)
+            error = squared_errors(path, states[1:] / self._scale, windows.weights.T).sum()
+            return share * error + jnp.vdot(noise * jnp.sqrt(windows.weights.T)[..., None], path)
 
-        self._compiled = device.jit(jax.value_and_grad(squares))
+        self._compiled = device.jit(jax.value_and_grad(value))
 
-    def __call__(self, operators: Operators, blocks: list[RollOutBatch]) -> tuple[float, Operators]:
-        """The error and its gradient."""
-        operators, noise = jax.device_put(operators), np.zeros(blocks[0].states[1:].shape)
-        parts = [self._compiled(operators, block, noise, 1.0) for block in blocks]
+    def __call__(self, operators: Arrays, batches: list[_Batch]) -> tuple[float, Arrays]:
+        """Give the error and its gradient."""
+        operators, noise = jax.device_put(operators), np.zeros_like(batches[0][0][1:])
+        parts = [self._compiled(operators, batch, noise, 1.0) for batch in batches]
         return jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *jax.device_get(parts))
 
-    def whitenings(self, operators: Operators, blocks: list[RollOutBatch]) -> dict[str, Whitening]:
-        """From Jᵀε for the roll-outs' Jacobian J and normal ε, whose covariance is the Gauss-Newton matrix.
+    def whitenings(self, operators: Arrays, batches: list[_Batch]) -> dict[str, Whitening]:
+        """Make a preconditioner for each operator, from random gradients Jᵀε.
 
+        J is the roll-outs' Jacobian and ε is standard normal, so their covariance is the Gauss-Newton matrix.
         Starts are jittered, or weights on directions that the draws hardly fill would get huge steps.
         """
         rng, probes = np.random.default_rng(0), []
-        for block in islice(cycle(blocks), max(probes_needed(each.shape) for each in operators.values())):
-            noise = rng.standard_normal(block.states.shape)
-            jittered = block._replace(
-                states=block.states + JITTER * self._spread / noise.shape[-1] ** 0.5 * noise
+        count = max(probes_needed(each.shape) for each in operators.values())
+        for states, windows in islice(cycle(batches), count):
+            noise = rng.standard_normal(states.shape)
+            jittered = states + JITTER * self._scale / states.shape[-1] ** 0.5 * noise
+            probes.append(
+                self._compiled(operators, (jittered, windows), noise[1:] * len(batches) ** 0.5, 0.0)[1]
             )
-            probes.append(self._compiled(operators, jittered, noise[1:] * len(blocks) ** 0.5, 0.0)[1])
         stacks = jax.tree.map(lambda *each: np.array(each, np.float64), *probes)
         return {name: Whitening.of(np.nan_to_num(each, posinf=0, neginf=0)) for name, each in stacks.items()}
 
 
 def _trial(
-    objective: _Objective,
-    start: Operators,
-    fitted: list[RollOutBatch],
-    held_out: list[RollOutBatch],
-    missed: float,
-) -> tuple[Operators, int, float]:
-    """The operators of least held-out squared error, their iteration, and that error over the start's."""
+    objective: _Objective, start: Arrays, fitted: list[_Batch], held_out: list[_Batch], missed: float
+) -> tuple[Arrays, int, float]:
+    """Descend on the `fitted` roll-outs until the error on the `held_out` ones stalls.
+
+    Returns the operators of least held-out squared error, their iteration, and that error over the start's.
+    `missed` is the part of that error which lies outside the basis.
+    """
     best, errors = start, [missed + objective(start, held_out)[0]]
 
-    def has_stalled(operators: Operators) -> bool:
+    def has_stalled(operators: Arrays) -> bool:
         nonlocal best
-        error = missed + np.nan_to_num(objective(operators, held_out)[0], nan=np.inf)
+        error = missed + objective(operators, held_out)[0]
         best = operators if error < min(errors) else best
         errors.append(error)
         return len(errors) > PATIENCE and min(errors) > WORTH_KEEPING * min(errors[:-PATIENCE])
@@ -160,24 +150,24 @@ def _trial(
 
 def _descend(
     objective: _Objective,
-    start: Operators,
-    blocks: list[RollOutBatch],
+    start: Arrays,
+    batches: list[_Batch],
     iterations: int,
-    is_done: Callable[[Operators], bool] = lambda operators: False,
-) -> Operators:
-    """L-BFGS on the logarithm of the error, in float64 whatever JAX's precision."""
-    first = objective(start, blocks)[0]
+    is_done: Callable[[Arrays], bool] = lambda operators: False,
+) -> Arrays:
+    """Run preconditioned L-BFGS on the logarithm of the error, in float64 whatever JAX's precision."""
+    first = objective(start, batches)[0]
     if not 0 < first < np.inf:
         return start
-    whitenings, unit = objective.whitenings(start, blocks), FIRST_STEP * np.sqrt(first)
+    whitenings, unit = objective.whitenings(start, batches), FIRST_STEP * np.sqrt(first)
     ends = np.cumsum([each.size for each in start.values()])
 
-    def operators_at(point: np.ndarray) -> Operators:
+    def operators_at(point: np.ndarray) -> Arrays:
         pieces = zip(start, np.split(unit * point, ends[:-1]), strict=True)
         return {name: start[name] + whitenings[name].push(x.reshape(start[name].shape)) for name, x in pieces}
 
     def log_error(point: np.ndarray) -> tuple[float, np.ndarray]:
-        error, slopes = objective(operators_at(point), blocks)
+        error, slopes = objective(operators_at(point), batches)
         gradient = np.concatenate([whitenings[name].pull(slopes[name]).ravel() for name in start])
         if not (0 < error < np.inf and np.isfinite(gradient).all()):
             return 1.0, np.zeros_like(point)  # worse than the start, so the line search backs off
@@ -188,27 +178,20 @@ def _descend(
             raise StopIteration
 
     options = {"maxiter": iterations, "maxfun": 2 * iterations + 20, "maxcor": 30, "gtol": 0}
-    found = minimize(
-        log_error, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", callback=check, options=options
-    )
+    origin = np.zeros(ends[-1])
+    found = minimize(log_error, origin, jac=True, method="L-BFGS-B", callback=check, options=options)
     return operators_at(found.x)
 
 
-def _with_operators(dynamics: Any, operators: Operators, xp: Any) -> Any:
-    if isinstance(dynamics, Constrained):
-        operators = dynamics.constrained(operators, xp)
-    return replace(dynamics, operators=operators)
+def _with_operators(dynamics: _Model, operators: Arrays) -> _Model:
+    """Replace the operators. Dynamics that have constraints move them to the nearest that keep those."""
+    if hasattr(dynamics, "constrained"):
+        operators = dynamics.constrained(operators)
+    return replace(dynamics, operators=operators)  # type: ignore[type-var]  # see `Dynamics`
 
 
-def _blocks(windows: Windows, size: int, reduced: np.ndarray, forcing: ForcingOf) -> Iterator[RollOutBatch]:
-    """Of one shape, so that one compilation serves all."""
-    windows = windows.padded(-(-len(windows.trajectory) // size) * size)
-    params, inputs = windows.forcing(forcing)
-    for start in range(0, len(windows.trajectory), size):
-        rows = slice(start, start + size)
-        yield RollOutBatch(
-            reduced[windows.trajectory[rows], windows.times[rows].T],
-            windows.weights[rows].T / windows.weights.sum(),
-            {name: values[rows] for name, values in params.items()},
-            {name: values[rows].swapaxes(0, 1) for name, values in inputs.items()},
-        )
+def _batches(windows: Windows, size: int, reduced: np.ndarray) -> list[_Batch]:
+    """Split windows into batches of one shape, so that one compilation serves all. Weights sum to one."""
+    count = size * ceil(len(windows.trajectory) / size)
+    windows = windows._replace(weights=windows.weights / windows.weights.sum()).padded(count)
+    return [(reduced[each.trajectory, each.times.T], each) for each in map(windows.part, slices(count, size))]

@@ -1,82 +1,86 @@
-"""Held-out roll-outs: stretches of the draws, each predicted by a model that was fitted without it."""
+"""Held-out roll-outs: stretches of the draws, each forecast by a model that was fitted without its fold."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Protocol
 
 import numpy as np
 
-from ppl_rom.rom.basis import Basis
-from ppl_rom.rom.dmd.dynamics import follow
-from ppl_rom.rom.dynamics import ForcingOf, Predictor
-from ppl_rom.rom.states import BatchLabels
+from ppl_rom.results.read import Trajectories
+from ppl_rom.rom.dynamics import ForcingOf
 from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace.subspace import Subspace
-from ppl_rom.rom.validation.folds import step_folds
-from ppl_rom.rom.validation.windows import Windows, counted_steps, steps_ahead
+from ppl_rom.rom.validation.folds import counted_steps, step_folds
+from ppl_rom.rom.validation.windows import Windows, squared_errors, steps_ahead
 
 WINDOWS = 128
 LEADS = 12  # at most so many lead times are kept, in geometric steps
-
-ReducedModel = tuple[
-    np.ndarray, Predictor
-]  # orthonormal rows of the subspace's coordinates (k, l), and dynamics on them
+HORIZON = 8  # of the roll-outs that choose a rank. On long ones, a chaotic system defeats every rank alike.
 
 
-class Outcome(NamedTuple):
-    """For W windows and G lead times. All but `reduced` are in the subspace's coordinates."""
+class HeldOutModel(Protocol):
+    """A basis and dynamics that were fitted without one fold."""
 
-    left_out: np.ndarray  # (W, l): what the basis misses of the start
-    reduced: np.ndarray  # (W, G, k): the prediction
-    errors: np.ndarray  # (W, G, l): not finite after a blow-up
+    @property
+    def basis(self) -> np.ndarray:
+        """Its modes (k, l), as orthonormal rows of the subspace's coordinates."""
+
+    def forecast(self, starts: np.ndarray, windows: Windows) -> np.ndarray:
+        """Give the reduced states (W, H, k) that follow the windows' first snapshots (W, l)."""
 
 
 class Trials:
-    """Windows of up to `horizon` steps, none leaving its fold. Half start as early as they can."""
+    """W windows of up to `horizon` steps, none of which leaves its fold, scored at G lead times.
 
-    def __init__(self, subspace: Subspace, forcing: ForcingOf, horizon: int) -> None:
-        draws = subspace.snapshots.draws
-        folds, self.subspace = step_folds(draws), subspace
-        room = steps_ahead(np.where(counted_steps(draws), folds[:, :-1], -1))
-        self.rows, weights = _choose_starts(room, draws.snapshot_weights, draws.experiment)
-        self.steps = min(horizon, int(room.ravel()[self.rows].max()))  # a rare long stretch may get no start
+    Attributes:
+        leads: (G,), the numbers of steps after the start at which forecasts are scored.
+        states: (W, 1 + G, l), the true coordinates at the start and at those leads.
+        outside: (W, 1 + G), the squared norm of what the subspace misses of those snapshots.
+        weights: (W, G), which are zero past the end of a window.
+        folds: (W,), each window's fold.
+    """
+
+    def __init__(self, subspace: Subspace, forcing: ForcingOf, horizon: int = HORIZON) -> None:
+        self.subspace, draws = subspace, subspace.snapshots.draws
+        folds = step_folds(draws)
+        room = steps_ahead(np.where(counted_steps(draws), folds, -1))
+        starts, weights = _choose_starts(draws, room)
+        self.steps = min(horizon, int(room.take(starts).max()))  # a rare long stretch may get no start
         self.leads = np.unique(np.geomspace(1, self.steps, LEADS).round().astype(int))
-        trajectory, first = np.divmod(self.rows, draws.n_times)
-        windows = Windows.starting(trajectory, first, weights, room, self.steps)
-        self.weights = windows.weights[:, self.leads - 1]  # (W, G)
-        self.later = windows.snapshots(draws)[:, self.leads]
-        self.folds, self._forcing = folds[trajectory, first], windows.forcing(forcing)
+        self._windows = Windows.starting(starts, weights, room, self.steps).driven_by(forcing)
+        rows = self._windows.rows(draws)[:, [0, *self.leads]]
+        self.states, self.outside = subspace.coordinates[rows], subspace.outside[rows]
+        self.weights, self.folds = self._windows.weights[:, self.leads - 1], folds.take(starts)
 
-    def run(self, models: Sequence[ReducedModel]) -> Outcome:
-        """With one model for each fold."""
-        groups = [np.flatnonzero(self.folds == fold) for fold in range(len(models))]
-        with np.errstate(over="ignore", invalid="ignore"):
-            parts = [self._run(*model, own) for model, own in zip(models, groups, strict=True) if len(own)]
-        order = np.argsort(np.concatenate(groups))
-        return Outcome(*(np.concatenate(each)[order] for each in zip(*parts, strict=True)))
+    @np.errstate(over="ignore", invalid="ignore")
+    def run(self, models: Sequence[HeldOutModel]) -> np.ndarray:
+        """Forecast each window by its fold's model, as coordinates (W, 1 + G, l) that match `states`.
 
-    def error_share(self, outcome: Outcome) -> float:
-        """The roll-outs' squared error, as a share of the squared norm of what they predict."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares = np.square(outcome.errors).sum(axis=-1) + self.subspace.outside[self.later]
-            total = np.vdot(self.weights, np.where(self.weights > 0, squares, 0))
+        The first of each window is the projection of its start on the model's basis.
+        """
+        forecasts = np.empty_like(self.states)
+        for fold in np.unique(self.folds):
+            own, basis = self.folds == fold, models[fold].basis
+            path = models[fold].forecast(self.states[own, 0], self._windows.part(own))
+            forecasts[own, 0] = self.states[own, 0] @ basis.T @ basis
+            forecasts[own, 1:] = path[:, self.leads - 1] @ basis
+        return forecasts
+
+    def error_share(self, forecasts: np.ndarray) -> float:
+        """Give the forecasts' mean squared error, as a share of a snapshot's mean squared norm."""
+        total = squared_errors(forecasts[:, 1:], self.states[:, 1:], self.weights).sum()
+        total += np.vdot(self.weights, self.outside[:, 1:])
         typical = self.subspace.total_energy / self.subspace.weights.sum()
-        return float(np.nan_to_num(total / self.weights.sum() / typical, nan=np.inf, posinf=np.inf))
-
-    def _run(self, axes: np.ndarray, predictor: Predictor, own: np.ndarray) -> Outcome:
-        starts, truth = (self.subspace.coordinates[rows[own]] for rows in (self.rows, self.later))
-        params, inputs = ({name: each[own] for name, each in part.items()} or None for part in self._forcing)
-        basis, batch = Basis.within(axes), BatchLabels(("window",), (len(own),), {})
-        reduced = follow(predictor, basis, starts, batch, self.steps, params, inputs)[:, self.leads - 1]
-        return Outcome(starts - starts @ axes.T @ axes, reduced, truth - reduced @ axes)
+        return float(total) / float(self.weights.sum() * typical)
 
 
-def _choose_starts(
-    room: np.ndarray, weights: np.ndarray, experiment: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of the snapshots, and their weights."""
+def _choose_starts(draws: Trajectories, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pick the rows of the snapshots that windows start from, and their weights.
+
+    Half of the weight goes to starts that are as early in their stretch as they can be.
+    """
     earliest = np.diff(room, axis=1, prepend=0) >= 0
-    shares = [weights * (room > 0) * kind for kind in (earliest, ~earliest)]
+    shares = [draws.snapshot_weights * (room > 0) * kind for kind in (earliest, ~earliest)]
     mixed = np.sum([share / share.sum() for share in shares if share.any()], axis=0).ravel()
     shuffled = np.random.default_rng(0).permutation(room.size)  # a regular stride could hit one time only
-    order = shuffled[np.argsort(experiment[shuffled // room.shape[1]], kind="stable")]
+    order = shuffled[np.argsort(draws.experiment[shuffled // draws.n_times], kind="stable")]
     return subsample(order, mixed[order], WINDOWS)

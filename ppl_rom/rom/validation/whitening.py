@@ -4,8 +4,8 @@ That covariance is taken as a Kronecker product with one factor for each axis. F
 multiply features, the factors are the roll-outs' sensitivity to each mode, and the features' Gram matrix.
 """
 
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,12 @@ FEWEST_PROBES, MOST_PROBES = 16, 128
 
 
 def probes_needed(shape: tuple[int, ...]) -> int:
-    """Enough for about three samples of each dimension of a factor."""
+    """Count the random gradients that give about three samples for each dimension of a Kronecker factor."""
     longest = max((size for size in shape if size <= LONGEST_AXIS), default=1)
     return int(np.clip(3 * longest**2 // max(prod(shape), 1), FEWEST_PROBES, MOST_PROBES))
 
 
-@dataclass(frozen=True)
-class Whitening:
+class Whitening(NamedTuple):
     """A linear map from coordinates in which the curvature is about the identity."""
 
     factors: list[np.ndarray]  # for each axis a matrix, or a vector that is its diagonal
@@ -29,7 +28,7 @@ class Whitening:
 
     @classmethod
     def of(cls, probes: np.ndarray) -> "Whitening":
-        """From random gradients, (S, *shape)."""
+        """Estimate it from S random gradients of the array, (S, *shape)."""
         factors = []
         for axis in range(1, probes.ndim):
             rows = np.moveaxis(probes, axis, 0).reshape(probes.shape[axis], -1)
@@ -45,11 +44,11 @@ class Whitening:
         return cls(factors, 1 / np.sqrt(variance) if variance > 0 else 0.0)
 
     def push(self, whitened: np.ndarray) -> np.ndarray:
-        """The change of the array."""
+        """Turn a step in whitened coordinates into the change of the array."""
         return self._apply([factor.T for factor in self.factors], whitened)
 
     def pull(self, gradient: np.ndarray) -> np.ndarray:
-        """The gradient in whitened coordinates."""
+        """Turn a gradient in the array's entries into the gradient in whitened coordinates."""
         return self._apply(self.factors, gradient)
 
     def _apply(self, factors: list[np.ndarray], array: np.ndarray) -> np.ndarray:

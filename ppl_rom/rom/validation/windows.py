@@ -1,74 +1,116 @@
-"""Stretches of trajectories on which roll-outs are fitted or judged."""
+"""Windows, the stretches of trajectories that a model is rolled out on, and the one score of a roll-out."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.results.read import Trajectories
-from ppl_rom.rom.dynamics import ForcingOf
+from ppl_rom.rom.dynamics import ForcingOf, Stepper
+from ppl_rom.rom.states import BatchLabels
 from ppl_rom.rom.subsample import subsample
+from ppl_rom.types import Array, Arrays
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def squared_errors(
+    forecasts: Array,
+    truth: Array,
+    weights: Array,
+    most: float = np.inf,
+    squared_norms: Callable[..., Array] = lambda gaps: (gaps * gaps).sum(axis=-1),
+) -> np.ndarray:
+    """Score forecast states (..., k) by weights * ‖forecasts - truth‖², in NumPy or JAX. All scores use this.
+
+    A forecast that blew up, even to NaN, counts as a squared error of `most`, and none counts as more. Where
+    the weight is zero, as past the end of a trajectory, the score is zero whatever the states are.
+    """
+    xp = forecasts.__array_namespace__()
+    squares = xp.fmin(squared_norms(forecasts - truth), most)
+    return xp.where(weights > 0, weights * squares, 0)
 
 
 class Windows(NamedTuple):
     """W stretches of up to H steps. One that ends early repeats its last snapshot, at weight zero."""
 
     trajectory: np.ndarray  # (W,)
-    times: np.ndarray  # (W, H + 1), of the snapshots
+    times: np.ndarray  # (W, 1 + H), of the snapshots
     weights: np.ndarray  # (W, H), of the steps; in all, those of the steps that the windows stand for
+    params: Arrays  # (W, ...)
+    inputs: Arrays  # (W, H, ...); like `params`, it is empty until `driven_by`
 
     @classmethod
-    def starting(
-        cls, trajectory: np.ndarray, first: np.ndarray, weights: np.ndarray, room: np.ndarray, horizon: int
-    ) -> "Windows":
-        """From W snapshots, for `horizon` steps or as many as their `steps_ahead`, `room` (P, T), allow."""
+    def starting(cls, rows: np.ndarray, weights: np.ndarray, room: np.ndarray, horizon: int) -> "Windows":
+        """Start at the snapshots `rows` (W,), and go on for `horizon` steps or as many as `room` allows.
+
+        `room` (P, T) is from `steps_ahead`.
+        """
+        trajectory, first = np.divmod(rows, room.shape[1])
         steps, lengths = np.arange(horizon + 1), room[trajectory, first, None]
         times = first[:, None] + np.minimum(steps, lengths)
-        return cls(trajectory, times, weights[:, None] * (steps[1:] <= lengths))
+        return cls(trajectory, times, weights[:, None] * (steps[1:] <= lengths), {}, {})
 
-    def snapshots(self, draws: Trajectories) -> np.ndarray:
-        """(W, H + 1): their rows among all snapshots."""
+    @property
+    def horizon(self) -> int:
+        return self.weights.shape[1]
+
+    def rows(self, draws: Trajectories) -> np.ndarray:
+        """Give the rows (W, 1 + H) of their snapshots in the snapshot matrix."""
         return self.trajectory[:, None] * draws.n_times + self.times
 
-    def steps(self) -> np.ndarray:
-        """(W, H): the time that each step starts from. Past a window's end, that of its last step."""
-        return self.times[:, 1:] - 1
-
-    def forcing(self, forcing: ForcingOf) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Their params (W, ...) and inputs (W, H, ...)."""
+    def driven_by(self, forcing: ForcingOf) -> "Windows":
+        """Give them their trajectories' parameters and inputs. Past its end, a window's input repeats."""
         distinct, which = np.unique(self.trajectory, return_inverse=True)
         params, inputs = forcing(distinct)
-        return (
-            {name: values[which] for name, values in params.items()},
-            {name: values[which[:, None], self.steps()] for name, values in inputs.items()},
-        )
+        inputs = {name: series[which[:, None], self.times[:, 1:] - 1] for name, series in inputs.items()}
+        return self._replace(params=select(params, which), inputs=inputs)
+
+    def part(self, at: slice | np.ndarray) -> "Windows":
+        """Select some of the windows."""
+        forcing = select(self.params, at), select(self.inputs, at)
+        return Windows(self.trajectory[at], self.times[at], self.weights[at], *forcing)
 
     def padded(self, count: int) -> "Windows":
-        """With repeats of weight zero, up to `count` windows."""
-        rows = np.arange(count) % len(self.trajectory)
-        weights = self.weights[rows] * (np.arange(count) < len(self.trajectory))[:, None]
-        return Windows(self.trajectory[rows], self.times[rows], weights)
+        """Add repeats of weight zero, to make `count` windows."""
+        padded = self.part(np.arange(count) % len(self.trajectory))
+        padded.weights[len(self.trajectory) :] = 0
+        return padded
 
-
-def counted_steps(draws: Trajectories) -> np.ndarray:
-    """(P, T - 1): whether the step from each snapshot is part of its trajectory."""
-    return draws.snapshot_weights[:, 1:] > 0
+    @np.errstate(over="ignore", invalid="ignore")
+    def forecast(self, dynamics: Stepper, starts: np.ndarray) -> np.ndarray:
+        """Roll `dynamics` out from reduced states (W, k), to (W, H, k). After a blow-up it isn't finite."""
+        batch = BatchLabels(("window",), (len(starts),), {})
+        return dynamics.roll_out(starts, batch, self.horizon, self.params or None, self.inputs or None)
 
 
 def steps_ahead(parts: np.ndarray) -> np.ndarray:
-    """(P, T): how many steps in a row from each snapshot lie in one of the `parts` (P, T - 1); -1 is none."""
-    parts, time = np.pad(parts, ((0, 0), (0, 1)), constant_values=-1), np.arange(parts.shape[1] + 1)
-    last = np.where(parts != np.roll(parts, -1, axis=1), time, time[-1])
-    return np.where(parts >= 0, np.minimum.accumulate(last[:, ::-1], axis=1)[:, ::-1] - time + 1, 0)
+    """Count the steps (P, T) that follow each snapshot in a row, without leaving its part.
+
+    `parts` (P, T) numbers the part that each step lies in, with -1 for none.
+    """
+    time = np.arange(parts.shape[1])
+    ends = np.where(parts != np.roll(parts, -1, axis=1), time, time[-1])
+    next_end = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+    return np.where(parts >= 0, next_end - time + 1, 0)
 
 
-def cut_windows(draws: Trajectories, wanted: np.ndarray, horizon: int, most: int | None = None) -> Windows:
-    """The steps `wanted` (P, T - 1) in windows of `horizon` steps, of which `most` are picked by weight."""
-    time = np.arange(wanted.shape[1])
-    since_gap = time - np.maximum.accumulate(np.where(wanted, -1, time), axis=1) - 1
-    trajectory, first = np.nonzero(wanted & (since_gap % horizon == 0))
-    weights = draws.weights[trajectory]
-    if most is not None and len(first) > most:
-        shuffled = np.random.default_rng(0).permutation(len(first))  # a stride could hit one time only
-        picks, weights = subsample(shuffled, weights[shuffled], most)
-        trajectory, first = trajectory[picks], first[picks]
-    return Windows.starting(trajectory, first, weights, steps_ahead(np.where(wanted, 0, -1)), horizon)
+def cut_windows(
+    draws: Trajectories, steps: np.ndarray, horizon: int, most: int | None = None, overlap: bool = False
+) -> Windows:
+    """Cut the `steps` (P, T) into windows of up to `horizon` steps, and pick at most `most` by weight.
+
+    Each window starts where the last one ends, or with `overlap`, one starts at every step.
+    """
+    time = np.arange(draws.n_times)
+    since_gap = time - np.maximum.accumulate(np.where(steps, -1, time), axis=1) - 1
+    rows = np.flatnonzero(steps if overlap else steps & (since_gap % horizon == 0))
+    weights = draws.weights[rows // draws.n_times]
+    if most is not None and len(rows) > most:
+        shuffled = np.random.default_rng(0).permutation(len(rows))  # a stride could hit one time only
+        rows, weights = subsample(rows[shuffled], weights[shuffled], most)
+    return Windows.starting(rows, weights, steps_ahead(np.where(steps, 0, -1)), horizon)
+
+
+def select(values: Arrays, at: slice | np.ndarray | tuple) -> Arrays:
+    """Take the same part of each of the named arrays."""
+    return {name: array[at] for name, array in values.items()}

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
+from math import ceil
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -16,25 +17,23 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.errors import relative_error
 from ppl_rom.diagnostics.resampling import jackknife_error
 from ppl_rom.results.layout import EXPERIMENT
-from ppl_rom.results.read import Groups, Trajectories, group_name, open_groups, read_draws
-from ppl_rom.rom.build import build_rom, span
+from ppl_rom.results.read import Groups, group_name, open_groups, read_draws
+from ppl_rom.rom.build import build_rom
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
-from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
-from ppl_rom.rom.subspace.snapshots import Snapshots
-from ppl_rom.workflows.comparison.held_out import (
-    HeldOutDraws,
-    HeldOutExperiment,
-    States,
-    experiment_lengths,
-    plan_windows,
-    require_same_step,
-    until,
-)
+from ppl_rom.rom.subspace.snapshots import experiment_lengths
+from ppl_rom.rom.subspace.subspace import span
+from ppl_rom.types import Model
+from ppl_rom.workflows.comparison.held_out import HeldOutDraws, plan_windows, require_same_step, until
 
 if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
+
+_Recipes = dict[str, dict[str, object]]  # by label, the options of `build_rom`
+_Methods = str | Sequence[str] | Mapping[str, Mapping[str, object]] | None
 
 DEFAULT_RANKS = 5
 _MOST_INPUTS = 32  # numbers a step, up to which forcing is used unasked
@@ -44,22 +43,22 @@ _DIMS = ("source", "rom_method", "rank")  # xarray's `sel` keeps the name "metho
 
 
 def compare_roms(
-    idata: Any,
+    idata: object,
     *,
-    model: Callable | None = None,
-    on: Any = None,
+    model: Model | None = None,
+    on: object = None,
     sources: str | Sequence[str] | None = None,
-    methods: str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
+    methods: str | Sequence[str] | Mapping[str, Mapping[str, object]] | None = None,
     ranks: int | Sequence[int] | None = None,
     horizon: int | None = None,
     folds: int = 5,
-    sampling: Mapping[str, Any] | None = None,
+    sampling: Mapping[str, object] | None = None,
     progress: bool = True,
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     center: bool = False,
     scales: Mapping[str, float] | None = None,
-    inner_product: Any = None,
+    inner_product: InnerProduct = None,
 ) -> xr.Dataset:
     """Score every source, method and rank on forecasts of what its ROM wasn't built from.
 
@@ -90,120 +89,119 @@ def compare_roms(
         experiment between windows. On observations, ``program_error`` is that of the program's own draws.
         It bounds the others only if the program is right.
     """
-    on = ("trajectories" if model is None else "observations") if on is None else on
-    _check(on, model, horizon, folds)
-    recipes, held_out = _recipes(methods, model), on if isinstance(on, str) else None
+    if on is None:
+        on = "trajectories" if model is None else "observations"
+    held_out = on if isinstance(on, str) else None
+    if held_out not in (None, "observations", "trajectories"):
+        raise ValueError(f"on must be 'observations', 'trajectories' or labelled trajectories, not {on!r}.")
+    on_readings = held_out == "observations"
+    if on_readings and model is None:
+        raise ValueError("on='observations' needs the program's observation model: pass it as model=.")
+    check_counts(horizon=(1 if horizon is None else horizon, 1), folds=(folds, 2))
+    recipes = _recipes(methods, model)
+    used_methods = {recipe["method"] for recipe in recipes.values()}
     with ExitStack() as files:
-        groups = with_omitted(files.enter_context(open_groups(idata)), model)
+        groups = with_omitted(files.enter_context(open_groups(idata, time_dim=time_dim)), model)
         project = partial(_project, model, time_dim=time_dim)
-        needs_carry = held_out == "observations" or any(r["method"] == "galerkin" for r in recipes.values())
-        projection = project(groups, var_names) if needs_carry else None
+        projection = project(groups, var_names) if on_readings or "galerkin" in used_methods else None
         draws = projection.draws if projection else read_draws(groups, "posterior", var_names, time_dim)
         sources = _listed(["posterior", *{"prior"} & set(groups)] if sources is None else sources, "sources")
         used = [group_name(groups, "posterior" if each == "mean" else each) for each in sources]
         subspace = span(draws, center, scales, inner_product)
-        ranks = _ranks(ranks, partial(choose_rank, subspace, None, None))
+        if ranks is None:
+            highest = resolve_rank(subspace, None)[1]
+            ranks = [ceil(highest * at / DEFAULT_RANKS) for at in range(1, DEFAULT_RANKS + 1)]
+        ranks = _checked_ranks(ranks)
 
         named = on.rename(draws.names[0]) if isinstance(on, xr.DataArray) else on
-        tested = groups if held_out else files.enter_context(open_groups(named))
+        tested = groups if held_out else files.enter_context(open_groups(named, time_dim=time_dim))
         starts = read_draws(tested, "posterior", draws.names, time_dim)
         if not isinstance(methods, Mapping):
-            recipes = _with_inputs(recipes, varying_arguments(groups, draws), tested)
-        if not held_out and any(recipe["method"] in ("dmd", "opinf") for recipe in recipes.values()):
+            _add_inputs(recipes, varying_arguments(groups, draws), tested)
+        if not held_out and used_methods & {"dmd", "opinf"}:
             require_same_step(draws, starts)
-        first = starts.lengths[0] // 2 if held_out and starts.n_experiments == 1 else 0
-        windows = plan_windows(experiment_lengths(starts), first, horizon, gaps=held_out == "observations")
-        scorer: Callable = partial(_state_scorer, subspace.snapshots)
-        if held_out == "observations" and model and projection:
+        experiments = np.arange(starts.n_experiments)
+        first = starts.lengths[0] // 2 if held_out and len(experiments) == 1 else 0
+        windows = plan_windows(experiment_lengths(starts), first, horizon, gaps=on_readings)
+        if on_readings and model and projection:
             from ppl_rom.workflows.comparison.readings import Readings  # only this needs the samplers
 
             readings = Readings(model, groups, projection)
-            tested, scorer = readings.without(windows, sampling or {}), readings.scorer
+            tested = readings.without(windows, sampling or {})
             starts = read_draws(tested, "posterior", draws.names, time_dim)
-        layout = subspace.snapshots.layout
-        trials = HeldOutDraws(tested, starts, layout, windows, partial(project, var_names=draws.names))
+        trials = HeldOutDraws(tested, starts, subspace.snapshots, partial(project, var_names=draws.names))
 
-        splits: list[tuple[Groups, np.ndarray]] = [(groups, np.arange(starts.n_experiments))]
-        if held_out and starts.n_experiments == 1:
+        splits = [experiments]
+        if held_out and len(experiments) == 1:
             # Later readings inform earlier states, so these ROMs too must come from draws that lack them.
-            splits = [(until(tested, draws, first), np.arange(1))]
+            groups = until(tested, draws, first)
         elif held_out:
-            needed = {name: groups[name] for name in groups if name in (*used, *_ABOUT_THE_DRAWS)}
-            splits = [(needed, fold) for fold in np.array_split(splits[0][1], min(folds, len(windows)))]
+            groups = {name: groups[name] for name in groups if name in (*used, *_ABOUT_THE_DRAWS)}
+            splits = np.array_split(experiments, min(folds, len(experiments)))
         build = partial(build_rom, model=model, var_names=draws.names, time_dim=time_dim, center=center)
         build = partial(build, scales=scales, inner_product=inner_product)
 
         scores, cases = [], list(product(sources, recipes.values()))
         with tqdm(total=len(splits) * len(cases), desc="building ROMs", disable=not progress) as bar:
-            for training, fold in splits:
-                tree, roms = _tree(training, without=fold if len(splits) > 1 else None), []
+            for fold in splits:
+                tree, roms = _tree(groups, without=fold if len(splits) > 1 else None), []
                 for source, recipe in cases:
                     roms += _at_ranks(partial(build, tree, source=source), recipe, ranks)
                     bar.update()
-                for trial in (trials.of(experiment) for experiment in fold if len(windows[experiment])):
-                    score, forecasts = scorer(starts, trial), (trials.forecast(rom, trial) for rom in roms)
+                for trial in (trials.of(each, windows[each]) for each in fold if len(windows[each])):
+                    score = readings.scorer(starts, trial) if on_readings else trials.scorer(trial)
+                    forecasts = (trials.forecast(rom, trial) for rom in roms)
                     scores.append(np.stack([score(trial.targets), *map(score, forecasts)], axis=-1))
     result = _table(scores, dict(zip(_DIMS, (sources, list(recipes), ranks), strict=True)))
-    return (result if held_out == "observations" else result.drop_vars("program_error")).assign_attrs(
-        scored_on=f"held-out {held_out}" if held_out else "true trajectories",
-        horizon=max(each.shape[1] for each in windows) - 1,
-    )
+    result.attrs["scored_on"] = f"held-out {held_out}" if held_out else "true trajectories"
+    result.attrs["horizon"] = max(each.shape[1] for each in windows) - 1
+    return result if on_readings else result.drop_vars("program_error")
 
 
-def _check(on: Any, model: Callable | None, horizon: int | None, folds: int) -> None:
-    if isinstance(on, str) and on not in ("observations", "trajectories"):
-        raise ValueError(f"on must be 'observations', 'trajectories' or labelled trajectories, not {on!r}.")
-    if isinstance(on, str) and on == "observations" and model is None:
-        raise ValueError("on='observations' needs the program's observation model: pass it as model=.")
-    check_counts(horizon=(1 if horizon is None else horizon, 1), folds=(folds, 2))
-
-
-def _listed(values: Any, name: str) -> list:
-    listed = list(dict.fromkeys([values] if isinstance(values, str) or np.ndim(values) == 0 else values))
+def _listed(values: str | int | Sequence, name: str) -> list:
+    """List the distinct values of the argument `name`, which may be a single one."""
+    listed = list(dict.fromkeys(np.ravel(np.array(values, object))))
     if not listed:
         raise ValueError(f"{name}= is empty, so there is nothing to compare.")
     return listed
 
 
-def _recipes(methods: Any, model: Callable | None) -> dict[str, dict[str, Any]]:
-    """By label, the options of `build_rom`."""
+def _recipes(methods: _Methods, model: Model | None) -> _Recipes:
+    """Check the argument `methods`, and give the options of `build_rom` for each of its labels."""
+    defaults = ["dmd"] if model is None else ["galerkin", "dmd"]
     if not isinstance(methods, Mapping):
-        default = ["dmd"] if model is None else ["galerkin", "dmd"]
-        methods = {
-            name: {"method": name} for name in _listed(default if methods is None else methods, "methods")
-        }
+        names = _listed(defaults if methods is None else methods, "methods")
+        methods = {name: {"method": name} for name in names}
     recipes = {
-        label: {"method": "dmd" if model is None else "galerkin", **methods[label]} for label in methods
+        label: {"method": defaults[0], **methods[label]} for label in _listed(list(methods), "methods")
     }
-    for label in _listed(list(recipes), "methods"):
-        if fixed := set(recipes[label]) & {"rank", "energy", "source", "var_names", "time_dim"}:
+    for label, recipe in recipes.items():
+        if fixed := set(recipe) & {"rank", "energy", "source", "var_names", "time_dim"}:
             raise ValueError(f"The method {label!r} can't set {sorted(fixed)}: all ROMs share the call's.")
-        if recipes[label]["method"] == "galerkin" and model is None:
+        if recipe["method"] == "galerkin" and model is None:
             raise ValueError("method='galerkin' projects the program's own step: pass the program as model=.")
     return recipes
 
 
-def _with_inputs(recipes: dict[str, dict], sizes: Mapping[str, int], tested: Groups) -> dict[str, dict]:
-    """Learnt models get the known forcing, as Galerkin does. Where they can't, `build_rom` warns."""
+def _add_inputs(recipes: _Recipes, sizes: Mapping[str, int], tested: Groups) -> None:
+    """Give the regressed models the known forcing, which Galerkin has. If they can't, `build_rom` warns."""
     at_hand = all(any(name in group for group in tested.values()) for name in sizes)
-    if not at_hand or not 0 < sum(sizes.values()) <= _MOST_INPUTS:
-        return recipes
-    return {
-        label: recipe | {"inputs": list(sizes)} if recipe["method"] in ("dmd", "opinf") else recipe
-        for label, recipe in recipes.items()
-    }
+    for recipe in recipes.values():
+        if recipe["method"] in ("dmd", "opinf") and at_hand and 0 < sum(sizes.values()) <= _MOST_INPUTS:
+            recipe["inputs"] = list(sizes)
 
 
-def _ranks(ranks: Any, highest: Callable[[], int]) -> list[int]:
-    if ranks is None:
-        ranks = np.ceil(highest() * np.arange(1, DEFAULT_RANKS + 1) / DEFAULT_RANKS).astype(int)
+def _checked_ranks(ranks: int | Sequence[int]) -> list[int]:
     listed = _listed(ranks, "ranks")
     if not all(isinstance(rank, Integral) and int(rank) > 0 for rank in listed):
         raise ValueError(f"ranks must be positive integers, not {ranks!r}.")
     return sorted(map(int, listed))
 
 
-def _project(model: Any, groups: Groups, var_names: Any, time_dim: str | None) -> "Projection":
+def _project(
+    model: Model, groups: Groups, var_names: str | Sequence[str] | None, time_dim: str | None
+) -> "Projection":
+    """Tie the program's scan to the posterior draws in `groups`."""
     from ppl_rom.rom.galerkin.projection import Projection  # POD and DMD don't wait for NumPyro to load
 
     try:
@@ -214,20 +212,16 @@ def _project(model: Any, groups: Groups, var_names: Any, time_dim: str | None) -
 
 
 def _tree(groups: Groups, without: np.ndarray | None) -> xr.DataTree:
-    """The groups as `build_rom` takes them, without the experiments of these numbers."""
-
-    def kept(group: xr.Dataset) -> xr.Dataset:
-        return (
-            group
-            if without is None or EXPERIMENT not in group.dims
-            else group.drop_isel({EXPERIMENT: without})
-        )
-
-    return xr.DataTree.from_dict({name: kept(group) for name, group in groups.items()})
+    """Give the groups as `build_rom` takes them, without the experiments of these numbers."""
+    kept = dict(groups)
+    for name, group in groups.items():
+        if without is not None and EXPERIMENT in group.dims:
+            kept[name] = group.drop_isel({EXPERIMENT: without})
+    return xr.DataTree.from_dict(kept)
 
 
-def _at_ranks(build: Callable[..., ROM], recipe: dict[str, Any], ranks: list[int]) -> list[ROM]:
-    """One ROM for each rank. Above the draws' numerical rank, it has that rank."""
+def _at_ranks(build: Callable[..., ROM], recipe: dict[str, object], ranks: list[int]) -> list[ROM]:
+    """Build one ROM for each rank. One that is asked for above the draws' numerical rank has that rank."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "rank=.* is above")
         if len(recipe) > 1 or recipe["method"] not in _NESTED:
@@ -236,35 +230,11 @@ def _at_ranks(build: Callable[..., ROM], recipe: dict[str, Any], ranks: list[int
     return [widest.truncate(min(rank, widest.rank)) for rank in ranks]
 
 
-def _state_scorer(
-    snapshots: Snapshots, draws: Trajectories, trial: HeldOutExperiment
-) -> Callable[[States], np.ndarray]:
-    """From forecasts to (2, W): their squared error and the draws' squared norm, as `snapshots` measures."""
-    geometry = snapshots.geometry
-    center = 0 if geometry.center is None else geometry.center
-    stretch = 1 if geometry.stretch is None else geometry.stretch
-
-    def working(states: States) -> np.ndarray:
-        parts = [field.gather(states[name]) for name, field in snapshots.layout.fields.items()]
-        vectors = np.concatenate(parts, axis=1, dtype=np.float64)
-        return (vectors - center) * stretch
-
-    def by_window(vectors: np.ndarray) -> np.ndarray:
-        squares = geometry.squared_norms(vectors)
-        return trial.weights @ squares.reshape(len(trial.weights), len(trial.windows), -1).sum(axis=2)
-
-    if not np.isfinite(targets := working(trial.targets)).all():
-        raise ValueError(f"The trajectories of experiment number {trial.experiment} hold NaN or infinity.")
-
-    def score(forecast: States) -> np.ndarray:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.stack([by_window(working(forecast) - targets), by_window(targets)])
-
-    return score
-
-
 def _table(scores: list[np.ndarray], coords: Mapping[str, list]) -> xr.Dataset:
-    """From each experiment's squared errors and norms, (2, W, 1 + M): the draws' own, and then each ROM's."""
+    """Make the result of `compare_roms` from each experiment's squared errors and norms, (2, W, 1 + M).
+
+    Along their last axis, the draws' own come first, and then those of each of the M ROMs.
+    """
     units = np.stack([each.sum(axis=1) for each in scores], axis=1) if len(scores) > 1 else scores[0]
     squared, norms = units[:, units[1, :, 0] > 0]
     if not len(squared):

@@ -3,60 +3,61 @@
 A *window* is a start, at the snapshot called its origin, and the snapshots that are forecast from it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ppl_rom.data import times
+from ppl_rom.data import dates
+from ppl_rom.data.timeline import Timeline
 from ppl_rom.memory import require_memory
 from ppl_rom.results import layout
 from ppl_rom.results.read import Groups, Trajectories
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import read_inputs, read_params
-from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.subsample import subsample
+from ppl_rom.rom.subspace.snapshots import Snapshots, experiment_lengths  # noqa: F401
+from ppl_rom.rom.validation.windows import select, squared_errors
+from ppl_rom.types import Arrays
 
 if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
 
 STARTS = 64  # draws of each experiment that forecasts start from
 LONGEST_DEFAULT = 10  # steps: on long forecasts, a chaotic system defeats every ROM alike
-States = dict[str, np.ndarray]
-
-
-def experiment_lengths(draws: Trajectories) -> np.ndarray:
-    return draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
+States = Arrays
 
 
 def require_same_step(draws: Trajectories, truth: Trajectories) -> None:
-    """Dynamics fitted to `draws` stand for their time step. Only labels of one kind can be compared."""
-    own, other = (Clock.of(each.group[each.time_dim][: each.lengths.max()]) for each in (draws, truth))
-    comparable = len(other.times) > 1 and times.kind(own.times) == times.kind(other.times)
-    if not comparable or times.ROW in (own.attrs.get(times.STEP), other.attrs.get(times.STEP)):
+    """Raise ValueError unless `truth` has the time step of `draws`, which dynamics fitted to them stand for.
+
+    Only time labels of one kind can be compared.
+    """
+    clocks = [Clock.of(each.group[each.time_dim][: each.lengths.max()]) for each in (draws, truth)]
+    own, other = (Timeline([clock.times], clock.attrs) for clock in clocks)
+    if dates.kind(*own.series) != dates.kind(*other.series) or own.by_row or other.by_row or own.step is None:
         return
-    step = times.step_of([own.times], own.attrs)
-    if step is not None and (wrong := times.whole_counts(step, other.times) != 1).any():
-        before, after = (times.shown(time, other.attrs) for time in other.times[np.argmax(wrong) :][:2])
+    if jump := own.jump(clocks[1].times):
         raise ValueError(
-            f"The trajectories in on= go from {before} to {after}, which is not the draws' time step. "
-            f"Resample them, or if a row is one step, use .drop_vars({other.dim!r})."
+            f"The trajectories in on= go {jump}, which is not the draws' time step. "
+            f"Resample them, or if a row is one step, use .drop_vars({clocks[1].dim!r})."
         )
 
 
 def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: bool) -> list[np.ndarray]:
-    """For each experiment, (W, 1 + H): its windows' snapshots, from `first` on.
+    """Choose each experiment's windows, as the times (W, 1 + H) of their snapshots, from `first` on.
 
     Windows follow each other from `first`. With `gaps` they go back from the end, each after H snapshots that
     aren't forecast.
     """
     if horizon is None:
-        longest = lengths.max()
-        fits = (longest - first) // 10 if len(lengths) == 1 else longest // 2 if gaps else longest - 1
+        fits = lengths.max() // 2 if gaps else lengths.max() - 1
+        if len(lengths) == 1:
+            fits = (lengths[0] - first) // 10
         horizon = int(np.clip(fits, 1, LONGEST_DEFAULT))
     windows = []
     for length in lengths:
@@ -70,26 +71,25 @@ def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: boo
 
 
 def until(groups: Groups, draws: Trajectories, snapshot: int) -> Groups:
-    """The groups of an experiment that ends at `snapshot`."""
+    """Mark the groups of a single experiment as ending at the time `snapshot`."""
     length = {layout.LENGTH: snapshot + int(draws.time_dim != layout.PATH_TIME)}
     holders = ["constant_data"] if "constant_data" in groups else list(groups)
     return {**groups, **{name: groups[name].assign(length) for name in holders}}
 
 
-@dataclass(frozen=True)
-class HeldOutExperiment:
+class HeldOutExperiment(NamedTuple):
     """Some draws of one held-out experiment."""
 
     experiment: int
     chosen: np.ndarray  # (B,): their numbers
     weights: np.ndarray  # (B,), summing to one
-    states: States  # (B, T, *state)
+    states: Arrays  # (B, T, *state)
     windows: np.ndarray  # (W, 1 + H)
 
     @property
-    def targets(self) -> States:
-        """(B, W, H, *state): the draws' own states, where ROMs forecast them."""
-        return {name: values[:, self.windows[:, 1:]] for name, values in self.states.items()}
+    def targets(self) -> Arrays:
+        """The draws' own states (B, W, H, *state), at the times that ROMs forecast."""
+        return select(self.states, np.s_[:, self.windows[:, 1:]])
 
 
 @dataclass(frozen=True)
@@ -98,51 +98,69 @@ class HeldOutDraws:
 
     groups: Groups
     draws: Trajectories
-    state: StateLayout
-    windows: list[np.ndarray]
+    snapshots: Snapshots  # that ROMs are built from, which lay out and measure a state
     project: Callable[[Groups], "Projection"]
 
-    def of(self, experiment: int) -> HeldOutExperiment:
+    def of(self, experiment: int, windows: np.ndarray) -> HeldOutExperiment:
+        """Read a sample of one experiment's draws into memory."""
         draws, own = self.draws, np.flatnonzero(self.draws.experiment == experiment)
         chosen, weights = subsample(own, draws.weights[own], STARTS)
-        needed = 8 * 6 * len(chosen) * draws.n_times * self.state.size
+        needed = 8 * 6 * len(chosen) * draws.n_times * self.snapshots.layout.size
         require_memory(needed, f"Forecasts of {len(chosen)} draws", "Select fewer draws, or a shorter time.")
         states = {}
-        for name, field in self.state.fields.items():
+        for name, field in self.snapshots.layout.fields.items():
             variable = draws.group[name].transpose(draws.time_dim, ...)
-            states[name] = np.stack(
-                [field.arrange(variable.isel(draws.position(at))).values for at in chosen]
-            )
-        return HeldOutExperiment(
-            experiment, chosen, weights / weights.sum(), states, self.windows[experiment]
-        )
+            paths = [field.arrange(variable.isel(draws.position(at))).values for at in chosen]
+            states[name] = np.stack(paths)
+        return HeldOutExperiment(experiment, chosen, weights / weights.sum(), states, windows)
 
-    def forecast(self, rom: ROM, trial: HeldOutExperiment) -> States:
-        """(B, W, H, *state). A basis alone can't forecast, and gives the nearest states to the draws' own."""
+    @np.errstate(over="ignore", invalid="ignore")
+    def forecast(self, rom: ROM, trial: HeldOutExperiment) -> Arrays:
+        """Forecast `trial.targets`. A basis alone can't forecast, and gives the nearest states to them."""
         if rom.method == "pod":
             result = rom.project(trial.targets)
         else:
-            starts = {name: values[:, trial.windows[:, 0]] for name, values in trial.states.items()}
             params, inputs = self._forcing(rom, trial.chosen)
-            with np.errstate(over="ignore", invalid="ignore"):
-                result = rom.predict(
-                    starts,
-                    trial.windows.shape[1] - 1,
-                    params={name: values[:, None] for name, values in params.items()} or None,
-                    inputs={name: values[:, trial.windows[:, :-1]] for name, values in inputs.items()}
-                    or None,
-                )
-        variables: Mapping = result if isinstance(result, xr.Dataset) else {result.name: result}
+            result = rom.predict(
+                select(trial.states, np.s_[:, trial.windows[:, 0]]),
+                trial.windows.shape[1] - 1,
+                params=select(params, np.s_[:, None]) or None,
+                inputs=select(inputs, np.s_[:, trial.windows[:, :-1]]) or None,
+            )
+        variables = result if isinstance(result, xr.Dataset) else result.to_dataset()
         return {name: variables[name].values for name in trial.states}
 
-    def _forcing(self, rom: ROM, chosen: np.ndarray) -> Any:
-        """params (B, ...) and inputs (B, T - 1, ...)."""
+    def scorer(self, trial: HeldOutExperiment) -> Callable[[Arrays], np.ndarray]:
+        """Return a function from forecasts to each window's squared error and squared norm, (2, W).
+
+        Both are in the inner product that the ROMs were built in.
+        """
+        geometry, fields = self.snapshots.geometry, self.snapshots.layout.fields
+        shape = len(trial.chosen), *trial.windows[:, 1:].shape
+        weights = trial.weights.repeat(trial.windows[:, 1:].size)
+
+        def working(states: Arrays) -> np.ndarray:
+            return geometry.working(np.hstack([field.gather(states[name]) for name, field in fields.items()]))
+
+        if not np.isfinite(truth := working(trial.targets)).all():
+            raise ValueError(
+                f"The trajectories of experiment number {trial.experiment} hold NaN or infinity."
+            )
+
+        def by_window(vectors: np.ndarray) -> np.ndarray:
+            squares = squared_errors(vectors, truth, weights, squared_norms=geometry.squared_norms)
+            return squares.reshape(shape).sum(axis=(0, 2))
+
+        norms = by_window(np.zeros(1))
+        return lambda forecast: np.stack([by_window(working(forecast)), norms])
+
+    def _forcing(self, rom: ROM, chosen: np.ndarray) -> tuple[Arrays, Arrays]:
+        """Give the params (B, ...) and inputs (B, T - 1, ...) that `rom` takes for the chosen draws."""
         if rom.method == "galerkin" and rom.inputs:  # the program may compute them
             return self._projection.forcing(chosen)
         lead = int(rom.summary().data.get("input_lead", 0))
         inputs = read_inputs(self.groups, self.draws, rom.inputs, [lead])[lead]
-        params = read_params(self.groups, self.draws, rom.parameters)
-        return ({name: values[chosen] for name, values in part.items()} for part in (params, inputs))
+        return select(read_params(self.groups, self.draws, rom.parameters), chosen), select(inputs, chosen)
 
     @cached_property
     def _projection(self) -> "Projection":

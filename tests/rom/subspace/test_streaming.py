@@ -98,8 +98,7 @@ def test_passes_match_dense_products_whatever_the_chunks(data):
         for name in ("USUAL", "LARGEST"):
             patch.setattr(tiles, name, data.draw(st.integers(20, 100)))
         patch.setattr(passes, "WIDTH", 3)
-        stream = snapshots.Snapshots(draws)
-        stream.geometry = Geometry(center, stretch)
+        stream = snapshots.Snapshots(draws).with_geometry(Geometry(center, stretch))
         assert_allclose(stream.mix(mixing), mixing.T @ rows, atol=1e-12)
         assert_allclose(stream.mix(sparse.csr_array(mixing)), mixing.T @ rows, atol=1e-12)
         assert_allclose(stream.products(vectors), rows @ vectors.T, atol=1e-12)
@@ -217,9 +216,10 @@ def test_long_directions_go_to_a_scratch_file(dense, monkeypatch, tmp_path):
 
     def widen(self, count):
         tracemalloc.start()
-        original(self, count)
+        wider = original(self, count)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
+        return wider
 
     monkeypatch.setattr(subspace.Subspace, "widen", widen)
     monkeypatch.setattr(tiles, "LARGEST", 2**18)

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 
 from ppl_rom import build_rom
 from ppl_rom.results.read import read_draws
-from ppl_rom.rom.build import span
-from ppl_rom.rom.pod import choose_rank
+from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.subspace.subspace import span
 from ppl_rom.rom.validation.folds import step_folds
 from ppl_rom.rom.validation.rank import held_out_loss
 
@@ -38,7 +38,7 @@ def test_a_weak_shared_mode_is_kept():
 def test_the_held_out_loss_is_that_of_refitting():
     x = rotations(own_size=0.3)
     subspace = span(read_draws({"posterior": x.to_dataset()}, "posterior", None, None))
-    choose_rank(subspace, 6, None)
+    subspace, _ = resolve_rank(subspace, 6)
     expected = 0
     for fold in np.split(np.arange(10), 5):
         seen, unseen = (part.reshape(-1, 250) for part in (np.delete(x.values, fold, 0), x.values[fold]))
