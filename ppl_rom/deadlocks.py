@@ -12,7 +12,6 @@ process, since NumPyro compiles our kernel itself, and it alters no result.
 """
 
 from collections.abc import Callable
-from functools import wraps
 from math import prod
 
 import jax
@@ -32,11 +31,11 @@ def prevent_deadlocks() -> None:
     """
     if jax.__version_info__ < (0, 12):
         of_jax.rewrite_on_cpu(of_jax.LAPACK_WORK, _in_chunks)
-        of_jax.wrap_callbacks(_with_aligned_arguments)
+        of_jax.convert_callback_arguments(_aligned_copy)
 
 
 def _in_chunks(name: str, function: Callable, shapes: list[tuple[int, ...]]) -> Callable | None:
-    """A batched LAPACK call as a loop over chunks too small to be queued. None if the whole batch is."""
+    """Turn a batched LAPACK call into a loop over chunks too small to be queued, if it is any larger."""
     batch = max(shapes, key=len)[:-2]
     items = [shape[len(batch) :] for shape in shapes]
     work = of_jax.LAPACK_WORK[name] * max(map(prod, items)) * min(items[0])
@@ -50,10 +49,6 @@ def _in_chunks(name: str, function: Callable, shapes: list[tuple[int, ...]]) -> 
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
     return in_chunks
-
-
-def _with_aligned_arguments(call: Callable) -> Callable:
-    return wraps(call)(lambda *arrays, **params: call(*map(_aligned_copy, arrays), **params))
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -28,10 +28,11 @@ CALLBACK, LABEL, EXPONENT = "callback", "name", "y"
 
 # The names of primitives.
 SCAN, COND, NAMED, STOP_GRADIENT = "scan", "cond", "name", "stop_gradient"
-DIVIDE, POWER, INTEGER_POWER, SQUARE, CONVERT = "div", "pow", "integer_pow", "square", "convert_element_type"
+DIVIDE, POWER, CONVERT = "div", "pow", "convert_element_type"
+WHOLE_POWERS = INTEGER_POWER, SQUARE = "integer_pow", "square"
 IS_FINITE, EQUALITIES = "is_finite", ("eq", "ne")
 CALLS = ("jit", "closed_call", "remat2")  # each only runs its body
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")  # each runs its body, with a derivative rule
+CUSTOM_DERIVATIVES = CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"  # calls with a rule
 IDENTITIES = (NAMED, "copy", "optimization_barrier")
 BILINEAR = ("mul", "dot_general", "conv_general_dilated")
 FACTORISATIONS = ("cholesky", "eigh", "lu", "svd", "triangular_solve")
@@ -147,7 +148,7 @@ def rewrite_on_cpu(names: Container[str], rewrite: Callable[..., Callable[..., P
     shapes are always left, since a loop can't run over them.
     """
 
-    def lower(primitive: Primitive, rule: Callable, ctx: Any, *operands: Any, **params: object) -> object:
+    def lower(primitive: Primitive, rule: Callable, ctx: Any, *operands: Any, **params: object) -> list:
         shapes = [aval.shape for aval in ctx.avals_in]
         symbolic = not all(isinstance(size, int) for shape in shapes for size in shape)
         plain = not symbolic and not any(any(aval.sharding.spec) for aval in ctx.avals_in)
@@ -160,9 +161,12 @@ def rewrite_on_cpu(names: Container[str], rewrite: Callable[..., Callable[..., P
             mlir.register_lowering(primitive, partial(lower, primitive, entry.rule), "cpu")
 
 
-def wrap_callbacks(wrapper: Callable[[Callable], Callable]) -> None:
-    """From now on, let compiled code reach Python callbacks through `wrapper`. For JAX before 0.12."""
+def convert_callback_arguments(convert: Callable[[np.ndarray], np.ndarray]) -> None:
+    """From now on, apply `convert` to each array that compiled code passes to a callback. For JAX < 0.12."""
     from jax._src import callback
 
-    callback.pure_callback_impl = wrapper(callback.pure_callback_impl)
-    callback.io_callback_impl = wrapper(callback.io_callback_impl)
+    def converting(call: Callable, *arrays: np.ndarray, **params: object) -> object:
+        return call(*map(convert, arrays), **params)
+
+    callback.pure_callback_impl = partial(converting, callback.pure_callback_impl)
+    callback.io_callback_impl = partial(converting, callback.io_callback_impl)

@@ -1,7 +1,6 @@
 """The one compile cache. It keeps the graphs that were used last, each with what was compiled for it."""
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +23,7 @@ T = TypeVar("T")
 
 _KEPT = 8
 _LARGEST_HASHED = 2**24  # bytes; past this, tracing again is quicker than proving that nothing has changed
-_recent: OrderedDict[Hashable, tuple[Graph, Any]] = OrderedDict()
+_recent: dict[Hashable, tuple[Graph, Any]] = {}  # the least recently used comes first
 _last_read: dict[int, tuple[weakref.ref, str]] = {}  # the hashes of live objects, by their identity
 _lock = Lock()
 
@@ -59,8 +58,8 @@ def compiled_once(build: Callable[..., T], graph: Graph, *args: Hashable) -> T:
             bare = graph.without_constants()
             entry = bare, build(bare, *args)
         _recent[key] = entry
-        while len(_recent) > _KEPT:
-            _recent.popitem(last=False)
+        if len(_recent) > _KEPT:
+            del _recent[next(iter(_recent))]
     return entry[1]
 
 
@@ -71,10 +70,10 @@ def refresh_constants(*roots: object) -> None:
     values that it read. So those traces are retired unless each object met before is provably unchanged.
     """
     _start_afresh(jnp.result_type(float))
-    unknown = uuid4().hex
+    unknown = uuid4().hex  # it differs from call to call, so what can't be read counts as changed
     describer = Describer(partial(_describe_array, unknown), blank=unknown)
     describer(roots)
-    for key, (value, text) in {id(value): (value, text) for value, text in describer.described()}.items():
+    for key, (value, text) in describer.described().items():
         if key in _last_read and _last_read[key][1] != text:
             retire_traces()
         with suppress(TypeError):  # a list or a dict has no weak references, and counts through its holder

@@ -19,7 +19,8 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.internals.of_numpyro import ScanCall, Trace
-from ppl_rom.program.jaxpr.nodes import with_outputs
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.program.jaxpr.nodes import FlatGraph
 from ppl_rom.program.scan import run_step, run_to_scan
 from ppl_rom.types import Array, Arrays, Model, PyTree
 
@@ -152,17 +153,18 @@ def advance(call: ScanCall, slots: list, noise: NamedArrays | None = None) -> tu
     return jax.tree.leaves(carry), trace
 
 
-def advance_to(
-    call: ScanCall, slots: list, noise: NamedArrays, after: Mapping[int, Array], read: Callable
-) -> tuple[list, PyTree]:
+def advance_to(call: ScanCall, slots: list, noise: NamedArrays, after: dict, read: Callable) -> PyTree:
     """Run one step as if it reached the carry leaves `after`, by slot. Give the carry and ``read(sites)``.
 
     A step that advances and then observes reads a state that no site or handler can reach. Here it observes
-    `after` instead, so its simulator drops out.
+    `after` instead, so its simulator drops out. A leaf that the step only passes on is left as it is.
     """
 
     def step() -> tuple[list, PyTree]:
         carry, trace = advance(call, slots, noise)
         return carry, read(trace)
 
-    return with_outputs(step, after)
+    graph = Graph.trace(step)
+    flat = FlatGraph(graph.without_constants())
+    given = {flat.outputs[slot]: after[slot] for slot in after if flat.outputs[slot].primitive}
+    return flat(graph.constants, given=given)

@@ -8,7 +8,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.flatten_util import ravel_pytree
 
-from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import LABEL, ClosedJaxpr, Jaxpr, equations
 from ppl_rom.types import PyTree
 
 STATE, RATE = "ppl_rom_state", "ppl_rom_rate"  # the names that the marks have in a jaxpr
@@ -51,9 +51,9 @@ def _call(f: Callable, args: tuple, kwargs: dict[str, object]) -> PyTree:
     return _named(f(state, *args[1:], **kwargs), RATE)
 
 
-def has_marks(jaxpr: of_jax.Jaxpr | of_jax.ClosedJaxpr) -> bool:
+def has_marks(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
     """Tell whether a jaxpr, traced under ``marking(True)``, calls a function marked by `right_hand_side`."""
-    return any(eqn.params.get(of_jax.LABEL) == RATE for eqn in of_jax.equations(jaxpr))
+    return any(eqn.params.get(LABEL) == RATE for eqn in equations(jaxpr))
 
 
 def _named(tree: PyTree, name: str) -> PyTree:

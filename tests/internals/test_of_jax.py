@@ -175,15 +175,17 @@ def test_an_array_edited_in_place_is_traced_anew_once_it_is_refreshed():
 
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="later versions need no guard against deadlocks")
-def test_the_hooks_against_deadlocks_take_effect():
+def test_the_hooks_against_deadlocks_take_effect(monkeypatch):
     import ppl_rom.device  # noqa: F401
 
     assert "while" in jax.jit(jnp.linalg.cholesky).lower(np.ones((8, 64, 64))).as_text()
-    offsets = []
-    jax.jit(lambda x: jax.pure_callback(lambda x: offsets.append(np.asarray(x).ctypes.data % 64) or x, x, x))(
-        X
-    ).block_until_ready()
-    assert offsets == [0]
     from jax._src import callback
 
-    assert hasattr(callback.pure_callback_impl, "__wrapped__")
+    for name, call in (("pure_callback_impl", jax.pure_callback), ("io_callback_impl", io_callback)):
+        seen = []
+        with monkeypatch.context() as patch:
+            for each in ("pure_callback_impl", "io_callback_impl"):
+                patch.setattr(callback, each, getattr(callback, each))  # so that it is restored
+            of_jax.convert_callback_arguments(lambda array, seen=seen: seen.append(array) or array)
+            jax.jit(lambda x, call=call: call(np.negative, x, x))(X).block_until_ready()
+        assert len(seen) == 1, name

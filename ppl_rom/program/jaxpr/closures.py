@@ -1,6 +1,7 @@
-"""What a Python object will compute with: its code, and the values that the code can reach.
+"""Hashing what a Python object will compute with: its code, and the values that the code can reach.
 
-A jaxpr holds callbacks and derivative rules as Python functions, so it doesn't show what they do.
+A jaxpr holds callbacks and derivative rules as Python functions, so it doesn't show what they do. Stores and
+saved filters hold these hashes, so any change to the text that is hashed makes them unrecognised.
 """
 
 import dis
@@ -16,7 +17,6 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ import numpy as np
 from ppl_rom.internals.of_jax import BOOKKEEPING
 
 _DEEPEST = 60  # nesting beyond this would exhaust Python's stack
+# Code in these places is taken not to change while a study runs. The last but one is this package.
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -32,6 +33,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[2]) + os.sep,
     "<frozen",
 )
+# Calling one of these methods is taken to change the object.
 _MUTATORS = ("append", "appendleft", "extend", "add", "update", "setdefault", "pop", "clear", "put", "write")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 # How each line of a formatted traceback starts. Equinox, and so diffrax, keeps one for its error messages.
@@ -39,6 +41,7 @@ _FRAME = '  File "'
 
 
 def sha(*parts: object) -> str:
+    """Hash the parts' text with SHA-256."""
     return hashlib.sha256(" ".join(map(str, parts)).encode(errors="backslashreplace")).hexdigest()
 
 
@@ -61,8 +64,8 @@ class Describer:
     logs and memos), and absolute paths, which say nothing of a file's contents.
 
     Args:
-        special: the hash of an array or a jaxpr, and None for anything else.
-        blank: stands in for each thing that is left out or can't be read.
+        special: gives the hash of an array or a jaxpr, and None for anything else.
+        blank: the text that stands in for each thing that is left out or can't be read.
 
     Attributes:
         opaque: the objects met so far that don't show their state.
@@ -74,6 +77,7 @@ class Describer:
         self._done: dict[tuple[int, _Usage], tuple[object, str]] = {}
 
     def __call__(self, value: object, usage: _Usage = _Usage()) -> str:
+        """Hash `value`. `usage` tells which attributes the code that reached it reads and changes."""
         if issubclass(type(value), str | PurePath) and str(value).startswith(os.sep):
             return "a path" + self.blank
         if value is None or issubclass(type(value), int | float | complex | str | bytes | np.dtype):
@@ -91,11 +95,12 @@ class Describer:
             self._done[key] = value, text  # holding the value keeps its id from being reused
         return self._done[key][1]
 
-    def described(self) -> list[tuple[object, str]]:
-        """Each object that has been met, with its hash."""
-        return list(self._done.values())
+    def described(self) -> dict[int, tuple[object, str]]:
+        """Give each object that has been met, and its hash, by its identity."""
+        return {id(value): (value, text) for value, text in self._done.values()}
 
-    def _parts(self, value: Any, usage: _Usage) -> list[object]:
+    def _parts(self, value: object, usage: _Usage) -> list[object]:
+        """List what an object's hash is made from, according to its type."""
         kind = type(value)
         if len(self._open) > _DEEPEST:
             return self._unknown(value)
@@ -113,11 +118,11 @@ class Describer:
             return self._class(value)
         if isinstance(value, property):
             return [self(value.fget)]
-        if kind is list and any(isinstance(item, str) and item.startswith(_FRAME) for item in value):
-            return []
-        if kind in (list, tuple) and set(map(type, value)) <= {int, float}:  # quicker for a long one
-            return [value]
         if isinstance(value, list | tuple):
+            if kind is list and any(isinstance(item, str) and item.startswith(_FRAME) for item in value):
+                return []
+            if kind in (list, tuple) and set(map(type, value)) <= {int, float}:  # quicker for a long one
+                return [value]
             return [self(kind), *(self(item, usage) for item in value)]
         if isinstance(value, set | frozenset):
             return ["set", *sorted(self(item, usage) for item in value)]
@@ -125,10 +130,11 @@ class Describer:
             return [self(kind), *(self(each, usage) for item in value.items() for each in item)]
         if kind.__module__.startswith(("builtins", "functools", "jaxlib", "numba")):
             with suppress(AttributeError):  # it only compiles or remembers the function that it wraps
-                return [self(value.__wrapped__)]
+                return [self(value.__wrapped__)]  # type: ignore[attr-defined]
         return self._instance(value, usage)
 
     def _variables(self, variables: Mapping[str, object], usage: _Usage) -> list[object]:
+        """Hash named values, except those that the code itself changes, such as counters."""
         read = sorted(name for name in variables if name.lstrip(".") not in usage.written)
         blanks = [self.blank] if self.blank and len(read) < len(variables) else []
         return [*(f"{name}={self(variables[name], usage)}" for name in read), *blanks]
@@ -157,10 +163,10 @@ class Describer:
         return [*map(self, kind.__bases__), *self._variables(members, _Usage())]
 
     def _instance(self, value: object, usage: _Usage) -> list[object]:
-        """Its class and the state that pickle would send."""
+        """Hash any other object by its class and by the state that pickle would send."""
         if isinstance(value, Iterator):  # reading moves it on, so it is a variable that the code changes
             return self._unknown(value)
-        reduced: Any = value.__reduce_ex__(4)
+        reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
         _, arguments, state, *items = (*reduced, None, None, None)[:5]
@@ -187,7 +193,7 @@ def _in_library(module: str) -> bool:
 
 
 def _with_methods(kind: type, usage: _Usage) -> _Usage:
-    """`usage`, with that of each method of a user's class that it may call."""
+    """Add to `usage` that of each method of a user's class that it may call, directly or not."""
     if _in_library(kind.__module__):
         return usage
     while True:
@@ -203,7 +209,7 @@ def _with_methods(kind: type, usage: _Usage) -> _Usage:
 
 @lru_cache(maxsize=4096)
 def _read_code(code: CodeType) -> tuple[str, _Usage, frozenset[str]]:
-    """A hash that ignores the code's name and place in its file; its usage; and the globals that it loads."""
+    """Hash bytecode, apart from its name and its place in a file. Also give its usage and its globals."""
     steps = list(dis.get_instructions(code))
     usage = _Usage(frozenset(code.co_names), frozenset(_written(steps)) - set(code.co_cellvars))
     global_names = frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
@@ -218,7 +224,7 @@ def _read_code(code: CodeType) -> tuple[str, _Usage, frozenset[str]]:
 
 
 def _written(steps: list[dis.Instruction]) -> Iterator[str]:
-    """The x in ``x = ...``, ``x[i] = ...`` and ``x.append(...)``, if it is no local variable."""
+    """Yield each x that the code changes, by ``x = ...``, ``x[i] = ...`` or ``x.append(...)``, but locals."""
     last_loaded: dict[object, str] = {}  # by where its expression starts in the source
     for before, step in pairwise(steps):
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
@@ -232,8 +238,11 @@ def _written(steps: list[dis.Instruction]) -> Iterator[str]:
                 yield before.argval
 
 
-def shared_state(function: Any) -> list[object]:
-    """Objects such that two functions that have the very same ones act alike, whatever changes later."""
+def shared_state(function: object) -> list[object]:
+    """List the objects that a function is made of: its code, globals, closure and defaults.
+
+    Two functions that have the very same ones act alike, whatever changes later.
+    """
     if isinstance(function, FunctionType):
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         return [function.__code__, function.__globals__, *(function.__closure__ or ()), *defaults]

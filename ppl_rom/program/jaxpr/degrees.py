@@ -8,10 +8,15 @@ parameter are. So r u / (1 + u) + ν Δu has the monomials (q,) and (u, ν), whe
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 
 from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import BILINEAR, COND, EXPONENT, LENGTH, LINEAR, WHOLE_POWERS, ShapedArray
+from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.nodes import Body, Level, Node, ancestors
+from ppl_rom.transport.derivatives import if_differentiable
+from ppl_rom.types import PyTree
 
 Monomial = tuple[Node, ...]  # its factors, with repeats
 Monomials = frozenset[Monomial]
@@ -49,7 +54,7 @@ def is_affine(targets: Sequence[Node], sources: Sequence[Node] = ()) -> bool:
 
     Here x holds the leaves at the state's level, and the `sources`, which are treated as such leaves.
     """
-    x = Node(of_jax.ShapedArray((), jnp.float32), Level.STATE)
+    x = Node(ShapedArray((), jnp.float32), Level.STATE)
     monomials = expand(targets, x, 1, dict.fromkeys(sources, frozenset([(x,)])))
     return all(monomials[target] <= {(), (x,)} for target in targets)
 
@@ -67,20 +72,22 @@ def data_arguments(node: Node, table: Mapping[str, slice]) -> range:
 
 def _combine(node: Node, args: list[Monomials], state: Node, degree: int) -> Monomials:
     """Find an operation's monomials from those of its arguments. There are none if it is no polynomial."""
-    if node.bodies and not (node.name == of_jax.COND and node.args[0].level):  # a varying choice is a jump
+    if node.bodies and not (node.name == COND and node.args[0].level):  # a varying choice is a jump
         branches = [_through_body(node, body, args, state, degree) for body in node.bodies]
         return frozenset().union(*branches) if all(branches) else frozenset()
     if not all(each.is_a(jnp.inexact) for each in (node, *node.args) if each.level):
         return frozenset()
-    if node.name in of_jax.BILINEAR:
+    if node.name == of_jax.CUSTOM_JVP and _has_linear_rule(node):
+        return _CONSTANT.union(*args)
+    if node.name in BILINEAR:
         return _multiply(*args)
-    power = node.params.get(of_jax.EXPONENT, 2)
-    if node.name in (of_jax.SQUARE, of_jax.INTEGER_POWER) and 0 <= power <= _MOST_FACTORS:
+    power = node.params.get(EXPONENT, 2)
+    if node.name in WHOLE_POWERS and 0 <= power <= _MOST_FACTORS:
         result = _CONSTANT
         for _ in range(power):
             result = _multiply(result, args[0]) if len(result) <= _MOST_MONOMIALS else result
         return result
-    return frozenset().union(*(args[at] for at in data_arguments(node, of_jax.LINEAR)))
+    return frozenset().union(*(args[at] for at in data_arguments(node, LINEAR)))
 
 
 def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, degree: int) -> Monomials:
@@ -90,7 +97,7 @@ def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, de
     """
     factors = {factor for monomials in args for each in monomials for factor in each}
     given, result = dict(zip(body.inputs[::-1], args[::-1], strict=False)), frozenset[Monomial]()
-    for _ in range(node.params.get(of_jax.LENGTH, 1)):
+    for _ in range(node.params.get(LENGTH, 1)):
         found, before = expand(body.outputs, state, degree, given), dict(given)
         if any(factor not in factors for output in body.outputs for each in found[output] for factor in each):
             return frozenset()
@@ -100,6 +107,27 @@ def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, de
         if given == before:
             break
     return result
+
+
+def _has_linear_rule(node: Node) -> bool:
+    """Tell whether a function with its own derivative rule has the same derivative everywhere, and no jumps.
+
+    Only that rule can speak for a simulator that runs outside JAX, behind a callback.
+    """
+    smooth = {*LINEAR, *BILINEAR, *of_jax.CALLS}
+    for eqn in (eqn for body in of_jax.inner_jaxprs(node.params) for eqn in of_jax.equations(body)):
+        real = all(jnp.issubdtype(of_jax.type_of(var).dtype, jnp.inexact) for var in eqn.outvars)
+        if not real or not (eqn.primitive.name in smooth or of_jax.CALLBACK in eqn.params):
+            return False
+    args = {at: jax.ShapeDtypeStruct(arg.aval.shape, arg.aval.dtype) for at, arg in enumerate(node.args)}
+    varying = {at: args[at] for at in args if node.args[at].level}
+
+    def slope(args: dict, point: dict, direction: dict) -> PyTree:
+        return jax.jvp(lambda given: node.apply((args | given).values()), [point], [direction])[1]
+
+    with if_differentiable():
+        return not Graph.trace(slope, args, varying, varying).needed_keys()[1]
+    return False
 
 
 def _multiply(left: Monomials, right: Monomials) -> Monomials:

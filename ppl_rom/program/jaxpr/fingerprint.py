@@ -12,16 +12,17 @@ from functools import lru_cache
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import CALLBACK, CALLS, COND, SCAN, ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from ppl_rom.program.jaxpr.closures import Describer, sha, shared_state
-from ppl_rom.types import Array
 
 _SMALL = 64  # an array of up to this many entries may hold numbers of quite different sizes
 _type_text = lru_cache(maxsize=4096)(repr)
 
 
-def as_array(value: Array | np.generic) -> np.ndarray:
+def as_array(value: ArrayLike) -> np.ndarray:
     """Convert a constant of a jaxpr to NumPy. A random key becomes its integers."""
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if is_key else value)
@@ -92,14 +93,14 @@ class Hasher:
         state = [part for each in self.callbacks for part in shared_state(of_jax.user_function(each))]
         return [*state, *self.describe.opaque, *sorted(self._primitives, key=id)]
 
-    def jaxpr(self, jaxpr: of_jax.Jaxpr, constants: Sequence[str]) -> str:
+    def jaxpr(self, jaxpr: Jaxpr, constants: Sequence[str]) -> str:
         """Hash `jaxpr`, given a hash for each of its constants."""
         inputs = [f"input {at} {_type_text(var.aval)}" for at, var in enumerate(jaxpr.invars)]
         outputs, effects = self._outputs(jaxpr, [*constants, *inputs])
         return sha(*inputs, *outputs, *effects)
 
     def _special(self, value: object) -> str | None:
-        if isinstance(value, of_jax.ClosedJaxpr | of_jax.Jaxpr):
+        if isinstance(value, ClosedJaxpr | Jaxpr):
             return self.jaxpr(*self._body(value))
         if isinstance(value, of_jax.Tracer):
             self.met_tracers = True
@@ -112,23 +113,23 @@ class Hasher:
             return self.array(as_array(value))
         return None
 
-    def _body(self, closed: of_jax.Jaxpr | of_jax.ClosedJaxpr) -> tuple[of_jax.Jaxpr, list[str]]:
+    def _body(self, closed: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, list[str]]:
         """Give an inner jaxpr with a hash for each constant: of its value if known, or else of its place."""
         body, values = of_jax.opened(closed)
         places = [f"constant {at}" for at in range(len(body.constvars))]
         return body, list(map(self.describe, values)) or places
 
-    def _outputs(self, jaxpr: of_jax.Jaxpr, given: Sequence[str]) -> tuple[list[str], list[str]]:
+    def _outputs(self, jaxpr: Jaxpr, given: Sequence[str]) -> tuple[list[str], list[str]]:
         """Hash each output, and each equation with a side effect, from the hashes of constants and inputs."""
         hashes, effects = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True)), []
 
-        def read(atom: of_jax.Var | of_jax.Literal) -> str:
-            if isinstance(atom, of_jax.Literal):
+        def read(atom: of_jax.Var | Literal) -> str:
+            if isinstance(atom, Literal):
                 return f"{_type_text(atom.aval)} {self.array(as_array(atom.val))}"
             return hashes[atom]
 
         for eqn in jaxpr.eqns:
-            has_body = eqn.primitive.name in (of_jax.SCAN, of_jax.COND, *of_jax.CALLS)
+            has_body = eqn.primitive.name in (SCAN, COND, *CALLS)
             equation = self._through_body if has_body else self._primitive
             common, own = equation(eqn, [read(atom) for atom in eqn.invars])
             for var, text in zip(eqn.outvars, own, strict=True):
@@ -137,31 +138,31 @@ class Hasher:
                 effects.append(common)
         return [read(atom) for atom in jaxpr.outvars], effects
 
-    def _primitive(self, eqn: of_jax.JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
+    def _primitive(self, eqn: JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
         """Hash what all the results of an equation depend on, and give a text that tells each one apart."""
         self._primitives.add(eqn.primitive)
-        if of_jax.CALLBACK in eqn.params:
-            self.callbacks.append(eqn.params[of_jax.CALLBACK])
+        if CALLBACK in eqn.params:
+            self.callbacks.append(eqn.params[CALLBACK])
         options = [f"{key}={self.describe(param)}" for key, param in sorted(eqn.params.items())]
         return sha(eqn.primitive.name, *options, *operands), list(map(str, range(len(eqn.outvars))))
 
-    def _through_body(self, eqn: of_jax.JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
+    def _through_body(self, eqn: JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
         """Like `_primitive` for a call, scan or cond, whose order of operands and results must not count."""
         name, carry = eqn.primitive.name, of_jax.carry_positions(eqn)
         common = [name, *map(eqn.params.get, of_jax.CONTROL_OPTIONS)]
-        if name == of_jax.COND:
+        if name == COND:
             common.append(operands.pop(0))
-        if name == of_jax.SCAN:
+        if name == SCAN:
             for at in range(carry.start, len(operands)):
                 role = f"carry {at - carry.start}" if at in carry else "row"
                 operands[at] = f"{role} of scan {self._depth} {operands[at]}"
             common += operands[carry.start : carry.stop]
         branches = []
-        self._depth += name == of_jax.SCAN
+        self._depth += name == SCAN
         for body, constants in map(self._body, of_jax.bodies(eqn)):
             outputs, effects = self._outputs(body, [*constants, *operands])
             branches.append(outputs)
             common += [outputs[: len(carry)], effects]
-        self._depth -= name == of_jax.SCAN
+        self._depth -= name == SCAN
         own = [" ".join(each) for each in zip(*branches, strict=True)]
         return sha(*common), [f"last {text}" if at < len(carry) else text for at, text in enumerate(own)]

@@ -9,7 +9,16 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ppl_rom.device import current_traces, precise
-from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import (
+    LENGTH,
+    Jaxpr,
+    JaxprEqn,
+    atoms,
+    dce_jaxpr,
+    eval_jaxpr,
+    inner_jaxprs,
+    type_of,
+)
 from ppl_rom.program.jaxpr.closures import sha
 from ppl_rom.program.jaxpr.fingerprint import Hasher, as_array
 from ppl_rom.program.jaxpr.rewriting import detached
@@ -25,7 +34,7 @@ class Graph:
     So it touches no NumPyro handler, and threads may share it.
     """
 
-    jaxpr: of_jax.Jaxpr
+    jaxpr: Jaxpr
     constants: list[Array]  # the arrays that fn closed over
     in_tree: PyTreeDef
     out_tree: PyTreeDef
@@ -42,13 +51,13 @@ class Graph:
     def __call__(self, *args: PyTree, constants: list[Array] | None = None) -> PyTree:
         """Evaluate, under any JAX transformation. Passing `constants` keeps them out of compiled code."""
         constants = self.constants if constants is None else constants
-        outputs = of_jax.eval_jaxpr(self.jaxpr, constants, *self.in_tree.flatten_up_to(args))
+        outputs = eval_jaxpr(self.jaxpr, constants, *self.in_tree.flatten_up_to(args))
         return self.out_tree.unflatten(outputs)
 
     @property
     def shapes(self) -> PyTree:
         """The outputs' pytree, with a ``jax.ShapeDtypeStruct`` at each leaf."""
-        avals = map(of_jax.type_of, self.jaxpr.outvars)
+        avals = map(type_of, self.jaxpr.outvars)
         return self.out_tree.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])
 
     def without_constants(self) -> "Graph":
@@ -59,13 +68,13 @@ class Graph:
         """Give the graph of ``pick(outputs)`` alone, without the operations that those don't need."""
         indices, out_tree = self._pick(pick)
         jaxpr = self.jaxpr.replace(outvars=[self.jaxpr.outvars[index] for index in indices])
-        return replace(self, jaxpr=of_jax.dce_jaxpr(jaxpr, True, instantiate=True)[0], out_tree=out_tree)
+        return replace(self, jaxpr=dce_jaxpr(jaxpr, True, instantiate=True)[0], out_tree=out_tree)
 
     def needs(self, pick: Pick = lambda outputs: outputs) -> PyTree:
         """Give the pytree of the arguments, with True at each leaf that ``pick(outputs)`` depends on."""
         wanted = set(self._pick(pick)[0])
         used = [index in wanted for index in range(len(self.jaxpr.outvars))]
-        return self.in_tree.unflatten(of_jax.dce_jaxpr(self.jaxpr, used)[1])
+        return self.in_tree.unflatten(dce_jaxpr(self.jaxpr, used)[1])
 
     def needed_keys(self, pick: Pick = lambda outputs: outputs) -> list[set]:
         """For each argument, a dict or a list of arrays, give the keys that ``pick(outputs)`` depends on."""
@@ -89,7 +98,7 @@ class Graph:
 
     def used_constants(self) -> list[np.ndarray]:
         """Give those of the constants that the operations read or return."""
-        used = set(map(id, of_jax.atoms(self.jaxpr)))
+        used = set(map(id, atoms(self.jaxpr)))
         pairs = zip(self.jaxpr.constvars, self.constants, strict=True)
         return [as_array(value) for var, value in pairs if id(var) in used]
 
@@ -133,13 +142,13 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _sizes(eqn: of_jax.JaxprEqn) -> list[int]:
+def _sizes(eqn: JaxprEqn) -> list[int]:
     return [getattr(var.aval, "size", 1) for var in eqn.outvars]
 
 
-def _work(jaxpr: of_jax.Jaxpr) -> int:
+def _work(jaxpr: Jaxpr) -> int:
     total = 0
     for eqn in jaxpr.eqns:
-        inner = sum(map(_work, of_jax.inner_jaxprs(eqn.params)))
-        total += sum(_sizes(eqn)) + eqn.params.get(of_jax.LENGTH, 1) * inner
+        inner = sum(map(_work, inner_jaxprs(eqn.params)))
+        total += sum(_sizes(eqn)) + eqn.params.get(LENGTH, 1) * inner
     return total

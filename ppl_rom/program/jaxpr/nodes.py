@@ -18,7 +18,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ppl_rom.internals import of_jax
-from ppl_rom.internals.of_jax import Jaxpr, JaxprEqn, ShapedArray, type_of
+from ppl_rom.internals.of_jax import COND, SCAN, Jaxpr, JaxprEqn, Literal, ShapedArray, Var, type_of
 from ppl_rom.program.jaxpr.fingerprint import exact
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.types import Array, PyTree
@@ -58,6 +58,10 @@ class Node:
     def is_a(self, kind: DTypeLike) -> bool:
         """Tell whether the array's dtype is of this kind, such as `jnp.floating`."""
         return jnp.issubdtype(self.aval.dtype, kind)
+
+    def apply(self, args: Iterable[Array]) -> Array:
+        """Compute this array from other values of its arguments."""
+        return self.primitive(*args)[self.result]  # type: ignore[misc]
 
 
 class FlatGraph:
@@ -102,8 +106,8 @@ class FlatGraph:
     def _inline(self, jaxpr: Jaxpr, leaves: Sequence[Node]) -> list[Node]:
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], leaves, strict=True))
 
-        def read(atom: of_jax.Var | of_jax.Literal) -> Node:
-            return nodes[atom] if isinstance(atom, of_jax.Var) else self._constant(atom.val, type_of(atom))
+        def read(atom: Var | Literal) -> Node:
+            return nodes[atom] if isinstance(atom, Var) else self._constant(atom.val, type_of(atom))
 
         for eqn in jaxpr.eqns:
             nodes.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
@@ -121,7 +125,7 @@ class FlatGraph:
         if name in of_jax.IDENTITIES:
             return args
         level = max((arg.level for arg in args), default=Level.CONSTANT)
-        bodies = self._bodies(eqn, args) if level and name in (of_jax.SCAN, of_jax.COND) else []
+        bodies = self._bodies(eqn, args) if level and name in (SCAN, COND) else []
         key = (eqn.primitive, *args, *eqn.params.items())
         if bodies:  # a loop that was traced twice has two jaxprs, so it is known by its bodies' outputs
             options = map(eqn.params.get, of_jax.CONTROL_OPTIONS)
@@ -193,18 +197,6 @@ def evaluate(targets: Sequence[Node], given: Mapping[Node, Array | Callable[[], 
         yield take(target)
 
 
-def with_outputs(fn: Callable[[], PyTree], imposed: Mapping[int, Array]) -> PyTree:
-    """Compute ``fn()`` as if some of its results, by position among their leaves, had the `imposed` values.
-
-    Whatever `fn` goes on to compute from those results uses the imposed values, and the work that led up to
-    them is skipped. A result that `fn` only passes on is left as it is.
-    """
-    graph = Graph.trace(fn)
-    flat = FlatGraph(graph.without_constants())
-    given = {flat.outputs[at]: value for at, value in imposed.items() if flat.outputs[at].primitive}
-    return flat(graph.constants, given=given)
-
-
 def tests_for_nan(graph: Graph, marked: Sequence[bool]) -> bool:
     """Tell whether a function asks if something is NaN that it computes from its `marked` arguments.
 
@@ -222,7 +214,7 @@ class _NanSearch(FlatGraph):
         name, results = eqn.primitive.name, super()._equation(eqn, args)
         if name == of_jax.IS_FINITE or (name in of_jax.EQUALITIES and args[0] is args[1]):
             self.found |= args[0].level == Level.STATE
-        if name == of_jax.SCAN:  # not every result of a scan need depend on the marked arguments
+        if name == SCAN:  # not every result of a scan need depend on the marked arguments
             for result in (each for each in results if each.bodies):
                 result.level = result.bodies[0].outputs[result.result].level
         return results

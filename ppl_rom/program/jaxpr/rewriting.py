@@ -5,36 +5,36 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import CALLBACK, ClosedJaxpr, Jaxpr, JaxprEqn, Literal, opened, type_of
 from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
 from ppl_rom.types import PyTree
 
 
-def detached(closed: of_jax.ClosedJaxpr) -> of_jax.ClosedJaxpr:
+def detached(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Give a jaxpr its own copies of the user's NumPy arrays, so that later edits in place can't reach it.
 
     A trace holds views of those arrays, or conversions that JAX hands to later traces too.
     """
 
     def copy(part: object) -> object:
-        if isinstance(part, of_jax.Literal) and weakref.getweakrefcount(part.val):  # JAX remembers it
-            return of_jax.Literal(part.val.copy(), part.aval)
+        if isinstance(part, Literal) and weakref.getweakrefcount(part.val):  # JAX remembers it
+            return Literal(part.val.copy(), part.aval)
         return part.copy() if isinstance(part, np.ndarray) else part
 
     return _rewritten(closed, copy)
 
 
-def without_callbacks(jaxpr: of_jax.Jaxpr) -> of_jax.Jaxpr:
+def without_callbacks(jaxpr: Jaxpr) -> Jaxpr:
     """Replace each callback by a cheap function whose results change whenever its inputs do.
 
     That shows what a result depends on, without running a user's simulator on made-up values.
     """
 
     def stand_in(part: object) -> object:
-        if not (isinstance(part, of_jax.JaxprEqn) and of_jax.CALLBACK in part.params):
+        if not (isinstance(part, JaxprEqn) and CALLBACK in part.params):
             return part
-        own = Hasher().describe(part.params[of_jax.CALLBACK])
-        results = [of_jax.type_of(var) for var in part.outvars]
+        own = Hasher().describe(part.params[CALLBACK])
+        results = [type_of(var) for var in part.outvars]
 
         def callback(*args: np.ndarray) -> list[np.ndarray]:
             arrays = [np.asarray(array) for array in args]
@@ -42,7 +42,7 @@ def without_callbacks(jaxpr: of_jax.Jaxpr) -> of_jax.Jaxpr:
             number = size * (1 + int(exact([own, arrays])[:8], 16) / 2**32)
             return [np.full(each.shape, number).astype(each.dtype) for each in results]
 
-        return part.replace(params=part.params | {of_jax.CALLBACK: callback})
+        return part.replace(params=part.params | {CALLBACK: callback})
 
     return _rewritten(jaxpr, stand_in)
 
@@ -54,18 +54,18 @@ def _rewritten(part: PyTree, change: Callable[[object], object]) -> PyTree:
     """
     if (changed := change(part)) is not part:
         return changed
-    if isinstance(part, of_jax.JaxprEqn):
+    if isinstance(part, JaxprEqn):
         parts: tuple = part.invars, [*part.params.values()]
         if (new := _rewritten(parts, change)) is parts:
             return part
         return part.replace(invars=new[0], params=dict(zip(part.params, new[1], strict=True)))
-    if isinstance(part, of_jax.ClosedJaxpr | of_jax.Jaxpr):
-        jaxpr, constants = of_jax.opened(part)
+    if isinstance(part, ClosedJaxpr | Jaxpr):
+        jaxpr, constants = opened(part)
         parts = jaxpr.eqns, jaxpr.outvars, constants
         if (new := _rewritten(parts, change)) is parts:
             return part
         jaxpr = jaxpr.replace(eqns=new[0], outvars=new[1])
-        return of_jax.ClosedJaxpr(jaxpr, new[2]) if hasattr(part, "consts") else jaxpr
+        return ClosedJaxpr(jaxpr, new[2]) if hasattr(part, "consts") else jaxpr
     if isinstance(part, list | tuple):
         items = [_rewritten(item, change) for item in part]
         if any(new is not old for new, old in zip(items, part, strict=True)):

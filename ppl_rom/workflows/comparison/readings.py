@@ -25,7 +25,7 @@ from ppl_rom.results.read import Groups, Trajectories, open_groups
 from ppl_rom.rom.galerkin.projection import Projection
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.sampling.sample import sample
-from ppl_rom.types import Arrays, Model, PyTree
+from ppl_rom.types import Model, PyTree
 from ppl_rom.workflows.comparison.held_out import STARTS, HeldOutExperiment, States, experiment_lengths
 
 _CHAINS = 4
@@ -104,7 +104,8 @@ class Readings:
         stacked = {name: np.stack([each[name] for each in sites]) for name in sites[0]}
         parameters, noise = ({n: stacked[n] for n in names} for names in (self._parameters, self._latents))
         differ = self._arguments.split & set(self._transition.concrete)  # or else one compilation serves all
-        arrays, replay = self._traced(trial.experiment), self._replays(trial.experiment if differ else 0)
+        replay, stored = self._replays(trial.experiment if differ else 0), self._of(trial.experiment).stored
+        arrays = {name: stored[name] for name in self._transition.traced}
         steps = trial.windows[:, 1:] - self.shift
 
         def score(forecast: States) -> np.ndarray:
@@ -131,17 +132,14 @@ class Readings:
         path[..., masked] = self._fills[name]
         return path
 
-    def _traced(self, experiment: int) -> Arrays:
-        arrays = self._arguments.of_experiment(experiment)
-        return {name: arrays[name] for name in self._transition.traced}
-
     def _of(self, experiment: int) -> ProgramStep:
+        """Give the program's step with all of one experiment's arguments, its readings included."""
         return replace(self._transition, stored=self._arguments.of_experiment(experiment))
 
     def _trace_step(self) -> Graph:
-        """Trace one step's readings, from (slots, parameters and arguments, noise, the states after it)."""
+        """Trace one step's readings, from (slots, parameters, noise, the states after it)."""
         transition = self._of(0)
-        values = self._traced(0) | sites_of(self._draws, 0, self._parameters)
+        values = sites_of(self._draws, 0, self._parameters)
         noise = {name: series[0] for name, series in sites_of(self._draws, 0, self._latents).items()}
 
         def step(slots: list, values: dict, noise: dict, after: dict) -> dict:

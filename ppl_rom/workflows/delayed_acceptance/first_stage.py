@@ -1,6 +1,6 @@
 """Cheap stand-ins for an experiment's density, on the same coordinates: from a ROM, or from a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
 
@@ -19,7 +19,7 @@ from ppl_rom.results.labels import variable_name
 from ppl_rom.rom import ROM
 from ppl_rom.samplers.experiment import Experiment
 from ppl_rom.transport.target import Density, Target
-from ppl_rom.types import Arrays, Model, PyTree
+from ppl_rom.types import Array, Arrays, Model, PyTree
 from ppl_rom.workflows.delayed_acceptance.folding import Folded
 
 FirstStage = Callable[[Arrays], Target]  # gives the cheap density for an experiment's data
@@ -145,11 +145,12 @@ class _ReducedScan:
     def _uncovered(self, leaves: list[jax.Array]) -> dict[int, jax.Array]:
         return {slot: leaf for slot, leaf in enumerate(leaves) if slot not in self.slots.values()}
 
-    def _lift(self, reduced: jax.Array, like: list[jax.Array]) -> dict[int, jax.Array]:
+    def _lift(self, reduced: Array, like: list[jax.Array]) -> dict[int, jax.Array]:
         """Give the carry's leaves that the ROM covers, by slot, with zero in masked cells."""
         lifted, leaves = self.rom.lift(reduced), {}
         for name, field in self.fields.items():
-            state, slot = lifted[name] if len(self.fields) > 1 else lifted, self.slots[name]
+            slot = self.slots[name]
+            state = jnp.asarray(lifted[name] if isinstance(lifted, Mapping) else lifted)
             state = jnp.where(np.isnan(field.template.values), 0, state) if field.masked else state
             leaves[slot] = state.reshape(like[slot].shape).astype(like[slot].dtype)
         return leaves

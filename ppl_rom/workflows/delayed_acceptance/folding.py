@@ -5,6 +5,7 @@ function may spell such a map in any way: with slices, transposes, FFTs or sums.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ class Folded(FlatGraph):
         rows = 1 + sum(source.aval.size for source in sources)
         self.leaves.append(Node(node.aval.update(shape=(rows, *node.aval.shape)), Level.CONSTANT, number=-1))
         node.args, node.result = (self.leaves[-1], *sources), 0
-        node.primitive = lambda matrix, *values: [_apply(matrix, ravel_pytree(values)[0])]
+        node.primitive = partial(_apply)  # a new object, since `evaluate` tells operations apart by it
 
 
 def _matrix(node: Node, sources: list[Node], given: dict[Node, Array]) -> jax.Array:
@@ -63,5 +64,5 @@ def _matrix(node: Node, sources: list[Node], given: dict[Node, Array]) -> jax.Ar
     return jnp.concatenate([offset[None], columns])
 
 
-def _apply(matrix: jax.Array, point: jax.Array) -> jax.Array:
-    return matrix[0] + jnp.tensordot(point, matrix[1:], 1).astype(matrix.dtype)
+def _apply(matrix: jax.Array, *sources: jax.Array) -> list[jax.Array]:
+    return [matrix[0] + jnp.tensordot(ravel_pytree(sources)[0], matrix[1:], 1).astype(matrix.dtype)]

@@ -18,6 +18,10 @@ from scipy.integrate import ode
 
 from ppl_rom.program.digest import digests
 from ppl_rom.program.flat import Program
+from ppl_rom.program.jaxpr.closures import sha
+from ppl_rom.program.jaxpr.fingerprint import Hasher, exact, rounded
+from ppl_rom.program.jaxpr.graph import Graph
+from ppl_rom.transport import AffineMap
 
 DATA = {"y": np.ones(2, np.float32)}
 
@@ -144,3 +148,20 @@ def test_a_traceback_kept_for_error_messages_is_no_part_of_a_callback():
         return calling(lambda x: x if np.isfinite(x).all() else print(stack))
 
     assert digest(checking()) == digest(checking())
+
+
+def test_hashes_stay_those_that_stored_files_hold():
+    def fn(x):
+        def step(total, row):
+            return jax.lax.cond(row > 0, jnp.sin, jax.jit(jnp.cos), total + row), total
+
+        return jax.lax.scan(step, x[0], x * np.float32([1, 2]), reverse=True)
+
+    array = np.append(np.arange(99.0), np.nan)
+    assert exact({"a": [array, "b", 1]}).startswith("f94175bb4a90")
+    assert rounded(array).endswith("86ab70b 98 0.413013459") and rounded(array[:2]) == "(2,) 0 1"
+    assert Graph.trace(fn, np.ones(2, np.float32)).digest().startswith("0af12f936067")
+
+
+def test_a_class_of_this_package_is_known_by_its_name_as_any_librarys_is():
+    assert Hasher().describe(AffineMap) == sha(AffineMap.__module__, "AffineMap")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 from ppl_rom.program.jaxpr.degrees import is_affine
 from ppl_rom.program.jaxpr.nodes import Level, Node, ancestors, evaluate
-from ppl_rom.program.jaxpr.unrolled import HIDDEN_MARKS, Unrolled, Unsupported, rounding
+from ppl_rom.rom.galerkin.analysis.unrolled import HIDDEN_MARKS, Unrolled, Unsupported, rounding
 from ppl_rom.types import Array
 
 MOST_STAGES = 32
@@ -136,8 +135,7 @@ class _Probe:
 
     def tableau(self, stages: int) -> RungeKutta:
         """Read the weights of a method with so many stages. Column j is the response to a unit slope j."""
-        zero = np.zeros(self.size)
-        runs = [self._run(zero, partial(self._unit_slope, unit), stages) for unit in range(stages)]
+        runs = [self._run(np.zeros(self.size), unit.item, stages) for unit in np.eye(stages)]
         weights = np.transpose([[stage[0] for stage in run] for run in runs]).tolist()
         rows = tuple(tuple(row[: at + 1]) for at, row in enumerate(weights))
         return RungeKutta(rows, len(self.later) // stages)
@@ -159,13 +157,13 @@ class _Probe:
                     return False
         return True
 
-    def _unit_slope(self, unit: int, call: int) -> np.ndarray:
-        return np.full(self.size, float(call == unit))
+    def _run(self, state: np.ndarray, slope: Callable, count: int) -> Iterator[np.ndarray]:
+        """Yield the first `count` of the later stages and the result, as flat states.
 
-    def _run(self, state: np.ndarray, slope: Callable[[int], np.ndarray], count: int) -> Iterator[np.ndarray]:
-        """Yield the first `count` of the stages after the first and the result, each as a flat state."""
+        ``slope(j)`` stands in for the result of call j of the right-hand side.
+        """
         given = {
-            leaf: lambda call=call: self.embedding.spread(slope(call))
+            leaf: lambda call=call: self.embedding.spread(np.broadcast_to(slope(call), self.size))
             for call, leaf in enumerate(self.step.slopes[:count])
         }
         for at, value in enumerate(evaluate(self.later[:count], {self.step.state: state, **given})):

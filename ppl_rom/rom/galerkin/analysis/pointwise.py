@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ppl_rom.internals import of_jax
+from ppl_rom.internals.of_jax import CONVERT, EXPONENT, INTEGER_POWER, MOVING
 from ppl_rom.program.jaxpr.degrees import Monomials, data_arguments, is_interpolated
 from ppl_rom.program.jaxpr.nodes import Level, Node, evaluate
-from ppl_rom.program.jaxpr.unrolled import Unsupported
+from ppl_rom.rom.galerkin.analysis.unrolled import Unsupported
 from ppl_rom.types import Array, Namespace
 
 # A step is a name and the numbers of earlier steps; or "read" or "constant", and a range of rows.
@@ -109,17 +109,15 @@ class CellTracer:
             start = sum(len(each) for _, each in self.reads)
             self.reads.append((node, cells))
             return self._step("read", start, start + len(cells))
-        if data := data_arguments(node, of_jax.MOVING):
+        if data := data_arguments(node, MOVING):
             return self._moved(node, data, cells)
-        name = _operation(node)
+        if node.name == CONVERT and node.is_a(jnp.floating):
+            return self.at(node.args[0], cells)
+        name, extra = _operation(node)
         if name in _SWITCHES and is_interpolated(node):
             raise Unsupported(f"it switches cell by cell ({name}), which a few cells can't stand for")
         args = [self.at(arg, np.broadcast_to(_labels(arg), node.aval.shape).flat[cells]) for arg in node.args]
-        if node.name == of_jax.INTEGER_POWER:
-            args.append(self._constant([node.params[of_jax.EXPONENT]]))
-        elif node.name == of_jax.CONVERT and name == "ne":
-            args.append(self._constant([0]))
-        return self._step(name, *args) if name else args[0]
+        return self._step(name, *args, *map(self._constant, extra))
 
     def _moved(self, node: Node, data: range, cells: np.ndarray) -> int:
         """Follow cells through an operation that only moves entries, such as a slice or a concatenation."""
@@ -143,17 +141,16 @@ class CellTracer:
         return len(self.steps) - 1
 
 
-def _operation(node: Node) -> str:
-    """Give the name under which `OPERATIONS` has a node's work, or an empty name if there is none to do."""
-    name = "pow" if node.name == of_jax.INTEGER_POWER else node.name
-    if name == of_jax.CONVERT:
-        if node.is_a(jnp.floating):
-            return ""
-        return "ne" if node.is_a(jnp.bool_) else "trunc"
+def _operation(node: Node) -> tuple[str, list[int]]:
+    """Give the name under which `OPERATIONS` has a node's work, and any further arguments to it."""
+    if node.name == INTEGER_POWER and not node.is_a(jnp.integer):
+        return "pow", [node.params[EXPONENT]]
+    if node.name == CONVERT:
+        return ("ne", [0]) if node.is_a(jnp.bool_) else ("trunc", [])
     known = _ON_INTEGERS if node.is_a(jnp.integer) else OPERATIONS
-    if name not in known or (name == "select_n" and len(node.args) != 3):
+    if node.name not in known or (node.name == "select_n" and len(node.args) != 3):
         raise Unsupported(f"its nonlinear part uses {node.name!r}, which can't be computed cell by cell")
-    return name
+    return node.name, []
 
 
 def _value(node: Node) -> np.ndarray:
@@ -173,4 +170,4 @@ def _origins(node: Node, data: range) -> np.ndarray:
         start += arg.aval.size if at in data else 0
     if start > 2 / jnp.finfo(dtype).eps:
         raise Unsupported("it has more cells than float32 can number; call numpyro.enable_x64()")
-    return np.asarray(node.primitive(*args)[node.result]).ravel()  # type: ignore[misc]
+    return np.asarray(node.apply(args)).ravel()

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 from ppl_rom import right_hand_side
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.jaxpr.unrolled import Unrolled, Unsupported
 from ppl_rom.program.rates import marking
 from ppl_rom.rom.galerkin.analysis.integrator import RungeKutta, recover_integrator
+from ppl_rom.rom.galerkin.analysis.unrolled import Unrolled, Unsupported
 
 H = 0.125
 CLASSIC = (H / 2,), (0, H / 2), (0, 0, H), (H / 6, H / 3, H / 3, H / 6)

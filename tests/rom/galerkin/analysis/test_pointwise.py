@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose
 
 from ppl_rom.program.jaxpr.degrees import expand
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.jaxpr.unrolled import Unrolled, Unsupported, evaluate
+from ppl_rom.program.jaxpr.nodes import evaluate
 from ppl_rom.rom.galerkin.analysis.pointwise import OPERATIONS, CellTracer, run_steps
+from ppl_rom.rom.galerkin.analysis.unrolled import Unrolled, Unsupported
 
 X = np.random.default_rng(0).uniform(0.5, 2, (9, 8))
 
