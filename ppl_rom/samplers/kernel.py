@@ -17,15 +17,15 @@ from ppl_rom.diagnostics.weights import resample, weight_ess
 from ppl_rom.internals import of_jax
 from ppl_rom.internals.of_numpyro import is_single_key
 from ppl_rom.program.digest import answers
-from ppl_rom.program.flat import Program
+from ppl_rom.program.flat import NEEDS_VALUES, Program
 from ppl_rom.program.jaxpr.closures import sha
-from ppl_rom.program.jaxpr.fingerprint import Hasher, exact
+from ppl_rom.program.jaxpr.fingerprint import exact
 from ppl_rom.program.leaks import gradient_needs_values
 from ppl_rom.program.likelihood.imputation import impute_masked
 from ppl_rom.samplers.auto import check_posterior
 from ppl_rom.samplers.checks.precision import check_factorisations
 from ppl_rom.samplers.evidence import importance_evidence
-from ppl_rom.samplers.experiment import NEEDS_VALUES, Experiment, check_observations, idle_latents
+from ppl_rom.samplers.experiment import Experiment, check_observations, idle_latents
 from ppl_rom.samplers.job import Draws, Job, Settings
 from ppl_rom.samplers.mcmc.transitions import MOVES, ChainState, MarkovKernel
 from ppl_rom.samplers.path import fit_posterior
@@ -146,9 +146,9 @@ class TransportKernel(MCMCKernel):
         program, last = experiment.program, self._last
         # Callbacks run as they are now, so a fit serves for as long as they give the same answers.
         answered = answers(program, experiment.data) if program.graph.hasher.callbacks else ""
-        digest, key = program.graph.digest(Hasher(exact)), (exact(experiment.data), answered, warmup)
+        digest, key = program.graph.digest(), (exact(experiment.data), answered, warmup)
         if last and last.key == key:
-            last_digest = last.program.graph.digest(Hasher(exact)) if answered else last.recipe.program
+            last_digest = last.program.graph.digest() if answered else last.recipe.program
             if digest == last_digest:
                 return last
         check_observations(experiment)
@@ -207,7 +207,7 @@ def _read_call(model: Model, args: tuple, kwargs: dict) -> Experiment:
         model(*positional, **keywords)
 
     def read(names: tuple[str, ...]) -> Experiment:
-        data = {name: _as_array(leaves[name]) for name in names}
+        data: PyTree = {name: _as_array(leaves[name]) for name in names}
         program = Program(call, {}, data)
         return Experiment(program, data, data, program.shapes, "")
 

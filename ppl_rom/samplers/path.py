@@ -15,23 +15,25 @@ import numpy as np
 from ppl_rom.device import block_size, signature
 from ppl_rom.diagnostics.weights import variance_diagnostic
 from ppl_rom.memory import require_memory
+from ppl_rom.program.flat import pick
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.running import exclusive
 from ppl_rom.program.sites import refuse_discrete
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.chain_modes import ChainMode, find_chain_modes
 from ppl_rom.samplers.experiment import Experiment, bytes_per_draw
 from ppl_rom.samplers.job import Job
 from ppl_rom.samplers.proposal import Proposal, StudentT, mode_shares
 from ppl_rom.samplers.pullback import POOR_DIAGNOSTIC, PulledBack, fit_flat
 from ppl_rom.threads import thread_map
+from ppl_rom.transport.batching import Batched
 from ppl_rom.transport.derivatives import lacks_derivative
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.sequential import whole_path
 from ppl_rom.transport.sequential.parameters import Frame, nodes_for
 from ppl_rom.transport.sequential.path_fit import PathFit, PathFitter, zero_path
 from ppl_rom.transport.sequential.path_map import MODE_SPACING, PathMap
-from ppl_rom.transport.target import Batched, Density, Target
+from ppl_rom.transport.target import Density, Target
 from ppl_rom.types import Array, PyTree
 
 logger = logging.getLogger("ppl_rom")
@@ -74,7 +76,7 @@ def _prepare(experiment: Experiment) -> "_PathMaps":
     return space.kernels.once("paths", partial(_PathMaps, space, fitter, bytes_per_draw(experiment)))
 
 
-def path_fitter(space: StateSpace, args: PyTree) -> PathFitter:
+def path_fitter(space: StateSpace, args: ChainArgs) -> PathFitter:
     """Return the program's one `PathFitter`, which maps and particle filters share. It needs derivatives."""
     linear = space.is_linear_gaussian(args)
     build = partial(PathFitter, space.chain, zero_path(space, space.dtype), linear)
@@ -116,7 +118,7 @@ class _PathMaps:
         return replace(pulled, complete=complete and len(fits) == len(modes))
 
     def _fit_mode(
-        self, job: Job, args: PyTree, mode: ChainMode, nonlinear: bool
+        self, job: Job, args: ChainArgs, mode: ChainMode, nonlinear: bool
     ) -> tuple[list[PathMap], float]:
         """Return the maps that are worth trying at one mode, with the affine one last, and its log evidence.
 
@@ -158,7 +160,7 @@ class _PathMaps:
                 maps.append(PathMap(surface.values, frame, self.nodes.fit_map(surface)))
         return maps, float(log_evidence)
 
-    def _best_of(self, job: Job, args: PyTree, maps: list[PathMap]) -> PulledBack:
+    def _best_of(self, job: Job, args: ChainArgs, maps: list[PathMap]) -> PulledBack:
         """Use the first map that is good, or else the one with the smallest variance diagnostic."""
         tried, proposal = [], self._proposal(self.dim, exact=self.fitter.linear)
         for path_map in maps:
@@ -182,32 +184,31 @@ class _PathMaps:
         wider = [Gaussian(standard.mean, np.eye(dim, size), np.full(size, width)) for width in widths]
         return Proposal([standard, *wider], StudentT(dim), np.array([0.69, 0.2, 0.1, 0.01]))
 
-    def _pull_back(self, own: PyTree, path_map: PathMap, proposal: Proposal) -> PulledBack:
-        """Pull an experiment's posterior back through `path_map`. `own` is its `StateSpace.args`."""
-        args, dim = (own[0], (own[1:], jax.device_put(path_map))), proposal.defence.dim
+    def _pull_back(self, own: ChainArgs, path_map: PathMap, proposal: Proposal) -> PulledBack:
+        """Pull an experiment's posterior back through `path_map`."""
+        (data, constants), dim = own, proposal.defence.dim
+        args = data, (constants, jax.device_put(path_map))
         batch = max(2**20 // dim, 32)  # A sampler weighs about this many points at a time.
         density_block = block_size(ceil(batch / ceil(batch / 128)), 32 * dim + self.draw_bytes)  # divides it
         fitting = np.clip(_BLOCK_BYTES // self.draw_bytes + 1, 8, 128)
         sites_block = block_size(2 ** int(np.log2(fitting)), self.draw_bytes)
 
         def build() -> tuple[Density, Batched]:
-            density = Density(lambda x, args: self._trace(x, args)[0], dim, density_block)
-            return density, Batched(lambda x, args: self._trace(x, args)[1], sites_block)
+            density = Density(lambda x, args: self._outputs(x, args)["terms"], dim, density_block)
+            return density, Batched(
+                lambda x, args: pick("values", "log_likelihood")(self._outputs(x, args)), sites_block
+            )
 
         density, sites = self.space.kernels.once(("path map", signature(path_map)), build)
         return PulledBack(Target(density, args), partial(sites, args=args), self._outputs, args, proposal)
 
     def _outputs(self, x: Array, args: PyTree) -> dict[str, PyTree]:
-        terms, sites = self._trace(x, args)
-        return {"terms": terms, "values": sites["values"]}
-
-    def _trace(self, x: Array, args: PyTree) -> tuple[Array, dict[str, PyTree]]:
-        """Return the terms of the pull-back's log density at x, and the sites along the path it maps to."""
+        """Return the "terms" of the pull-back's log density at x, and the sites of the path it maps to."""
         data, (constants, path_map) = args
-        space, own = self.space, (data, *constants)
+        space, own = self.space, (data, constants)
         nodes = self.nodes if space.parameter_dim else None
         terms, theta, last, (first, steps) = path_map.draw(lambda theta: space.chain(theta, own), nodes, x)
-        return terms, space.sites_along(theta, first.noise, steps.noise, last, steps.outputs, own)
+        return {"terms": terms} | space.sites_along(theta, first.noise, steps.noise, last, steps.outputs, own)
 
 
 def _at_each_mode(single: Proposal, log_evidence: list[float]) -> Proposal:

@@ -6,7 +6,7 @@ follow the prior. With no resampling, the product of the steps' weights is one e
 """
 
 import logging
-from weakref import WeakKeyDictionary
+from functools import partial
 
 import numpy as np
 
@@ -22,8 +22,6 @@ from ppl_rom.samplers.modes import draw_around, find_modes
 from ppl_rom.transport.target import Target
 
 logger = logging.getLogger("ppl_rom")
-
-_stoppable: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()  # copies whose scan can end early
 
 
 def sample_sis(job: Job) -> Draws:
@@ -55,6 +53,5 @@ def _first_reading_target(experiment: Experiment) -> Target:
     series = [value for name, value in experiment.observations.items() if name in in_scan]
     seen = [step for value in series for step in np.nonzero(~np.isnan(value))[0][:1]]
     data = experiment.data | {N_STEPS: np.int32(min(seen, default=0) + 1)}
-    if program not in _stoppable:
-        _stoppable[program] = Program(program.model, program.fixed, data, stoppable=program.scan_lengths[0])
-    return _stoppable[program].target(data)
+    build = partial(Program, program.model, program.fixed, data, stoppable=program.scan_lengths[0])
+    return program.derived.once("stoppable", build).target(data)

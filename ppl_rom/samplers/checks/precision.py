@@ -3,13 +3,11 @@
 Every random point here comes from a fixed seed, so that a check which passes changes no draw.
 """
 
-from weakref import WeakKeyDictionary
-
 import jax
 import numpy as np
 
 from ppl_rom.internals import of_jax
-from ppl_rom.program.flat import Program
+from ppl_rom.program.flat import Program, with_constants
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.running import exclusive
 from ppl_rom.samplers.experiment import Experiment
@@ -23,8 +21,6 @@ _LARGE_MATRIX = 5  # rows. The covariance of a few states is smaller, and no rea
 _MOST_WORK = 2**26  # elements in one evaluation of a whole noisy path, which its own samplers never make
 _POINTS = 32
 _NOISE = 0.3  # With more noise in the log density, no step size gets NUTS to its acceptance rate.
-
-_in_float64: WeakKeyDictionary[Program, Target | None] = WeakKeyDictionary()
 
 
 def check_factorisations(experiment: Experiment) -> None:
@@ -136,9 +132,8 @@ def _exact_target(experiment: Experiment) -> Target | None:
     """Return the experiment's density, to be called in float64 alone, or None if the model needs float32."""
     program = experiment.program
     data = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, experiment.data)
-    if program not in _in_float64:
-        _in_float64[program] = _trace_in_float64(program, data)
-    return (first := _in_float64[program]) and Target(first.density, (data, first.args[1]))
+    first = program.derived.once("float64", lambda: _trace_in_float64(program, data))
+    return first and Target(first.density, (data, first.args[1]))
 
 
 def _trace_in_float64(program: Program, data: Arrays) -> Target | None:
@@ -149,10 +144,9 @@ def _trace_in_float64(program: Program, data: Arrays) -> Target | None:
         with jax.enable_x64(True):
             point = jax.ShapeDtypeStruct((program.dim,), np.float64)
             graph = Graph.trace(lambda z, data: program._everything(z, data)["terms"], point, data)
-            graph = graph.select(lambda terms: terms)
     except TypeError:  # This happens if a scan's carry starts from a float32 array.
         return None
     finally:
         of_jax.forget_conversions()
-    density = Density(lambda z, args: graph(z, args[0], constants=args[1]), program.dim, 8)
-    return Target(density, (data, graph.constants))
+    graph = graph.select()
+    return Target(Density(with_constants(graph), program.dim, 8), (data, graph.constants))
