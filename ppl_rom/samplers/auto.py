@@ -55,15 +55,6 @@ def choose_sampler(method: str, experiments: list[Experiment]) -> tuple[str, Sam
     return order[0][0], partial(_try_in_order, order)
 
 
-def named_samplers(method: str, experiments: list[Experiment]) -> list[Sampler]:
-    return [choose_sampler(method, experiments)[1]] * len(experiments)
-
-
-def auto_samplers(experiments: list[Experiment]) -> tuple[str, list[Sampler]]:
-    name, sampler = choose_sampler("auto", experiments)
-    return name, [sampler] * len(experiments)
-
-
 def _choose_order(experiment: Experiment) -> tuple[list[tuple[str, int]], str]:
     """List the methods that "auto" tries in turn, and give the reason for the first.
 

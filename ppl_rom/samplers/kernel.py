@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -40,8 +39,7 @@ _STARTS = 64
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Recipe:
+class _Recipe(NamedTuple):
     """The part of a chain's state that isn't an array. When it changes, JAX compiles the chain again."""
 
     program: str  # a digest of the model, and of any data that it had to be given as constants
@@ -153,9 +151,10 @@ class TransportKernel(MCMCKernel):
                 return last
         check_observations(experiment)
         check_factorisations(experiment)
-        job = Job(experiment, Settings(1, 0, warmup, 0, {}), np.random.default_rng(self.seed), lambda _: None)
+        settings = Settings(chains=1, draws=pilot_size(program.dim), warmup=warmup, particles=0, init={})
+        job = Job(experiment, settings, np.random.default_rng(self.seed), lambda _: None)
         pulled = fit_posterior(job)
-        pilot = weigh_proposals(job, pulled, pilot_size(pulled))
+        pilot = weigh_proposals(job, pulled, settings.draws)
         picks = resample(job.rng, pilot.log_weights, _CHECKED)
         draws = through_map(pulled, Draws(pilot.z[picks], importance_evidence(pilot.log_weights)))
         if weight_ess(pilot.log_weights) <= _LEAST_ESS:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl_rom.device import fusable, signature
 from ppl_rom.diagnostics import weights
-from ppl_rom.program.flat import Program
+from ppl_rom.samplers.experiment import Experiment
 from ppl_rom.samplers.job import Job, SiteEvaluator
 from ppl_rom.samplers.mcmc.mixing import Mixer
 from ppl_rom.samplers.mcmc.moves import Setup
@@ -32,7 +32,7 @@ _EXACT = 1e-4  # Below this one, the map's tails need no check.
 _MISSED = 0.0025  # the share of the posterior that may lie where the map has hardly any density
 
 
-@dataclass(frozen=True)
+@dataclass
 class PulledBack:
     """A posterior in the reference coordinates x of a transport map. Its integral is the evidence.
 
@@ -43,11 +43,11 @@ class PulledBack:
             for all experiments of a program, so that compilations are shared.
         args: what `outputs` takes: the experiment's data, and a pytree of the constants and the map.
         proposal: an independence proposal for x.
+        locate: finds x in JAX, from the latents' values and `args`. It is None if the map has no inverse.
         complete: False if the posterior has modes that the map lacks, so that no sampler can be trusted.
         covers: False if the posterior is known to have a tail that the proposal misses.
         merit: above 1 if the map is good. Otherwise it is between 0 and 1, and rates how easy the posterior
             is to sample in these coordinates without the map.
-        locate: finds x in JAX, from the latents' values and `args`. It is None if the map has no inverse.
         dense: True if the map is a large matrix, which is far cheaper on batches than on single points.
     """
 
@@ -56,12 +56,16 @@ class PulledBack:
     outputs: Outputs
     args: tuple[Arrays, PyTree]
     proposal: Proposal
+    locate: Callable[[Arrays, PyTree], Array] | None = None
     differentiable: bool = True
     complete: bool = True
     covers: bool = True
     merit: float = 2.0
-    locate: Callable[[Arrays, PyTree], Array] | None = None
     dense: bool = False
+
+    def mixer(self, rng: np.random.Generator) -> Mixer:
+        """Set up MCMC moves for a population of points x."""
+        return Mixer(Setup(self.density, self.proposal, rng), lambda: self.differentiable)
 
 
 def fit_flat(job: Job) -> PulledBack:
@@ -80,15 +84,16 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> PulledB
     A nonlinear map would stretch to cover several modes, and fit none of them. So with several, the map stays
     Gaussian and the proposal gets a component at each mode.
     """
-    program, data, target = job.experiment.program, job.experiment.data, job.experiment.target
-    standard = Gaussian.standard(np.zeros(program.dim))
+    target = job.experiment.target
+    standard = Gaussian.standard(np.zeros(target.dim))
     start = found.fits[0].gaussian if found.fits else standard
     transport: Map = GaussianMap(start)
     merit, covers, proposal = 2.0, True, Proposal.around(standard)
     if len(found.fits) > 1:
         centres = np.array([start.inv(mode.gaussian.mean) for mode in found.fits])
-        proposal = Proposal.mix(laplace_fits(PullBack(target, transport), centres), StudentT(program.dim))
-        efficiency = proposal.weigh(PullBack(target, transport), job.rng, 512).efficiency
+        whitened = PullBack(target, transport)
+        proposal = Proposal.mix(laplace_fits(whitened, centres), StudentT(target.dim))
+        efficiency = proposal.weigh(whitened, job.rng, 512).efficiency
         merit = 1 + efficiency if efficiency > 0.3 else efficiency
     elif target.differentiable:
         fit = fit_map(target, start, seed=job.rng, tolerance=_TOLERANCE, max_evaluations=max_evaluations)
@@ -97,39 +102,41 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> PulledB
         merit = 2 - diagnostic if covers and diagnostic < POOR_DIAGNOSTIC else acceptance
         if covers:
             transport = fit.map
+    pulled = _through(job.experiment, transport, proposal)
+    pulled.dense = bool(start.factor and start.factor.is_dense)
+    return replace(pulled, complete=found.complete, covers=covers, merit=merit if found.complete else 0)
+
+
+def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> PulledBack:
+    """Pull an experiment's posterior back through a given map. On a CPU, the map itself runs in NumPy."""
+    program, target, compiled = experiment.program, experiment.target, experiment.program.compiled
+
+    def through_any_map(x: Array, args: PyTree) -> dict[str, PyTree]:
+        data, (constants, transport) = args
+        z, log_det = transport.forward(x)
+        results = compiled.outputs(z, (data, constants))
+        return {"terms": jnp.append(results["terms"], log_det), "values": results["values"]}
+
+    def compiled_density() -> HostDensity:
+        fresh = Density(lambda x, args: outputs(x, args)["terms"], target.dim, target.density.block)
+        density = compiled.kernels.once(("pulled back", signature(args)), lambda: fresh)
+        return Target(density, args).near(np.zeros(target.dim))
+
+    def sites(x: np.ndarray) -> dict[str, Arrays]:
+        z = np.empty(x.shape, program.dtype)
+        size = max(2**18 // target.dim, 16)  # The map runs on all cores, in batches that stay in the cache.
+        batches = [slice(start, start + size) for start in range(0, len(x), size)]
+        thread_map(lambda rows: np.copyto(z[rows], transport(x[rows])), batches)
+        return program.evaluate(z, experiment.data)
 
     def locate(values: Arrays, args: PyTree) -> Array:
         data, (_, transport) = args
-        return transport.inv(program.traceable_locate(jnp.zeros((1, program.dim)), values, data)[0])
+        return transport.inv(program.traceable_locate(jnp.zeros((1, target.dim)), values, data)[0])
 
-    def compiled_density() -> HostDensity:
-        fresh = Density(lambda x, args: outputs(x, args)["terms"], program.dim, target.density.block)
-        density = program.compiled.kernels.once(("pulled back", signature(args)), lambda: fresh)
-        return Target(density, args).near(standard.mean)
-
-    outputs = _outputs_through_map(program)
-    args = data, (program.constants, fusable(transport, lambda: pad_maps(transport)))
-    return PulledBack(
-        density=fusable(PullBack(target, transport), compiled_density),
-        sites=lambda x: program.evaluate(_push(transport, x, program.dtype), data),
-        outputs=outputs,
-        args=args,
-        proposal=proposal,
-        differentiable=target.differentiable,
-        complete=found.complete,
-        covers=covers,
-        merit=merit if found.complete else 0,
-        locate=locate,
-        dense=bool(start.factor and start.factor.is_dense),
-    )
-
-
-def _push(transport: Map, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Compute T(x) for points (N, dim) on all cores, in batches that stay in the processor's cache."""
-    z, size = np.empty(x.shape, dtype), max(2**18 // x.shape[1], 16)
-    batches = [slice(start, start + size) for start in range(0, len(x), size)]
-    thread_map(lambda rows: np.copyto(z[rows], transport(x[rows])), batches)
-    return z
+    outputs = compiled.kernels.once("pulled back", lambda: through_any_map)
+    args = experiment.data, (program.constants, fusable(transport, lambda: pad_maps(transport)))
+    density = fusable(PullBack(target, transport), compiled_density)
+    return PulledBack(density, sites, outputs, args, proposal, locate, target.differentiable)
 
 
 def _check_tails(job: Job, gaussian: Gaussian, transport: Map) -> tuple[bool, float]:
@@ -150,16 +157,3 @@ def _check_tails(job: Job, gaussian: Gaussian, transport: Map) -> tuple[bool, fl
     z, log_target, _ = walk.population
     covered = log_target - transport.log_prob(z) - weights.log_mean_weight(drawn) < np.log(50)
     return bool(np.mean(~covered) < _MISSED), float(walk.acceptance)
-
-
-def _outputs_through_map(program: Program) -> Outputs:
-    """Return the program's `PulledBack.outputs`, which serves every map because the map is an argument."""
-    compiled = program.compiled
-
-    def outputs(x: Array, args: PyTree) -> dict[str, PyTree]:
-        data, (constants, transport) = args
-        z, log_det = transport.forward(x)
-        results = compiled.outputs(z, (data, constants))
-        return {"terms": jnp.append(results["terms"], log_det), "values": results["values"]}
-
-    return compiled.kernels.once("pulled back", lambda: outputs)

@@ -18,8 +18,6 @@ from ppl_rom.samplers.experiment import zero_density_error
 from ppl_rom.samplers.job import Draws, Job
 from ppl_rom.samplers.mcmc.chains import run_chains
 from ppl_rom.samplers.mcmc.metropolis import accepts
-from ppl_rom.samplers.mcmc.mixing import Mixer
-from ppl_rom.samplers.mcmc.moves import Setup
 from ppl_rom.samplers.mcmc.transitions import MarkovKernel
 from ppl_rom.samplers.path import fit_posterior
 from ppl_rom.samplers.proposal import Weighed
@@ -42,10 +40,9 @@ def sample_transport(job: Job) -> Draws:
     pulled, chains = fit_posterior(job), job.settings.chains
     pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
     if pulled.covers and pilot.efficiency > _PROMISING:
-        draws, pilot = _independence_chains(job, pulled, pilot)
+        draws, pilot = _independence_chains(job, pulled, pilot, _MOST_THINNING)
     if draws is None and pulled.dense:  # A population shares each product with the map's matrix.
-        mixer = Mixer(Setup(pulled.density, pulled.proposal, job.rng), lambda: pulled.differentiable)
-        draws = temper_draws(job, mixer, weigh_proposals(job, pulled, job.settings.particles))
+        draws = temper_draws(job, pulled.mixer(job.rng), weigh_proposals(job, pulled, job.settings.particles))
     if draws is None:
         move = _local_move(pulled, pilot)
         thin = _PCN_THINNING if move == "pcn" else 1
@@ -86,25 +83,20 @@ def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
     return weighed
 
 
-def pilot_size(pulled: PulledBack) -> int:
+def pilot_size(dim: int) -> int:
     """Return the number of proposals in a pilot run, which is fewer in many dimensions."""
-    return int(np.clip(2**22 // pulled.density.dim, 256, 4096))
+    return int(np.clip(2**22 // dim, 256, 4096))
 
 
 def choose_move(job: Job, pulled: PulledBack, pilot: Weighed) -> str:
     """Choose "independent" if the pilot's weights have a good ESS and a light tail, and else a local move.
 
     The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
-    A doubtful tail gets a longer pilot, which costs far less than the local moves would.
+    A doubtful tail gets a longer trial run, which costs far less than the local moves would.
     """
-    batches = [pilot.log_weights]
-    while pulled.covers and pilot.efficiency > weights.GOOD_SHARE:
-        if weights.well_covered(np.concatenate(batches), 0.7, len(batches)):
-            logger.info("Independence proposals suffice, after a pilot with %s.", pilot.summary())
-            return "independent"
-        if len(batches) == _MOST_PILOTS:
-            break
-        batches += [weigh_proposals(job, pulled, len(pilot.z)).log_weights for _ in batches]
+    promising = pulled.covers and pilot.efficiency > weights.GOOD_SHARE
+    if promising and _independence_chains(job, pulled, pilot, _MOST_PILOTS)[0]:
+        return "independent"
     return _local_move(pulled, pilot)
 
 
@@ -114,14 +106,17 @@ def _local_move(pulled: PulledBack, pilot: Weighed) -> str:
     return move
 
 
-def _independence_chains(job: Job, pulled: PulledBack, first: Weighed) -> tuple[Draws | None, Weighed]:
+def _independence_chains(
+    job: Job, pulled: PulledBack, first: Weighed, most: int
+) -> tuple[Draws | None, Weighed]:
     """Run independence Metropolis. Return its draws and all its proposals' weights, or None and `first`.
 
     The chains' own proposals are the pilot. While their weights have a low ESS or a doubtful tail, the chains
-    double in length and are thinned. So the cost rises by steps, until local moves would be as cheap.
+    double in length and are thinned, up to `most` times. So the cost rises by steps, until local moves would
+    be as cheap.
     """
     chains, length = job.settings.chains, job.settings.draws
-    size = max(job.settings.total, pilot_size(pulled) // 2)  # enough to reveal a tail
+    size = max(job.settings.total, pilot_size(pulled.density.dim) // 2)  # enough to reveal a tail
     # A start drawn by weight is nearly a posterior draw, so the chains need no warm-up.
     picks = job.rng.permutation(weights.resample(job.rng, first.log_weights, chains))
     ends, end_log_weights = first.z[picks], first.log_weights[picks]
@@ -139,7 +134,7 @@ def _independence_chains(job: Job, pulled: PulledBack, first: Weighed) -> tuple[
         everything = Weighed(*map(np.concatenate, zip(*seen, strict=True)))
         if weights.well_covered(everything.log_weights, 0.7, thin):
             break
-        if everything.efficiency < _HOPELESS or thin == _MOST_THINNING:
+        if everything.efficiency < _HOPELESS or thin == most:
             return None, first
         kept, thin = [x[:, ::2]], 2 * thin
     x, summary = x.reshape(job.settings.total, -1), everything.summary()

@@ -85,7 +85,7 @@ class Mixer:
 
 def _shift(walk: Walk, offset: float) -> Walk:
     z, log_target, log_proposal = walk.population
-    return walk._replace(population=Population(z.astype(float), log_target + offset, log_proposal))
+    return walk._replace(population=Population(z, log_target + offset, log_proposal))
 
 
 def _repeat_move(move: PopulationMove, setup: moves.Setup, walk: Walk, goal: _Goal) -> Walk:

@@ -5,7 +5,6 @@ Throughout, π is the full program's posterior density, and π̃ is the cheap de
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import ceil
 from typing import Any, NamedTuple
 
 import jax
@@ -29,16 +28,11 @@ from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.target import Target
 from ppl_rom.types import Array, Arrays, InferenceData, Model, PyTree
 from ppl_rom.workflows.delayed_acceptance.first_stage import from_program, from_rom
-from ppl_rom.workflows.delayed_acceptance.subchains import (
-    DensityCorrection,
-    MixtureProposal,
-    Subchain,
-    SubchainEnd,
-)
+from ppl_rom.workflows.delayed_acceptance.subchains import MixtureProposal, Subchain, SubchainEnd
 
 _DIRECT_SHARES = (0.05, 0.5)  # the range of the share of moves that skip π̃, to reach what it rules out
 _MARGIN = 3  # Subchains are this much longer than tuned, since the tails mix more slowly than the bulk.
-_PILOTS, _PILOT_WALKS = 5, 400
+_PILOTS = 5
 _WINDOWS = 4  # The warm-up has this many windows for the error model, and one more for burn-in.
 _SMALL_ERROR = 0.25  # Once log π - log π̃ has a smaller sd, it needs no more correction.
 
@@ -124,11 +118,11 @@ def _sample(length: int | None, omit: list[str], job: Job, cheap: Target) -> Dra
         total = np.asarray(outputs["terms"]).sum(dtype=np.float64)
         return _Solved(z, total if np.isfinite(total) else -np.inf, jax.device_get(kept_sites(outputs)))
 
-    subchain, starts = _tune(job, cheap)
+    subchain = _tune(job, cheap)
     job.advance(0.1)
     error, direct_share = np.nan, _DIRECT_SHARES[0]
     if window := settings.warmup // (_WINDOWS + 1):
-        starts, error = _fit_error(job, subchain, starts, solve, window)
+        error = _fit_error(job, subchain, solve, window)
         direct_share = np.clip(max(error / 3, _weigh_modes(job, subchain, solve)), *_DIRECT_SHARES)
     length = length or _MARGIN * subchain.length
     job.advance(0.1)
@@ -140,7 +134,7 @@ def _sample(length: int | None, omit: list[str], job: Job, cheap: Target) -> Dra
     columns, generators = jax.tree.leaves((z, log_densities, sites)), job.rng.spawn(settings.chains)
 
     def run(chain: int) -> int:
-        point, rng, accepted = solve(starts[chain]), generators[chain], 0
+        point, rng, accepted = solve(subchain.starts[chain]), generators[chain], 0
         for index in range(-window, settings.draws):
             direct = rng.random() < direct_share
             end = subchain.walk(rng, point.z, 1 if direct else length, direct)
@@ -190,9 +184,8 @@ def _second_stage(rng: np.random.Generator, point: _Solved, end: SubchainEnd, so
     return proposed if accepts(log_odds, rng.standard_exponential()) else point
 
 
-def _tune(job: Job, cheap: Target) -> tuple[Subchain, np.ndarray]:
-    """Tune subchains until they mix on the cheap density, and find a start (chains, dim) for each chain."""
-    chains, program = job.settings.chains, job.experiment.program
+def _tune(job: Job, cheap: Target) -> Subchain:
+    """Tune subchains until they mix on the cheap density. The full program isn't run."""
     at_prior_draws = cheap.log_density(job.rng.standard_normal((256, cheap.dim)))
     if not (job.settings.init or np.isfinite(at_prior_draws).any()):
         raise ValueError(
@@ -201,53 +194,50 @@ def _tune(job: Job, cheap: Target) -> tuple[Subchain, np.ndarray]:
         )
     if fits := find_modes(job, cheap).fits:
         gaussians, shares = [fit.gaussian for fit in fits], mode_shares([fit.log_evidence for fit in fits])
-        starts = np.array([gaussians[chain % len(fits)].mean for chain in range(chains)])
+        starts = np.resize([gaussian.mean for gaussian in gaussians], (job.settings.chains, cheap.dim))
     else:
         gaussians, shares = [Gaussian.standard(np.zeros(cheap.dim))], np.ones(1)
-        starts = find_starts(job, cheap, chains)
-    errors = DensityCorrection(starts[0], np.flatnonzero(program.uniform_coordinates), np.zeros(cheap.dim))
-    subchain = Subchain(program, cheap, MixtureProposal(gaussians, np.log(shares), np.float64(1)), errors)
+        starts = find_starts(job, cheap, job.settings.chains)
+    subchain = Subchain(job, cheap, MixtureProposal(gaussians, np.log(shares), np.float64(1)), starts)
     for pilot in range(_PILOTS):
-        points, _ = subchain.explore(job.rng, starts, ceil(_PILOT_WALKS / chains))
-        before, starts = subchain.length, points[-1]
+        before, (points, _) = subchain.length, subchain.explore()
         if pilot:
             subchain.lengthen(points)
             if subchain.length < 1.5 * before:
                 break
         subchain.refit(points)
         job.advance(0)
-    return subchain, starts
+    return subchain
 
 
-def _fit_error(
-    job: Job, subchain: Subchain, starts: np.ndarray, solve: _Solver, count: int
-) -> tuple[np.ndarray, float]:
-    """Fit the subchain's error model to log π - log π̃, in windows of `count` full runs for each chain.
+def _fit_error(job: Job, subchain: Subchain, solve: _Solver, count: int) -> float:
+    """Fit the subchain's correction to log π - log π̃, in windows of `count` full runs for each chain.
 
-    Returns new starts (chains, dim), and the standard deviation of the error in the last window.
+    Returns the standard deviation of the error in the last window.
     """
     spread = np.inf
     seen: list[tuple[np.ndarray, np.ndarray]] = []
     for _ in range(_WINDOWS):
-        points, cheap = subchain.explore(job.rng, starts, count)
-        z, starts = points.reshape(-1, points.shape[-1]), points[-1]
+        points, cheap = subchain.explore(count)
+        z = np.concatenate(points)
         errors = thread_map(lambda point: solve(point).log_density, z) - cheap.ravel()
         job.advance(0)
         if (finite := np.isfinite(errors)).sum() < 4:
             continue
         z, errors, spread = z[finite], errors[finite], errors[finite].std()
-        starts = z[job.rng.choice(len(z), len(starts), p=weights.normalise(errors / max(spread, 1)))]
+        shares = weights.normalise(errors / max(spread, 1))
+        subchain.starts = starts = job.rng.choice(z, job.settings.chains, p=shares)
         if spread < _SMALL_ERROR:
             break
         # Windows with much larger errors lay elsewhere, and would distort the fit.
         seen = [window for window in seen if window[1].std() < 3 * spread] + [(z, errors)]
         z, errors = map(np.concatenate, zip(*seen, strict=True))
-        features = subchain.errors.features
-        slope = whitened_ridge(subchain.moves.gaussians[0], features(z), errors)
-        seen = [(z, errors - features(z) @ slope) for z, errors in seen]
+        slope = whitened_ridge(subchain.moves.gaussians[0], subchain.features(z), errors)
+        seen = [(z, errors - subchain.features(z) @ slope) for z, errors in seen]
         subchain.tilt(slope)
-        subchain.refit(subchain.explore(job.rng, starts, ceil(_PILOT_WALKS / len(starts)))[0])
-    return starts, spread
+        subchain.refit(subchain.explore()[0])
+        subchain.starts = starts  # Unlike the pilot's ends, these were picked by the full density.
+    return spread
 
 
 def _weigh_modes(job: Job, subchain: Subchain, solve: _Solver) -> float:

@@ -3,9 +3,8 @@
 The chains make preconditioned Crank-Nicolson (pCN) moves about Gaussians at the modes of π̃.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
 import jax
@@ -15,17 +14,17 @@ from scipy.special import ndtri
 
 from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.program.flat import Program
+from ppl_rom.samplers.job import Job
 from ppl_rom.samplers.mcmc.metropolis import crank_nicolson, metropolis, tune_angle
 from ppl_rom.samplers.mcmc.surrogate import latent_offsets
 from ppl_rom.samplers.proposal import refit_gaussian
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
-from ppl_rom.transport.target import Target
+from ppl_rom.transport.target import Density, Target
 from ppl_rom.types import Array, PyTree, Scalar
 
 _ACCEPTANCE = 0.35
 _CORRELATION = 0.1  # A subchain's end may keep this much correlation with its start.
-_LONGEST = 64
+_LONGEST, _PILOT_WALKS = 64, 400
 _STRETCHED_SHARE = 0.2  # the share of the proposal's draws that have a coordinate in a stretched tail
 _SHORT_SHARE, _SHORTER = 0.2, 0.25  # Some moves are short, to get into and out of the tails.
 
@@ -68,18 +67,6 @@ def _edge(dim: int) -> float:
     return float(-ndtri(_STRETCHED_SHARE / (2 * dim)))
 
 
-class DensityCorrection(NamedTuple):
-    """An estimate of the first stage's error log π - log π̃, as ``slope @ features(z)``."""
-
-    centre: Array
-    uniform: Array  # the indices of uniform latents, in which a ROM's error is closer to linear than in z
-    slope: Array
-
-    def features(self, z: Array) -> Array:
-        """Return z - centre, to first order, for points (..., dim)."""
-        return latent_offsets(z, self.centre, self.uniform)
-
-
 class SubchainEnd(NamedTuple):
     """Where a subchain ended, and how many of its moves it accepted."""
 
@@ -88,46 +75,50 @@ class SubchainEnd(NamedTuple):
     accepted: int
 
 
-@dataclass
 class Subchain:
-    """`length` Metropolis steps on the cheap density `target` plus the estimate of its error.
+    """Metropolis steps on the cheap density π̃, times exp(``features(z) @ slope``) to correct its error.
 
     The methods that tune it change it in place. Once sampling starts, threads may share it.
+
+    Attributes:
+        starts: where each chain stands during tuning, (chains, dim).
+        features: z minus a central point, to first order. In a uniform latent they are linear in the latent
+            itself, as a ROM's error then nearly is.
+        slope: (dim,), fitted so that ``features(z) @ slope`` follows log π - log π̃ for the full density π.
+        length: the number of steps in which a chain forgets its start.
     """
 
-    program: Program
-    target: Target
-    moves: MixtureProposal
-    errors: DensityCorrection
-    length: int = 8
-
-    def __post_init__(self) -> None:
-        kernels, density = self.program.compiled.kernels, self.target.density
-        self._compiled = kernels.once(("walk", density), lambda: jit(partial(_walk, density.log_terms)))
-        self._args = jax.device_put(self.target.args)
+    def __init__(self, job: Job, cheap: Target, moves: MixtureProposal, starts: np.ndarray) -> None:
+        program, density = job.experiment.program, cheap.density
+        self.moves, self.starts, self.slope, self.length = moves, starts, np.zeros(cheap.dim), 8
+        uniform = np.flatnonzero(program.uniform_coordinates)
+        self.features = jax.tree_util.Partial(latent_offsets, centre=starts[0], uniform=uniform)
+        self._rng, self._dtype, self._args = job.rng, program.dtype, jax.device_put(cheap.args)
+        self._run = program.compiled.kernels.once(("walk", density), lambda: jit(partial(_walk, density)))
 
     def walk(self, rng: np.random.Generator, z: np.ndarray, length: int, direct: bool = False) -> SubchainEnd:
         """Take `length` steps from z. `direct` steps ignore the cheap density, so are reversible for q."""
-        seed, start = rng.integers(2**32, dtype=np.uint32), z.astype(self.program.dtype)
-        ended = self._compiled(self._args, self.moves, self.errors, seed, start, length, direct)
-        z, terms, accepted = jax.device_get(ended)
+        seed = rng.integers(2**32, dtype=np.uint32)
+        tuned = self._args, self.moves, self.features, self.slope
+        z, terms, accepted = jax.device_get(self._run(tuned, seed, z.astype(self._dtype), length, direct))
         return SubchainEnd(z, terms.sum(axis=-1, dtype=np.float64), accepted)
 
-    def explore(
-        self, rng: np.random.Generator, starts: np.ndarray, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Walk `count` times in a row from each of `starts` (chains, dim), and tune the pCN angle meanwhile.
+    def explore(self, count: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Move each chain on by `count` walks, or by a pilot run's worth, and tune the pCN angle meanwhile.
 
         Returns the walks' ends (count, chains, dim), and the log density (count, chains) at each.
         """
-        points, log_densities = [starts], []
-        for _ in range(count):
-            ends = [self.walk(rng, z, self.length) for z in points[-1]]
-            points.append(np.array([end.z for end in ends]))
-            log_densities.append([end.log_densities[1] for end in ends])
-            rate = np.mean([end.accepted for end in ends]) / self.length
+        points, log_densities = [], []
+        for _ in range(count or ceil(_PILOT_WALKS / len(self.starts))):
+            ends, densities, accepted = zip(
+                *(self.walk(self._rng, z, self.length) for z in self.starts), strict=True
+            )
+            self.starts = np.array(ends, np.float64)
+            points.append(self.starts)
+            log_densities.append([at_end for _, at_end in densities])
+            rate = np.mean(accepted) / self.length
             self.moves = self.moves._replace(angle=tune_angle(self.moves.angle, (rate - _ACCEPTANCE) / 2))
-        return np.array(points[1:], np.float64), np.array(log_densities)
+        return np.array(points), np.array(log_densities)
 
     def refit(self, points: np.ndarray) -> None:
         """If the proposal has a single Gaussian, move it to the mean and spread of `explore`'s points."""
@@ -146,23 +137,15 @@ class Subchain:
         self.length = min(round(self.length * np.log(_CORRELATION) / np.log(correlation)), _LONGEST)
 
     def tilt(self, slope: np.ndarray) -> None:
-        """Add `slope` (dim,) to the error model's, and shift each Gaussian N(m, Σ) by Σ slope to match."""
+        """Add `slope` (dim,) to the correction's, and shift each Gaussian N(m, Σ) by Σ slope to match."""
         moved = [old.centred_at(old.mean + old.stretch(slope, 2)) for old in self.moves.gaussians]
         self.moves = self.moves._replace(gaussians=moved)
-        self.errors = self.errors._replace(slope=self.errors.slope + slope)
+        self.slope = self.slope + slope
 
 
-def _walk(
-    log_terms: Callable[[Array, PyTree], Array],
-    args: PyTree,
-    moves: MixtureProposal,
-    errors: DensityCorrection,
-    seed: Array,
-    start: Array,
-    length: Array,
-    direct: Array,
-) -> tuple[Array, Array, Array]:
+def _walk(cheap: Density, tuned: PyTree, seed: Array, start: Array, length: Array, direct: Array) -> PyTree:
     """Run a subchain in JAX. Return its end, its log density's terms at both ends, and the moves accepted."""
+    args, moves, features, slope = tuned
 
     def step(index: Array, carry: PyTree) -> PyTree:
         """Step 0 only evaluates the start, so that the density is compiled once."""
@@ -170,7 +153,7 @@ def _walk(
         proposing, accepting = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
         new = jnp.where(index == 0, z, moves.propose(proposing, z)).astype(z.dtype)
         new_log_q = jax.nn.logsumexp(moves.whiten(new)[1])
-        new_terms = jnp.append(log_terms(new, args), errors.slope @ errors.features(new))
+        new_terms = jnp.append(cheap.log_terms(new, args), slope @ features(new))
         new_terms = jnp.where(jnp.isfinite(new_terms), new_terms, -jnp.inf)
         new_terms = jnp.where(direct, jnp.zeros_like(terms).at[0].set(new_log_q), new_terms)
         log_odds = jnp.where((index == 0) | direct, jnp.inf, (new_terms - terms).sum() - (new_log_q - log_q))
@@ -178,7 +161,7 @@ def _walk(
         state, moved = metropolis(log_odds, jax.random.exponential(accepting), proposed, carry[0])
         return state, jnp.where(index == 0, new_terms, first), accepted + moved
 
-    terms = jnp.zeros(jax.eval_shape(log_terms, start, args).size + 1, start.dtype)
+    terms = jnp.zeros(jax.eval_shape(cheap.log_terms, start, args).size + 1, start.dtype)
     before = (start, terms, terms[0]), terms, -1
     (z, last, _), first, accepted = jax.lax.fori_loop(0, length + 1, step, before)
     return z, jnp.stack([first, last]), accepted
