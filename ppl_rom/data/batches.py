@@ -9,9 +9,8 @@ import xarray as xr
 
 from ppl_rom.data import axes, dates, frames, rows, tables
 from ppl_rom.data.arguments import Arguments
-from ppl_rom.data.containers import Dims, arguments_of, dims_of, read_arguments
+from ppl_rom.data.containers import Dims, arguments_of, check_precision, dims_of, read_arguments
 from ppl_rom.data.names import EXPERIMENT, TIME
-from ppl_rom.data.precision import check_precision
 from ppl_rom.data.sensors import aligned
 from ppl_rom.data.steps import StatedStep
 from ppl_rom.data.tables import Table

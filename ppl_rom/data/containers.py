@@ -1,4 +1,4 @@
-"""Take a model's arguments out of the user's dict, Dataset or DataFrame, and label them."""
+"""Take a model's arguments out of the user's dict, Dataset or DataFrame, as labelled numbers for JAX."""
 
 import functools
 import inspect
@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import TypeAlias
 
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -150,3 +151,29 @@ def _as_array(name: str, value: object, stated: list[str]) -> xr.DataArray | Non
         raise ValueError(f"dims names {stated} for {name!r}, which has shape {values.shape}: name each axis.")
     unnamed = [f"{name}_dim_{axis}" for axis in range(values.ndim - len(stated))]
     return xr.DataArray(values, dims=unnamed + stated, attrs={STATIC: 1} if isinstance(value, float) else {})
+
+
+def jax_dtype(dtype: np.dtype) -> np.dtype:
+    """Give the type in which a model gets an array of this type."""
+    return jax.dtypes.canonicalize_dtype(float if dtype.kind == "f" else dtype)
+
+
+def check_precision(name: str, values: np.ndarray) -> None:
+    """Raise ValueError if rounding to JAX's 32 bits would change the data by over 1% of its variation."""
+    dtype, rows = jax.dtypes.canonicalize_dtype(values.dtype), np.atleast_1d(values)
+    if dtype == values.dtype or not (values := values[np.isfinite(values)]).size:
+        return
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounding = np.abs(values.astype(dtype) - values).max()
+        size, detail, steps = np.abs(values).max(), np.ptp(values), np.diff(rows)
+    steps = steps[np.isfinite(steps)]
+    few = min(8, values.size / 2)
+    if detail < 1e-12 * size or (detail < 1e-7 * size and len(np.unique(values)) <= few):
+        detail = size  # a constant, but for the rounding of its own arithmetic
+    elif steps.size > 1 and (steps >= 0).all() and steps.any():
+        detail = np.median(steps[steps > 0])  # times, whose differences a model takes
+    if rounding > 0.01 * detail:
+        raise ValueError(
+            f"{name!r} (from {values.min():.12g} to {values.max():.12g}) loses its detail in {dtype}. "
+            "Shift or rescale it, or call numpyro.enable_x64() first."
+        )

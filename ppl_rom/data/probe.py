@@ -17,7 +17,7 @@ from numpyro import handlers
 from ppl_rom.data import axes
 from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.names import EXPERIMENT, TIME
-from ppl_rom.data.precision import jax_dtype
+from ppl_rom.data.containers import jax_dtype
 from ppl_rom.internals.of_numpyro import Message
 from ppl_rom.program.sites import find_sites
 from ppl_rom.types import Model

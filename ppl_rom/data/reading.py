@@ -36,11 +36,7 @@ class Reader:
 
     def read(self, data: object) -> list[Arguments]:
         """Return one record for each experiment if `split` is then True, and otherwise one in all."""
-        if isinstance(data, list | tuple):
-            self.split, self.takes_lengths = True, False
-            self.records = self._read(data)
-        else:
-            self.records = self._read(self._split_by_own_times(data))
+        self.records = self._read(self._containers(data))
         self._name_stated_axes()
         self._refuse_empty()
         if (time := self._arrange()) is not None:
@@ -52,8 +48,11 @@ class Reader:
                 rows.refuse_filled_inputs(record.filled, self._use.readings, record.where)
         return self.records
 
-    def _split_by_own_times(self, data: object) -> list[object]:
-        """Cut a Dataset whose time variable differs between experiments into them, without blank times."""
+    def _containers(self, data: object) -> Sequence[object]:
+        """List the data's containers. A Dataset whose times differ between experiments is cut into them."""
+        if isinstance(data, list | tuple):
+            self.split, self.takes_lengths = True, False
+            return data
         if not isinstance(data, xr.Dataset):
             return [{} if data is None else data]
         for name, times in data.variables.items():

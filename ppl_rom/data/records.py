@@ -9,10 +9,9 @@ from numpy.typing import ArrayLike
 
 from ppl_rom.data import dates
 from ppl_rom.data.arguments import Arguments
-from ppl_rom.data.containers import Dims, blank, dims_of
+from ppl_rom.data.containers import Dims, blank, check_precision, dims_of, jax_dtype
 from ppl_rom.data.joining import join
 from ppl_rom.data.names import EXPERIMENT, STEP_TIMES, TIME
-from ppl_rom.data.precision import check_precision, jax_dtype
 from ppl_rom.data.reading import Reader
 from ppl_rom.data.steps import GivenStep, step_name
 from ppl_rom.data.tables import Labels, plain_labels
@@ -101,7 +100,7 @@ def read_data(
     if reader.split:
         arrays, labels, own_lengths = join(records, shared=_shared(records))
     else:
-        turned = first.map(lambda item: item.transpose(EXPERIMENT, ..., missing_dims="ignore"))
+        turned = first.map(lambda item: item.transpose(EXPERIMENT, ...), along=EXPERIMENT)
         arrays = {name: array.variable for name, array in turned.arrays.items()}
         labels, own_lengths = xr.Dataset(coords=first.coords).coords, None
     unused = {name: value for name, value in reader.coords.items() if name not in labels.indexes}

@@ -11,8 +11,8 @@ from ppl_rom.data import dates, tables
 from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.frames import UNNAMED
 from ppl_rom.data.probe import Use
-from ppl_rom.data.steps import ROW, StatedStep, step_name  # noqa: F401
-from ppl_rom.data.timeline import Timeline, step_attrs
+from ppl_rom.data.steps import ROW, StatedStep
+from ppl_rom.data.timeline import Timeline
 from ppl_rom.types import Arrays
 
 
@@ -124,12 +124,9 @@ def skips_steps(
             return False
     for labels, where in zip(timeline.series, wheres, strict=True):
         _refuse_repeats(dim, labels, timeline.attrs, where)
-    if timeline.by_row:
-        return False
-    for labels, where in zip(timeline.series, wheres, strict=True):
-        if jump := timeline.jump(labels, may_skip=is_stated):
+        if not timeline.by_row and (jump := timeline.jump(labels, may_skip=is_stated)):
             raise _uneven(f"{dates.called(dim, timeline.attrs)!r} goes {jump}{where}", timeline, counts)
-    return True
+    return is_stated
 
 
 def _arguments_that_tell_time(timeline: Timeline, arguments: Sequence[Arrays]) -> tuple[list[str], list[str]]:
@@ -138,11 +135,9 @@ def _arguments_that_tell_time(timeline: Timeline, arguments: Sequence[Arrays]) -
     lengths, times = [], []
     for name in [name for name, values in arguments[0].items() if values.ndim < 2]:
         series = [np.atleast_1d(each[name]).astype(float) for each in arguments]
+        pairs = list(zip(series, gaps, strict=True))
         for part in np.s_[1:, :-1]:  # a row may hold the length of the step to it, or of the step from it
-            pairs = zip(series, gaps, strict=True)
-            steps = [
-                np.resize(each, len(gap)) if len(each) <= len(gap) else each[part] for each, gap in pairs
-            ]
+            steps = [np.resize(a, len(gap)) if len(a) <= len(gap) else a[part] for a, gap in pairs]
             if _proportional(steps, gaps):
                 lengths.append(name)
         if _proportional([np.diff(each) for each in series], gaps):
@@ -167,11 +162,9 @@ def _uneven(jump: str, timeline: Timeline, counts: np.ndarray) -> ValueError:
         return ValueError(
             f"{jump}, which is not a whole number of steps of time_step={step}. Round or resample it."
         )
-    fix = (
-        f"If rows are missing, pass time_step={step}"
-        if counts.all()
-        else "Pass the model's step as time_step="
-    )
+    fix = "Pass the model's step as time_step="
+    if counts.all():
+        fix = f"If rows are missing, pass time_step={step}"
     return ValueError(
         f"{jump}, but its usual step is {step}, and the model takes one step for each row. {fix}, and "
         f"steps with no row will be unobserved. If each row is one step, pass time_step={ROW!r}."
@@ -200,6 +193,3 @@ def refuse_filled_inputs(filled: Collection[str], readings: Collection[str], whe
             f"{inputs[0]!r} has no value for some of the times or sensors{where}, and only what the model "
             "observes may be missing. Fill it in first: interpolate it, say."
         )
-
-
-described = step_attrs  # with step_name, until online/assimilator.py imports them itself
