@@ -73,7 +73,7 @@ def called(dim: Hashable, attrs: TimeAttrs) -> Hashable:
 
 def require_one_kind(clocks: Collection[xr.Variable], owners: str) -> None:
     """Raise ValueError unless these plain labels are of one kind, and all or none have a time zone."""
-    kinds = {kind(clock.values) + (" with a time zone" if ZONE in clock.attrs else "") for clock in clocks}
+    kinds = {"dates with a time zone" if ZONE in clock.attrs else kind(clock.values) for clock in clocks}
     if len(kinds) > 1:
         raise ValueError(
             f"{owners} have different kinds of 'time' labels: {sorted(kinds)}. Convert them to one."

@@ -45,7 +45,8 @@ def join(
                     f"Experiment {index} has other {dim!r} labels than the first; align them first."
                 )
     columns = {name: _column(records, name, time) for name in first.arrays}
-    timed = {tuple(a.sizes[time] for a in column) for column in columns.values() if time in column[0].dims}
+    series = [column for column in columns.values() if time in column[0].dims]
+    timed = {tuple(array.sizes[time] for array in column) for column in series}
     if len(timed) > 1:
         raise ValueError("Within an experiment, all arrays that run along time must have the same length.")
     lengths = next((np.array(sizes) for sizes in timed if len(set(sizes)) > 1), None)

@@ -16,8 +16,8 @@ from numpyro import handlers
 
 from ppl_rom.data import axes
 from ppl_rom.data.arguments import Arguments
-from ppl_rom.data.names import EXPERIMENT, TIME
 from ppl_rom.data.containers import jax_dtype
+from ppl_rom.data.names import EXPERIMENT, TIME
 from ppl_rom.internals.of_numpyro import Message
 from ppl_rom.program.sites import find_sites
 from ppl_rom.types import Model
@@ -120,8 +120,10 @@ class ArrangementSearch:
         self.probe, self.ordered, self.sizes = probe, ordered, probe.record.sizes
         self.time, self.given = probe.record.time_axis(likely=True), probe.given()
         # To state an array's dims, with time first, is to say that the model takes them all.
-        stated = [dims for name, dims in self.given.items() if name in ordered and dims[:1] == (self.time,)]
-        taken = self.sizes if split or EXPERIMENT in self.sizes else {self.time}.union(*stated)
+        stated = [self.given[name] for name in self.given if name in ordered]
+        taken = {self.time}.union(*(dims for dims in stated if dims[:1] == (self.time,)))
+        if split or EXPERIMENT in self.sizes:
+            taken = set(self.sizes)
         self.candidates = [dim for dim in self.sizes if dim not in taken]  # those that may count experiments
         self.usual = axes.experiment_axes(self.candidates, {})  # the candidates whose names suggest it
 

@@ -164,7 +164,8 @@ class Reader:
         if time in self.coords or list(self.names.values()).count(TIME) > 1:  # the labels are already chosen
             return time
         clocks = [axes.clock_along(record.coords, time, self.step) for record in self.records]
-        if not self.split and clocks[0] is not None and self.records[0].coords[clocks[0]].ndim == 2:
+        own = self.records[0].coords.get(clocks[0])
+        if not self.split and own is not None and own.ndim == 2:
             self._rename({time: TIME})
             self.records = _without_blank_dates(self.records[0], clocks[0])
             self.split, time, clocks = True, TIME, clocks * len(self.records)

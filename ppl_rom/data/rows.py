@@ -59,7 +59,8 @@ def in_order(record: Arguments, dim: Hashable, step: StatedStep | None) -> Argum
     if backwards:
         raise ValueError(
             f"{dates.called(dim, first.attrs)!r} runs backwards{record.where}, from {labels[0]} to "
-            f"{labels[-1]}. If the newest row is first, sort it. If it counts down, pass time_step='row'."
+            f"{labels[-1]}. If the newest row is first, sort the data. If it counts down, pass "
+            f"time_step={ROW!r}."
         )
     _require_labels(record, dim)
     return record.selected({dim: labels.argsort(kind="stable")})
@@ -135,9 +136,10 @@ def _arguments_that_tell_time(timeline: Timeline, arguments: Sequence[Arrays]) -
     lengths, times = [], []
     for name in [name for name, values in arguments[0].items() if values.ndim < 2]:
         series = [np.atleast_1d(each[name]).astype(float) for each in arguments]
-        pairs = list(zip(series, gaps, strict=True))
         for part in np.s_[1:, :-1]:  # a row may hold the length of the step to it, or of the step from it
-            steps = [np.resize(a, len(gap)) if len(a) <= len(gap) else a[part] for a, gap in pairs]
+            steps = []
+            for values, gap in zip(series, gaps, strict=True):
+                steps.append(values[part] if len(values) > len(gap) else np.resize(values, len(gap)))
             if _proportional(steps, gaps):
                 lengths.append(name)
         if _proportional([np.diff(each) for each in series], gaps):

@@ -50,8 +50,9 @@ def _with_its_dim(array: xr.DataArray, template: xr.DataArray) -> xr.DataArray:
 def _from_table(table: Table, template: xr.DataArray) -> xr.DataArray:
     """Match a table's levels to the state's dimensions by name, or else take its last levels for them."""
     names = tables.level_names(table)
-    if template.ndim == 1 and table.axes[-1].nlevels > 1 and not set(template.dims) & set(names):
-        table = table.set_axis(table.axes[-1].to_flat_index(), axis=table.ndim - 1)  # a stacked dimension
+    last = table.axes[-1]
+    if template.ndim == 1 and last.nlevels > 1 and template.dims[0] not in names:
+        table = table.set_axis(last.to_flat_index(), axis=table.ndim - 1)  # a stacked dimension
         names = tables.level_names(table)
     if not set(template.dims) <= set(names) and template.ndim <= len(names):
         names[len(names) - template.ndim :] = template.dims

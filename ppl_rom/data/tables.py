@@ -107,8 +107,9 @@ def _unstacked(
     levels = [_ordered_labels(index, level, name, orders) for level in range(index.nlevels)]
     codes = tuple(labels.get_indexer(index.get_level_values(at)) for at, labels in enumerate(levels))
     shape = (*values.shape[:axis], *map(len, levels), *values.shape[axis + 1 :])
-    whole = np.prod(shape) == values.size
-    spread = np.empty(shape, values.dtype) if whole else np.full(shape, np.nan, np.result_type(values, "f4"))
+    spread = np.empty(shape, values.dtype)
+    if spread.size > values.size:  # some combinations of labels have no row
+        spread = np.full(shape, np.nan, np.result_type(values, "f4"))
     spread[(slice(None),) * axis + codes] = values
     return spread, levels
 

@@ -73,7 +73,8 @@ def _likely_state(group: xr.Dataset, time_dim: str | None, observed: Collection)
     # One deterministic site, computed from sampled noise or amplitudes, is the state. One that is smaller
     # than what was sampled is more likely a sensor reading or a diagnostic.
     computed = [name for name in candidates if group[name].attrs.get(layout.ROLE) != layout.STEP_LATENT]
-    if len(computed) == 1 and group[computed[0]].size >= max(group[name].size for name in candidates):
+    largest = max(group[name].size for name in candidates)
+    if len(computed) == 1 and group[computed[0]].size == largest:
         logger.info("Taking %r as the state, among %s.", computed[0], candidates)
         return computed[0]
     raise ValueError(

@@ -34,7 +34,9 @@ class StartTimes(NamedTuple):
         starts, which = np.unique(self.times.values.ravel(), return_inverse=True)
         later = [self.clock.after(starts[at, ...], steps) for at in range(len(starts))]
         known = [labels for labels in later if labels is not None]
-        return np.stack(known)[which].reshape(*self.times.shape, steps) if len(known) == len(later) else None
+        if len(known) < len(later):
+            return None
+        return np.stack(known)[which].reshape(*self.times.shape, steps)
 
 
 @dataclass(frozen=True)

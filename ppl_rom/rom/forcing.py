@@ -77,10 +77,13 @@ def known_values(
     outer = (count,) if steps is None else (count, steps)
     zeros, columns = xp.zeros((*outer, 1)), []
     for part, name, spec in known_specs(transition):
-        values, rows = (own[part][name], count) if name in own[part] else (shared[part][name], 1)
-        time = () if steps is None else (steps if part else 1,)
-        columns.append(values.reshape(rows, *time, prod(spec.shape)) + zeros)
-    return columns[0] if len(columns) == 1 else xp.concatenate([zeros[..., :0], *columns], axis=-1)
+        values = own[part][name] if name in own[part] else shared[part][name][None]
+        length = steps if part else 1  # a parameter is the same at every step
+        time = () if steps is None else (length,)
+        columns.append(values.reshape(len(values), *time, prod(spec.shape)) + zeros)
+    if len(columns) == 1:
+        return columns[0]
+    return xp.concatenate([zeros[..., :0], *columns], axis=-1)
 
 
 def overridden(transition: ProgramStep, params: object) -> list[str]:

@@ -93,7 +93,7 @@ class Timetable:
         times, rows = self._locate(starts[0], labels)
         # A path's first state has no row of its own, so the draws don't say which label goes with a state.
         if self.lead is None or self.clock.dim == PATH_TIME:
-            fits = ((rows[..., at : at + self.steps] == np.arange(self.steps)).all() for at in (0, 1))
+            fits = (np.all(part == np.arange(self.steps)) for part in (rows[..., :-1], rows[..., 1:]))
             if len(labels) == self.steps and any(fits):
                 return None
             raise ValueError(
@@ -104,9 +104,9 @@ class Timetable:
         rows, attrs = rows[..., self.lead : self.lead + self.steps], starts[0].clock.attrs
         if (rows < 0).any():
             *which, step = np.argwhere(rows < 0)[0]
-            when = (
-                f"step {step + 1}" if times is None else dates.shown(times[*which, self.lead + step], attrs)
-            )
+            when = f"step {step + 1}"
+            if times is not None:
+                when = dates.shown(times[*which, self.lead + step], attrs)
             drives, needed = ("to", "after") if self.lead else ("from", "from")
             raise ValueError(
                 f"The input {name!r} has no row for {when}. In this ROM an input drives the step {drives} "
@@ -121,7 +121,8 @@ class Timetable:
 
         Where the draws don't tell the times that follow, each row after the start is one step.
         """
-        index, first = pd.Index(dates.elapsed(labels, labels[:1])), start.times.values[..., None]
+        index = pd.Index(dates.elapsed(labels, labels[:1]))
+        first = start.times.values[..., None]
         if (later := start.ahead(self.steps)) is not None:
             times = np.concatenate([first, later], axis=-1)
             places = dates.elapsed(times, labels[:1])
@@ -132,5 +133,6 @@ class Timetable:
         at = index.get_indexer(places, "nearest", tolerance=slack)
         precedes = (at < 0) & (index.get_indexer(places, "backfill") == 0)  # the first row follows the start
         rows = at[:, None] + np.arange(self.steps + 1)
-        rows = np.where(((at >= 0) | precedes)[:, None] & (rows < len(labels)), rows, -1)
+        rows[(at < 0) & ~precedes] = -1
+        rows[rows >= len(labels)] = -1
         return None, rows.reshape(*start.times.shape, -1)
