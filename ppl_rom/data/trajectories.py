@@ -11,6 +11,7 @@ from ppl_rom.data import axes, dates, frames, tables
 from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.joining import entry_label, join
 from ppl_rom.data.names import EXPERIMENT, LENGTH, TIME
+from ppl_rom.internals.of_xarray import in_memory
 
 _UNNAMED = "x"  # the name of a state that has none
 
@@ -99,8 +100,10 @@ def _with_lengths(data: xr.Dataset, time: Hashable) -> xr.Dataset:
 def _has_blank_ends(state: xr.Variable, time: Hashable) -> bool:
     """Return True if some experiment is NaN at the first or last time, in one cell that isn't masked.
 
-    This reads little, so that whole trajectories on disk cost no extra pass.
+    Values that are stored in chunks aren't looked at, since reading one cell could cost a pass over the disk.
     """
+    if not in_memory(state) and (state.chunks or state.encoding.get("preferred_chunks")):
+        return False
     ends = state.isel({time: slice(None, None, max(state.sizes[time] - 1, 1))})
     first = ends.isel({EXPERIMENT: 0, time: 0})
     cell = np.unravel_index(pd.isna(first.values.ravel()).argmin(), first.shape)

@@ -11,10 +11,11 @@ import xarray as xr
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Groups, Trajectories, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
-from ppl_rom.rom.fitting import fit_rom
-from ppl_rom.rom.methods import METHODS, MethodOptions, make_method
+from ppl_rom.rom.fitting import MethodOptions, fit_rom
+from ppl_rom.rom.methods import ROM_METHODS, check_options, make_method
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
+from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import mean_trajectories
 from ppl_rom.rom.subspace.subspace import span
@@ -37,7 +38,7 @@ def build_rom(
     time_dim: str | None = None,
     center: bool = False,
     scales: Mapping[str, float] | None = None,
-    inner_product: object = None,
+    inner_product: InnerProduct = None,
     cutoff: float | None = None,
     params: str | Sequence[str] = (),
     inputs: str | Sequence[str] | None = None,
@@ -76,12 +77,9 @@ def build_rom(
         client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
     method = method or ("dmd" if model is None else "galerkin")
-    unasked = inputs is None and "inputs" in METHODS.get(method, ())
-    params, inputs = (
-        [names] if isinstance(names, str) else list(names)
-        for names in (params, () if inputs is None else inputs)
-    )
-    options = MethodOptions(method, model, cutoff, params, inputs, stable, refine, of_means=source == "mean")
+    needs = _as_list(params), _as_list(inputs)
+    options = MethodOptions(method, model, cutoff, *needs, stable, refine, of_means=source == "mean")
+    check_options(options)
     _check_size(rank, energy)
     with client.as_current() if client else nullcontext(), open_groups(idata, source, time_dim) as stored:
         groups = with_omitted(stored, model)
@@ -95,16 +93,22 @@ def build_rom(
         draws = projection.draws if projection else read_draws(*selection)
         clock = Clock.of_draws(draws)
         _check_times(draws, clock, method)
-        if unasked:
+        if inputs is None and "inputs" in ROM_METHODS[method].options:
             _warn_of_ignored_inputs(groups, draws, method)
         chosen = make_method(options, groups, draws, projection)
 
         quality = experiment_figures(groups, draws, posterior=source in ("posterior", "particles", "mean"))
         draws = mean_trajectories(draws, client) if source == "mean" else draws
         subspace = span(draws, center, scales, inner_product, client)
-        fit = fit_rom(chosen, subspace, rank, energy, refine)
+        fit = fit_rom(chosen, subspace, rank, energy)
     figures = xr.Dataset(fit.figures | quality, attrs={"method": method, "source": source})
     return ROM(subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), fit.errors)
+
+
+def _as_list(names: str | Sequence[str] | None) -> list[str]:
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _check_size(rank: int | None, energy: float | None) -> None:
@@ -129,12 +133,12 @@ def _warn_of_ignored_inputs(groups: Groups, draws: Trajectories, method: str) ->
 
 def _check_times(draws: Trajectories, clock: Clock, method: str) -> None:
     """Raise ValueError unless the times suit the method: even to learn dynamics, in order for Galerkin."""
-    if method in ("dmd", "opinf"):
+    if method == "galerkin":
+        for labels in draws.clocks:
+            clock.require_order(labels, "the draws")
+    elif method != "pod":
         if draws.lengths.max() < 2:
             raise ValueError(
                 f"method={method!r} needs two or more times, and {clock.dim!r} has one. Use method='pod'."
             )
         clock.require_even_steps(draws.clocks)
-    elif method == "galerkin":
-        for labels in draws.clocks:
-            clock.require_order(labels, "the draws")

@@ -75,6 +75,7 @@ UNEQUAL = {
     "a list on disk": [run.chunk() for run in RUNS],
     "a list packed in two ways": [(RUNS[0] * 2).assign_attrs(scale_factor=0.5), *RUNS[1:]],
     "xr.concat": PADDED,
+    "chunks with their lengths": PADDED.chunk().to_dataset().assign(n_steps=("experiment", LENGTHS)),
     "xr.concat of runs, newest first": PADDED.rename(experiment="run")[:, ::-1],
     "xr.concat on own dates": xr.concat(LATER, "experiment", join="outer"),
     "pd.concat": pd.concat([run.to_pandas() for run in RUNS], keys=range(3)),
