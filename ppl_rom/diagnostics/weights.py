@@ -11,7 +11,7 @@ GOOD_SHARE = 0.3  # of the draws: the ESS of a proposal that covers its target
 
 
 def log_mean_weight(log_weights: ArrayLike) -> np.ndarray:
-    """The log of the mean weight. With w = target / proposal, it estimates the log evidence."""
+    """Return the log of the mean weight. With w = target / proposal, it estimates the log evidence."""
     log_weights = np.asarray(log_weights, np.float64)
     return np.logaddexp.reduce(log_weights, axis=-1) - np.log(log_weights.shape[-1])
 
@@ -24,12 +24,12 @@ def normalise(log_weights: ArrayLike) -> np.ndarray:
 
 
 def weight_ess(log_weights: ArrayLike) -> np.ndarray:
-    """Kish's effective sample size, (Σw)² / Σw²."""
+    """Return Kish's effective sample size, (Σw)² / Σw²."""
     return 1 / np.square(normalise(log_weights)).sum(axis=-1)
 
 
 def variance_diagnostic(log_weights: ArrayLike) -> float:
-    """½ Var(log w), which tends to KL(proposal ‖ target) as the two meet. Infinite if any weight is zero."""
+    """Return ½ Var(log w), which tends to KL(proposal ‖ target) as the two meet; inf if any weight is 0."""
     log_weights = np.asarray(log_weights, np.float64)
     if len(log_weights) < 2 or not np.isfinite(log_weights).all():
         return np.inf
@@ -37,12 +37,12 @@ def variance_diagnostic(log_weights: ArrayLike) -> float:
 
 
 def log_mean_error(log_weights: ArrayLike) -> float:
-    """The standard error of `log_mean_weight` over independent draws: √(1/ESS - 1/N)."""
+    """Return the standard error of `log_mean_weight` over independent draws: √(1/ESS - 1/N)."""
     return float(np.sqrt(max(float(1 / weight_ess(log_weights)) - 1 / np.size(log_weights), 0)))
 
 
 def pareto_k(log_weights: ArrayLike) -> float:
-    """The shape k of a generalised Pareto fit to the largest weights, as in Pareto-smoothed sampling.
+    """Return the shape k of a generalised Pareto fit to the largest weights, as in Pareto-smoothed sampling.
 
     Above 0.5 the weights' variance is infinite, and above 0.7 they are of no use.
     NaN where there is no tail to fit: under 25 weights, or ties among the largest.
@@ -50,7 +50,8 @@ def pareto_k(log_weights: ArrayLike) -> float:
     from ppl_rom.internals.of_numpyro import pareto_shape  # ArviZ's would cost a second to import
 
     log_weights = np.asarray(log_weights, np.float64)
-    if len(log_weights) < 25 or len(np.unique(np.sort(log_weights)[-len(log_weights) // 5 :])) < 5:
+    tail = np.sort(log_weights)[-len(log_weights) // 5 :]
+    if len(log_weights) < 25 or len(np.unique(tail)) < 5:
         return np.nan
     with warnings.catch_warnings(action="ignore"):
         return pareto_shape(log_weights)

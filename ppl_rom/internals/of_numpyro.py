@@ -30,7 +30,8 @@ after_stacking = promote_batch_shape.register  # registers how a distribution ga
 
 # An ordinary message lacks this key, so a rename would make every site pass for one outside all scans.
 _REPLAYED = "_control_flow_done"
-if _REPLAYED not in jax.tree.map(id, PytreeTrace({"site": {"type": "deterministic"}})).trace["site"]:
+_EXAMPLE = PytreeTrace({"site": {"type": "deterministic"}})
+if _REPLAYED not in jax.tree.map(id, _EXAMPLE).trace["site"]:
     raise ImportError(f"This NumPyro doesn't mark a scan's sites with {_REPLAYED!r}, as ppl_rom needs.")
 
 
@@ -103,7 +104,9 @@ def scan_call(msg: Message) -> ScanCall | None:
     if msg["type"] != "control_flow" or msg["fn"] is not scan_wrapper:
         return None
     step, init, xs, length, reverse = msg["args"]
-    return ScanCall(step, init, xs, len(jax.tree.leaves(xs)[0]) if length is None else length, reverse)
+    if length is None:
+        length = len(jax.tree.leaves(xs)[0])
+    return ScanCall(step, init, xs, length, reverse)
 
 
 def replace_step(msg: Message, step: Callable[[PyTree, PyTree], PyTree], rows: PyTree) -> None:

@@ -24,8 +24,9 @@ def check_agreement(program: Program, space: StateSpace, data: ModelData) -> Non
     rng, tolerance = np.random.default_rng(0), 10 * np.finfo(program.dtype).eps ** 0.5
     for spread in _SPREADS:
         z = rng.normal(0, spread, program.dim).astype(program.dtype)
-        pairs = both(z, (data, program.constants), space.args(data))
-        for name, pair in jax.device_get(pairs).items():
+        by_steps, flat = jax.device_get(both(z, (data, program.constants), space.args(data)))
+        for name in by_steps:
+            pair = by_steps[name], flat[name]
             found, expected = np.where(np.isfinite(pair), pair, -np.inf)
             if not np.allclose(found, expected, rtol=tolerance, atol=tolerance):
                 raise NotMarkovError(
@@ -46,4 +47,5 @@ def _both_forms(program: Program, space: StateSpace, z: jax.Array, whole: PyTree
     _, by_steps = jax.lax.scan(step, first.state, jnp.arange(count))
     flat = program.compiled.part("log_likelihood", "log_prior")(z, whole)
     terms = flat["log_likelihood"] | flat["log_prior"]
-    return {name: (by_steps[name], terms[name][:count].reshape(count, -1).sum(1)) for name in by_steps}
+    expected = {name: terms[name][:count].reshape(count, -1).sum(1) for name in by_steps}
+    return by_steps, expected

@@ -11,6 +11,7 @@ from operator import itemgetter
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Uniform
 
 from ppl_rom.device import block_size, jit, precise
 from ppl_rom.internals.of_numpyro import Message, attach, attached, draw_value
@@ -45,14 +46,9 @@ class BoundModel:
     """
 
     def __init__(
-        self,
-        model: Model,
-        fixed: Mapping[str, object],
-        data: ModelData,
-        has_gaps: Callable[[Site], bool],
-        stoppable: int | None = None,
+        self, model: Model, fixed: Mapping[str, object], data: ModelData, has_gaps: Callable[[Site], bool]
     ) -> None:
-        self.model, self.fixed, self.stoppable = model, fixed, stoppable
+        self.model, self.fixed = model, fixed
         refresh_constants(model, fixed)
         self.sites, self.scan_lengths = find_sites(self.run, data)
         self.imputed = {site.feeds for site in self.sites if site.feeds and has_gaps(site)}
@@ -68,10 +64,7 @@ class BoundModel:
         """Call the model on `data`, with its scan at full length."""
         self.model(**self.fixed, **{name: data[name] for name in data if name != N_STEPS})
 
-    def run(self, data: ModelData) -> None:
-        """Call the model on `data`, and end a `stoppable` scan after ``data[N_STEPS]`` steps."""
-        with limit_steps(self.stoppable, data[N_STEPS]) if self.stoppable else nullcontext():
-            self.call(data)
+    run = call  # what the sites are found from; `Program` adds a handler
 
 
 class Program(BoundModel):
@@ -104,14 +97,16 @@ class Program(BoundModel):
         gaps: Collection[str] | None = None,
     ) -> None:
         def has_gaps(site: Site) -> bool:
-            found = (np.isnan(data[name]).any() if gaps is None else name in gaps for name in site.arguments)
-            return not site.arguments or any(found)
+            if not site.arguments:  # its readings are constants, which are known to have gaps
+                return True
+            return any(np.isnan(data[n]).any() if gaps is None else n in gaps for n in site.arguments)
 
-        super().__init__(model, fixed, data, has_gaps, stoppable)
+        self.centred, self.stoppable = centred, stoppable
+        super().__init__(model, fixed, data, has_gaps)
         for at, site in enumerate(self.sites):
             if centred and site.kind == "latent" and site.dependent:
-                self.sites[at] = replace(site, centred=True, normal=False, uniform=False)
-        self.centred, self.latents, self.derived = centred, self.sites_of("latent"), Kernels()
+                self.sites[at] = replace(site, centred=True, normal=False)
+        self.latents, self.derived = self.sites_of("latent"), Kernels()
         if not self.latents:
             raise ValueError("The model has no latent sites, so there is nothing to infer.")
         self.shapes = {site.name: site.shape for site in self.sites}
@@ -122,7 +117,12 @@ class Program(BoundModel):
         self.compiled = compiled_once(Compiled, self.graph, self.dim)
         # Both are (dim,). Where a latent is uniform, its value is linear in Φ(z).
         self.normal_coordinates = self.by_coordinate(lambda site: site.normal)
-        self.uniform_coordinates = self.by_coordinate(lambda site: site.uniform)
+        self.uniform_coordinates = self.by_coordinate(lambda site: site.normal and site.family is Uniform)
+
+    def run(self, data: ModelData) -> None:
+        """Call the model on `data`, and end a `stoppable` scan after ``data[N_STEPS]`` steps."""
+        with limit_steps(self.stoppable, data[N_STEPS]) if self.stoppable else nullcontext():
+            self.call(data)
 
     @property
     def steps(self) -> int | None:
@@ -198,8 +198,8 @@ class Program(BoundModel):
 
     def draw_prior(self, keys: jax.Array, data: ModelData) -> Arrays:
         """Draw the latent and deterministic sites from the prior, once for each of the random `keys`."""
-        draw = self.derived.once("prior", lambda: jit(jax.vmap(self._draw_once, in_axes=(0, None))))
-        return jax.device_get(draw(keys, data))
+        draw_all = jax.vmap(self._draw_once, in_axes=(0, None))
+        return jax.device_get(self.derived.once("prior", partial(jit, draw_all))(keys, data))
 
     def _draw_once(self, key: jax.Array, data: ModelData) -> dict[str, jax.Array]:
         keys = {
@@ -229,7 +229,7 @@ class Program(BoundModel):
             else:
                 priors[site] = [outputs["log_prior"][site.name], attached(message)]
         terms = chain(*priors.values(), outputs["log_likelihood"].values())
-        squares = self.sites_of("observed") and all(site.normal for site in self.latents)
+        squares = all(site.normal for site in self.latents)
         outputs["terms"] = join(map(_partial_sums, terms))
         parameters = [site for site in self.latents if not site.in_scan]
         outputs["prior_terms"] = {site.name: sum(map(jnp.sum, priors[site])) for site in parameters}
@@ -242,7 +242,8 @@ def _partial_sums(terms: jax.Array) -> jax.Array:
     terms = jnp.ravel(terms)
     if terms.size <= _PARTIAL_SUM:
         return terms.sum(keepdims=True)
-    return jnp.pad(terms, (0, -terms.size % _PARTIAL_SUM)).reshape(-1, _PARTIAL_SUM).sum(axis=1)
+    padded = jnp.pad(terms, (0, -terms.size % _PARTIAL_SUM))
+    return padded.reshape(-1, _PARTIAL_SUM).sum(axis=1)
 
 
 class Compiled:
@@ -254,12 +255,14 @@ class Compiled:
     def __init__(self, graph: Graph, dim: int) -> None:
         self.graph = graph
         terms = graph.select(itemgetter("terms"))
-        fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / terms.work(), 32))
-        block = block_size(2 ** int(np.log2(np.clip(fitting, 8, 512))), terms.work())
-        residuals = None
-        if graph.shapes["least_squares"] and not graph.needs(lambda outputs: outputs["least_squares"][1])[0]:
-            residuals = with_constants(graph.select(lambda outputs: outputs["least_squares"][0]))
-        self.density = Density(with_constants(terms), dim, block, residuals, heavy=terms.work() > _HEAVY_WORK)
+        work = terms.work()
+        fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / work, 32))
+        block = block_size(2 ** int(np.log2(np.clip(fitting, 8, 512))), work)
+        squares, residuals = graph.select(itemgetter("least_squares")), None
+        # The log-likelihood is least squares if it has residuals, and z changes nothing else in it.
+        if squares.shapes and squares.shapes[0].size and not squares.needs(itemgetter(1))[0]:
+            residuals = with_constants(squares.select(itemgetter(0)))
+        self.density = Density(with_constants(terms), dim, block, residuals, heavy=work > _HEAVY_WORK)
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)
         self.outputs = self.part("values", "log_likelihood", "log_prior", "prior_terms", "terms")
         self.inspect = jit(self.outputs)
@@ -279,8 +282,3 @@ def with_constants(graph: Graph) -> Callable[[PyTree, PyTree], PyTree]:
 def pick(*names: object) -> Callable[[PyTree], PyTree]:
     """Return a function that keeps only the entries `names` of a graph's outputs."""
     return lambda outputs: {name: outputs[name] for name in names}
-
-
-def needed(graph: Graph, outputs: Callable[[PyTree], PyTree], argument: int = 0) -> set[str]:
-    """Name the entries of a dict, which is that `argument` of `graph`, on which these `outputs` depend."""
-    return {name for name, used in graph.needs(outputs)[argument].items() if used}

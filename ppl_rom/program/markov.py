@@ -10,7 +10,6 @@ from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 
@@ -19,6 +18,7 @@ from ppl_rom.program.coordinates import site_transform
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.latents import FIRST_SCAN
 from ppl_rom.program.likelihood import distributions
+from ppl_rom.program.likelihood.distributions import latent_penalties, log_prob
 from ppl_rom.program.likelihood.imputation import replace_readings
 from ppl_rom.program.likelihood.missing import is_observation, mask_missing
 from ppl_rom.program.pieces import Blocks, ModelPiece, join, least_squares
@@ -81,7 +81,8 @@ class Scan:
     def _series_of(self, handler: Messenger) -> Array | None:
         """Return the array of a `mask` or `scale` handler, if it has a row for each step."""
         weights = weights_of(handler)
-        return weights if np.shape(weights)[:1] == (self.call.length,) else None
+        timed = weights is not None and jnp.shape(weights)[:1] == (self.call.length,)
+        return weights if timed else None
 
 
 def _refuse_series(name: str) -> None:
@@ -107,26 +108,29 @@ def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyT
     """
     result, trace = piece.run_at(blocks)
     outputs = piece.outputs(trace)
-    outputs |= {"log_prior": jnp.zeros(()), "log_priors": outputs["log_prior"], "log_drawn": {}, "edges": {}}
-    outputs["residuals"], outputs["curved"] = least_squares(trace, outputs["log_likelihood"])
+    likelihood, densities = outputs["log_likelihood"], outputs["log_prior"]
+    residuals, curved = least_squares(trace, likelihood)
+    log_prior, log_drawn, edges = jnp.zeros(()), {}, {}
     for site in of_kind(piece.sites, "latent"):
-        fn, value, block = trace[site.name]["fn"], trace[site.name]["value"], blocks[site.name]
+        message, block = trace[site.name], blocks[site.name]
+        fn, value = message["fn"], message["value"]
         if site.normal:
             # NaN before the scan reaches its state; testing for it there would tie fed noise to the start.
-            may_fail = site.dependent and site.in_scan
-            outputs["log_prior"] += sum(distributions.latent_penalties(fn, value, may_fail))
+            log_prior += sum(latent_penalties(fn, value, may_fail=site.dependent and site.in_scan))
             continue
-        own = outputs["log_priors"][site.name].sum()
+        own = densities[site.name].sum()
         reference = 0 if site.discrete else standard_normal_log_density(block.ravel())
-        change = attached(trace[site.name]).sum() - reference
-        drawn = own if site.proper else distributions.log_prob(fn, value, masks=False, inside=True).sum()
-        outputs["log_prior"] = outputs["log_prior"] + own + change
-        outputs["log_drawn"][site.name] = change + drawn
-        outputs["curved"] += [own, block]
-    for name in outputs["log_likelihood"]:
+        change = attached(message).sum() - reference
+        drawn = own if site.proper else log_prob(fn, value, masks=False, inside=True).sum()
+        log_prior = log_prior + own + change
+        log_drawn[site.name] = change + drawn
+        curved += [own, block]
+    for name in likelihood:
         if bounds := distributions.support_bounds(trace[name]["fn"]):
-            outputs["edges"][name] = [*bounds, trace[name]["value"]]
-    outputs["kinks"] = join(_kinks(trace[name]) for name in outputs["log_likelihood"])
+            edges[name] = [*bounds, trace[name]["value"]]
+    kinks = join(_kinks(trace[name]) for name in likelihood)
+    outputs.update(log_prior=log_prior, log_priors=densities, log_drawn=log_drawn)
+    outputs.update(residuals=residuals, curved=curved, kinks=kinks, edges=edges)
     return result, outputs
 
 
@@ -136,7 +140,8 @@ def _kinks(site: Message) -> jax.Array:
     kinked = isinstance(core, dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile)
     if not kinked or distributions.stacked_shape(fn):
         return jnp.zeros(0)
-    slope = jax.grad(lambda value: distributions.log_prob(fn, value).sum())(jnp.asarray(site["value"], float))
+    reading = jnp.asarray(site["value"], float)
+    slope = jax.grad(lambda value: log_prob(fn, value).sum())(reading)
     return jnp.where(slope != 0, core.loc / jax.lax.stop_gradient(core.variance) ** 0.5, 0)  # 0 in gaps
 
 
@@ -177,7 +182,8 @@ def observes_after_advancing(model: Model, arguments: Mapping[str, object]) -> b
             return
 
         def step(carry: PyTree) -> PyTree:
-            advanced, _, trace = run_step(call, carry, jax.tree.map(itemgetter(0), call.xs), {})
+            first_row = jax.tree.map(itemgetter(0), call.xs)
+            advanced, _, trace = run_step(call, carry, first_row, {})
             return advanced, [site["fn"] for site in trace.values() if is_observation(site)]
 
         graph = Graph.trace(step, call.init)

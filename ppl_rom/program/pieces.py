@@ -75,7 +75,7 @@ class ModelPiece:
         - "log_prior": the pointwise log density of latents whose coordinates aren't standard normal.
         - "log_likelihood": the pointwise log density of observations and factors.
         """
-        parts: dict[str, PyTree] = {"values": {}, "observations": {}, "log_prior": {}, "log_likelihood": {}}
+        parts: PyTree = {"values": {}, "observations": {}, "log_prior": {}, "log_likelihood": {}}
         for site in self.sites:
             message = trace[site.name]
             if site.kind in ("latent", "deterministic"):
@@ -89,13 +89,14 @@ class ModelPiece:
         return parts
 
 
-def site_log_prob(site: Message) -> jax.Array:
+def site_log_prob(site: Message) -> Array:
     """Return the pointwise log density of a sample site, masked and scaled as NumPyro does it.
 
     The unused entries of a latent that fills gaps keep their density, so that they integrate to one.
     """
-    score, scale = partial(log_prob, site["fn"], site["value"], inside=KEY in site["infer"]), site["scale"]
-    if site["infer"].get(IMPUTED):
+    notes, scale = site["infer"], site["scale"]
+    score = partial(log_prob, site["fn"], site["value"], inside=KEY in notes)
+    if notes.get(IMPUTED):
         return score(masks=False) if scale is None else score(masks=False) + (scale - 1) * score()
     return score() if scale is None else scale * score()
 

@@ -11,7 +11,8 @@ from numpyro import handlers
 from ppl_rom.device import current_traces
 from ppl_rom.internals.of_numpyro import Message, Messenger, Trace
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _LOCK = RLock()  # NumPyro's handler stack is global, so one thread at a time may run a program
 

@@ -1,7 +1,7 @@
 """Running a program up to its scan, running one step of that scan, and ending a scan early."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -10,7 +10,6 @@ from numpyro import handlers
 
 from ppl_rom.internals import of_numpyro
 from ppl_rom.internals.of_numpyro import Message, Messenger, ScanCall, Substitution, Trace, value_shape
-from ppl_rom.program import running
 from ppl_rom.program.centres import centre
 from ppl_rom.program.running import intercept, run_model
 from ppl_rom.types import Array, Model, PyTree, Scalar
@@ -39,19 +38,20 @@ def reach_scan(run: Callable[[], object]) -> tuple[ScanCall, list[Substitution],
     return None
 
 
-def substituted(step: Model, stack: Sequence[Substitution], on_series: Callable[[str], None]) -> Model:
+def substituted(step: Callable, stack: list[Substitution], on_series: Callable) -> Callable:
     """Return `step` under the `condition` and `substitute` handlers that were around its scan.
 
-    A single step can't use a series with a value for each step. A site that is given one is left without a
-    value, and ``on_series(name)`` is called.
+    A single step can't use a series with a value for each step. A site that is given one gets
+    ``on_series(name)`` instead.
     """
 
     def value_for(source: PyTree, site: Message) -> Array | None:
         if site["type"] != "sample":
             return None
         value = source(site) if callable(source) else source.get(site["name"])
-        single = value is None or jnp.ndim(value) == len(value_shape(site))
-        return value if single else on_series(site["name"])
+        if value is None or jnp.ndim(value) == len(value_shape(site)):
+            return value
+        return on_series(site["name"])
 
     for kind, source in stack:
         if kind != "replay":
@@ -121,13 +121,3 @@ def _step_if(call: ScanCall, carry: PyTree, inputs: PyTree) -> PyTree:
     with intercept(mask):
         advanced, output = call.step(carry, x)
     return jax.tree.map(partial(jnp.where, active), advanced, carry), output
-
-
-# To go once no caller is left.
-HANDLER_LOCK, is_latent = running._LOCK, of_numpyro.is_latent
-
-
-@contextmanager
-def isolated():  # type: ignore
-    with HANDLER_LOCK, handlers.block(), running.current_traces():
-        yield

@@ -8,7 +8,7 @@ from operator import itemgetter
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
+from numpyro.distributions import constraints
 
 from ppl_rom.internals.of_jax import Tracer
 from ppl_rom.internals.of_numpyro import Message, ScanCall, is_replayed, scan_call, value_shape
@@ -45,8 +45,9 @@ class Site:
     proper: bool = True  # whether its density integrates to one: no mask or scale has changed it
     centred: bool = False  # whether its coordinates ignore the parameters of its prior
     normal: bool = False  # whether its coordinates are exactly N(0, I) under the prior
-    uniform: bool = False  # whether, besides, its value is linear in Φ(coordinates)
     discrete: bool = False  # if so, its coordinates are its values, and only particle filters can draw it
+    family: type = object  # the class of its distribution, under any masks and batch wrappers
+    values: range | None = None  # those that it can take, if it is discrete and its bounds are plain integers
     # Latents and observations:
     dependent: bool = False  # whether a latent's distribution, or an observation's value, depends on latents
     # Observations:
@@ -163,12 +164,21 @@ class _Survey:
             return replace(site, feeds=str(msg["infer"][OWN_NAME])) if dtype.kind == "f" else site
         if msg["is_observed"] or KEY not in msg["infer"]:  # a factor, or a latent that a handler has fixed
             return replace(site, kind="factor")
-        key, steps, masked = str(msg["infer"][KEY]), stacked_shape(fn), has_flat_entries(msg)
+        key, steps, core = str(msg["infer"][KEY]), stacked_shape(fn), core_of(fn)
         shape, normal, discrete = self._coordinates[key]
+        masked = has_flat_entries(msg)
         proper = msg["scale"] is None and not masked
-        uniform = proper and normal and type(core_of(fn)) is dist.Uniform
-        site = replace(site, kind="latent", key=key, block_shape=steps + shape, steps=steps, masked=masked)
-        return replace(site, proper=proper, normal=proper and normal, uniform=uniform, discrete=discrete)
+        site = replace(site, kind="latent", key=key, block_shape=steps + shape, steps=steps)
+        site = replace(site, masked=masked, proper=proper, normal=proper and normal, family=type(core))
+        return replace(site, discrete=True, values=_listed(core.support)) if discrete else site
+
+
+def _listed(support: constraints.Constraint) -> range | None:
+    """List the values of a discrete support, or return None if its bounds aren't plain integers."""
+    if isinstance(support, type(constraints.boolean)):
+        return range(2)
+    low, high = (getattr(support, side, None) for side in ("lower_bound", "upper_bound"))
+    return range(low, high + 1) if isinstance(low, int) and isinstance(high, int) else None
 
 
 def _check_shape(site: Site, expected: tuple[int, ...]) -> None:

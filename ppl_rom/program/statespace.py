@@ -12,7 +12,6 @@ The program is traced in pieces, each into a graph of its latents' coordinates:
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import compress
 from math import prod
@@ -25,7 +24,7 @@ import numpy as np
 from ppl_rom.device import current_traces, jit
 from ppl_rom.internals.of_numpyro import skip_scan
 from ppl_rom.program.cache import Kernels
-from ppl_rom.program.flat import N_STEPS, Program, needed, pick
+from ppl_rom.program.flat import N_STEPS, Program, pick
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.markov import NotMarkovError, Scan, draw_move, weigh_move
 from ppl_rom.program.pieces import Blocks, ModelPiece, Shapes, join, split
@@ -38,6 +37,11 @@ from ppl_rom.types import Array, Arrays, PyTree, Scalar
 ChainArgs = tuple[ModelData, dict[str, list[Array]]]  # one experiment's data, and each graph's constants
 
 _MOVE = ("state", "log_prior", "log_drawn", "log_likelihood", "residuals", "kinks", "values", "observations")
+_OPENING_PARTS: dict[str, Callable[[PyTree], PyTree]] = {
+    "first move": pick(*_MOVE),
+    "context": pick("closure", "drawing_closure", "xs"),
+    "xs": itemgetter("xs"),
+}
 _KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
@@ -62,18 +66,18 @@ class StateSpace:
         before = {site.name: site.block_shape for site in program.latents if not site.in_scan}
         self._own_noise = {site.name: site.block_shape[1:] for site in program.latents if site.in_scan}
         self._graphs: dict[str, Graph] = {}
-        inputs = _abstract(before), data
+        inputs = jax.eval_shape(partial(_zeros, before)), data
         constants = {"opening": self._trace("opening", partial(self._open, program), *inputs)}
-        self._opening, self._step = opening, step = self._graphs["opening"], self._graphs["step"]
-        self._first, self._xs = opening.select(pick(*_MOVE)), opening.select(itemgetter("xs"))
-        self._context = opening.select(pick("closure", "drawing_closure", "xs"))
+        opening, step = self._graphs["opening"], self._graphs["step"]
+        for name, outputs in _OPENING_PARTS.items():
+            self._graphs[name] = opening.select(outputs)
         self._sort_latents(before)
         self.state_dim = opening.shapes["state"].size
 
         if any(site.after_scan and not site.in_scan for site in self.sites):
-            stacks = [jax.ShapeDtypeStruct((self.length, *s.shape), s.dtype) for s in step.shapes["stacks"]]
-            close = partial(self._close, program)
-            constants["closing"] = self._trace("closing", close, *inputs, step.shapes["state"], stacks)
+            stacks = [row.update(shape=(self.length, *row.shape)) for row in step.shapes["stacks"]]
+            result = step.shapes["state"], stacks
+            constants["closing"] = self._trace("closing", partial(self._close, program), *inputs, result)
         if not all(site.normal for site in program.latents if site.name in self.initial):
             draw = partial(self._draw_initial, program)
             constants["first draw"] = self._trace("first draw", draw, *inputs, _KEY_DATA)
@@ -82,7 +86,7 @@ class StateSpace:
 
         state, noise, rows = step.needs(itemgetter("curved"))
         self._step_is_squares = not any([state, *noise.values(), *compress(rows, self._fed_rows)])
-        self._start_is_squares = not needed(opening, pick("curved")) & self.initial.keys()
+        self._start_is_squares = self._latents_behind("curved").isdisjoint(self.initial)
         self.step_fingerprint = step.fingerprint()
         key = ("state space", opening.fingerprint(), self.step_fingerprint)
         self.kernels = program.compiled.kernels.once(key, Kernels)
@@ -101,19 +105,19 @@ class StateSpace:
         and for a step, the leaves that the scan ``"stacks"``.
         """
         data, blocks = args[0], self._blocks(theta)
-        context = _evaluate(self._context, blocks, args)
+        context = self._call("context", blocks, args)
 
         def step_inputs(t: Scalar, noise: Blocks) -> tuple[Blocks, list[jax.Array]]:
-            own = {name: noise[name] for name in self._own_noise}
-            return own, self._rows(t, context["xs"], blocks, noise, args)
+            rows = self._rows(t, context["xs"], blocks, noise, args)
+            return pick(*self._own_noise)(noise), rows
 
         def start(_: jax.Array, noise: jax.Array) -> Move:
-            outputs = _evaluate(self._first, blocks | split(noise, self.initial), args)
+            outputs = self._call("first move", blocks | split(noise, self.initial), args)
             return _move(outputs, self._start_is_squares)
 
         def step(t: Scalar, state: jax.Array, noise: jax.Array) -> Move:
             inputs = step_inputs(t, split(noise, self.noise))
-            outputs = self._step(state, *inputs, constants=context["closure"])
+            outputs = self._graphs["step"](state, *inputs, constants=context["closure"])
             del outputs["curved"], outputs["edges"]
             if N_STEPS in data:  # past its end, an experiment keeps its state and observes nothing
                 active = t < data[N_STEPS]
@@ -133,8 +137,8 @@ class StateSpace:
     def draw_first(self, theta: Array, key: jax.Array, args: ChainArgs) -> jax.Array:
         """Draw the first move's noise (start_dim,) from its prior."""
         noise, key_data = _normal_blocks(key, self.initial)
-        if draw := self._graphs.get("first draw"):
-            noise |= draw(self._blocks(theta) | noise, args[0], key_data, constants=args[1]["first draw"])
+        if "first draw" in self._graphs:
+            noise |= self._call("first draw", self._blocks(theta) | noise, args, key_data)
         return join(noise.values())
 
     def sites_along(
@@ -145,24 +149,25 @@ class StateSpace:
         `first` is the first move's noise, `noise` (length, noise_dim) and `steps` the steps' noise and
         stacked outputs, and `last` the final state.
         """
-        rows = jax.vmap(lambda row: split(row, self.noise))(noise)
-        blocks = self._blocks(theta) | split(first, self.initial) | {name: rows[name] for name in self._fed}
-        before = _evaluate(self._first, blocks, args)
+        rows = jax.vmap(partial(split, shapes=self.noise))(noise)
+        blocks = self._blocks(theta) | split(first, self.initial) | pick(*self._fed)(rows)
+        before = self._call("first move", blocks, args)
         sites = {part: before[part] | steps[part] for part in ("values", "log_likelihood")}
-        if close := self._graphs.get("closing"):
-            sites["values"] |= close(blocks, args[0], last, steps["stacks"], constants=args[1]["closing"])
+        if "closing" in self._graphs:
+            sites["values"] |= self._call("closing", blocks, args, (last, steps["stacks"]))
         return sites
 
     def inputs(self, theta: Array, args: ChainArgs) -> tuple[list[jax.Array], list[jax.Array]]:
         """Return the arrays that the step closes over, and the leaves of `xs` with fed noise at zero."""
-        context = _evaluate(self._context, self._blocks(theta), args)
+        context = self._call("context", self._blocks(theta), args)
         return context["closure"], context["xs"]
 
     def parameter_coordinates(self, program: Program, values: Arrays, data: ModelData) -> np.ndarray:
         """Return the θ at which the parameters have `values`, and any others are at their prior's centre."""
         if not values:
             return np.zeros(self.parameter_dim)
-        blocks = program.split(program.locate(np.zeros((1, program.dim)), values, data)[0])
+        (z,) = program.locate(np.zeros((1, program.dim)), values, data)
+        blocks = program.split(z)
         return np.hstack([blocks[name].ravel() for name in self.parameters])
 
     @current_traces()
@@ -174,56 +179,64 @@ class StateSpace:
     @property
     def uniform_readings(self) -> list[str]:
         """The observed sites whose support has an edge that latents move, where derivatives don't see it."""
-        edges, in_step = self._opening.select(itemgetter("edges")), self._step.select(itemgetter("edges"))
-        by_state = {name for name in in_step.shapes if any(jax.tree.leaves(in_step.needs(pick(name))[:2]))}
-        return [name for name in edges.shapes if name in by_state or needed(edges, pick(name))]
+        edges, in_step = (self._graphs[name].select(itemgetter("edges")) for name in ("opening", "step"))
+        moved = {name for name in edges.shapes if edges.needed_keys(pick(name))[0]}
+        for name in in_step.shapes:
+            state, noise, _ = in_step.needs(pick(name))
+            if state or any(noise.values()):
+                moved.add(name)
+        return sorted(moved)
 
     def sites_needing_the_past(self) -> set[str]:
         """Name the sites outside the scan whose values depend on the first move's noise, or on fed noise."""
-        graphs = filter(None, [self._opening.select(itemgetter("values")), self._graphs.get("closing")])
+        before = self._graphs["opening"].select(itemgetter("values"))
+        graphs = filter(None, [before, self._graphs.get("closing")])
         past = {*self.initial, *self._fed}
-        return {site for graph in graphs for site in graph.shapes if needed(graph, pick(site)) & past}
+        return {site for graph in graphs for site in graph.shapes if graph.needed_keys(pick(site))[0] & past}
 
     def arguments_outside_rows(self) -> list[str]:
         """Name the data that the program uses in any other way than as rows of the scan's `xs`."""
-        return sorted(needed(self._opening, pick("closure", *_MOVE), argument=1))
+        return sorted(self._graphs["opening"].needed_keys(pick("closure", *_MOVE))[1])
 
     def has_rows_without_data(self) -> bool:
         """Tell whether a leaf of the scan's `xs` comes from neither data nor fed noise, as a counter does."""
-        rows = enumerate(self._fed_rows)
-        return not all(fed or needed(self._xs, itemgetter(row), argument=1) for row, fed in rows)
+        return any(not data and latents.isdisjoint(self._fed) for latents, data in self._row_sources)
+
+    def _latents_behind(self, *outputs: str) -> set[str]:
+        """Name the latents that these outputs of the opening depend on."""
+        return self._graphs["opening"].needed_keys(pick(*outputs))[0]
 
     def _sort_latents(self, before: Shapes) -> None:
         """Divide the latents `before` the scan into fed noise, parameters and the first move's noise."""
-        in_steps = needed(self._opening, pick("closure", "xs"))
-        outside_rows = needed(self._opening, pick("closure", "state", "log_prior", "log_likelihood"))
+        in_steps = self._latents_behind("closure", "xs")
+        outside_rows = self._latents_behind("closure", "state", "log_prior", "log_likelihood")
         self.parameters: Shapes = {}
         self.initial: Shapes = {}
         self._fed: Shapes = {}
+        self.noise = dict(self._own_noise)
         for name, shape in before.items():
             if name not in in_steps:
                 self.initial[name] = shape
             elif name in outside_rows or shape[:1] != (self.length,):
                 self.parameters[name] = shape
             else:
-                self._fed[name] = shape
-        self.noise = self._own_noise | {name: shape[1:] for name, shape in self._fed.items()}
+                self._fed[name], self.noise[name] = shape, shape[1:]
         self.parameter_dim, self.start_dim = _size(self.parameters), _size(self.initial)
         self.noise_dim = _size(self.noise)
-        self.carried = sorted(needed(self._opening, pick("held")))
-        rows = range(len(self._xs.shapes))
-        self._fed_rows = [bool(needed(self._xs, itemgetter(row)) & self._fed.keys()) for row in rows]
+        self.carried = sorted(self._latents_behind("held"))
+        xs = self._graphs["xs"]
+        self._row_sources = [xs.needed_keys(itemgetter(leaf)) for leaf in range(len(xs.shapes))]
+        self._fed_rows = [not latents.isdisjoint(self._fed) for latents, _ in self._row_sources]
 
-    def _blocks(self, theta: Array) -> dict[str, PyTree]:
+    def _blocks(self, theta: PyTree) -> Blocks:
         """Return the coordinates of the latents before the scan: `theta`, and zeros for all noise."""
-        zeros = {name: jnp.zeros(shape, self.dtype) for name, shape in (self.initial | self._fed).items()}
-        return zeros | split(theta, self.parameters)
+        return _zeros(self.initial | self._fed) | split(theta, self.parameters)
 
     def _rows(self, t: Scalar, xs: PyTree, blocks: Blocks, noise: Blocks, args: ChainArgs) -> list[jax.Array]:
         """Return row t of `xs`. Fed noise is repeated along time, which the compiler reduces to one row."""
         if self._fed:
             repeated = {name: jnp.broadcast_to(noise[name], shape) for name, shape in self._fed.items()}
-            noisy = _evaluate(self._xs, blocks | repeated, args)
+            noisy = self._call("xs", blocks | repeated, args)
             xs = [new if fed else old for new, old, fed in zip(noisy, xs, self._fed_rows, strict=True)]
         return [jax.lax.dynamic_index_in_dim(leaf, t, keepdims=False) for leaf in xs]
 
@@ -231,20 +244,27 @@ class StateSpace:
         """Raise unless, at a random point, each row of `xs` depends on its own row of the fed noise only."""
 
         def both(blocks: Blocks, args: ChainArgs) -> PyTree:
-            xs = _evaluate(self._xs, blocks, args)
-            rows = jnp.arange(self.length), {name: blocks[name] for name in self._fed}
-            return xs, jax.lax.map(lambda row: self._rows(row[0], xs, blocks, row[1], args), rows)
+            xs = self._call("xs", blocks, args)
+            steps = jnp.arange(self.length), pick(*self._fed)(blocks)
+            return xs, jax.lax.map(lambda step: self._rows(step[0], xs, blocks, step[1], args), steps)
 
-        rng, shapes = np.random.default_rng(0), self.parameters | self.initial | self._fed
-        blocks = {name: rng.uniform(-1, 1, shape).astype(self.dtype) for name, shape in shapes.items()}
+        shapes = self.parameters | self.initial | self._fed
+        point = np.random.default_rng(0).uniform(-1, 1, _size(shapes))
+        blocks = split(point.astype(self.dtype), shapes)
         whole, by_row = self.kernels.once("fed noise", partial(jit, both))(blocks, self.args(data))
         if not all(map(partial(np.allclose, rtol=1e-4, atol=0, equal_nan=True), whole, by_row)):
             raise NotMarkovError(f"a row of its scan's inputs depends on other rows of {list(self._fed)}")
 
+    def _call(self, name: str, blocks: Blocks, args: ChainArgs, *more: PyTree) -> PyTree:
+        """Evaluate the graph `name`, one of those that run the code before the scan."""
+        data, constants = args
+        own = constants["opening" if name in _OPENING_PARTS else name]
+        return self._graphs[name](blocks, data, *more, constants=own)
+
     def _trace(self, name: str, fn: Callable[..., PyTree], *inputs: PyTree) -> list[Array]:
         """Keep the graph of ``fn(*inputs)`` under `name`, and return the constants that it must be given."""
         graph = Graph.trace(fn, *inputs)
-        self._graphs[name] = replace(graph, constants=[])
+        self._graphs[name] = graph.without_constants()
         return graph.constants
 
     def _before_scan(self, program: Program, data: ModelData) -> ModelPiece:
@@ -262,9 +282,12 @@ class StateSpace:
         self._carry_dtypes = _real_dtypes(first)
         returned: list[np.dtype] = []
 
+        def piece(carry: PyTree, rows: list[jax.Array]) -> ModelPiece:
+            return scan.step(carry, jax.tree.unflatten(xs_tree, rows))
+
         def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, PyTree]:
             given = self._carry(state)
-            (carry, stacked), move = weigh_move(scan.step(given, xs_tree.unflatten(rows)), noise)
+            (carry, stacked), move = weigh_move(piece(given, rows), noise)
             leaves = jax.tree.leaves(carry)
             triples = zip(first, jax.tree.leaves(given), leaves, strict=True)
             outputs["held"] = [value for value, old, new in triples if old is new]  # passed on unchanged
@@ -273,11 +296,10 @@ class StateSpace:
             return move | {"state": _as_state(leaves), "stacks": stacks}
 
         def draw(state: jax.Array, noise: Blocks, rows: list[jax.Array], key: jax.Array) -> Blocks:
-            return draw_move(scan.step(self._carry(state), xs_tree.unflatten(rows)), noise, key, noise)
+            return draw_move(piece(self._carry(state), rows), noise, key, noise)
 
         outputs |= {"state": _as_state(first), "xs": xs, "drawing_closure": []}
-        noise = {name: jnp.zeros(shape) for name, shape in self._own_noise.items()}
-        inputs = jnp.zeros(outputs["state"].shape), noise, [leaf[0] for leaf in xs]
+        inputs = jnp.zeros_like(outputs["state"]), _zeros(self._own_noise), [leaf[0] for leaf in xs]
         closure = self._trace("step", step, *inputs)
         if returned != self._carry_dtypes:  # a first carry of 0 that becomes a float
             self._carry_dtypes = list(returned)
@@ -290,19 +312,23 @@ class StateSpace:
     def _draw_initial(self, program: Program, blocks: Blocks, data: ModelData, key: jax.Array) -> Blocks:
         return draw_move(self._before_scan(program, data), blocks, key, self.initial)
 
-    def _close(self, program: Program, blocks: Blocks, data: ModelData, last: Array, stacks: list) -> dict:
-        """Return the deterministic sites after the scan, given its `last` state and what it `stacks`."""
-        skip = intercept(partial(skip_scan, self._carry(last), self._stacked_tree.unflatten(stacks)))
+    def _close(self, program: Program, blocks: Blocks, data: ModelData, result: PyTree) -> PyTree:
+        """Return the deterministic sites after the scan, from its `result`: last state and stacked leaves."""
+        last, stacks = result
+        stacked = jax.tree.unflatten(self._stacked_tree, stacks)
+        skip = intercept(partial(skip_scan, self._carry(last), stacked))
         outside = [site for site in self.sites if not site.in_scan]
         trace = ModelPiece(skip(partial(program.call, data)), outside).run_at(blocks).trace
         return {site.name: trace[site.name]["value"] for site in outside if site.after_scan}
 
     def _carry(self, state: jax.Array) -> PyTree:
         """Turn a state vector back into the scan's carry."""
-        leaves = []
-        for leaf, dtype in zip(split(state, self._carry_shapes).values(), self._carry_dtypes, strict=True):
-            leaves.append((leaf if jnp.issubdtype(dtype, jnp.floating) else jnp.round(leaf)).astype(dtype))
-        return self._carry_tree.unflatten(leaves)
+        leaves = split(state, self._carry_shapes).values()
+        return jax.tree.unflatten(self._carry_tree, map(_cast, leaves, self._carry_dtypes))
+
+
+def _cast(leaf: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (leaf if jnp.issubdtype(dtype, jnp.floating) else jnp.round(leaf)).astype(dtype)
 
 
 def _as_state(carry: Sequence[Scalar]) -> jax.Array:
@@ -311,7 +337,8 @@ def _as_state(carry: Sequence[Scalar]) -> jax.Array:
     def exactly(leaf: jax.Array) -> jax.Array:
         if not jnp.issubdtype(leaf.dtype, jnp.integer):
             return leaf
-        return jnp.where(leaf.astype(float).astype(leaf.dtype) == leaf, leaf.astype(float), jnp.nan)
+        real = leaf.astype(float)
+        return jnp.where(real.astype(leaf.dtype) == leaf, real, jnp.nan)
 
     return join(exactly(jnp.asarray(leaf)) for leaf in carry)
 
@@ -340,20 +367,16 @@ def _move(outputs: dict[str, PyTree], squares: bool) -> Move:
     return Move(state, log_weight, residuals if squares else None, outputs, kinks)
 
 
-def _evaluate(part: Graph, blocks: Blocks, args: ChainArgs) -> PyTree:
-    """Evaluate a `part` of the opening's graph."""
-    return part(blocks, args[0], constants=args[1]["opening"])
-
-
 def _normal_blocks(key: jax.Array, shapes: Shapes) -> tuple[Blocks, jax.Array]:
     """Draw standard normal blocks, and return the data of a fresh key with them."""
     key, other = jax.random.split(key)
-    return split(jax.random.normal(key, (_size(shapes),)), shapes), jax.random.key_data(other)
+    noise = jax.random.normal(key, (_size(shapes),))
+    return split(noise, shapes), jax.random.key_data(other)
 
 
 def _size(shapes: Shapes) -> int:
     return sum(map(prod, shapes.values()))
 
 
-def _abstract(shapes: Shapes) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for name, shape in shapes.items()}
+def _zeros(shapes: Shapes) -> Blocks:
+    return {name: jnp.zeros(shape) for name, shape in shapes.items()}

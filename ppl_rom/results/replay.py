@@ -107,8 +107,8 @@ class _Traced:
             )
 
         def outputs(point: jax.Array, data: ModelData) -> dict[str, jax.Array]:
-            blocks = split(point, {site.key: site.shape for site in self.latents})
-            values = {site.key: blocks[site.key].astype(site.dtype) for site in self.latents}
+            blocks = split(point, {site.name: site.shape for site in self.latents})
+            values = {site.key: blocks[site.name].astype(site.dtype) for site in self.latents}
             key = jax.random.wrap_key_data(point[-2:].astype(np.uint32), impl="threefry2x32")
             setter = set_latents(lambda _, site, value: value.reshape(value_shape(site)), values)
             observe = handlers.substitute(substitute_fn=_replicate) if replay.replicate else mask_missing()
@@ -121,7 +121,7 @@ class _Traced:
 
         size = sum(prod(site.shape) for site in self.latents) + 2
         graph = Graph.trace(outputs, jax.ShapeDtypeStruct((size,), jnp.result_type(float)), data)
-        graph = graph.select(lambda outputs: outputs)  # which drops all that they don't need
+        graph = graph.select()  # which drops all that the outputs don't need
         self.constants = jax.device_put(graph.constants)
         self.calls_python = bool(graph.hasher.callbacks)
         self.batched = compiled_once(_batched, graph)
@@ -176,10 +176,12 @@ def _entries(values: np.ndarray) -> np.ndarray:
 
 def _sizes(entries: np.ndarray) -> tuple[float, float]:
     """Return the norm of a vector, and its norm about the mean."""
-    return float(np.linalg.norm(entries)), float(entries.std() * entries.size**0.5 if entries.size else 0)
+    spread = entries.std() * entries.size**0.5 if entries.size else 0
+    return float(np.linalg.norm(entries)), float(spread)
 
 
 def _tolerance(norm: float, spread: float, *dtypes: np.dtype | str) -> float:
     """Return how far rounding may move an array of that `norm`, and of that `spread` about its mean."""
-    eps = max(float(np.finfo(kind).eps) if np.dtype(kind).kind == "f" else 0 for kind in dtypes)
+    floats = [dtype for dtype in dtypes if np.dtype(dtype).kind == "f"]
+    eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
     return max(eps**0.5, 1e-6) * spread + 100 * eps * norm

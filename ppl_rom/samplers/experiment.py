@@ -5,6 +5,7 @@ there is a program for each shape of the data; or for each experiment, if the mo
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -143,9 +144,13 @@ class _Binder:
         return replace(self._bound(index, program), data={}, arguments=dict(program.fixed))
 
     def _by_shape(self) -> list[Experiment]:
-        shapes = [tuple(array.shape for array in arrays.values()) for arrays in self.own]
-        programs = {shape: self._program(self.own[shapes.index(shape)]) for shape in dict.fromkeys(shapes)}
-        return [self._bound(index, programs[shape]) for index, shape in enumerate(shapes)]
+        programs, experiments = {}, []
+        for index, arrays in enumerate(self.own):
+            shapes = tuple(array.shape for array in arrays.values())
+            if shapes not in programs:
+                programs[shapes] = self._program(arrays)
+            experiments.append(self._bound(index, programs[shapes]))
+        return experiments
 
     def _padded(self) -> list[Experiment]:
         """Put experiments of unequal length on the longest one's program, unless that changes the density."""
@@ -158,7 +163,8 @@ class _Binder:
             return []
         # The scan over the data may be one step shorter than it, and may follow another, such as a spin-up.
         steps = short.steps and short.steps + extra[probed]
-        program = self._program(self.own[lengths.argmax()] | {N_STEPS: np.zeros((), np.int32)}, steps)
+        longest = self.own[lengths.argmax()]
+        program = self._program(longest | {N_STEPS: np.zeros((), np.int32)}, steps)
         # Inside a scan the padding is masked, and repeats a valid entry; outside, it has to read as missing.
         blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
 
@@ -205,10 +211,11 @@ def _same_density(padded: Experiment, short: Program, data: Arrays) -> bool:
     pairs = [(scores[name].sum(), terms.sum()) for name, terms in expected["log_likelihood"].items()]
     for part in ("values", "log_prior"):
         pairs += [(value, expected[part][name]) for name, value in padded.crop(found[part]).items()]
+    tolerance = 1000 * np.finfo(short.dtype).eps
     for one, other in pairs:
         other = np.asarray(other, float)
-        tolerance = 1000 * np.finfo(short.dtype).eps * abs(other[np.isfinite(other)]).max(initial=0)
-        if not np.allclose(one, other, rtol=0, atol=tolerance, equal_nan=True):
+        size = abs(other[np.isfinite(other)]).max(initial=0)
+        if not np.allclose(one, other, rtol=0, atol=tolerance * size, equal_nan=True):
             return False
     return bool(np.isfinite(found["terms"]).all())
 
@@ -218,7 +225,7 @@ def idle_latents(experiments: list[Experiment]) -> set[str]:
 
     NumPyro leaves such entries flat, and the posterior without an integral.
     """
-    keys: dict[bool | None, set[str]] = {True: set(), False: set(), None: set()}  # by whether they matter
+    keys = defaultdict(set)  # by whether their masked entries matter
     for experiment in experiments:
         for site in experiment.program.latents:
             if site.masked:
@@ -253,9 +260,9 @@ def _masked_entries_matter(experiment: Experiment, site: Site) -> bool | None:
 def _check_time_axis(program: Program, records: Records) -> None:
     """Refuse a scan over another axis than time, which can go unnoticed when the sizes happen to fit."""
     for site in program.sites_of("observed"):
-        for name in filter(records.arrays.__contains__, site.arguments):
-            dims = _own_dims(records, name)
-            if site.in_scan and TIME in dims[1:] and records.arrays[name].sizes[dims[0]] == site.shape[0]:
+        for name in site.arguments if site.in_scan else ():
+            dims = _own_dims(records, name) if name in records.arrays else []
+            if TIME in dims[1:] and records.arrays[name].sizes[dims[0]] == site.shape[0]:
                 raise ValueError(
                     f"{name!r} has dims {tuple(dims)}, but a scan runs along the first axis. Put time first: "
                     f"data.transpose({TIME!r}, ...)."
@@ -297,7 +304,8 @@ def _spoiling_argument(experiment: Experiment, candidates: Arrays) -> str | None
     def spoiled(replaced: Arrays) -> bool:
         z = np.random.default_rng(0).standard_normal((16, experiment.program.dim))
         terms = experiment.program.evaluate(z, experiment.data | replaced)["log_likelihood"]
-        return any(np.isnan(each.reshape(len(z), -1)).any(1).all() for each in terms.values())
+        by_point = (each.reshape(len(z), -1) for each in terms.values())
+        return any(np.isnan(each).any(axis=1).all() for each in by_point)
 
     if not filled or not spoiled({}) or spoiled(filled):
         return None
@@ -315,8 +323,10 @@ def zero_density_error(experiment: Experiment, tried: np.ndarray) -> ValueError:
             f"{problem} {suspect!r} holds NaN, which means 'missing' only in obs= data without a latent "
             "mixed in. To use a reading that has gaps, use the value that numpyro.sample returns for it."
         )
-    advice = "Check that the data lies in its distribution's support, that scales are positive, and that the"
-    advice += " simulator stays finite; or give a feasible start with init=."
+    advice = (
+        "Check that the data lies in its distribution's support, that scales are positive, and that the "
+        "simulator stays finite; or give a feasible start with init=."
+    )
     if experiment.program.dtype == np.float32:
         advice += " If a matrix is nearly singular, as with a tiny jitter, call numpyro.enable_x64() first."
     return ValueError(f"{problem} {advice}")

@@ -183,6 +183,15 @@ def test_gather_pytree_fields():
     assert not hasattr(jax.tree.map(lambda leaf: leaf, fn), "extra")
 
 
+def test_attributes_by_which_constraints_are_told_apart():
+    """The likelihood asks whether a constraint has these, so a rename would pass for their absence."""
+    interval = dist.constraints.interval(1.0, 2.0)
+    assert (interval.lower_bound, interval.upper_bound) == (1, 2)
+    assert (dist.constraints.positive.lower_bound, dist.constraints.less_than(3).upper_bound) == (0, 3)
+    assert dist.constraints.independent(interval, 1).base_constraint is interval
+    assert set(dist.Uniform.arg_constraints) == {"low", "high"} <= set(vars(dist.Uniform()))
+
+
 def test_inverse_of_a_transform():
     exp = of_numpyro.FunctionTransform(jnp.exp, jnp.log, lambda x, _: x)
     found = dist.TransformedDistribution(dist.Normal(), exp).log_prob(XS)

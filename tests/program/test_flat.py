@@ -153,3 +153,19 @@ def test_vector_data_under_a_scalar_step_is_not_paired_with_time():
     y = np.array([[0.0, 0.0], [1.0, 1.0]])
     pointwise = Program(model, {}, {"y": y}).evaluate(np.zeros((1, 1)), {"y": y})["log_likelihood"]["y"]
     np.testing.assert_allclose(pointwise, -np.log(2 * np.pi) / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("other", "count"),
+    [
+        (lambda a: numpyro.sample("y", dist.Normal(a), obs=np.ones(2)), 2),
+        (lambda a: numpyro.sample("y", dist.Normal(0, jnp.exp(a)), obs=np.ones(2)), None),
+        (lambda a: numpyro.sample("y", dist.Laplace(a), obs=np.ones(2)), None),
+        (lambda a: (numpyro.sample("y", dist.Normal(a), obs=1.0), numpyro.factor("pull", a)), None),
+        (lambda a: numpyro.sample("y", dist.Poisson(2.0), obs=1), None),
+    ],
+)
+def test_a_density_has_residuals_only_if_it_is_least_squares(other, count):
+    program = Program(lambda: other(numpyro.sample("a", dist.Normal())), {}, {})
+    residuals = program.compiled.density.residuals
+    assert (residuals and residuals(jnp.zeros(1), ({}, program.constants)).size) == count

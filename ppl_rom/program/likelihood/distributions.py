@@ -227,7 +227,9 @@ def latent_penalties(fn: Distribution, value: Array, may_fail: bool) -> list[jax
         return [] if isinstance(penalty := _penalty(reading.core), int) else [penalty.sum()]
 
     terms = [term.sum() for term in _on_core(total, fn, value)]
-    return [*terms, jnp.where(jnp.isnan(jnp.sum(value)), jnp.nan, 0)] if may_fail else terms
+    if may_fail:
+        terms.append(jnp.where(jnp.isnan(jnp.sum(value)), jnp.nan, 0))
+    return terms
 
 
 def _last(count: int) -> tuple[int, ...]:
@@ -253,7 +255,7 @@ def _on_core(visit: Callable[[_Reading], PyTree], fn: Distribution, value: Array
         leaves, tree = jax.tree.flatten(fn)
 
         def one(leaves: list[jax.Array], value: jax.Array, kept: jax.Array | None) -> PyTree:
-            step = _with_time_axes(tree.unflatten(leaves))
+            step = _with_time_axes(jax.tree.unflatten(tree, leaves))
             return unwrap(step, value, True if kept is None else kept, gaps)
 
         masks = None if kept is True else jnp.broadcast_to(kept, value.shape[: value.ndim - own])

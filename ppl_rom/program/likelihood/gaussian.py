@@ -47,12 +47,13 @@ def condition(fn: dist.Distribution, draw: jax.Array, value: Array) -> jax.Array
 def _marginal_factor(factor: jax.Array, present: jax.Array, partial: Array | bool) -> jax.Array:
     """Return a Cholesky factor (..., n, n) of the covariance, with missing components as unit white noise."""
     kept = jnp.where(present[..., None], jnp.tril(factor), 0)
-    units = jnp.broadcast_to(jnp.where(present[..., None], 0, jnp.eye(factor.shape[-1])), kept.shape)
+    units = jnp.where(present[..., None], 0, jnp.eye(factor.shape[-1]))
 
     def triangularise(kept: jax.Array, units: jax.Array) -> jax.Array:
-        return jnp.linalg.qr(jnp.concatenate([kept, units], axis=-1).mT, mode="r").mT
+        root = jnp.concatenate([kept, units], axis=-1)
+        return jnp.linalg.qr(root.mT, mode="r").mT
 
-    return jax.lax.cond(partial, triangularise, jnp.add, kept, units)
+    return jax.lax.cond(partial, triangularise, jnp.add, kept, jnp.broadcast_to(units, kept.shape))
 
 
 def _whiten_low_rank(fn: dist.Distribution, difference: jax.Array, present: jax.Array) -> _Whitened:
@@ -66,7 +67,8 @@ def _whiten_low_rank(fn: dist.Distribution, difference: jax.Array, present: jax.
     identity = jnp.broadcast_to(jnp.eye(rank), (*loadings.shape[:-2], rank, rank))
     basis, triangle = jnp.linalg.qr(jnp.concatenate([loadings, identity], axis=-2))
     scaled = difference / sd
-    scaled = jnp.concatenate([scaled, jnp.zeros((*scaled.shape[:-1], rank))], axis=-1)
+    padding = jnp.zeros((*scaled.shape[:-1], rank))
+    scaled = jnp.concatenate([scaled, padding], axis=-1)
     explained = jnp.einsum("...ij,...j->...i", basis, jnp.einsum("...ji,...j->...i", basis, scaled))
     return scaled - explained, jnp.log(sd).sum(-1) + _log_det(triangle)
 

@@ -53,7 +53,11 @@ class replace_readings(Messenger):
         inner = replace_readings(self.replace, body)
         pairs: list[tuple[Array, Array]] = []
         inner.replaced = pairs
-        return jax.tree.map(lambda leaf: next((new for old, new in pairs if old is leaf), leaf), inner())
+
+        def passed_on(leaf: Array) -> Array:
+            return next((new for old, new in pairs if old is leaf), leaf)
+
+        return jax.tree.map(passed_on, inner())
 
 
 def impute_gaps(model: Model, names: Collection[str]) -> Model:

@@ -46,7 +46,8 @@ def quantile_transform(fn: Distribution) -> FunctionTransform:
             return jnp.where(short, trial, below), jnp.where(short, above, trial)
 
         bracket = jnp.full(z.shape, start - 1), jnp.full(z.shape, most, int)
-        return jax.lax.while_loop(lambda ends: (ends[1] - ends[0] > 1).any(), narrow, bracket)[1]
+        _, above = jax.lax.while_loop(lambda ends: (ends[1] - ends[0] > 1).any(), narrow, bracket)
+        return above
 
     def middle(k: jax.Array) -> jax.Array:
         return ndtri(cdf(fn, jnp.asarray(k, int)) - jnp.exp(fn.log_prob(k)) / 2)

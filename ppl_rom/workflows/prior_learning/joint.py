@@ -15,7 +15,7 @@ from numpyro.distributions import biject_to
 
 from ppl_rom.device import current_traces
 from ppl_rom.internals.of_numpyro import Message, constraint_of
-from ppl_rom.program.flat import needed, pick
+from ppl_rom.program.flat import pick
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.distributions import support_bounds
 from ppl_rom.program.pieces import ModelPiece, site_log_prob
@@ -90,22 +90,21 @@ class LogJoint:
         self._groups = [_Group(experiments, rows, params) for rows in alike.values()]
         self._order, self._dtype = np.argsort(np.concatenate(list(alike.values()))), params.dtype
 
-    def prepare(self, posterior: xr.Dataset) -> list[PyTree]:
+    def prepare(self, posterior: xr.Dataset) -> list[tuple["_Group", PyTree]]:
         """Gather what the two methods below need of one run's draws."""
-        return [group.prepare(posterior) for group in self._groups]
+        return [(group, group.prepare(posterior)) for group in self._groups]
 
-    def __call__(self, u: np.ndarray, prepared: list[PyTree]) -> np.ndarray:
+    def __call__(self, u: np.ndarray, prepared: Sequence[tuple]) -> np.ndarray:
         """Return ℓ(u), of shape (experiment, draw), with -inf for NaN."""
-        pairs = zip(self._groups, prepared, strict=True)
-        parts = [group.values(u.astype(self._dtype), inputs) for group, inputs in pairs]
+        parts = [group.values(u.astype(self._dtype), inputs) for group, inputs in prepared]
         values = np.concatenate(parts, dtype=np.float64)[self._order]
         return np.where(np.isfinite(values), values, -np.inf)
 
-    def gradient(self, u: np.ndarray, prepared: list[PyTree], weights: np.ndarray) -> np.ndarray:
+    def gradient(self, u: np.ndarray, prepared: Sequence[tuple], weights: np.ndarray) -> np.ndarray:
         """Return the gradient in u of Σ weights · ℓ(u), for `weights` of shape (experiment, draw)."""
         u, weights = u.astype(self._dtype), weights.astype(self._dtype)
-        pairs = zip(self._groups, prepared, strict=True)
-        return np.sum([group.gradient(u, inputs, weights[group.rows]) for group, inputs in pairs], 0, float)
+        parts = [group.gradient(u, inputs, weights[group.rows]) for group, inputs in prepared]
+        return np.array(parts, np.float64).sum(axis=0)
 
 
 class _Group:
@@ -126,7 +125,7 @@ class _Group:
         graph = Graph.trace(self._read_sites, params.values(params.start), self.specs, self.data[0])
         self.graph, supports = graph.select(itemgetter(0)), graph.select(itemgetter(1))
         for name in self.forms:
-            if bounds := sorted(needed(supports, itemgetter(name))):
+            if bounds := sorted(supports.needed_keys(itemgetter(name))[0]):
                 raise ValueError(
                     f"The support of {name!r} depends on {bounds}, and draws say nothing of what lies beyond "
                     "it. Use a family with a fixed support, such as a normal with a learnt scale."
@@ -136,12 +135,16 @@ class _Group:
                 f"No density depends on {idle}. Declare params before the scan, and name those to learn with "
                 "params=."
             )
-        on_params = {key for key in self.graph.shapes if needed(self.graph, itemgetter(key))}
-        self.sites = [name for name in self.forms if name in dict(on_params)]
-        wanted = [key for key in self.graph.shapes if key[0] in self.sites]
-        kept = [key for key in wanted if key not in on_params and needed(self.graph, itemgetter(key), 1)]
-        self._moving = self.graph.select(pick(*set(wanted) - set(kept)))
-        self._keep = jax.jit(_over_draws(partial(self._arrays, self.graph.select(pick(*kept)))))
+        needs = {key: self.graph.needed_keys(itemgetter(key)) for key in self.graph.shapes}
+        affected = {name for name, number in needs if needs[name, number][0]}
+        self.sites = [name for name in self.forms if name in affected]
+        kept: list[tuple[str, int]] = []
+        moving: list[tuple[str, int]] = []
+        for key, (on_params, on_draw, _) in needs.items():
+            if key[0] in self.sites:
+                (kept if on_draw and not on_params else moving).append(key)
+        self._moving, constant = self.graph.select(pick(*moving)), self.graph.select(pick(*kept))
+        self._keep = jax.jit(_over_draws(partial(self._arrays, constant)))
         self.values = jax.jit(_over_draws(self._log_joint))
         self._backward = jax.jit(current_traces()(jax.grad(self._weighted)))
         self._forward = jax.jit(current_traces()(self._slope_along))
@@ -153,9 +156,10 @@ class _Group:
             values = posterior[variable_name(name)].transpose(EXPERIMENT, CHAIN, DRAW, ...).values
             values = values[tuple(map(slice, values.shape[:3] + spec.shape))].astype(spec.dtype)
             latents[name] = values.reshape(len(values), -1, *spec.shape)
-        shared = jax.tree.map(lambda *each: np.stack(each), *self.data), self.graph.constants
-        kept = self._keep(self.params.start.astype(self.params.dtype), ((latents, {}), *shared))
-        return jax.device_put(((latents, kept), *shared))
+        data = jax.tree.map(lambda *each: np.stack(each), *self.data)
+        start = self.params.start.astype(self.params.dtype)
+        kept = self._keep(start, ((latents, {}), data, self.graph.constants))
+        return jax.device_put(((latents, kept), data, self.graph.constants))
 
     def gradient(self, u: np.ndarray, inputs: PyTree, weights: np.ndarray) -> np.ndarray:
         """Return the gradient in u of Σ weights · ℓ(u).
@@ -178,7 +182,8 @@ class _Group:
     def _read_sites(self, values: Arrays, latents: Arrays, data: ModelData) -> PyTree:
         """Run the program, and return the arrays of its sample sites, and the bounds of their supports."""
         piece = ModelPiece(partial(with_params(self.program.call, values), data), self.program.sites)
-        arrays, supports = {}, {}
+        arrays: dict[tuple[str, int], Array] = {}
+        supports = {}
         for name, site in piece.run_with(lambda _, __, value: value, latents).trace.items():
             if site["type"] == "sample":
                 leaves, tree = jax.tree.flatten(pick("fn", "value", "scale")(site))
@@ -202,5 +207,6 @@ class _Group:
 
 def _over_draws(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Turn ``fn(u, draw, data, constants)`` into a function of u and all inputs, by (experiment, draw)."""
-    mapped = jax.vmap(jax.vmap(fn, (None, 0, None, None)), (None, 0, 0, None))
+    by_draw = jax.vmap(fn, (None, 0, None, None))
+    mapped = jax.vmap(by_draw, (None, 0, 0, None))
     return lambda u, inputs: mapped(u, *inputs)
