@@ -99,7 +99,7 @@ def composed_map(problem, order):
         return {name: problem.simulate(seed)[name].values.astype(np.float32) for name in ("guess", "y0", "y")}
 
     space, size = StateSpace(Program(problem.model, {}, data(0)), data(0)), problem.size
-    recursion = Recursion(size, order)
+    recursion = Recursion(size, order, rank=None, data_rank=None, sparsity=None)
 
     @jax.jit
     def propose(args, x):
@@ -116,7 +116,7 @@ def composed_map(problem, order):
             state = recursion.state(recursion.belief(link), z)
             return recursion.back(link, both)[0], (log_weights, state)
 
-        first = recursion.belief(recursion.start(chain)[0])  # exact, so it adds no weight
+        first = recursion.belief(recursion.advance(chain, 0, None)[0])  # exact, so it adds no weight
         steps = jax.lax.scan(forwards, first, jnp.arange(chain.length))[1]
         return jax.lax.scan(backwards, x[0], (steps, x[1:]), reverse=True)[1]
 

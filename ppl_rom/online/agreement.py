@@ -13,7 +13,7 @@ from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.results.store import agree
 from ppl_rom.threads import one_blas_thread
-from ppl_rom.types import Array, Arrays, PyTree
+from ppl_rom.types import Array, PyTree
 
 _LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _LARGEST_GAP = 0.15  # between two CDFs, beyond Monte Carlo error: a shift of about 0.4 standard deviations
@@ -21,12 +21,7 @@ _REPLAYED = 20  # steps with readings that are redone: enough for the dynamics t
 _DRAWS = 1000
 
 
-def differing(first: Arrays, second: Arrays) -> list[str]:
-    """The names of the sites whose draws are distributed differently in `first` and `second`."""
-    return [name for name in first if _differ(first[name], second[name])]
-
-
-def _differ(first: Array, second: Array) -> bool:
+def differ(first: Array, second: Array) -> bool:
     """True if two sets of draws ``(count, ...)`` have different distributions in some entry.
 
     CDFs are compared, since heavy tails have no moments. Ties and rounding count in the draws' favour.
@@ -58,8 +53,8 @@ def resume(ladder: Ladder, saved: SavedEngine) -> Engine | None:
     if not proved:
         readings = np.cumsum([stepper.observes(row) for row in rows])
         length += int(readings.searchsorted(_REPLAYED))
-    replayed = replace(ladder.make(saved.name), rows=rows[:length])
     try:
+        replayed = replace(ladder.make(saved.name), rows=rows[:length])
         replayed.follow()
     except Lost:
         return None
@@ -95,7 +90,7 @@ def _behaves_alike(saved: Engine, replayed: Engine) -> bool:
     if len(saved.records) > moves:
         return True
     # No reading has seen the last move yet.
-    return not _differ(*(engine.path(0, _DRAWS, rng(0)).states[0] for engine in (saved, replayed)))
+    return not differ(*(engine.path(0, _DRAWS, rng(0)).states[0] for engine in (saved, replayed)))
 
 
 def _moves_alike(saved: Engine) -> bool:

@@ -16,7 +16,7 @@ from ppl_rom.online.agreement import resume
 from ppl_rom.online.batches import Delivery, on_the_clock, read_batch, read_constants
 from ppl_rom.online.filters import METHODS
 from ppl_rom.online.ladder import AUTO, Ladder
-from ppl_rom.online.reports import Reporter, label_sites
+from ppl_rom.online.reports import Reporter, label_report
 from ppl_rom.online.series import Rows, TracedStep, split_steps
 from ppl_rom.types import FilePath, InferenceData, Model
 
@@ -234,7 +234,7 @@ class Assimilator:
         constants = {name: checkpoint.plain(value) for name, value in memory.constants.items()}
         stepper = TracedStep(self.model, constants, example, settings.get("impute", False))
         ladder = Ladder(stepper, memory, settings["method"], settings["options"])
-        label_sites(ladder, stepper.space.sites, stepper.example, np.arange(1))
+        label_report(ladder, stepper.space.sites, stepper.example, np.arange(1))
         return ladder
 
     def _reporter(self, draws: int, seed: int) -> Reporter:

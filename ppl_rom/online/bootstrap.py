@@ -34,26 +34,22 @@ def particle_filter(space: StateSpace, args: PyTree, *, particles: int = 4000) -
             "learn at a constant cost per step. Use method='transport', or `sample` with method='smc'."
         )
 
-    def settle(cloud: forward.Cloud, parents: jax.Array, noise: jax.Array, log_evidence: jax.Array) -> Update:
-        record = CloudRecord(cloud.states, cloud.weights, parents, noise)
+    def update(before: forward.Cloud | None, args: PyTree, key: jax.Array) -> Update:
+        move_at = forward.propagators(space, jnp.zeros(0), args)
+        if before is None:
+            cloud, log_evidence = forward.move(move_at(None), forward.origin(particles), key, None)
+            parents, noise, each = cloud.parents, cloud.noise, 1
+        else:
+            step, each, (key, other) = move_at(0).transition, _PARENTS, jax.random.split(key)
+            levels = jax.random.uniform(other, (1 + particles * each, 1 + backward.RIVALS), "float32")
+            cloud, log_evidence = forward.move(move_at(0), forward.resample(before, levels[0, 0]), key, None)
+            best = cloud.log_weights.argmax()
+            directions = noise_directions(step, before.states[cloud.parents[best]], cloud.noise[best])
+            copies = backward.Lineage(*(part.repeat(each, 0) for part in cloud[:3]))
+            _, noise, parents = backward.choose_parents(step, directions, before, copies, levels[1:])
+        noise = noise.reshape(particles, each, noise.shape[1])
+        record = CloudRecord(cloud.states, cloud.weights, parents.reshape(particles, each), noise)
         return Update(cloud.without_noise(), record, log_evidence, particles**2 / (cloud.weights**2).sum())
-
-    def start(args: PyTree, key: jax.Array) -> Update:
-        cloud, log_evidence = forward.start(
-            forward.propagators(space, jnp.zeros(0), args)(None), particles, key
-        )
-        return settle(cloud, cloud.parents[:, None], cloud.noise[:, None], log_evidence)
-
-    def update(before: forward.Cloud, args: PyTree, key: jax.Array) -> Update:
-        mover, (key, other) = forward.propagators(space, jnp.zeros(0), args)(0), jax.random.split(key)
-        levels = jax.random.uniform(other, (1 + particles * _PARENTS, 1 + backward.RIVALS), "float32")
-        cloud, log_evidence = forward.advance(mover, before, key, levels[0, 0])
-        best = cloud.log_weights.argmax()
-        directions = noise_directions(mover.transition, before.states[cloud.parents[best]], cloud.noise[best])
-        copies = backward.Lineage(*(part.repeat(_PARENTS, 0) for part in cloud[:3]))
-        _, noise, parents = backward.choose_parents(mover.transition, directions, before, copies, levels[1:])
-        shape = particles, _PARENTS
-        return settle(cloud, parents.reshape(shape), noise.reshape(*shape, space.noise_dim), log_evidence)
 
     def draw(record: CloudRecord, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         levels = (jax.random.uniform(key) + jnp.arange(count)) / count
@@ -62,13 +58,11 @@ def particle_filter(space: StateSpace, args: PyTree, *, particles: int = 4000) -
     def states(record: CloudRecord, _: jax.Array, index: jax.Array) -> jax.Array:
         return record.states[index]
 
-    def back(
-        record: CloudRecord, _: jax.Array, index: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def back(record: CloudRecord, _: jax.Array, index: jax.Array, key: jax.Array) -> PyTree:
         which = jax.random.randint(key, index.shape, 0, record.parents.shape[1])
         return record.parents[index, which], record.noise[index, which]
 
     def log_weights(_: CloudRecord, record: CloudRecord, *unused: PyTree) -> jax.Array:
         return jnp.log(record.weights)
 
-    return Filter(start, update, draw, states, back, log_weights)
+    return Filter(update, draw, states, back, log_weights)

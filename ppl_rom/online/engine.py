@@ -17,6 +17,11 @@ from ppl_rom.types import Array, Arrays, PyTree
 
 START = -1  # the number of the chain's first move, which comes before step 0
 
+_ZERO_DENSITY = (
+    "the model gives it a zero or NaN density. Check that it lies in its distribution's support, and that "
+    "the inputs and the simulator are finite."
+)
+
 
 class Lost(Exception):
     """An engine failed its checks and can't repair itself. The message says why."""
@@ -87,13 +92,7 @@ class Engine(ABC):
         """About how much memory the filter needs to take so many more steps."""
 
 
-def refusal(t: int, reason: str) -> ValueError:
+def refusal(t: int, reason: str = _ZERO_DENSITY) -> ValueError:
     """The error for data that move `t` can't take."""
     place = "the start" if t == START else f"step {t}"
     return ValueError(f"The data of {place} was refused, since {reason}")
-
-
-ZERO_DENSITY = (
-    "the model gives it a zero or NaN density. Check that it lies in its distribution's support, and that "
-    "the inputs and the simulator are finite."
-)

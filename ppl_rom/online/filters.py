@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import weight_ess
 from ppl_rom.online.bootstrap import particle_filter
 from ppl_rom.online.compiled import random_keys
-from ppl_rom.online.engine import START, ZERO_DENSITY, Engine, RecentSteps, refusal
+from ppl_rom.online.engine import START, Engine, RecentSteps, refusal
 from ppl_rom.program.likelihood.imputation import UNOBSERVED
 from ppl_rom.program.sites import refuse_discrete
 from ppl_rom.program.statespace import StateSpace
@@ -109,16 +108,16 @@ class NamedFilter(Engine):
         """Put the filter's functions under `jit`, and find the size of a step's record without a run."""
         args, key = self.args(0), np.zeros(2, np.uint32)
         functions = METHODS[self.method](self.space, args, **self.options)
-        start, update, _, *others = map(jit, functions)
-        record = update.eval_shape(start.eval_shape(args, key).state, args, key).record
-        size = sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
-        return Filter(start, update, jit(functions.draw, static_argnums=2), *others), size
+        update, _, *others = map(jit, functions)
+        record = update.eval_shape(update.eval_shape(None, args, key).state, args, key).record
+        compiled = Filter(update, jit(functions.draw, static_argnums=2), *others)
+        return compiled, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
 
     def advance(self, state: PyTree, t: int) -> tuple[PyTree, PyTree, float]:
-        inputs = self.args(t), np.random.SeedSequence([self.seed, t - START]).generate_state(2)
-        update = self.filter.start(*inputs) if t == START else self.filter.update(state, *inputs)
+        key = np.random.SeedSequence([self.seed, t - START]).generate_state(2)
+        update = self.filter.update(state, self.args(t), key)
         if not np.isfinite(log_evidence := float(update.log_evidence)):
-            raise refusal(t, ZERO_DENSITY)
+            raise refusal(t)
         if (ess := float(update.ess)) < _LEAST_ESS:
             advice = "Raise particles=, leave method= out, or pass NaN for a reading that is wrong."
             raise refusal(t, f"it collapses the particles to an ESS of {ess:.1f}. {advice}")

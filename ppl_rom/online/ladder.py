@@ -1,13 +1,15 @@
 """Choose the filter that follows a program, and replace it when it fails its checks.
 
-A program's structure gives a *ladder* of engines to try in turn, from the cheapest to the most general.
+A program's structure gives a *ladder* of engines to try in turn, from the cheapest to the most general. If
+all of them fail, the last resort is to run `sample` on all the data so far.
 """
 
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +22,13 @@ from ppl_rom.online.checkpoint import Memory
 from ppl_rom.online.engine import Engine, Lost
 from ppl_rom.online.filters import MAX_STATE, NamedFilter, refuse_carried
 from ppl_rom.online.series import TracedStep
-from ppl_rom.online.whole_record import Answer, sample_record
 from ppl_rom.program.sites import refuse_discrete
+from ppl_rom.results import layout
+from ppl_rom.samplers.auto import SamplingError
+from ppl_rom.sampling.sample import sample
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.transport.derivatives import if_differentiable
+from ppl_rom.types import Arrays
 
 logger = logging.getLogger("ppl_rom")
 
@@ -33,6 +38,14 @@ DEFAULT_DRAWS = 1000
 
 _ALLOWANCES = {"particles": 2**19, "many particles": 2**21}  # see `Bank`
 _SMALL_STATE = 8  # up to here, particles are tried before a Gaussian
+_CHAINS, _LEAST_DRAWS = 4, 250  # for `sample`
+
+
+class Answer(NamedTuple):
+    """Draws of a program's sites, and the log evidence of the data that they were given."""
+
+    values: Arrays  # by site, (draws, ...)
+    log_evidence: float
 
 
 @dataclass
@@ -95,8 +108,6 @@ class Ladder:
         """Assimilate the new steps. If the engine is lost, the next one starts again from the first step."""
         reasons = []
         for name in self.rungs[self.rungs.index(self.engine.name) :]:
-            if name == GUIDE and not self._has_guide():
-                break
             try:
                 engine = self.engine if name == self.engine.name else self.make(name)
                 engine.follow()
@@ -120,13 +131,35 @@ class Ladder:
             members = space.kernels.once("bank of particles", lambda: Particles(stepper))
             bank = ParameterBank if space.parameter_dim else Islands
             return bank(*common, members, _ALLOWANCES[name])
-        return NamedFilter(*common, "transport" if name == GUIDE else name, self.options)
+        if name != GUIDE:
+            return NamedFilter(*common, name, self.options)
+        # The maps refuse discrete latents, bounded readings and steps without derivatives.
+        with suppress(ValueError), if_differentiable():
+            return NamedFilter(*common, "transport", {})
+        raise Lost("transport maps don't apply")
+
+    def sample(self, rows: Arrays, draws: int, seed: int) -> Answer:
+        """Draw the posterior given all of `rows` at once. Raises `SamplingError` if it fails its checks."""
+        model = partial(self.stepper.model, **self.stepper.constants)
+        each = max(-(-draws // _CHAINS), _LEAST_DRAWS)
+        try:
+            idata = sample(model, rows, draws=each, chains=_CHAINS, seed=seed, progress=False)
+        except SamplingError as error:
+            raise SamplingError(
+                "The Assimilator's filters failed their checks, and so did `sample` on its record. It "
+                f"still holds all its data. {error}",
+                error.idata,
+                error.failed,
+            ) from error
+        kept = np.divmod(np.random.default_rng(seed).permutation(_CHAINS * each)[:draws], each)
+        values = {str(name): site.values[kept] for name, site in idata["posterior"].items()}
+        return Answer(values, float(idata["sample_stats"].get(layout.LOG_EVIDENCE, np.nan)))
 
     def sampled(self, draws: int, seed: int) -> Answer:
         """Run `sample` on all the data. The latest answer is kept, for callers who ask again."""
         key = len(self.memory.rows), draws, seed
         if key not in self._answers:
-            self._answers = {key: sample_record(self.stepper, self.memory.series(), draws, seed)}
+            self._answers = {key: self.sample(self.memory.series(), draws, seed)}
         return self._answers[key]
 
     def branch(self, memory: Memory) -> "Ladder":
@@ -135,9 +168,3 @@ class Ladder:
         records, log_evidence = list(engine.records), list(engine.log_evidence)
         other.engine = replace(engine, rows=memory.rows, records=records, log_evidence=log_evidence)
         return other
-
-    def _has_guide(self) -> bool:
-        """False if the maps refuse the program, for discrete latents, bounded readings or no derivatives."""
-        with suppress(ValueError), if_differentiable():
-            return bool(self.make(GUIDE))
-        return False

@@ -10,17 +10,17 @@ from math import prod
 import numpy as np
 import xarray as xr
 
+from ppl_rom.data.records import Records
 from ppl_rom.memory import require_memory
-from ppl_rom.online.agreement import differing
+from ppl_rom.online.agreement import differ
 from ppl_rom.online.checkpoint import as_variable
 from ppl_rom.online.engine import Engine, Lost
-from ppl_rom.online.ladder import DEFAULT_DRAWS, GUIDE, Ladder
+from ppl_rom.online.ladder import DEFAULT_DRAWS, GUIDE, Answer, Ladder
 from ppl_rom.online.series import Rows
 from ppl_rom.online.sites import SiteSampler
-from ppl_rom.online.whole_record import Answer, sample_record
 from ppl_rom.program.sites import Site
 from ppl_rom.results import layout, write
-from ppl_rom.results.labels import Labels, make_labels
+from ppl_rom.results.labels import Labels, label_sites
 from ppl_rom.results.layout import TIME
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.types import Arrays, InferenceData
@@ -116,7 +116,7 @@ class Reporter:
             )
         ahead = rows | {name: np.full_like(rows[name], np.nan) for name in readings}
         longer = {name: np.concatenate([past, ahead[name]]) for name, past in self.memory.series().items()}
-        return sample_record(self.stepper, longer, self.draws, self.seed)
+        return self.ladder.sample(longer, self.draws, self.seed)
 
     def _report(
         self,
@@ -130,8 +130,7 @@ class Reporter:
 
         If the engine fails its checks, they are the last steps of what `resort` gives, or else `sample`.
         """
-        ladder, failed_checks = self.ladder, []
-        shapes = {site.name: site.shape for site in sites}
+        ladder, shapes = self.ladder, {site.name: site.shape for site in sites}
 
         @one_blas_thread()
         def draw_from(engine: Engine, count: int) -> Arrays:
@@ -141,40 +140,31 @@ class Reporter:
             return draw(SiteSampler(engine, shapes, count, rng, self.stepper.affine))
 
         try:
-            method, values = ladder.engine.name, draw_from(ladder.engine, self.draws)
-            log_evidence = ladder.log_evidence
+            values = draw_from(ladder.engine, self.draws)
         except Lost as reason:
             logger.info("The Assimilator runs `sample` on its record, since %s.", reason)
             whole, log_evidence = resort() if resort else ladder.sampled(self.draws, self.seed)
-            method, values = (
-                "sample",
-                {name: _end(whole[name], shapes[name]) for name in whole.keys() & shapes},
-            )
+            values = {name: _end(whole[name], shapes[name]) for name in shapes if name in whole}
+            method, doubt = "sample", ""
+        else:
+            method, log_evidence = ladder.engine.name, ladder.log_evidence
+            doubt = self._doubt(values, draw_from) if ladder.needs_check else ""
+        results = write.ExperimentResults({name: value[None] for name, value in values.items()})
+        results.stats[layout.LOG_EVIDENCE] = np.asarray(log_evidence)
         attrs = {"method": f"online {method}"}
-        if ladder.needs_check and method != "sample" and (doubt := self._doubt(values, draw_from)):
-            message = (
-                f"The draws of method={method!r} are unreliable: {doubt}. Leave out method= and its options."
-            )
-            attrs[layout.UNRELIABLE], failed_checks = message, [message]
-            warnings.warn(message, stacklevel=4)
+        if doubt:
+            advice = "Leave out method= and its options."
+            attrs[layout.UNRELIABLE] = f"The draws of method={method!r} are unreliable: {doubt}. {advice}"
+            results.failed_checks.append(attrs[layout.UNRELIABLE])
+            warnings.warn(attrs[layout.UNRELIABLE], stacklevel=4)
 
         # Observed arguments go to observed_data under their own names, and the others to constant_data.
-        labels = label_sites(ladder, sites, rows, times)
-        observations = {}
+        labels = label_report(ladder, sites, rows, times)
         for name in rows:
             if name in self.stepper.readings and name not in values:
                 labels.observed[name], labels.attrs[name] = name, {}
                 labels.dims[name] = tuple(map(str, labels.arguments[name].dims))
-                observations[name] = rows[name]
-        results = write.ExperimentResults(
-            posterior={name: value[None] for name, value in values.items()},
-            log_likelihood={},
-            observations=observations,
-            stats={layout.LOG_EVIDENCE: np.asarray(log_evidence)},
-            particles={},
-            prior={},
-            failed_checks=failed_checks,
-        )
+                results.observations[name] = rows[name]
         return write.to_inference_data([results], labels, attrs)
 
     def _doubt(self, values: Arrays, draw_from: Callable[[Engine, int], Arrays]) -> str:
@@ -182,9 +172,10 @@ class Reporter:
         default = self.ladder.default
         try:
             default.follow()
-            names = differing(values, draw_from(default.engine, DEFAULT_DRAWS))
+            reference = draw_from(default.engine, DEFAULT_DRAWS)
         except (Lost, ValueError, MemoryError) as reason:
             return f"the default can't confirm them ({str(reason).partition('. ')[0]})"
+        names = [name for name in values if differ(values[name], reference[name])]
         return f"those of {names} differ from the default's, which passes its checks" if names else ""
 
     def _check_memory(self, length: int) -> None:
@@ -193,7 +184,7 @@ class Reporter:
         require_memory(3 * self.draws * length * size, what, "Ask for fewer draws.")
 
 
-def label_sites(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarray | None) -> Labels:
+def label_report(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarray | None) -> Labels:
     """Label `sites` and the data `rows`, for the steps at `times`. Raises ValueError for wrong dims=."""
     memory = ladder.memory
     arguments = memory.labelled(rows)
@@ -211,27 +202,16 @@ def label_sites(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarray
     def stated(part: str) -> dict:
         return {name: value for name, value in memory.settings[part].items() if name not in unused}
 
-    templates = {}
+    data, steps = Records(arguments, {}, memory.labels.coords.copy(), {}), None
+    if times is not None:
+        data.coords[TIME], steps = (TIME, times, memory.time_attrs), len(times)
     for site in sites:
         if site.name in memory.labels.data_vars:
             step = memory.labels[site.name].variable
-            templates[site.name] = (
-                step.set_dims({TIME: site.shape[0], **step.sizes}) if site.in_scan else step
-            )
-    coords = memory.labels.coords
-    if times is not None:
-        coords = coords.assign({TIME: (TIME, times, memory.time_attrs)})
-    return make_labels(
-        [site for site in sites if site.kind in _DRAWN],
-        None if times is None else len(times),
-        arguments,
-        {},
-        dims=stated("dims"),
-        coords=coords,
-        attrs=stated("attrs"),
-        templates=templates,
-        lengths=None,
-    )
+            time = {TIME: site.shape[0]} if site.in_scan else {}
+            data.templates[site.name] = step.set_dims({**time, **step.sizes})
+    drawn = [site for site in sites if site.kind in _DRAWN]
+    return label_sites(drawn, steps, data, {}, stated("dims"), stated("attrs"))
 
 
 def _end(draws: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

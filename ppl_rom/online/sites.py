@@ -93,9 +93,8 @@ class SiteSampler:
         if space is self.engine.space:  # the sites outside the scan are those of any one step's program
             rows = steps[-1]
             noise, outputs = jax.tree.map(lambda leaf: leaf[:, -1:], (noise, outputs))
-        sites = compiled(space, StateSpace.sites_along)(
-            (theta, first, noise, last, outputs), space.args(rows)
-        )
+        along = compiled(space, StateSpace.sites_along)
+        sites = along((theta, first, noise, last, outputs), space.args(rows))
         values = jax.tree.map(np.array, sites["values"]) | inside
         return {name: values[name] for name in values if name in self.shapes}
 

@@ -8,6 +8,7 @@ earlier ones back by running the record again.
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, pairwise
 from math import isqrt
 from typing import NamedTuple
 
@@ -183,18 +184,16 @@ class Bank(Engine):
         moves = end - int(start.t)
         kept = min(length, moves) + moves // length
         require_memory(kept * size, f"Smoothing {end:,} steps", "Ask for `filtered`, or use `sample`.")
-        starts = [start]
-        while starts[-1].t + length < end:
-            at = starts[-1]
-            for _ in range(length):
+
+        def run(at: Snapshot, stop: int) -> Iterator[Snapshot]:
+            yield at
+            while at.t < stop:
                 at = self._next(state, at, linked=True)
-            starts.append(at)
-        while starts:
-            segment = [starts.pop()]
-            while segment[-1].t < end:
-                segment.append(self._next(state, segment[-1], linked=True))
-            yield from zip(segment[-2::-1], segment[:0:-1], strict=True)
-            end = segment[0].t
+                yield at
+
+        last_start = end - 1 - (moves - 1) % length
+        for first in reversed(list(islice(run(start, last_start), 0, None, length))):
+            yield from reversed(list(pairwise(run(first, min(first.t + length, end)))))
 
     def _start(
         self, thetas: np.ndarray, log_shares: np.ndarray, size: int, attempt: int, t: int

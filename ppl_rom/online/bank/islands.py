@@ -6,7 +6,7 @@ from scipy.ndimage import maximum_filter1d
 
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.online.bank.bank import HOPELESS, Bank, BankState, Snapshot
-from ppl_rom.online.engine import START, ZERO_DENSITY, Lost, RecentSteps, refusal
+from ppl_rom.online.engine import START, Lost, RecentSteps, refusal
 from ppl_rom.samplers.particles.pool import jackknife_ess
 
 _COUNT, _SIZE = 8, 1024  # islands, and the particles of each when all is well
@@ -71,16 +71,14 @@ class Islands(Bank):
             failures += dead
             disagreements += ess >= _LEAST_WEIGHTS
             if failures > HOPELESS:
-                raise refusal(t, ZERO_DENSITY)
+                raise refusal(t)
             start = state.origin if disagreements > 2 else state.marks[0]
             size = state.sizes[-1, 1] * (1 if disagreements == 3 else _GROWTH)
             sizes = np.vstack([state.sizes[state.sizes[:, 0] < start.t], [start.t, size]])
             try:
                 state = self._redo(state, start, sizes, t)
-            except Lost:
-                if dead:
-                    raise refusal(t, ZERO_DENSITY) from None
-                raise
+            except Lost as reason:
+                raise (refusal(t) if dead else reason) from None
 
     def _redo(self, state: BankState, start: Snapshot, sizes: np.ndarray, t: int) -> BankState:
         self._check_affordable(_COUNT, sizes, t + 1, "the particles collapse")

@@ -9,7 +9,7 @@ from ppl_rom.online.bank.bank import HOPELESS, Bank, BankState
 from ppl_rom.online.bank.members import check_failures
 from ppl_rom.online.bank.particles import ROW
 from ppl_rom.online.bank.proposal import Mixture, flattened
-from ppl_rom.online.engine import START, ZERO_DENSITY, Lost, RecentSteps, refusal
+from ppl_rom.online.engine import START, Lost, RecentSteps, refusal
 from ppl_rom.transport.gaussian import standard_normal_log_density
 
 _ROUNDS = 12  # of refitting, before the bank grows whether or not the proposal is still moving
@@ -67,7 +67,7 @@ class ParameterBank(Bank):
                 old = standard_normal_log_density(state.thetas) - state.log_shares
                 moving = normalise(log_weights) @ (proposal.log_density(state.thetas) - old) > 0.3
             elif (failures := failures + 1) > HOPELESS:
-                raise refusal(t, ZERO_DENSITY)
+                raise refusal(t)
             if rounds >= _ROUNDS or (rounds and not moving):
                 rounds = 0
                 size, count = (2 * size, count + 64) if self.members.random else (size, 2 * count)

@@ -67,13 +67,14 @@ def propagators(space: StateSpace, theta: jax.Array, args: PyTree) -> Callable[[
     """The moves of the chain at `theta`, as a function of the step's number; None is the first move."""
     chain = space.chain(theta, args)
 
+    def draw_first(_: jax.Array, key: jax.Array) -> jax.Array:
+        return space.draw_first(theta, key, args)
+
     def at(t: Scalar | None) -> Propagator:
         latents = space.initial if t is None else space.noise
         drawn = [site.name for site in space.sites if site.name in latents and not site.normal]
         if t is None:
-            return Propagator(
-                chain.start, space.start_dim, lambda _, key: space.draw_first(theta, key, args), drawn
-            )
+            return Propagator(chain.start, space.start_dim, draw_first, drawn)
         return Propagator(partial(chain.step, t), space.noise_dim, partial(chain.draw_noise, t), drawn)
 
     return at
@@ -88,32 +89,22 @@ def prior_draw_weights(mover: Propagator, move: Move) -> tuple[jax.Array, jax.Ar
     return rest + sum(terms.sum() for terms in move.outputs["log_likelihood"].values()), drawn
 
 
-def start(
-    mover: Propagator, count: int, key: jax.Array, twist: Twist | None = None
-) -> tuple[Cloud, jax.Array]:
-    """Draw `count` particles through the chain's first move. Also returns that move's log evidence."""
+def origin(count: int) -> Cloud:
+    """Make `count` particles that have no state yet, ready for the chain's first move."""
     empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
-    origin = Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros)
-    return _move(mover, origin, key, twist)
+    return Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros)
 
 
-def advance(
-    mover: Propagator,
-    cloud: Cloud,
-    key: jax.Array,
-    offset: jax.Array,
-    twist: Twist | None = None,
-    axes: tuple[str, ...] = (),
-) -> tuple[Cloud, jax.Array]:
-    """Resample `cloud` if its weights are uneven, and move it. Also returns the step's log evidence.
+def resample(cloud: Cloud, offset: jax.Array, axes: tuple[str, ...] = ()) -> Cloud:
+    """Resample `cloud` systematically if its weights are uneven, and record each particle's parent.
 
-    `offset` is uniform, for systematic resampling. `axes` names the `vmap` over filters, if there is one.
+    `offset` is uniform on [0, 1). `axes` names the `vmap` over filters, if there is one.
     """
     count, weights = len(cloud.states), cloud.weights
     cloud = cloud._replace(parents=jnp.arange(count, dtype="int32"))
     uneven = _KEPT_SHARE * (weights**2).sum() > count
 
-    def resample() -> Cloud:
+    def resampled() -> Cloud:
         levels = (offset + jnp.arange(count)) / count
         parents = jnp.where(uneven, pick(weights, levels), cloud.parents).astype("int32")
         kept = cloud.log_weights[parents]
@@ -122,21 +113,24 @@ def advance(
         return Cloud(states, cloud.noise, parents, jnp.exp(kept), kept, log_ahead)
 
     # A condition that is shared by all the filters stays a branch under `vmap`.
-    return _move(mover, jax.lax.cond(jax.lax.pmax(uneven, axes), resample, lambda: cloud), key, twist)
+    return jax.lax.cond(jax.lax.pmax(uneven, axes), resampled, lambda: cloud)
 
 
-def _move(mover: Propagator, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tuple[Cloud, jax.Array]:
-    """Move and reweight the particles. One whose state or weight isn't finite gets the weight zero."""
+def move(mover: Propagator, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tuple[Cloud, jax.Array]:
+    """Move and reweight the particles, and give the move's log evidence.
+
+    A particle whose state or weight isn't finite gets the weight zero.
+    """
     count = len(cloud.states)
 
     def one(before: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
         if twist is None:
-            move = mover.transition(before, x)
-            return move.state, x, prior_draw_weights(mover, move)[0], jnp.zeros(())
+            moved = mover.transition(before, x)
+            return moved.state, x, prior_draw_weights(mover, moved)[0], jnp.zeros(())
         noise, log_det = twist.rule.draw(before, x)
-        move = mover.transition(before, noise)
+        moved = mover.transition(before, noise)
         log_ratio = log_det + (x - noise) @ (x + noise) / 2
-        return move.state, noise, move.log_weight + log_ratio, twist.log_ahead(move.state)
+        return moved.state, noise, moved.log_weight + log_ratio, twist.log_ahead(moved.state)
 
     if mover.drawn and twist is None:
         x = jax.vmap(mover.draw)(cloud.states, jax.random.split(key, count))

@@ -14,9 +14,9 @@ from ppl_rom.diagnostics.weights import pick
 from ppl_rom.program.statespace import StateSpace
 from ppl_rom.samplers.particles import backward, forward
 from ppl_rom.threads import thread_map
+from ppl_rom.transport.batching import Batched
 from ppl_rom.transport.sequential.inverse_step import noise_directions
 from ppl_rom.transport.sequential.whole_path import Moves
-from ppl_rom.transport.target import Batched
 from ppl_rom.types import Array, Arrays, PyTree
 
 HISTORY_BYTES = 2**28  # for the filters that run side by side
@@ -39,23 +39,6 @@ class Runs(NamedTuple):
         return Runs(*map(np.concatenate, zip(self, other, strict=True)))
 
 
-class _RandomInputs(NamedTuple):
-    """The random numbers of several filters. They come from outside, as JAX's are slow to compile."""
-
-    keys: Array  # (filters, moves, 2), for the noise
-    offsets: Array  # (filters, moves), for resampling
-    levels: Array  # (filters, moves, paths, 1 + RIVALS), for backward sampling
-
-    @classmethod
-    def draw(cls, rng: Generator, filters: int, length: int, paths: int) -> "_RandomInputs":
-        moves = filters, length + 1
-        return cls(
-            rng.integers(2**32, size=(*moves, 2), dtype=np.uint32),
-            rng.random(moves, np.float32),
-            rng.random((*moves, paths, 1 + backward.RIVALS), np.float32),
-        )
-
-
 @dataclass(frozen=True)
 class Filters:
     """Runs particle filters on one experiment, whose data is in `args`."""
@@ -70,28 +53,24 @@ class Filters:
 
         Filters run in blocks of one compiled size. With no paths to draw, they keep no history.
         """
-        space = self.space
+        space, history = self.space, self.history_bytes(particles)
         elements = batch_size(_ACCELERATOR_ELEMENTS, on_cpu=_BLOCK_ELEMENTS)
         most = batch_size(2 * len(thetas) - 1, on_cpu=_MAX_BLOCK)
-        fitting = min(
-            elements // (particles * max(space.state_dim, 1)),
-            HISTORY_BYTES // self.history_bytes(particles) if paths else most,
-        )
-        block = 2 ** int(np.log2(np.clip(fitting, 1, most)))
+        if paths:
+            most = min(most, HISTORY_BYTES // history)
+        fitting = min(elements // (particles * max(space.state_dim, 1)), most)
+        block = 2 ** int(np.log2(max(fitting, 1)))
         kind = "particles", particles, paths, block, twists is None
-        side_by_side = np.clip(HISTORY_BYTES // (block * self.history_bytes(particles)), 1, lanes())
-        compiled = kind in space.kernels
-        heavy = self.work(particles) > _HEAVY_WORK
+        compiled, heavy = kind in space.kernels, self.work(particles) > _HEAVY_WORK
         kernel = space.kernels.once(kind, lambda: jit(_together(space, particles, paths), heavy))
+        side_by_side = np.clip(HISTORY_BYTES // (block * history), 1, lanes())
         padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        waiting = list(padded.reshape(len(padded) // block, block, space.parameter_dim))
+        waiting = np.split(padded, len(padded) // block)
         blocks: list[tuple[np.ndarray, np.ndarray]] = []
         while waiting:
             self.check()
             count = side_by_side if compiled or blocks else 1
-            tasks = [
-                (own, _RandomInputs.draw(self.rng, block, space.length, paths)) for own in waiting[:count]
-            ]
+            tasks = [(own, self._random(block, paths)) for own in waiting[:count]]
             blocks += thread_map(lambda task: jax.device_get(kernel(*task, self.args, twists)), tasks)
             del waiting[:count]
         terms, drawn = (np.concatenate(parts)[: len(thetas)] for parts in zip(*blocks, strict=True))
@@ -102,8 +81,19 @@ class Filters:
         """The log evidence of a filter at each of `thetas`. With a `device.Random` for `rng`, it traces."""
         if isinstance(thetas, np.ndarray):
             return self.run(thetas, particles).log_evidence
-        random = _RandomInputs.draw(self.rng, len(thetas), self.space.length, 0)
-        return _together(self.space, particles, 0)(thetas, random, self.args, None)[0].sum(axis=1)
+        kernel = _together(self.space, particles, 0)
+        return kernel(thetas, self._random(len(thetas), 0), self.args, None)[0].sum(axis=1)
+
+    def _random(self, filters: int, paths: int) -> tuple[Array, Array, Array]:
+        """Draw the filters' random numbers here, as JAX's generators are slow to compile.
+
+        For each filter and move, they are a key for the noise, an offset for resampling, and uniform levels
+        ``(paths, 1 + RIVALS)`` for backward sampling.
+        """
+        moves = filters, self.space.length + 1
+        keys = self.rng.integers(2**32, size=(*moves, 2), dtype=np.uint32)
+        offsets = self.rng.random(moves, np.float32)
+        return keys, offsets, self.rng.random((*moves, paths, 1 + backward.RIVALS), np.float32)
 
     def history_bytes(self, particles: int) -> int:
         """The memory in which one filter keeps its particles for backward sampling."""
@@ -141,19 +131,20 @@ def unpack(space: StateSpace, paths: Array) -> SampledPath:
 def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """Build the function that runs a block of filters, one for each θ."""
 
-    def one(theta: jax.Array, random: _RandomInputs, args: PyTree, twists: Moves | None) -> PyTree:
+    def one(theta: jax.Array, random: PyTree, args: PyTree, twists: Moves | None) -> PyTree:
         """Each move's log evidence ``(length + 1,)``, and the packed paths ``(paths, size)``."""
+        keys, offsets, levels = random
         twists, move_at = twists or Moves(None, None), forward.propagators(space, theta, args)
-        times, keys = jnp.arange(space.length), jax.random.wrap_key_data(random.keys, impl="threefry2x32")
-        first, first_term = forward.start(move_at(None), particles, keys[-1], twists.first)
+        times, keys = jnp.arange(space.length), jax.random.wrap_key_data(keys, impl="threefry2x32")
+        first, first_term = forward.move(move_at(None), forward.origin(particles), keys[-1], twists.first)
 
         def advance(before: forward.Cloud, inputs: PyTree) -> PyTree:
             t, key, offset, twist = inputs
-            after, term = forward.advance(move_at(t), before, key, offset, twist, (_AXIS,))
+            after, term = forward.move(move_at(t), forward.resample(before, offset, (_AXIS,)), key, twist)
             link = before._replace(noise=after.noise, parents=after.parents)  # all that going back needs
             return after.without_noise(), (term, link if paths else None)
 
-        inputs = times, keys[:-1], random.offsets[:-1], twists.steps
+        inputs = times, keys[:-1], offsets[:-1], twists.steps
         last, (terms, links) = jax.lax.scan(advance, first.without_noise(), inputs)
         terms = jnp.append(first_term, terms)
         if not paths:
@@ -168,8 +159,8 @@ def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., tu
             _, noise, parents = backward.choose_parents(move_at(t).transition, directions, link, own, levels)
             return (parents, link.states[parents]), (states, noise)
 
-        ends = pick(last.weights, random.levels[-1, :, 0]).astype("int32")
-        history = times, random.levels[:-1], links
+        ends = pick(last.weights, levels[-1, :, 0]).astype("int32")
+        history = times, levels[:-1], links
         (starts, first_states), along = jax.lax.scan(back, (ends, last.states[ends]), history, reverse=True)
         steps = [part.swapaxes(0, 1).reshape(paths, -1) for part in along]
         return terms, jnp.hstack([jnp.tile(theta, (paths, 1)), first.noise[starts], first_states, *steps])

@@ -27,21 +27,17 @@ def fit_twists(space: StateSpace, args: PyTree) -> Moves | None:
     """
     if any(site.discrete for site in space.sites):
         return None
-    theta = np.zeros(0, space.dtype)
     with if_differentiable():
-        fit = path_fitter(space, args).affine(theta, args)
+        fit = path_fitter(space, args).affine(np.zeros(0, space.dtype), args)
         if np.isfinite(fit.log_evidence):
-            return space.kernels.once("twists", lambda: jit(partial(_twists, space)))(theta, fit.path, args)
+            return space.kernels.once("twists", lambda: jit(partial(_twists, space)))(fit.path, args)
     return None
 
 
 def likely_modes(space: StateSpace, args: PyTree, starts: SampledPath) -> np.ndarray:
     """Climb from the paths `starts` to modes ``(modes, length, state_dim)``, and keep those with mass."""
-    fitter, theta, zeros = (
-        path_fitter(space, args),
-        np.zeros(0, space.dtype),
-        np.zeros(space.length, space.dtype),
-    )
+    fitter, zeros = path_fitter(space, args), np.zeros(space.length, space.dtype)
+    theta = zeros[:0]
     least, modes = fitter.affine(theta, args).log_evidence - _NEGLIGIBLE, []
     for _, first, states, noise in zip(*starts, strict=True):
         path = Moves(Visit(zeros[:0], first, zeros[0]), Visit(states[:-1], noise, zeros))
@@ -51,9 +47,9 @@ def likely_modes(space: StateSpace, args: PyTree, starts: SampledPath) -> np.nda
     return np.reshape(modes, (len(modes), space.length, space.state_dim))
 
 
-def _twists(space: StateSpace, theta: np.ndarray, path: Moves, args: PyTree) -> Moves:
+def _twists(space: StateSpace, path: Moves, args: PyTree) -> Moves:
     """The twists around `path`, by one backward pass."""
-    chain = space.chain(theta, args)
+    chain = space.chain(np.zeros(0, space.dtype), args)
     last = chain.step(chain.length - 1, path.steps.before[-1], path.steps.noise[-1]).state
     rules, _, futures = plan_ahead(chain, last, path)
     return Moves(*(Twist(rule, *future) for rule, future in zip(rules, futures, strict=True)))

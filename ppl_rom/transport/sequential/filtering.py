@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ppl_rom.device import choose
+from ppl_rom.device import Condition, choose
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.lag_one import Link, Recursion
@@ -38,26 +39,20 @@ class Filter(NamedTuple):
     index for particles.
     """
 
-    start: Callable[[PyTree, jax.Array], Update]  # (args, key), for the chain's first move
-    update: Callable[[PyTree, PyTree, jax.Array], Update]  # (state, args, key)
-    draw: Callable[
-        [PyTree, jax.Array, int], tuple[jax.Array, jax.Array]
-    ]  # (record, key, count) -> θ, position
-    states: Callable[[PyTree, jax.Array, jax.Array], jax.Array]  # (record, θ, position) -> (count, state_dim)
+    update: Callable[..., Update]  # (state, args, key); the state is None for the chain's first move
+    draw: Callable[..., tuple[jax.Array, jax.Array]]  # (record, key, count) -> θ, position
+    states: Callable[..., jax.Array]  # (record, θ, position) -> (count, state_dim)
     # (record, θ, position, key) -> the position in the record before, and the noise of the move between them
-    back: Callable[[PyTree, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-    # (the record before, record, args, key) -> the log weights by which to judge that step
-    log_weights: Callable[[PyTree, PyTree, PyTree, jax.Array], jax.Array]
+    back: Callable[..., tuple[jax.Array, jax.Array]]
+    log_weights: Callable[
+        ..., jax.Array
+    ]  # (the record before, record, args, key), by which to judge the step
 
 
 def lag_one_filter(make_chain: _MakeChain, recursion: Recursion) -> Filter:
     """The lag-1 recursion for a chain without parameters. Its records are `Link`s."""
 
-    def start(args: PyTree, _: jax.Array) -> Update:
-        link, log_evidence = recursion.start(make_chain(jnp.zeros(0), args))
-        return Update(recursion.belief(link), link, log_evidence)
-
-    def update(belief: Link, args: PyTree, _: jax.Array) -> Update:
+    def update(belief: Link | None, args: PyTree, _: jax.Array) -> Update:
         link, log_evidence = recursion.advance(make_chain(jnp.zeros(0), args), 0, belief)
         return Update(recursion.belief(link), link, log_evidence)
 
@@ -76,7 +71,7 @@ def lag_one_filter(make_chain: _MakeChain, recursion: Recursion) -> Filter:
         step = partial(make_chain(jnp.zeros(0), args).step, 0)
         return recursion.log_weights(step, recursion.belief(before), link, x)
 
-    return Filter(start, update, draw, states, back, log_weights)
+    return Filter(update, draw, states, back, log_weights)
 
 
 class _AtNodes(NamedTuple):
@@ -98,50 +93,33 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
     def beliefs_of(record: Surface) -> Surface:
         return record._replace(values=jax.vmap(recursion.belief, -1, -1)(record.values))
 
-    def settle(evaluate: Callable[[jax.Array, jax.Array], tuple[Link, jax.Array]], frame: Frame) -> Update:
-        """Move `frame` until it fits θ's posterior.
+    def update(state: _AtNodes | None, args: PyTree, _: jax.Array) -> Update:
+        advance = jax.vmap(lambda theta, belief: recursion.advance(make_chain(theta, args), 0, belief))
 
-        ``evaluate(thetas, moved)`` gives the links and the log density at the nodes.
-        """
-
-        def iterate(search: PyTree) -> PyTree:
-            iteration, _, frame, _ = search
-            links, log_density = evaluate(frame.place(nodes.points), iteration > 0)
-            better, near = nodes.reframe(frame, log_density)
-            return iteration + 1, near | ~jnp.isfinite(log_density).any(), better, (frame, links, log_density)
-
-        def unfinished(search: PyTree) -> jax.Array:
-            iteration, done, _, _ = search
-            return ~done & (iteration < _MAX_REFRAMES)
-
-        blank = zeros_like(jax.eval_shape(evaluate, frame.place(nodes.points), False))
-        *_, (frame, links, log_density) = jax.lax.while_loop(
-            unfinished, iterate, (0, False, frame, (frame, *blank))
-        )
-        log_evidence = jax.nn.logsumexp(nodes.log_weights(frame, log_density))
-        log_density = log_density - log_evidence
-        record = nodes.fit(frame, log_density, links)
-        return Update(
-            _AtNodes(log_density, jax.vmap(recursion.belief)(links), beliefs_of(record)), record, log_evidence
-        )
-
-    def start(args: PyTree, _: jax.Array) -> Update:
-        def evaluate(thetas: jax.Array, _: jax.Array) -> tuple[Link, jax.Array]:
-            links, log_evidence = jax.vmap(lambda theta: recursion.start(make_chain(theta, args)))(thetas)
-            return links, log_evidence + standard_normal_log_density(thetas)
-
-        return settle(evaluate, Frame(jnp.zeros(dim), jnp.eye(dim)))
-
-    def update(state: _AtNodes, args: PyTree, _: jax.Array) -> Update:
-        def evaluate(thetas: jax.Array, moved: jax.Array) -> tuple[Link, jax.Array]:
-            log_density, beliefs = choose(
-                moved, nodes.at(state.surface, thetas), (state.log_density, state.beliefs)
-            )
-            advance = jax.vmap(lambda theta, belief: recursion.advance(make_chain(theta, args), 0, belief))
+        def evaluate(frame: Frame, moved: Condition) -> tuple[Frame, Link, jax.Array]:
+            """Fit the link at each node of `frame`, and give θ's log posterior there."""
+            thetas = frame.place(nodes.points)
+            log_prior, beliefs = standard_normal_log_density(thetas), None
+            if state is not None:
+                log_prior, beliefs = choose(moved, nodes.at(state.surface, thetas), state[:2])
             links, log_evidence = advance(thetas, beliefs)
-            return links, log_density + log_evidence
+            return frame, links, log_prior + log_evidence
 
-        return settle(evaluate, state.surface.frame)
+        def reframe(search: PyTree) -> PyTree:
+            tries, _, frame, _ = search
+            *_, log_density = fitted = evaluate(frame, tries > 0)
+            better, near = nodes.reframe(frame, log_density)
+            done = near | ~jnp.isfinite(log_density).any() | (tries + 1 == _MAX_REFRAMES)
+            return tries + 1, ~done, better, fitted
+
+        frame = Frame(jnp.zeros(dim), jnp.eye(dim)) if state is None else state.surface.frame
+        blank = zeros_like(jax.eval_shape(evaluate, frame, False))
+        frame, links, log_density = jax.lax.while_loop(itemgetter(1), reframe, (0, True, frame, blank))[-1]
+        log_evidence = jax.nn.logsumexp(nodes.log_weights(frame, log_density))
+        log_density -= log_evidence
+        record = nodes.fit(frame, log_density, links)
+        beliefs = jax.vmap(recursion.belief)(links)
+        return Update(_AtNodes(log_density, beliefs, beliefs_of(record)), record, log_evidence)
 
     def draw(record: Surface, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         x = _balanced_noise(key, jnp.zeros((count, 0)), dim + recursion.size)
@@ -160,7 +138,7 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
         at_centre = lag_one_filter(lambda _, args: make_chain(theta, args), recursion)
         return at_centre.log_weights(*jax.tree.map(lambda leaf: leaf[0], links), args, key)
 
-    return Filter(start, update, draw, states, back, log_weights)
+    return Filter(update, draw, states, back, log_weights)
 
 
 def _balanced_noise(key: jax.Array, others: jax.Array, size: int) -> jax.Array:

@@ -57,12 +57,7 @@ class Recursion:
     """
 
     def __init__(
-        self,
-        size: int,
-        order: int = 1,
-        rank: int | None = None,
-        data_rank: int | None = None,
-        sparsity: np.ndarray | None = None,
+        self, size: int, order: int, rank: int | None, data_rank: int | None, sparsity: np.ndarray | None
     ) -> None:
         self.size, self.data_rank, self.width = size, data_rank, min(rank or size, size)
         self.layer: Layer | None = None
@@ -74,13 +69,14 @@ class Recursion:
             self._filter_terms = Terms(self.width, (t for t in self.layer.terms.terms if t[0] < self.width))
             self._active = np.r_[: self.width, size : size + self.width]
 
-    def start(self, chain: Chain) -> tuple[Link, jax.Array]:
-        """Fit a Gaussian to the chain's first move. Returns its link and its log evidence."""
-        mode = find_mode(partial(chain.start, jnp.zeros(0)), chain.start_dim)
-        return FirstLink(*self._link(mode)), mode.log_evidence
+    def advance(self, chain: Chain, t: int, belief: Link | None) -> tuple[Link, jax.Array]:
+        """Fit the link of step `t`, from the `belief` before it. Also returns the step's log evidence.
 
-    def advance(self, chain: Chain, t: int, belief: Link) -> tuple[Link, jax.Array]:
-        """Fit the link of step `t`, from the `belief` before it. Also returns the step's log evidence."""
+        Without a belief, it is the link of the chain's first move, which is always Gaussian.
+        """
+        if belief is None:
+            mode = find_mode(partial(chain.start, jnp.zeros(0)), chain.start_dim)
+            return FirstLink(*self._link(mode)), mode.log_evidence
         transition = partial(chain.step, t)
 
         def move(w: jax.Array) -> Move:
