@@ -1,17 +1,18 @@
 """Check that two runs of a filter agree: a named method and the default, or a saved run and its replay."""
 
 from dataclasses import replace
+from itertools import chain, repeat
 
 import jax
 import numpy as np
 
 from ppl_rom.online.checkpoint import SavedEngine, identity
+from ppl_rom.online.compiled import compiled
 from ppl_rom.online.engine import Engine, Lost
 from ppl_rom.online.ladder import Ladder
-from ppl_rom.online.sites import compiled
-from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
 from ppl_rom.results.store import agree
+from ppl_rom.samplers.particles.forward import Propagator
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.types import Array, PyTree
 
@@ -63,11 +64,12 @@ def resume(ladder: Ladder, saved: SavedEngine) -> Engine | None:
         return [[leaf.shape for leaf in jax.tree.leaves(record)] for record in records[:2]]
 
     state, first, step = map(jax.tree.structure, [replayed.state, *replayed.records[:2]])
-    if len(saved.state) != state.num_leaves or shapes(saved.records) != shapes(replayed.records):
+    fits = len(saved.state) == len(jax.tree.leaves(replayed.state))
+    if not fits or shapes(saved.records) != shapes(replayed.records):
         return None
-    records = [first.unflatten(saved.records[0]), *map(step.unflatten, saved.records[1:])]
-    engine = replace(replayed, rows=rows, records=records, log_evidence=saved.log_evidence)
-    engine.state = state.unflatten(saved.state)
+    engine = replace(replayed, rows=rows, log_evidence=saved.log_evidence)
+    engine.state = jax.tree.unflatten(state, saved.state)
+    engine.records = list(map(jax.tree.unflatten, chain([first], repeat(step)), saved.records))
     return engine if proved or _behaves_alike(engine, replayed) else None
 
 
@@ -105,5 +107,5 @@ def _moves_alike(saved: Engine) -> bool:
     return True
 
 
-def _next_state(space: StateSpace, theta: Array, before: jax.Array, noise: jax.Array, args: PyTree) -> Array:
-    return space.chain(theta, args).step(0, before, noise).state
+def _next_state(mover: Propagator, before: jax.Array, noise: jax.Array) -> jax.Array:
+    return mover.transition(before, noise).state

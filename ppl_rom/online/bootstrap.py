@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.particles import backward, forward
 from ppl_rom.transport.sequential.filtering import Filter, Update
 from ppl_rom.transport.sequential.inverse_step import noise_directions
@@ -25,7 +25,7 @@ class CloudRecord(NamedTuple):
     noise: jax.Array  # (particles, draws, noise_dim)
 
 
-def particle_filter(space: StateSpace, args: PyTree, *, particles: int = 4000) -> Filter:
+def particle_filter(space: StateSpace, args: ChainArgs, *, particles: int = 4000) -> Filter:
     """Build a bootstrap filter and its smoother. A draw's position is the index of its particle."""
     check_counts(particles=(particles, 16))
     if space.parameter_dim:
@@ -34,7 +34,7 @@ def particle_filter(space: StateSpace, args: PyTree, *, particles: int = 4000) -
             "learn at a constant cost per step. Use method='transport', or `sample` with method='smc'."
         )
 
-    def update(before: forward.Cloud | None, args: PyTree, key: jax.Array) -> Update:
+    def update(before: forward.Cloud | None, args: ChainArgs, key: jax.Array) -> Update:
         move_at = forward.propagators(space, jnp.zeros(0), args)
         if before is None:
             cloud, log_evidence = forward.move(move_at(None), forward.origin(particles), key, None)

@@ -127,7 +127,7 @@ def load(path: FilePath) -> tuple[Memory, SavedEngine | None]:
     tree = load_tree(path, ASSIMILATOR_FORMAT)
 
     def leaves(group: str) -> list[np.ndarray]:
-        return [tree[group][f"leaf_{index}"].values for index in range(len(tree[group].data_vars))]
+        return [np.asarray(tree[group][f"leaf_{index}"]) for index in range(len(tree[group].data_vars))]
 
     with whole(path):
         if (precision := tree.attrs["precision"]) != jnp.result_type(float).name:
@@ -140,21 +140,18 @@ def load(path: FilePath) -> tuple[Memory, SavedEngine | None]:
         memory = Memory(settings, constants, tree["labels"].to_dataset())
         if not {"series", "clock", "state"} & set(tree.children):
             return memory, None
-        series = {}
-        for name, value in tree["series"].to_dataset().variables.items():
-            series[name], memory.row_dims[name], memory.row_attrs[name] = (
-                value.values,
-                value.dims,
-                value.attrs,
-            )
+        series = {str(name): value for name, value in tree["series"].to_dataset().variables.items()}
+        for name, value in series.items():
+            memory.row_dims[name], memory.row_attrs[name] = value.dims, value.attrs
         times, memory.time_attrs = dates.unpacked(tree["clock"]["times"].variable)
         steps, stacked = range(tree["series"].sizes[TIME]), leaves("records")
-        memory.rows, memory.times = split_steps(series), list(times)
+        memory.rows = split_steps({name: value.values for name, value in series.items()})
+        memory.times = list(times)
         return memory, SavedEngine(
             tree.attrs.get("engine", settings["method"]),
             leaves("state"),
             [leaves("first_record"), *([leaf[t] for leaf in stacked] for t in steps)],
-            tree["clock"]["log_evidence"].values.tolist(),
+            np.asarray(tree["clock"]["log_evidence"]).tolist(),
             json.loads(tree.attrs.get("program", "{}")),
         )
 

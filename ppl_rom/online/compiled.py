@@ -1,4 +1,4 @@
-"""Call compiled functions from the NumPy code that drives the online filters."""
+"""Call compiled functions of one move of a chain, from the NumPy code that drives the online filters."""
 
 from collections.abc import Callable
 
@@ -6,38 +6,48 @@ import jax
 import numpy as np
 
 from ppl_rom.device import jit
+from ppl_rom.program.statespace import ChainArgs, StateSpace
+from ppl_rom.samplers.particles.forward import propagators
 from ppl_rom.types import PyTree
 
 
-class RowWise:
-    """Compiles ``fn(row, *shared)`` to run on many rows at once.
+class MoveKernel:
+    """Compiles ``fn(mover, *row, *shared)`` for many rows at once, each with static parameters θ of its own.
 
-    `static` numbers the arguments of a call that aren't arrays, and `heavy` is as in `device.jit`.
+    `mover` is the `Propagator` of the move at that row's θ. For `heavy`, see `device.jit`.
     """
 
-    def __init__(self, fn: Callable[..., PyTree], static: tuple[int, ...] = (), heavy: bool = False) -> None:
-        def on_rows(rows: PyTree, *shared: PyTree) -> PyTree:
-            return jax.vmap(lambda row: fn(row, *shared))(rows)
+    def __init__(self, space: StateSpace, fn: Callable[..., PyTree], heavy: bool = False) -> None:
+        def on_rows(rows: tuple, args: ChainArgs, shared: tuple, later: bool) -> PyTree:
+            def one(theta: jax.Array, *row: jax.Array) -> PyTree:
+                return fn(propagators(space, theta, args)(0 if later else None), *row, *shared)
 
-        self._kernel = jit(on_rows, heavy, static_argnums=static)
+            return jax.vmap(one)(*rows)
 
-    def __call__(self, rows: PyTree, *shared: PyTree, block: int | None = None) -> PyTree:
-        """Apply it along the first axis of the arrays in the tuple `rows`.
+        self._kernel = jit(on_rows, heavy, static_argnums=3)
 
-        With `block`, that many rows go in each call, so that one compilation serves any number of them.
+    def __call__(
+        self, rows: tuple, args: ChainArgs, *shared: PyTree, later: bool = True, block: int = 0
+    ) -> PyTree:
+        """Map along the first axis of the arrays `rows`. The first of them is θ ``(rows, parameter_dim)``.
+
+        The move is the step whose data is in `args`, or unless `later` the chain's first. With `block`, that
+        many rows go in each call, so that one compilation serves any number, and the results are NumPy's.
         """
-        if block is None:
-            return self._kernel(rows, *shared)
-        count = len(rows[0])
-
-        def part(start: int) -> PyTree:
+        if not block:
+            return self._kernel(rows, args, shared, later)
+        count, parts = len(rows[0]), []
+        for start in range(0, count, block):
             stop = start + block
             index = slice(start, stop) if stop <= count else np.arange(start, stop).clip(max=count - 1)
-            some = jax.tree.map(lambda leaf: leaf[index], rows)
-            return jax.tree.map(np.asarray, self._kernel(some, *shared))
-
-        parts = map(part, range(0, count, block))
+            results = self._kernel([part[index] for part in rows], args, shared, later)
+            parts.append(jax.tree.map(np.asarray, results))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
+
+
+def compiled(space: StateSpace, fn: Callable[..., PyTree]) -> MoveKernel:
+    """Make the `MoveKernel` of a module's function `fn`, or reuse the one that was made for this chain."""
+    return space.kernels.once(fn, lambda: MoveKernel(space, fn))
 
 
 def random_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -4,7 +4,7 @@ A program's chain makes one *move* for each step of the data, and a first move t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl_rom.memory import require_memory
 from ppl_rom.online.series import Rows
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.types import Array, Arrays, PyTree
 
 START = -1  # the number of the chain's first move, which comes before step 0
@@ -32,8 +32,8 @@ class RecentSteps(NamedTuple):
 
     theta: Array  # the static parameters
     first: Array | None  # the first move's noise, if the steps reach back to it
-    states: list[Array]  # before each step, and after the last
-    noise: list[Array]  # of each step
+    states: Sequence[Array]  # before each step, and after the last
+    noise: Sequence[Array]  # of each step
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Engine(ABC):
         self.records += records
         self.log_evidence += log_evidence
 
-    def args(self, t: int) -> PyTree:
+    def args(self, t: int) -> ChainArgs:
         """The chain's arguments for move `t`. The first move takes those of step 0."""
         return self.space.args(self.rows[max(t, 0)])
 

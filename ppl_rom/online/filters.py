@@ -15,7 +15,7 @@ from ppl_rom.online.compiled import random_keys
 from ppl_rom.online.engine import START, Engine, RecentSteps, refusal
 from ppl_rom.program.likelihood.imputation import UNOBSERVED
 from ppl_rom.program.sites import refuse_discrete
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.results import layout
 from ppl_rom.transport.quality import Quality
 from ppl_rom.transport.sequential.filtering import Filter, lag_one_filter, lag_one_filter_with_parameters
@@ -32,7 +32,7 @@ _WORKING_COPIES = 16  # of a step's record, which its factorisations and derivat
 
 def transport_filter(
     space: StateSpace,
-    args: PyTree,
+    args: ChainArgs,
     *,
     order: int | None = None,
     rank: int | None = None,
@@ -109,7 +109,7 @@ class NamedFilter(Engine):
         args, key = self.args(0), np.zeros(2, np.uint32)
         functions = METHODS[self.method](self.space, args, **self.options)
         update, _, *others = map(jit, functions)
-        record = update.eval_shape(update.eval_shape(None, args, key).state, args, key).record
+        record = jax.eval_shape(update, jax.eval_shape(update, None, args, key).state, args, key).record
         compiled = Filter(update, jit(functions.draw, static_argnums=2), *others)
         return compiled, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
 

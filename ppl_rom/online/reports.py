@@ -41,25 +41,25 @@ class Reporter:
         self.memory, self.stepper, self.space = ladder.memory, ladder.stepper, ladder.stepper.space
 
     def filtered(self) -> InferenceData:
-        self._check_memory(1)
-        sites, rows = self._present(self.space.sites), self.memory.series(slice(-1, None))
-        return self._report(self._last_step, sites, rows, np.array(self.memory.times[-1:]))
+        rows, times = self.memory.series(slice(-1, None)), np.array(self.memory.times[-1:])
+        draw = partial(SiteSampler.smoothed, space=self.space, rows=rows)
+        return self._report(draw, self._present(self.space.sites), rows, times)
 
     def parameters(self) -> InferenceData:
         if not self.space.parameter_dim:
             raise ValueError("The program's steps use no static parameter. `smoothed` has its first state.")
         sites = [site for site in self._present(self.space.sites) if not site.after_scan]
-        return self._report(self._last_step, sites, {}, None)
+        draw = partial(SiteSampler.smoothed, space=self.space, rows=self.memory.rows[-1])
+        return self._report(draw, sites, {}, None)
 
     def history(self) -> InferenceData:
         """Report each step given the data up to it. Every site gets a time axis, unless it has one."""
-        length = len(self.memory.rows)
-        self._check_memory(length)
+        times = np.array(self.memory.times)
 
         def along_time(site: Site) -> Site:
             timed = site.after_scan and site.shape[:1] == (1,)
             shape = site.shape[1:] if timed else site.shape
-            return replace(site, in_scan=True, shape=(length, *shape))
+            return replace(site, in_scan=True, shape=(len(times), *shape))
 
         def refuse() -> Answer:
             raise ValueError(
@@ -68,18 +68,15 @@ class Reporter:
             )
 
         sites = [along_time(site) for site in self._present(self.space.sites)]
-        times = np.array(self.memory.times)
         return self._report(SiteSampler.history, sites, self.memory.series(), times, refuse)
 
     def smoothed(self) -> InferenceData:
-        self._check_memory(len(self.memory.rows))
         rows = self.memory.series()
         space, sites = self.stepper.over(rows)
         draw = partial(SiteSampler.smoothed, space=space, rows=rows)
         return self._report(draw, sites, rows, np.array(self.memory.times))
 
     def forecast(self, rows: Rows, times: np.ndarray) -> InferenceData:
-        self._check_memory(len(times))
         space, sites = self.stepper.over(rows)
         draw = partial(SiteSampler.forecast, space=space, rows=rows)
         return self._report(draw, self._present(sites), rows, times, lambda: self._sample_ahead(rows))
@@ -97,10 +94,8 @@ class Reporter:
 
     def _present(self, sites: list[Site]) -> list[Site]:
         """Those of `sites` that can be evaluated without drawing the path back to its start."""
-        return [site for site in sites if site.name not in self.stepper.needing_the_past]
-
-    def _last_step(self, sampler: SiteSampler) -> Arrays:
-        return sampler.smoothed(self.space, self.memory.rows[-1])
+        past = self.space.kernels.once("sites of the past", self.space.sites_needing_the_past)
+        return [site for site in sites if site.name not in past]
 
     def _sample_ahead(self, rows: Rows) -> Answer:
         """Forecast by `sample`, on the data followed by the steps `rows` with their readings missing."""
@@ -131,6 +126,10 @@ class Reporter:
         If the engine fails its checks, they are the last steps of what `resort` gives, or else `sample`.
         """
         ladder, shapes = self.ladder, {site.name: site.shape for site in sites}
+        if times is not None:
+            size = sum(prod(site.shape) * site.dtype.itemsize for site in self.space.sites if site.in_scan)
+            what = f"{self.draws:,} draws of {len(times):,} steps"
+            require_memory(3 * self.draws * len(times) * size, what, "Ask for fewer draws.")
 
         @one_blas_thread()
         def draw_from(engine: Engine, count: int) -> Arrays:
@@ -178,11 +177,6 @@ class Reporter:
         names = [name for name in values if differ(values[name], reference[name])]
         return f"those of {names} differ from the default's, which passes its checks" if names else ""
 
-    def _check_memory(self, length: int) -> None:
-        size = sum(prod(site.shape) * site.dtype.itemsize for site in self.space.sites if site.in_scan)
-        what = f"{self.draws:,} draws of {length:,} steps"
-        require_memory(3 * self.draws * length * size, what, "Ask for fewer draws.")
-
 
 def label_report(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarray | None) -> Labels:
     """Label `sites` and the data `rows`, for the steps at `times`. Raises ValueError for wrong dims=."""
@@ -216,5 +210,5 @@ def label_report(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarra
 
 def _end(draws: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Copy the last entries of each draw that fill `shape`: for a site along time, its last steps."""
-    ends = [slice(-size, None) for size in shape]
-    return draws[(..., *ends)].copy()
+    ends = (slice(-size, None) for size in shape)
+    return draws[(slice(None), *ends)].copy()

@@ -20,7 +20,7 @@ from ppl_rom.program.likelihood.missing import check_gaps
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.running import run_model
 from ppl_rom.program.sites import Site
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.checks.cross_check import is_linear
 from ppl_rom.types import Model, PyTree
 
@@ -84,17 +84,12 @@ class TracedStep:
         return not self.space.parameter_dim and self.linear
 
     @cached_property
-    def needing_the_past(self) -> set[str]:
-        """The names of the sites that only a draw of the whole path determines."""
-        return self.space.sites_needing_the_past()
-
-    @cached_property
     def families(self) -> dict[str, Family]:
         """The family of each latent, by name."""
         families = {}
 
         def note(rows: Rows) -> None:
-            trace = run_model(lambda: self.program.model(**self.constants, **rows), seed(rng_seed=0)).trace
+            trace = run_model(lambda: self.program.call(rows), seed(rng_seed=0)).trace
             for site in self.program.latents:
                 core = core_of(trace[site.name]["fn"])
                 support = support_of(core)
@@ -180,24 +175,23 @@ class TracedStep:
     def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:
         """True if each step of `probe` gets the same inputs on its own as it gets within the `longer` run."""
 
-        def inputs(space: StateSpace, data: Rows, constants: PyTree) -> PyTree:
+        def inputs(space: StateSpace, args: ChainArgs) -> PyTree:
             theta, first = (jnp.full(size, 0.3) for size in (space.parameter_dim, space.start_dim))
-            args = data, *constants
             return space.chain(theta, args).start(theta[:0], first)[:2], *space.inputs(theta, args)
 
         def both(probe: Rows, short: PyTree, long: PyTree) -> PyTree:
             def alone(row: Rows) -> PyTree:
-                return inputs(self.space, {name: value[None] for name, value in row.items()}, short)
+                return inputs(self.space, ({name: value[None] for name, value in row.items()}, short))
 
             *shared, xs = jax.vmap(alone, out_axes=(None, None, 0))(probe)
-            return (*shared, [x[:, 0] for x in xs]), inputs(longer, probe, long)
+            return (*shared, [x[:, 0] for x in xs]), inputs(longer, (probe, long))
 
         if longer.step_fingerprint != self.space.step_fingerprint:
             return False
-        constants = self.space.args(probe)[1:], longer.args(probe)[1:]
+        constants = self.space.args(probe)[1], longer.args(probe)[1]
 
         def build() -> tuple[Callable, bool]:
-            graph = Graph.trace(both, probe, *constants).select(lambda outputs: outputs)
+            graph = Graph.trace(both, probe, *constants).select()
             return jit(both), bool(graph.hasher.callbacks)
 
         compare, calls_python = longer.kernels.once("step by step", build)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.online.compiled import RowWise, random_keys
+from ppl_rom.device import jit
+from ppl_rom.online.compiled import compiled, random_keys
 from ppl_rom.online.engine import Engine, Lost, RecentSteps
 from ppl_rom.online.series import Rows, split_steps
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
+from ppl_rom.samplers.particles.forward import Propagator
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Move
 from ppl_rom.transport.sequential.inverse_step import solve_damped, solve_for_noise
@@ -53,7 +54,7 @@ class SiteSampler:
             raise Lost("a masked or scaled latent has no transition to draw from")
         path, ahead = self.engine.path(0, self.count, self.rng), compiled(self.engine.space, _step_ahead)
 
-        def visit(_: int, before: Array, args: PyTree) -> PyTree:
+        def visit(_: int, before: Array, args: ChainArgs) -> PyTree:
             return ahead((path.theta, before, random_keys(self.rng, self.count)), args)
 
         return self._along(path, visit, space, rows)
@@ -62,9 +63,9 @@ class SiteSampler:
         """The sites along `path`. A large state's draws go in blocks, if each has a Jacobian of its own."""
         between = compiled(self.engine.space, _step_between)
         fitting = _JACOBIANS // max(space.state_dim, space.noise_dim, 1) ** 2 + 1
-        block = None if self.affine or fitting >= self.count else fitting
+        block = 0 if self.affine or fitting >= self.count else fitting
 
-        def visit(t: int, before: Array, args: PyTree) -> PyTree:
+        def visit(t: int, before: Array, args: ChainArgs) -> PyTree:
             after = path.states[t + 1]
             return after, between((path.theta, before, path.noise[t], after), args, block=block)
 
@@ -93,8 +94,8 @@ class SiteSampler:
         if space is self.engine.space:  # the sites outside the scan are those of any one step's program
             rows = steps[-1]
             noise, outputs = jax.tree.map(lambda leaf: leaf[:, -1:], (noise, outputs))
-        along = compiled(space, StateSpace.sites_along)
-        sites = along((theta, first, noise, last, outputs), space.args(rows))
+        along = space.kernels.once("sites", lambda: jit(jax.vmap(space.sites_along, (0, 0, 0, 0, 0, None))))
+        sites = along(theta, first, noise, last, outputs, space.args(rows))
         values = jax.tree.map(np.array, sites["values"]) | inside
         return {name: values[name] for name in values if name in self.shapes}
 
@@ -112,27 +113,18 @@ class SiteSampler:
         return jax.tree.map(lambda leaf: leaf[picks], draws)
 
 
-def compiled(space: StateSpace, fn: Callable[..., PyTree]) -> RowWise:
-    """Compile ``fn(space, *draw, args)`` for many draws at once, or reuse what was compiled before."""
-    return space.kernels.once(fn, lambda: RowWise(lambda draw, args: fn(space, *draw, args)))
-
-
-def _step_between(
-    space: StateSpace, theta: Array, before: jax.Array, noise: jax.Array, after: jax.Array, args: PyTree
-) -> PyTree:
+def _step_between(mover: Propagator, before: jax.Array, noise: jax.Array, after: jax.Array) -> PyTree:
     """Run one step, with `noise` corrected towards reaching `after`. For additive noise, it does reach it."""
-    step = partial(space.chain(theta, args).step, 0)
     with if_differentiable():
-        corrected = solve_for_noise(step, before, after, noise, solve_damped, iterations=1).noise
+        corrected = solve_for_noise(mover.transition, before, after, noise, solve_damped, iterations=1).noise
         noise = jnp.where(jnp.isfinite(corrected), corrected, noise)
-    return _outputs(noise, step(before, noise))
+    return _outputs(noise, mover.transition(before, noise))
 
 
-def _step_ahead(space: StateSpace, theta: Array, before: jax.Array, key: jax.Array, args: PyTree) -> PyTree:
+def _step_ahead(mover: Propagator, before: jax.Array, key: jax.Array) -> PyTree:
     """Run one step with noise from its prior. Returns the next state, and the step's `_outputs`."""
-    chain = space.chain(theta, args)
-    noise = chain.draw_noise(0, before, key)
-    move = chain.step(0, before, noise)
+    noise = mover.draw(before, key)
+    move = mover.transition(before, noise)
     return move.state, _outputs(noise, move)
 
 

@@ -16,7 +16,7 @@ from ppl_rom.samplers.mcmc.moves import Setup
 from ppl_rom.samplers.mcmc.surrogate import Surrogate
 from ppl_rom.samplers.mcmc.tempering import Population, temper
 from ppl_rom.samplers.modes import Modes, draw_around, find_modes
-from ppl_rom.samplers.particles import prepare_particles
+from ppl_rom.samplers.particles.sampler import sample_particles
 from ppl_rom.samplers.proposal import Proposal, Weighed
 from ppl_rom.samplers.pullback import pull_back
 
@@ -33,8 +33,8 @@ def sample_smc(job: Job) -> Draws:
     A program with noisy dynamics goes to particle filters. Any other is tempered from Gaussian fits at its
     modes, or from the prior if it has too many modes for the fits to be trusted.
     """
-    if sample_particles := prepare_particles([job.experiment]):
-        return replace(sample_particles(job), cross_check=search_finds_more)
+    if filtered := sample_particles(job):
+        return replace(filtered, cross_check=search_finds_more)
     found = find_modes(job, job.experiment.target)
     job.advance(0.3)
     proposal, weighed = draw_around(job, found.fits)

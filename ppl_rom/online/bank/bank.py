@@ -162,9 +162,11 @@ class Bank(Engine):
             kept, chosen = np.unique(chosen, return_inverse=True)
             state = state._replace(thetas=state.thetas[kept])
             start = Snapshot(start.t, *jax.tree.map(lambda leaf: leaf[kept], start[1:]))
-        picks, states, noise = None, [], []
+        states: list[np.ndarray] = []
+        noise = []
         for before, after in self._backwards(state, start):
-            picks = picks or members.draw(after.beliefs, chosen, rng)
+            if not states:
+                picks = members.draw(after.beliefs, chosen, rng)
             states.append(members.states(after.beliefs, picks))
             move = BankMove(state.thetas, before.beliefs, self.args(before.t), rng)
             picks, own = members.back(move, after.beliefs, picks)

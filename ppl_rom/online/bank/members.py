@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ppl_rom.online.engine import Lost
+from ppl_rom.program.statespace import ChainArgs
 from ppl_rom.types import PyTree
 
 _NEIGHBOURED = 64  # failed points whose likelihood is guessed
@@ -16,7 +17,7 @@ class BankMove(NamedTuple):
 
     thetas: np.ndarray  # (members, parameter_dim)
     before: PyTree  # the members' beliefs; None for the chain's first move
-    args: PyTree  # the chain's arguments, which hold the step's data
+    args: ChainArgs  # the chain's arguments, which hold the step's data
     rng: np.random.Generator
 
     @property

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import jit
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.online.bank.members import BankMove, Picks, check_failures
 from ppl_rom.online.bank.noise import Aim, Tails, log_density_ratio, propose
-from ppl_rom.online.compiled import RowWise, random_keys
+from ppl_rom.online.compiled import MoveKernel, random_keys
 from ppl_rom.online.series import TracedStep
 from ppl_rom.samplers.particles.backward import RIVALS, choose_parent
-from ppl_rom.samplers.particles.forward import prior_draw_weights, propagators
+from ppl_rom.samplers.particles.forward import Propagator, prior_draw_weights
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.inverse_step import NoiseDirections, noise_directions
 from ppl_rom.types import PyTree
@@ -67,8 +66,9 @@ class Particles:
         # These pairs are for the first move and for a step.
         self._tails = [Tails.of(stepper, shapes) for shapes in (space.initial, space.noise)]
         self._unaimed = [Aim.none(dim, space.dtype) for dim in (space.start_dim, space.noise_dim)]
-        self._move = RowWise(self._move_row, static=(1,))
-        self._directions, self._parents = jit(self._find_directions), RowWise(self._choose_parent)
+        self._moves = [MoveKernel(space, partial(_move_row, tails)) for tails in self._tails]
+        self._directions = MoveKernel(space, lambda mover, *at: noise_directions(mover.transition, *at))
+        self._parents = MoveKernel(space, lambda mover, *path: choose_parent(mover.transition, *path))
 
     def advance(self, move: BankMove, size: int, linked: bool) -> tuple[Clouds, np.ndarray]:
         space, shape = self.space, (len(move.thetas), size)
@@ -129,28 +129,8 @@ class Particles:
         noise, wide = propose(self._tails[later], aim, (rows, ROW), move.rng)
         thetas = move.thetas.repeat(size // ROW, axis=0)
         inputs = thetas, before.reshape(rows, ROW, width), noise, wide, random_keys(move.rng, rows)
-        moved = self._move(inputs, later, aim, move.args, block=_ROWS)
+        moved = self._moves[later](inputs, move.args, aim, later=later, block=_ROWS)
         return _Try(*(part.reshape(count, size, *part.shape[2:]) for part in (*moved, wide)))
-
-    def _move_row(self, row: tuple[jax.Array, ...], later: bool, aim: Aim, args: PyTree) -> PyTree:
-        """Move `ROW` particles that share a θ. Returns the first four fields of a `_Try`."""
-        theta, *particles, key = row
-        mover, tails = propagators(self.space, theta, args)(0 if later else None), self._tails[later]
-
-        def one(before: jax.Array, noise: jax.Array, wide: jax.Array, key: jax.Array) -> PyTree:
-            if mover.drawn and not (tails and tails.stands_in):
-                noise = jnp.where(wide, noise, mover.draw(before, key))
-            move = mover.transition(before, noise)
-            log_weight, drawn = prior_draw_weights(mover, move)
-            if tails is not None:
-                log_prior = standard_normal_log_density(noise) + drawn
-                log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
-                log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
-            finite = jnp.isfinite(move.state).all()
-            alive = finite & jnp.isfinite(log_weight)
-            return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf), ~finite
-
-        return jax.vmap(one)(*particles, jax.random.split(key, ROW))
 
     def misfit(self, move: BankMove, after: Clouds, weights: np.ndarray) -> float:
         return 0.0
@@ -176,20 +156,35 @@ class Particles:
         rivals = np.column_stack([parents, others.positions])
         starts, thetas = _flat(move.before.states)[rivals], move.thetas[members]
         levels = move.rng.random(len(members), np.float32)
-        if directions := self._directions(thetas[0], starts[0, 0], noise[0], move.args):
+        if found := self._directions((thetas[:1], starts[:1, 0], noise[:1]), move.args, block=1):
+            directions = NoiseDirections(found.basis[0], found.row_scales[0])
             inputs = thetas, starts, noise, self.states(after, picks), levels
-            winners, noise = self._parents(inputs, directions, move.args, block=_PATHS)
+            winners, noise = self._parents(inputs, move.args, directions, block=_PATHS)
             parents = rivals[np.arange(len(rivals)), winners]
         return Picks(members, parents), noise
 
-    def _find_directions(self, theta: jax.Array, before: jax.Array, noise: jax.Array, args: PyTree) -> PyTree:
-        return noise_directions(partial(self.space.chain(theta, args).step, 0), before, noise)
 
-    def _choose_parent(
-        self, draw: tuple[jax.Array, ...], directions: NoiseDirections, args: PyTree
-    ) -> PyTree:
-        theta, *path = draw
-        return choose_parent(partial(self.space.chain(theta, args).step, 0), directions, *path)
+def _move_row(tails: Tails | None, mover: Propagator, *row: PyTree) -> PyTree:
+    """Move `ROW` particles that share a θ. Returns the first four fields of a `_Try`.
+
+    `row` holds their states, their proposed noise, whether that is wide, a key, and the `Aim`.
+    """
+    states, proposed, is_wide, row_key, aim = row
+
+    def one(before: jax.Array, noise: jax.Array, wide: jax.Array, key: jax.Array) -> PyTree:
+        if mover.drawn and not (tails and tails.stands_in):
+            noise = jnp.where(wide, noise, mover.draw(before, key))
+        move = mover.transition(before, noise)
+        log_weight, drawn = prior_draw_weights(mover, move)
+        if tails is not None:
+            log_prior = standard_normal_log_density(noise) + drawn
+            log_bulk = tails.log_stand_in(noise) if tails.stands_in else log_prior
+            log_weight += log_prior - log_bulk - log_density_ratio(tails, aim, noise, log_bulk)
+        finite = jnp.isfinite(move.state).all()
+        alive = finite & jnp.isfinite(log_weight)
+        return jnp.where(alive, move.state, 0), noise, jnp.where(alive, log_weight, -jnp.inf), ~finite
+
+    return jax.vmap(one)(states, proposed, is_wide, jax.random.split(row_key, ROW))
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

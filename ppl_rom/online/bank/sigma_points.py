@@ -10,6 +10,7 @@ nudged by the filter's gain. They are never made Gaussian again, so they show sk
 however slowly those build up.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,12 +19,13 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from scipy.special import ndtr
 
-from ppl_rom.device import jit, namespace
+from ppl_rom.device import namespace
 from ppl_rom.online.bank.members import BankMove, Picks
-from ppl_rom.online.compiled import RowWise
+from ppl_rom.online.compiled import MoveKernel
 from ppl_rom.online.engine import Lost
 from ppl_rom.online.series import TracedStep
-from ppl_rom.samplers.particles.forward import propagators
+from ppl_rom.program.statespace import ChainArgs
+from ppl_rom.samplers.particles.forward import Propagator
 from ppl_rom.transport.sequential.quadratic import lower_root
 from ppl_rom.types import Array, PyTree
 
@@ -50,7 +52,7 @@ class Beliefs(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
-        return ~np.isfinite(self.mean).all(axis=1)
+        return np.logical_not(np.isfinite(self.mean).all(axis=1))
 
 
 class _Parts(NamedTuple):
@@ -90,8 +92,9 @@ class Gaussians:
         count = np.clip(affordable, least, 8 * _BLOCK) * max(space.parameter_dim / 4, 1)
         self._block, self.count = (_BLOCK, _BLOCK * int(count // _BLOCK)) if space.parameter_dim else (1, 1)
         self._shadows = 0 if self.linear else max(_SHADOWS // self.count, 8)
-        self._move = RowWise(self._move_one, static=(1, 2), heavy=affordable < _BLOCK)
-        self._outcomes = jit(self._at_points, static_argnums=1)
+        heavy = affordable < _BLOCK
+        self._moves = [MoveKernel(space, partial(self._move_one, linked), heavy) for linked in (False, True)]
+        self._outcomes = MoveKernel(space, self._at_points)
 
     def advance(self, move: BankMove, size: int, linked: bool) -> tuple[Beliefs, np.ndarray]:
         thetas, mean, factor, shadows = self._before(move)
@@ -99,7 +102,7 @@ class Gaussians:
         dim = (self.space.noise_dim if move.later else self.space.start_dim) + self._readings[move.later]
         noise = move.rng.standard_normal((*shadows.shape[:2], dim), np.float32)
         inputs = thetas, mean, factor, shadows, noise.astype(self.space.dtype, copy=False)
-        after, log_evidence = self._move(inputs, move.later, linked, move.args, block=self._block)
+        after, log_evidence = self._moves[linked](inputs, move.args, later=move.later, block=self._block)
         return after, log_evidence.astype(float)
 
     def misfit(self, move: BankMove, after: Beliefs, weights: np.ndarray) -> float:
@@ -107,8 +110,9 @@ class Gaussians:
         if self.linear:
             return 0.0
         best = weights.argmax()
-        outcomes = self._outcomes([part[best] for part in self._before(move)[:3]], move.later, move.args)
-        residuals, state = jax.tree.map(lambda leaf: np.asarray(leaf, float), outcomes)
+        member = tuple(part[best, None] for part in self._before(move)[:3])
+        outcomes = self._outcomes(member, move.args, later=move.later)
+        residuals, state = jax.tree.map(lambda leaf: np.asarray(leaf, float)[0], outcomes)
         _check_linearisation(residuals, state, after.mean[best])
         held = weights > 1e-4 / len(weights)
         mean, shadows, weights = after.mean[held, None], after.shadows[held], weights[held]
@@ -130,7 +134,7 @@ class Gaussians:
         return Picks(members, z.astype(self.space.dtype))
 
     def states(self, beliefs: Beliefs, picks: Picks) -> np.ndarray:
-        return beliefs.mean[picks.members] + _apply(beliefs.factor, *picks)
+        return _apply(beliefs.factor, *picks) + np.asarray(beliefs.mean)[picks.members]
 
     def back(self, move: BankMove, after: Beliefs, picks: Picks) -> tuple[Picks, np.ndarray]:
         members, z = picks
@@ -153,24 +157,22 @@ class Gaussians:
         pairs = max(dim, 2 * self.space.state_dim, 16)
         return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
 
-    def _at_points(self, member: PyTree, later: bool, args: PyTree) -> tuple[_Parts, _Parts]:
+    def _at_points(self, mover: Propagator, mean: jax.Array, factor: jax.Array) -> tuple[_Parts, _Parts]:
         """Run one member's move at its sigma points. Returns the `_Parts` of the residuals and the state."""
-        theta, mean, factor = member
-        transition, noise_dim, *_ = propagators(self.space, theta, args)(0 if later else None)
-        half = self._points(len(mean) + noise_dim)
+        half = self._points(len(mean) + mover.noise_dim)
         z, noise = np.hsplit(np.vstack([half, -half]), [len(mean)])
-        moves = jax.vmap(transition)(mean + z @ factor.T, jnp.asarray(noise))
+        moves: PyTree = jax.vmap(mover.transition)(mean + z @ factor.T, jnp.asarray(noise))
         return _Parts.of(moves.residuals), _Parts.of(moves.state)
 
-    def _move_one(self, member: PyTree, later: bool, linked: bool, args: PyTree) -> tuple[Beliefs, jax.Array]:
+    def _move_one(self, linked: bool, mover: Propagator, *member: jax.Array) -> tuple[Beliefs, jax.Array]:
         """Update one member's belief, and give the move's log evidence.
 
         The readings say that residuals + ε = 0, for a standard normal ε. One triangular factor of the joint
         covariance of (residuals + ε, state, w) conditions on that.
         """
-        theta, mean, factor, shadows, noise = member
-        transition, noise_dim, *_ = propagators(self.space, theta, args)(0 if later else None)
-        residuals, state = self._at_points(member[:3], later, args)
+        mean, factor, shadows, noise = member
+        transition, noise_dim = mover.transition, mover.noise_dim
+        residuals, state = self._at_points(mover, mean, factor)
         read, size, old = len(residuals.mean), self.space.state_dim, len(mean)
         half = self._points(old + noise_dim)
         w = _Parts(jnp.zeros(half.shape[1]), half.T / len(half) ** 0.5, 0 * half.T)
@@ -186,7 +188,7 @@ class Gaussians:
         near = transition(mean + factor @ lagged[:old], lagged[old:])
         constant = near.log_weight + jnp.square(jnp.asarray(near.residuals)).sum() / 2
         log_evidence = constant - surprise @ surprise / 2 - jnp.log(jnp.diag(innovation)).sum()
-        moved = jax.vmap(transition)(shadows, noise[:, :noise_dim])
+        moved: PyTree = jax.vmap(transition)(shadows, noise[:, :noise_dim])
         gain = crossed[:size] @ _solve(innovation, jnp.eye(read))
         shadows = moved.state - (moved.residuals + noise[:, noise_dim:]) @ gain.T
         tails = _tail_shares(state, centre, moved.state)
@@ -200,7 +202,7 @@ def count_residuals(stepper: TracedStep) -> tuple[int, ...]:
     """Count the residuals of the first move and of a step. Empty unless all their readings are Gaussian."""
     space = stepper.space
 
-    def residuals(theta: jax.Array, args: PyTree) -> PyTree:
+    def residuals(theta: jax.Array, args: ChainArgs) -> PyTree:
         chain = space.chain(theta, args)
         first = chain.start(jnp.zeros(0), jnp.zeros(space.start_dim))
         return first.residuals, chain.step(0, first.state, jnp.zeros(space.noise_dim)).residuals
@@ -216,11 +218,11 @@ def _tail_shares(forecast: _Parts, updated: jax.Array, shadows: jax.Array) -> ja
     return jnp.stack([jax.scipy.special.ndtr(-abs(shift) / jnp.where(sd > 0, sd, 1)), beyond])
 
 
-def _solve(lower: jax.Array, values: jax.Array) -> jax.Array:
+def _solve(lower: jax.Array, values: Array) -> Array:
     return solve_triangular(lower, values, lower=True) if len(lower) else values
 
 
-def _apply(matrices: np.ndarray, chosen: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def _apply(matrices: Array, chosen: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Multiply each of `vectors` by its `chosen` matrix, without a copy of a large matrix for each."""
     if matrices[0].size < 1000:
         return np.einsum("nij,nj->ni", matrices[chosen], vectors)
@@ -230,7 +232,7 @@ def _apply(matrices: np.ndarray, chosen: np.ndarray, vectors: np.ndarray) -> np.
     return products
 
 
-def _check_linearisation(residuals: _Parts, state: _Parts, updated: np.ndarray) -> None:
+def _check_linearisation(residuals: _Parts, state: _Parts, updated: Array) -> None:
     """Raise `Lost` unless the readings are near linear in the state, and fall where the points were."""
     curved = np.square(residuals.even).sum(axis=1)
     variance = 1 + curved + np.square(residuals.odd).sum(axis=1)
@@ -241,5 +243,5 @@ def _check_linearisation(residuals: _Parts, state: _Parts, updated: np.ndarray) 
         own = curved - np.square(residuals.even @ shared).sum(axis=1)
         if (curved / variance).max() > _CURVED_SHARE or own.max() > _CURVED_READING:
             raise Lost("the readings are far from linear in the state")
-    if (abs(updated - state.mean) > _LARGEST_SHIFT * state.sd + 1e-5 * abs(updated)).any():
+    if (abs(updated - state.mean) > _LARGEST_SHIFT * state.sd + 1e-5 * np.abs(updated)).any():
         raise Lost("a reading moved the state far out of its forecast")

@@ -45,7 +45,7 @@ def choose_parents(
         parents = jnp.append(path.parents, pick(before.weights, levels[1:]).astype("int32"))
         log_bias = jnp.where(before.weights[parents] > 0, before.log_ahead[parents], jnp.inf)
         starts = before.states[parents]
-        winner, noise = choose_parent(step, directions, starts, path.noise, path.states, levels[0], log_bias)
+        winner, noise = choose_parent(step, starts, path.noise, path.states, levels[0], directions, log_bias)
         return Lineage(path.states, noise, parents[winner])
 
     return jax.vmap(one)(moved, levels)
@@ -53,11 +53,11 @@ def choose_parents(
 
 def choose_parent(
     step: Transition,
-    directions: NoiseDirections,
     starts: jax.Array,
     own: jax.Array,
     after: jax.Array,
     level: jax.Array,
+    directions: NoiseDirections,
     log_bias: jax.Array | float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
     """Choose which of `starts` ``(1 + RIVALS, state_dim)`` the state `after` came from, by a uniform `level`.

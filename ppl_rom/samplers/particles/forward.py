@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.transport.sequential.chain import Move, Transition
 from ppl_rom.transport.sequential.quadratic import Quadratic
 from ppl_rom.transport.sequential.whole_path import Rule
-from ppl_rom.types import PyTree, Scalar
+from ppl_rom.types import Scalar
 
 _KEPT_SHARE = 0.5  # of the ESS, below which a filter resamples
 
@@ -63,7 +63,9 @@ class Propagator(NamedTuple):
     drawn: list[str]  # the latents whose noise isn't standard normal
 
 
-def propagators(space: StateSpace, theta: jax.Array, args: PyTree) -> Callable[[Scalar | None], Propagator]:
+def propagators(
+    space: StateSpace, theta: jax.Array, args: ChainArgs
+) -> Callable[[Scalar | None], Propagator]:
     """The moves of the chain at `theta`, as a function of the step's number; None is the first move."""
     chain = space.chain(theta, args)
 

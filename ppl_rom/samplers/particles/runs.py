@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_rom.device import Generator, batch_size, block_size, jit, lanes
+from ppl_rom.device import batch_size, block_size, jit, lanes
 from ppl_rom.diagnostics.weights import pick
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.particles import backward, forward
 from ppl_rom.threads import thread_map
 from ppl_rom.transport.batching import Batched
 from ppl_rom.transport.sequential.inverse_step import noise_directions
 from ppl_rom.transport.sequential.whole_path import Moves
-from ppl_rom.types import Array, Arrays, PyTree
+from ppl_rom.types import Array, Arrays, PyTree, SameArray
 
 HISTORY_BYTES = 2**28  # for the filters that run side by side
 
@@ -44,8 +44,8 @@ class Filters:
     """Runs particle filters on one experiment, whose data is in `args`."""
 
     space: StateSpace
-    args: PyTree
-    rng: Generator
+    args: ChainArgs
+    rng: np.random.Generator  # or under a trace, a `device.Random` in its place
     check: Callable[[], None] = lambda: None  # called between blocks, and may raise
 
     def run(self, thetas: np.ndarray, particles: int, paths: int = 0, twists: Moves | None = None) -> Runs:
@@ -111,16 +111,16 @@ class Filters:
         return evaluate(paths, self.args)
 
 
-class SampledPath(NamedTuple):
+class SampledPath(NamedTuple, Generic[SameArray]):
     """The parts of a path, which may have further axes in front."""
 
-    theta: Array
-    first: Array  # the first move's noise
-    states: Array  # (length + 1, state_dim)
-    noise: Array  # (length, noise_dim)
+    theta: SameArray
+    first: SameArray  # the first move's noise
+    states: SameArray  # (length + 1, state_dim)
+    noise: SameArray  # (length, noise_dim)
 
 
-def unpack(space: StateSpace, paths: Array) -> SampledPath:
+def unpack(space: StateSpace, paths: SameArray) -> SampledPath[SameArray]:
     """Split paths ``(..., size)`` into their parts. They hold the states, as chaos spoils a rerun."""
     ends = np.cumsum([space.parameter_dim, space.start_dim, (space.length + 1) * space.state_dim])
     theta, first, states, noise = paths.__array_namespace__().split(paths, ends, axis=-1)
@@ -131,7 +131,7 @@ def unpack(space: StateSpace, paths: Array) -> SampledPath:
 def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """Build the function that runs a block of filters, one for each θ."""
 
-    def one(theta: jax.Array, random: PyTree, args: PyTree, twists: Moves | None) -> PyTree:
+    def one(theta: jax.Array, random: PyTree, args: ChainArgs, twists: Moves | None) -> PyTree:
         """Each move's log evidence ``(length + 1,)``, and the packed paths ``(paths, size)``."""
         keys, offsets, levels = random
         twists, move_at = twists or Moves(None, None), forward.propagators(space, theta, args)
@@ -168,7 +168,7 @@ def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., tu
     return jax.vmap(one, (0, 0, None, None), axis_name=_AXIS)
 
 
-def _sites(space: StateSpace, packed: jax.Array, args: PyTree) -> PyTree:
+def _sites(space: StateSpace, packed: jax.Array, args: ChainArgs) -> PyTree:
     """Evaluate the program's sites along one packed path."""
     theta, first, states, noise = unpack(space, packed)
     steps = jax.vmap(space.chain(theta, args).step)(jnp.arange(space.length), states[:-1], noise).outputs

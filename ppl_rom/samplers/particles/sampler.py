@@ -1,7 +1,6 @@
 """`sample(method="smc")` for noisy dynamics: which filters to run, how large, and whether to trust them."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,11 +9,9 @@ import numpy as np
 from ppl_rom.memory import require_memory
 from ppl_rom.program.markov import NotMarkovError
 from ppl_rom.program.sites import refuse_discrete
-from ppl_rom.program.statespace import StateSpace
 from ppl_rom.results import layout
-from ppl_rom.samplers.experiment import Experiment
 from ppl_rom.samplers.job import Draws, Job
-from ppl_rom.samplers.particles import parameters
+from ppl_rom.samplers.particles.parameters import ParameterProposal, temper
 from ppl_rom.samplers.particles.pool import FilterPool
 from ppl_rom.samplers.particles.runs import HISTORY_BYTES, Filters, unpack
 from ppl_rom.samplers.particles.twisting import fit_twists, likely_modes
@@ -38,37 +35,28 @@ _MISSED_MASS = 0.02
 _RESTARTS = 8
 
 
-def prepare_particles(experiments: list[Experiment]) -> Callable[[Job], Draws] | None:
-    """Build a sampler for any of `experiments`, in any thread. None if the program isn't a noisy chain."""
+def sample_particles(job: Job) -> Draws | None:
+    """Draw an experiment's paths by particle filters. None unless its program is a noisy chain that fits."""
     try:
-        for experiment in experiments:
-            _check_fit(experiment.noisy_space())
+        space = job.experiment.noisy_space()
+        if space.parameter_dim > MAX_PARAMETERS:
+            raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
+        if (size := max(space.state_dim, space.noise_dim)) > MAX_STATE:
+            raise NotMarkovError(f"its state or noise has {size} components, over {MAX_STATE}")
     except NotMarkovError as reason:
         logger.info("No particle filter runs on this program, since %s.", reason)
         return None
-    return lambda job: _sample(job.experiment.noisy_space(), job)
-
-
-def _check_fit(space: StateSpace) -> None:
-    """Raise `NotMarkovError` if the chain is too large for particle filters."""
-    if space.parameter_dim > MAX_PARAMETERS:
-        raise NotMarkovError(f"its steps share {space.parameter_dim} parameters, over {MAX_PARAMETERS}")
-    if (size := max(space.state_dim, space.noise_dim)) > MAX_STATE:
-        raise NotMarkovError(f"its state or noise has {size} components, over {MAX_STATE}")
     refuse_discrete(site for site in space.sites if site.name in space.parameters)
-
-
-def _sample(space: StateSpace, job: Job) -> Draws:
-    """Draw one experiment's paths, and check that the filters didn't collapse."""
-    settings, args = job.settings, jax.device_put(space.args(job.experiment.data))
-    filters, count = Filters(space, args, job.rng, partial(job.advance, 0)), settings.chains * settings.draws
+    particles, count = job.settings.particles, job.settings.total
+    args = jax.device_put(space.args(job.experiment.data))
+    filters = Filters(space, args, job.rng, partial(job.advance, 0))
     require_memory(
-        2 * filters.history_bytes(settings.particles),
-        f"The history of {settings.particles:,} particles over {space.length:,} steps",
+        2 * filters.history_bytes(particles),
+        f"The history of {particles:,} particles over {space.length:,} steps",
         "Ask for fewer particles or draws, or use method='transport'.",
     )
     run = _with_parameters if space.parameter_dim else _without_parameters
-    pool = run(filters, settings.particles, count, _BUDGET if job.thorough else _BUDGET / 16)
+    pool = run(filters, particles, count, _BUDGET if job.thorough else _BUDGET / 16)
     if pool is None or not pool.alive:
         raise ValueError(
             f"Every particle of every filter met a zero or NaN density{job.experiment.where}. Check that the "
@@ -76,19 +64,15 @@ def _sample(space: StateSpace, job: Job) -> Draws:
             "simulator are finite."
         )
     job.advance(1)
-    trusted = pool.weight_ess >= _LEAST_FILTERS
-    stats = {
-        layout.LOG_EVIDENCE: pool.log_evidence if trusted else np.nan,
-        layout.LOG_EVIDENCE_ERROR: pool.error if trusted else np.nan,
-        layout.ESS: pool.ess if trusted else min(pool.ess, pool.weight_ess),
-    }
-    failed_checks = []
-    if not trusted or pool.ess < min(0.1 * count, 100):
-        failed_checks.append(
-            f"the particle filters collapsed, to an ESS of {stats[layout.ESS]:.0f}; raise particles=, or try "
-            "method='transport'"
-        )
-    return Draws(pool.draws, stats, failed_checks=failed_checks, sites=filters.sites)
+    stats = {layout.LOG_EVIDENCE: pool.log_evidence, layout.LOG_EVIDENCE_ERROR: pool.error}
+    ess, trusted = pool.ess, pool.weight_ess >= _LEAST_FILTERS
+    if not trusted:
+        stats, ess = dict.fromkeys(stats, np.nan), min(ess, pool.weight_ess)
+    draws = Draws(pool.draws, stats | {layout.ESS: ess}, sites=filters.sites)
+    if not trusted or ess < min(0.1 * count, 100):
+        advice = "raise particles=, or try method='transport'"
+        draws.fail(f"the particle filters collapsed, to an ESS of {ess:.0f}; {advice}")
+    return draws
 
 
 def _without_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool:
@@ -135,12 +119,12 @@ def _with_parameters(filters: Filters, particles: int, count: int, budget: float
     None if no filter survives.
     """
     dim, size, rng = filters.space.parameter_dim, max(particles // 8, 64), filters.rng
-    proposal, batch = parameters.StudentT(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
+    proposal, batch = ParameterProposal(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
     while True:
-        thetas, tempered = parameters.temper(filters, proposal, size), size
+        thetas, tempered = temper(filters, proposal, size), size
         if not len(thetas):
             return None
-        proposal = parameters.StudentT.fit(thetas)
+        proposal = ParameterProposal.fit(thetas)
         while _affordable(filters, _GROWTH * size, budget / batch) and _noisy(filters, thetas, size):
             size *= _GROWTH
         if size == tempered:
@@ -148,9 +132,9 @@ def _with_parameters(filters: Filters, particles: int, count: int, budget: float
         proposal = proposal._replace(factor=1.5 * proposal.factor)  # noisy filters may have misled it
     pool = None
     for _ in range(np.clip(int(4 * budget / (batch * filters.work(size))), 1, _MAX_ROUNDS)):
-        thetas = proposal.draw(rng, batch)
+        thetas = np.asarray(proposal.draw(rng, batch))
         runs = filters.run(thetas, size, paths=1)
-        log_weights = parameters.log_weights(proposal, thetas, runs.log_evidence)
+        log_weights = np.asarray(proposal.weigh(thetas, runs.log_evidence).log_weights)
         if pool:
             runs, log_weights = pool.runs.join(runs), np.append(pool.log_weights, log_weights)
         pool = FilterPool(filters, runs, log_weights, count)
