@@ -11,10 +11,8 @@ from ppl_rom.diagnostics.weights import log_mean_error, log_mean_weight, weight_
 from ppl_rom.results import layout
 from ppl_rom.samplers.job import Job
 from ppl_rom.samplers.proposal import Proposal
-from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.modes.laplace import laplace_fits
+from ppl_rom.transport import Gaussian, Target, laplace_fits
 from ppl_rom.transport.quality import HostDensity
-from ppl_rom.transport.target import Target
 
 LEAST_ESS = 15  # Below this, importance sampling underestimates by far more than its standard error.
 _USABLE_ERROR = 0.5  # Above this, the two ends of a bridge barely overlap, and the error itself is wrong.
@@ -48,7 +46,8 @@ def bridge_evidence(job: Job, target: HostDensity, z: np.ndarray, proposal: Prop
     With w = π / q, it iterates Z ← mean_q[w / (a w + b Z)] / mean_π[1 / (a w + b Z)], where a and b are the
     two samples' shares of their total effective size.
     """
-    count, (fresh, _) = len(z), proposal.sample(job.rng, len(z))
+    count = len(z)
+    fresh, _ = proposal.sample(job.rng, count)
     posterior_ratio, fresh_ratio = (target.log_density(x) - proposal.log_prob(x) for x in (z, fresh))
     ess = np.fmin(worst_ess(np.asarray(posterior_ratio)[:, None], job.settings.chains), count)
     log_a, log_b = np.log([ess, count]) - np.log(ess + count)
@@ -73,8 +72,9 @@ def _fit_gaussian(target: Target, z: np.ndarray) -> Gaussian | None:
     """
     if len(np.unique(z, axis=0)) < 2 * target.dim:
         return next((fit.gaussian for fit in laplace_fits(target, z[-1:])), None)
-    mean, gradients = z.mean(axis=0), target.value_and_grad(z)[1]
-    root = np.linalg.qr(z - mean, mode="r")  # Cov(z) ∝ rootᵀ root
+    mean = z.mean(axis=0)
+    gradients = target.value_and_grad(z)[1]
+    root = np.asarray(np.linalg.qr(z - mean, mode="r"))  # Cov(z) ∝ rootᵀ root
     slope = gradients.mean(axis=0)
     _, singular_values, axes = np.linalg.svd((gradients - slope) @ root.T, full_matrices=False)
     if not singular_values.min() > 1e-6 * singular_values.max():  # A constant gradient says nothing of scale.

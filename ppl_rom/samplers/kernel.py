@@ -92,7 +92,8 @@ class TransportKernel(MCMCKernel):
         # Chains that run in parallel call this under a JAX trace. A new thread has none.
         with one_blas_thread():
             (fit,) = run_together(partial(self._fit, num_warmup, model_args, model_kwargs))
-        self._last, pulled, transition = fit, fit.pulled, self._transitions[fit.recipe.transition]
+        self._last = fit
+        pulled, transition = fit.pulled, self._transitions[fit.recipe.transition]
         if init_params is not None and pulled.locate is None:
             raise ValueError("This model's chains start from the fitted path map: leave out init_params.")
 
@@ -144,7 +145,8 @@ class TransportKernel(MCMCKernel):
         program, last = experiment.program, self._last
         # Callbacks run as they are now, so a fit serves for as long as they give the same answers.
         answered = answers(program, experiment.data) if program.graph.hasher.callbacks else ""
-        digest, key = program.graph.digest(), (exact(experiment.data), answered, warmup)
+        digest = program.graph.digest()
+        key = exact(experiment.data), answered, warmup
         if last and last.key == key:
             last_digest = last.program.graph.digest() if answered else last.recipe.program
             if digest == last_digest:
@@ -199,7 +201,8 @@ def _read_call(model: Model, args: tuple, kwargs: dict) -> Experiment:
 
     It tries all numbers, then all but Python integers, which may be sizes, then floats alone, and then none.
     """
-    leaves, structure = _leaves(args, kwargs), jax.tree.structure((args, kwargs))
+    leaves = _leaves(args, kwargs)
+    structure = jax.tree.structure((args, kwargs))
 
     def call(**traced: Array) -> None:
         positional, keywords = jax.tree.unflatten(structure, (leaves | traced).values())

@@ -138,7 +138,7 @@ class _PathMaps:
             return [
                 PathMap(fit.rules) for fit in fits if np.isfinite(fit.log_evidence)
             ], mode.path.log_evidence
-        frame = Frame(mode.parameters.mean, mode.parameters.cholesky())
+        frame = Frame._make((mode.parameters.mean, mode.parameters.cholesky()))
         for rounds_left in (2, 1, 0):
             thetas = frame.place(self.nodes.points).astype(self.space.dtype)
             kinds = list(zip(*thread_map(fit_node, thetas), strict=True))  # the nonlinear and the affine fits

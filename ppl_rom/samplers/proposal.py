@@ -36,13 +36,15 @@ class StudentT(NamedTuple):
 
     def log_prob(self, x: Array) -> Array:
         """Return the log density at x (..., dim)."""
-        xp, power = namespace(x), (self.degrees + self.dim) / 2
-        log_norm = lgamma(power) - lgamma(self.degrees / 2) - self.dim / 2 * np.log(self.degrees * np.pi)
-        return log_norm - power * xp.log1p(xp.vecdot(x, x) / self.degrees)
+        xp, (dim, degrees) = namespace(x), self
+        power = (degrees + dim) / 2
+        log_norm = lgamma(power) - lgamma(degrees / 2) - dim / 2 * np.log(degrees * np.pi)
+        return log_norm - power * xp.log1p(xp.vecdot(x, x) / degrees)
 
     def score(self, x: Array) -> Array:
         """Return the gradient of the log density at x (N, dim)."""
-        return -x * (self.degrees + self.dim) / (self.degrees + namespace(x).vecdot(x, x)[:, None])
+        squares = namespace(x).vecdot(x, x)[:, None]
+        return -x * (self.degrees + self.dim) / (self.degrees + squares)
 
 
 @pytree("normal", "_light", "_heavy", static=("dim",))
@@ -62,8 +64,9 @@ class Prior:
         return namespace(exponential).where(self.normal, 1, exponential) ** -0.5
 
     def log_prob(self, z: Array) -> Array:
-        heavy = -1.5 * namespace(z).log(2 + z[:, self._heavy] ** 2).sum(axis=-1)
-        return standard_normal_log_density(z[:, self._light]) + heavy
+        light, heavy = z[:, self._light], z[:, self._heavy]
+        log_heavy = -1.5 * namespace(z).log(2 + heavy**2).sum(axis=-1)
+        return standard_normal_log_density(light) + log_heavy
 
     def score(self, z: Array) -> Array:
         return -z * namespace(z).where(self.normal, 1, 3 / (2 + z**2))
@@ -130,8 +133,8 @@ class Proposal(NamedTuple):
         for index, gaussian in enumerate(self.gaussians):
             if not _is_standard(gaussian):
                 z = on_rows(chosen == index, gaussian, z)
-        z = on_rows(chosen == len(self.gaussians), lambda u: u * self.defence.scales(rng, len(u)), z)
-        return z, chosen
+        defensive = chosen == len(self.gaussians)
+        return on_rows(defensive, lambda u: u * self.defence.scales(rng, len(u)), z), chosen
 
     def weigh(self, target: HostDensity, rng: np.random.Generator, count: int) -> Weighed:
         """Draw `count` points and compute their importance weights for `target`."""
@@ -152,16 +155,19 @@ class Proposal(NamedTuple):
         assert isinstance(self.defence, StudentT)
         dim, degrees = self.defence
         # All the random numbers come from one call, because each call is slow to compile.
-        noise, radial, lots = jnp.split(jax.random.normal(key, (dim + degrees + 3,)), [dim, dim + degrees])
+        normals = jax.random.normal(key, (dim + degrees + 3,))
+        noise, radial, lots = jnp.split(normals, [dim, dim + degrees])
         choice, owner, coin = jax.scipy.special.ndtr(lots)
-        options = [gaussian(noise) for gaussian in self.gaussians] + [noise / jnp.sqrt(jnp.mean(radial**2))]
-        fresh = jnp.stack(options)[weights.pick(jnp.asarray(self.shares), choice)]
+        heavy = noise / jnp.sqrt(jnp.mean(radial**2))
+        shares = jnp.asarray(self.shares)
+        options = [gaussian(noise) for gaussian in self.gaussians]
+        fresh = jnp.stack([*options, heavy])[weights.pick(shares, choice)]
         if current is None or len(self.gaussians) < 2:
             return fresh
         own = weights.pick(jax.nn.softmax(jnp.stack(self._log_parts(current))), owner)
         place = jnp.stack([gaussian.inv(current) for gaussian in self.gaussians] + [current])[own]
         hops = jnp.stack([gaussian(place) for gaussian in self.gaussians])
-        hop = jnp.where(own < len(hops), hops[weights.pick(jnp.asarray(self.shares[:-1]), choice)], current)
+        hop = jnp.where(own < len(hops), hops[weights.pick(shares[:-1], choice)], current)
         return jnp.where(coin < 0.5, hop, fresh)
 
     def log_prob(self, z: Array) -> Array:
@@ -198,9 +204,11 @@ def refit_gaussian(fit: Gaussian, z: Array, shrinkage: float, floor: float) -> G
     xp, (count, dim) = namespace(z), z.shape
     if count < 2 * dim:
         return fit
-    covariance, shrink = xp.atleast_2d(xp.cov(fit.inv(z).T)), min(shrinkage * dim / count, 1)
+    shrink = min(shrinkage * dim / count, 1)
+    covariance = xp.atleast_2d(xp.cov(fit.inv(z).T))
     covariance = (1 - shrink) * covariance + xp.diag(shrink * xp.diag(covariance) + floor)
-    return Gaussian.from_factor(z.mean(axis=0), fit.stretch(xp.linalg.cholesky(covariance).T).T)
+    factor = fit.stretch(xp.linalg.cholesky(covariance).T).T
+    return Gaussian.from_factor(xp.mean(z, axis=0), factor)
 
 
 def _is_standard(gaussian: Gaussian) -> bool:

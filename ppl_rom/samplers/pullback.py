@@ -12,6 +12,7 @@ import numpy as np
 
 from ppl_rom.device import fusable, signature
 from ppl_rom.diagnostics import weights
+from ppl_rom.program.sites import ModelData
 from ppl_rom.samplers.experiment import Experiment
 from ppl_rom.samplers.job import Job, SiteEvaluator
 from ppl_rom.samplers.mcmc.mixing import Mixer
@@ -54,7 +55,7 @@ class PulledBack:
     density: HostDensity
     sites: SiteEvaluator
     outputs: Outputs
-    args: tuple[Arrays, PyTree]
+    args: tuple[ModelData, PyTree]
     proposal: Proposal
     locate: Callable[[Arrays, PyTree], Array] | None = None
     differentiable: bool = True
@@ -135,7 +136,7 @@ def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> Pull
 
     outputs = compiled.kernels.once("pulled back", lambda: through_any_map)
     args = experiment.data, (program.constants, fusable(transport, lambda: pad_maps(transport)))
-    density = fusable(PullBack(target, transport), compiled_density)
+    density: HostDensity = fusable(PullBack(target, transport), compiled_density)
     return PulledBack(density, sites, outputs, args, proposal, locate, target.differentiable)
 
 

@@ -52,6 +52,6 @@ def _first_reading_target(experiment: Experiment) -> Target:
     in_scan = {site.name for site in program.sites if site.in_scan}
     series = [value for name, value in experiment.observations.items() if name in in_scan]
     seen = [step for value in series for step in np.nonzero(~np.isnan(value))[0][:1]]
-    data = experiment.data | {N_STEPS: np.int32(min(seen, default=0) + 1)}
+    data = experiment.data | {N_STEPS: np.array(min(seen, default=0) + 1, np.int32)}
     build = partial(Program, program.model, program.fixed, data, stoppable=program.scan_lengths[0])
     return program.derived.once("stoppable", build).target(data)

@@ -64,8 +64,7 @@ def _temper_fits(job: Job, found: Modes, proposal: Proposal, weighed: Weighed) -
         pulled = pull_back(job, found, max_evaluations=_MAP_EVALUATIONS * count)
         if pulled.merit > 1:
             weighed = pulled.proposal.weigh(pulled.density, job.rng, count)
-            mixer = Mixer(Setup(pulled.density, pulled.proposal, job.rng))
-            return replace(temper_draws(job, mixer, weighed), sites=pulled.sites)
+            return replace(temper_draws(job, pulled.mixer(job.rng), weighed), sites=pulled.sites)
     levelled = target.near(found.fits[0].gaussian.mean) if found.fits else target
     setup = Setup(levelled, proposal, job.rng, surrogate)
     return temper_draws(job, Mixer(setup, lambda: target.differentiable), weighed)
@@ -76,7 +75,8 @@ def _temper_prior(job: Job) -> Draws:
 
     Moves seldom cross between modes, so only the runs' agreement shows whether the modes' weights are right.
     """
-    total, particles = job.settings.total, 4 * max(job.settings.particles, 1000)
+    total = job.settings.total
+    particles = 4 * max(job.settings.particles, 1000)
     settings = replace(job.settings, chains=1, draws=total, particles=particles)
     each = replace(job.without_progress(), settings=settings)
     runs: list[Draws] = []

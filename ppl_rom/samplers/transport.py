@@ -137,7 +137,8 @@ def _independence_chains(
         if everything.efficiency < _HOPELESS or thin == most:
             return None, first
         kept, thin = [x[:, ::2]], 2 * thin
-    x, summary = x.reshape(job.settings.total, -1), everything.summary()
+    x = x.reshape(job.settings.total, -1)
+    summary = everything.summary()
     logger.info("Independence chains, thinned by %d, after %s.", thin, summary)
     job.advance(1)
     stats = importance_evidence(everything.log_weights) | summary
@@ -152,7 +153,8 @@ def _scan_proposals(job: Job, batch: Weighed, ends: np.ndarray, end_log_weights:
     current point. The chains start from `ends` (chains, dim) and `end_log_weights`, which are updated too.
     """
     x, length, accepted = batch.z, job.settings.draws, 0
-    log_weights, sources = batch.log_weights.tolist(), list(range(len(x)))  # Lists are faster to index.
+    log_weights = batch.log_weights.tolist()  # Lists are faster to index.
+    sources = list(range(len(x)))
     exponentials = job.rng.standard_exponential(len(x)).tolist()
     for chain, current in enumerate(end_log_weights.tolist()):
         last = chain * length

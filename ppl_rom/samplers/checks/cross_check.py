@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl_rom.diagnostics.weights import log_mean_weight, normalise
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.statespace import StateSpace
+from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.results import layout
 from ppl_rom.samplers.experiment import Experiment
 from ppl_rom.samplers.job import Draws, Job
@@ -21,7 +21,7 @@ from ppl_rom.samplers.particles.runs import Filters, unpack
 from ppl_rom.samplers.path import path_fitter
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.path_modes import search_paths
-from ppl_rom.types import PyTree
+from ppl_rom.types import Array
 
 _MAX_NOISE = 8  # With more noise components in a step, bootstrap filters collapse.
 _PARTICLES, _PATHS, _FILTERS = 512, 16, 8
@@ -56,7 +56,8 @@ def filters_find_more(job: Job, draws: Draws) -> bool:
     # If θ's draws spread over several modes, that overstates their volume, and so the surplus.
     if surplus > CHANCE_SURPLUS and not (draws.multimodal and space.parameter_dim):
         return True
-    other = experiment.crop(filters.sites(runs.paths.reshape(_FILTERS * _PATHS, -1))["values"], leading=1)
+    paths = np.concatenate(runs.paths)
+    other = experiment.crop(filters.sites(paths)["values"], leading=1)
     far = np.hstack([_outside(own[site.name], other[site.name]) for site in experiment.program.latents])
     # Filters that have lost the track are far from the draws too, but they hold little of the evidence.
     shares = np.exp(min(surplus, 0)) * normalise(runs.log_evidence)[:, None]
@@ -69,7 +70,8 @@ def _log_volume(thetas: np.ndarray) -> float:
     """Estimate log (prior / posterior) at the first of the draws `thetas`, as if they were Gaussian."""
     deviations = (thetas - thetas.mean(axis=0)) / np.sqrt(len(thetas))
     scales = np.linalg.svd(deviations, compute_uv=False).clip(1e-9)
-    return float(np.log(scales).sum() + (len(scales) - thetas[0] @ thetas[0]) / 2)
+    log_prior = -thetas[0] @ thetas[0] / 2
+    return float(log_prior + np.log(scales).sum() + len(scales) / 2)
 
 
 def search_finds_more(job: Job, draws: Draws) -> bool:
@@ -80,12 +82,13 @@ def search_finds_more(job: Job, draws: Draws) -> bool:
         return False
     own, modes = unpack(space, draws.z), []
     with if_differentiable():
-        theta, check = own.theta[0].astype(space.dtype), partial(job.advance, 0)
-        modes = search_paths(path_fitter(space, args), theta, args, job.rng, check).fits
+        theta = np.asarray(own.theta[0], space.dtype)
+        modes = search_paths(path_fitter(space, args), theta, args, job.rng, partial(job.advance, 0)).fits
     if not modes:
         return False
     log_evidence = np.array([mode.log_evidence for mode in modes])
-    far = _outside(own.states[:, :-1], np.array([mode.path.steps.before for mode in modes])).any(axis=1)
+    states = np.array([mode.path.steps.before for mode in modes])
+    far = _outside(own.states[:, :-1], states).any(axis=1)
     # Without parameters, the filters' evidence also counts the mass that the search didn't find.
     found = np.logaddexp.reduce(log_evidence)
     total = found if space.parameter_dim else np.fmax(found, draws.stats[layout.LOG_EVIDENCE])
@@ -99,15 +102,16 @@ def noisy_space(experiment: Experiment) -> StateSpace | None:
     return None
 
 
-def is_linear(space: StateSpace, args: PyTree) -> bool:
+def is_linear(space: StateSpace, args: ChainArgs) -> bool:
     """True if the model is known to be linear and Gaussian given its parameters, so its path has one mode."""
     with if_differentiable():
         return space.is_linear_gaussian(args)
     return False
 
 
-def _outside(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+def _outside(own: Array, other: np.ndarray) -> np.ndarray:
     """Mark the entries (draws, entries) where the `other` draws lie well outside the range of `own`."""
     low, high = own.min(axis=0), own.max(axis=0)
     reach = 1.2 * (high - low) + 1e-4 * abs(high)  # An entry without noise still has rounding errors.
-    return (np.abs(other - (low + high) / 2) > reach).reshape(len(other), -1) & (len(own) >= _FEWEST)
+    far = np.abs(other - (low + high) / 2) > reach
+    return far.reshape(len(other), -1) & (len(own) >= _FEWEST)

@@ -107,8 +107,11 @@ def _probe(experiment: Experiment, draws: Draws, points: np.ndarray) -> _Outcome
 
 def _in_program_coordinates(experiment: Experiment, draws: Draws) -> Draws:
     """Convert a thinned set of the draws from a sampler's own coordinates to the program's."""
-    program, z = experiment.program, draws.z[:: ceil(len(draws.z) / draws_per_slice(experiment))]
-    values, origin = draws.evaluate(experiment, z)["values"], np.zeros((1, program.dim))
+    program = experiment.program
+    stride = ceil(len(draws.z) / draws_per_slice(experiment))
+    z = draws.z[::stride]
+    values = draws.evaluate(experiment, z)["values"]
+    origin = np.zeros((1, program.dim))
     each = [{site.name: values[site.name][row] for site in program.latents} for row in range(len(z))]
     return Draws(np.vstack([program.locate(origin, draw, experiment.data) for draw in each]), {})
 
@@ -140,6 +143,7 @@ def _presses(experiment: Experiment, draws: Draws) -> bool:
         middle = inside + _SHORT / 2**halvings
         holds = level - at(middle).log_likelihood < plunge
         inside[holds] = middle[holds]
-    fall_before_edge = np.maximum(level, at(inside / 3).log_likelihood) - at(2 * inside / 3).log_likelihood
+    early, late = (at(part * inside).log_likelihood for part in (1 / 3, 2 / 3))
+    fall_before_edge = np.maximum(level, early) - late
     cliffs = fails & (fall_before_edge < 1 + usual)
     return bool(cliffs.sum() > _PRESSING * feasible.sum() and len(set(rows[cliffs])) > 1)

@@ -33,7 +33,8 @@ def check_factorisations(experiment: Experiment) -> None:
         return
     z = np.random.default_rng(0).standard_normal((_POINTS, experiment.program.dim))
     nudge = 1e-4 * z[::-1]
-    behind, values, ahead = np.split(experiment.target.log_density(np.vstack([z - nudge, z, z + nudge])), 3)
+    points = np.vstack([z - nudge, z, z + nudge])
+    behind, values, ahead = np.split(experiment.target.log_density(points), 3)
     with np.errstate(invalid="ignore"):
         smooth = abs(behind - 2 * values + ahead) < _NOISE + 1e-5 * abs(values)
     if smooth.all() or not (exact := _exact_target(experiment)):
@@ -55,7 +56,8 @@ def check_resolution(experiment: Experiment, target: Target, fit: Gaussian) -> N
         return
     rng = np.random.default_rng(0)
     directions = rng.standard_normal((2, 1, fit.dim))
-    lines = np.linspace(-1, 1, 8)[:, None] * directions / np.linalg.norm(directions, axis=-1, keepdims=True)
+    directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
+    lines = np.linspace(-1, 1, 8)[:, None] * directions
     points = fit(np.stack([lines, lines / 50]).reshape(-1, fit.dim))
     wide, narrow = target.log_density(points).reshape(2, 2, -1)
     with np.errstate(invalid="ignore"):
@@ -120,7 +122,8 @@ def _rounding_errors(experiment: Experiment, exact: Target, z: np.ndarray) -> np
     """
     rounded = experiment.target.log_density(z)
     with jax.enable_x64(True):
-        values, nudged = np.split(exact.log_density(np.vstack([z, z + 1e-7 * z[::-1]])), 2)
+        values = exact.log_density(z)
+        nudged = exact.log_density(z + 1e-7 * z[::-1])
     with np.errstate(invalid="ignore"):
         errors = rounded - values
         explained = 30 * abs(nudged - values) + 1e-6 * abs(values)

@@ -1,6 +1,7 @@
 """Run Markov chains side by side, compiled once for all chains and all experiments."""
 
 from collections.abc import Callable
+from functools import partial
 from threading import Lock
 
 import jax
@@ -33,16 +34,17 @@ def run_chains(
     The draws fail their checks if the chains disagree, or if over 1% of their transitions diverged.
     """
     chains, program = job.settings.chains, job.experiment.program
-    kernel, starts = kernel.kept_in(program.compiled.kernels), starts.astype(program.dtype)
+    kernel = kernel.kept_in(program.compiled.kernels)
+    starts = starts.astype(program.dtype)
     keys = job.rng.integers(2**32, size=(chains, 2), dtype=np.uint32)
     args, proposal = jax.device_put((args, proposal))
     batched = batch_size(chains) > 1  # A CPU runs each chain in a thread, and an accelerator all as a batch.
-    groups = [(starts, keys)] if batched else list(zip(starts, keys, strict=True))
+    groups: list[tuple[Array, Array]] = [(starts, keys)] if batched else list(zip(starts, keys, strict=True))
     with _compiling:
-        start, advance = kernel.compiled.once(
-            signature((groups[0], args, proposal)), lambda: _compile(kernel, *groups[0], args, proposal)
-        )
-    total, time_axis = kernel.warmup + job.settings.draws * thin, int(batched)
+        inputs = *groups[0], args, proposal
+        start, advance = kernel.compiled.once(signature(inputs), partial(_compile, kernel, *inputs))
+    total = kernel.warmup + job.settings.draws * thin
+    time_axis = int(batched)
 
     def run_group(group: tuple[Array, Array]) -> Arrays:
         chain, kept = start(*group, args), []
@@ -87,7 +89,8 @@ def _compile(
 
     start, run = kernel.start, advance
     if x.ndim > 1:
-        start, run = jax.vmap(start, (0, 0, None)), jax.vmap(run, (0, None, None, None))
+        start = jax.vmap(start, (0, 0, None))
+        run = jax.vmap(run, (0, None, None, None))
     start = jit(start).lower(x, key, args).compile()
     chain = jax.device_get(start(x, key, args))
     return start, jit(run).lower(chain, np.int32(0), args, proposal).compile()

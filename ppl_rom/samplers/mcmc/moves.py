@@ -54,8 +54,8 @@ def differential(setup: Setup, walk: Walk) -> Walk:
     first, second = z[rng.integers(count, size=(2, count))]
     axis = rng.integers(2 * dim, size=(count, 1))
     changed = (axis >= dim) | (axis == np.arange(dim))
-    share = 10 ** rng.uniform(-2.5, 0.7, (count, 1))
-    return walk.accept(rng, setup.at(z + share.clip(max=1) * changed * (first - second)))
+    share = 10 ** rng.uniform(-2.5, 0.7, (count, 1)).clip(max=0)
+    return walk.accept(rng, setup.at(z + share * changed * (first - second)))
 
 
 def pcn(setup: Setup, walk: Walk) -> Walk:
@@ -87,7 +87,7 @@ def hamiltonian(setup: Setup, walk: Walk) -> Walk:
         )
         return value, frame.pull(tempered)
 
-    def leapfrog(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def leapfrog(state: tuple) -> tuple:
         z, momentum, _, force = state
         momentum = momentum + step / 2 * force
         z = z + step * frame.stretch(momentum)
@@ -96,7 +96,8 @@ def hamiltonian(setup: Setup, walk: Walk) -> Walk:
 
     size = _SURROGATE_STEP if surrogate else walk.leapfrog_step
     first_momentum = setup.rng.standard_normal(z.shape)
-    step, start = size * _jitter(setup.rng, len(z)), value_and_force(z)
+    step = size * _jitter(setup.rng, len(z))
+    start = value_and_force(z)
     count = xp.minimum(xp.ceil(2 / size), _MAX_LEAPFROGS)
     z, momentum, value, _ = repeat(xp, count, leapfrog, (z, first_momentum, *start))
     proposed = setup.at(z) if surrogate else Population(z, value, setup.proposal.log_prob(z))
@@ -120,8 +121,8 @@ def _preconditioner(proposal: Proposal, z: Array) -> Gaussian:
 
 def _jitter(rng: Generator, count: int) -> Array:
     """Draw step multipliers (count, 1). A few are small, so that particles in narrow regions move too."""
-    short = rng.random(count) < 0.15
-    return namespace(short).where(short, 0.2, 1)[:, None] * rng.uniform(0.6, 1.2, (count, 1))
+    short = rng.random((count, 1)) < 0.15
+    return namespace(short).where(short, 0.2, 1) * rng.uniform(0.6, 1.2, (count, 1))
 
 
 def _energy(v: Array) -> Array:

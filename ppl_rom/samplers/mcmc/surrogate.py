@@ -34,9 +34,11 @@ class Surrogate(NamedTuple):
         """Return the log density (N,) and its gradient (N, dim)."""
         xp, mode, columns = namespace(z), self.fit.mean, (..., self.uniform)
         w = latent_offsets(z, mode, self.uniform)
-        slope = put(xp.ones_like(z), columns, xp.exp((mode[columns] ** 2 - z[columns] ** 2) / 2))
+        log_slope = (mode[columns] ** 2 - z[columns] ** 2) / 2  # of w, in the uniform latents' coordinates
+        slope = put(xp.ones_like(z), columns, xp.exp(log_slope))
         pull = self.fit.stretch(w, -2) - w
-        return xp.vecdot(w, mode - pull / 2) - xp.vecdot(z, z) / 2, slope * (mode - pull) - z
+        value = xp.vecdot(w, mode - pull / 2) - xp.vecdot(z, z) / 2
+        return value, slope * (mode - pull) - z
 
 
 def latent_offsets(z: Array, centre: Array, uniform: Array) -> Array:
@@ -49,4 +51,5 @@ def latent_offsets(z: Array, centre: Array, uniform: Array) -> Array:
     cdf = (scipy.special if xp is np else jax.scipy.special).ndtr
     side = xp.where(edge > 0, -1, 1)  # Φ keeps its precision in the lower tail.
     rise = side * (cdf(side * z[..., uniform]) - cdf(side * edge))
-    return put(z - centre, (..., uniform), rise * np.sqrt(2 * np.pi) * xp.exp(edge**2 / 2))
+    density = xp.exp(-(edge**2) / 2) / np.sqrt(2 * np.pi)
+    return put(z - centre, (..., uniform), rise / density)

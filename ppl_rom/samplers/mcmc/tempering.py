@@ -86,7 +86,8 @@ def temper(
         give_up_above: once the moves leave a higher correlation than this, the next stage goes straight to
             β = 1 and makes no moves. That saves time in a run that will be discarded anyway.
     """
-    walk, count = Walk(population, np.float64(0)), len(population.z)
+    walk = Walk(population, np.float64(0))
+    count = len(population.z)
     log_evidence = variance = correlation = 0.0
     ancestors, stages = np.arange(count), 0
     while walk.beta < 1 and stages < _MAX_STAGES:

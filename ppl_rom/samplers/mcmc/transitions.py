@@ -17,7 +17,7 @@ from ppl_rom.types import Array, PyTree
 MOVES = ("independent", "pcn", "nuts")
 
 # From a point x and the arguments, it gives the "terms" of the log density and the "values" of the sites.
-Outputs = Callable[[Array, PyTree], dict[str, PyTree]]
+Outputs = Callable[[PyTree, PyTree], dict[str, PyTree]]
 
 
 class ChainState(NamedTuple):
@@ -61,7 +61,8 @@ class MarkovKernel:
 
     def start(self, x: Array, key: Array, args: PyTree) -> ChainState:
         """Make the state of a chain that starts at x (dim,)."""
-        zero, no_steps = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32)
+        zero = jnp.zeros((), x.dtype)
+        no_steps = jnp.zeros((), jnp.int32)
         adaptation = zero + 0.5
         if self.move == "nuts":
             key, own = jax.random.split(key)
@@ -117,7 +118,8 @@ class MarkovKernel:
 
     def _step_pcn(self, chain: ChainState, key: Array, args: PyTree) -> ChainState:
         draw_key, accept_key = jax.random.split(key)
-        angle, noise = chain.adaptation, jax.random.normal(draw_key, chain.x.shape, chain.x.dtype)
+        angle = chain.adaptation
+        noise = jax.random.normal(draw_key, chain.x.shape, chain.x.dtype)
         x = crank_nicolson(chain.x, angle, noise)
         chain = self._accept(chain, x, accept_key, args, lambda x: -x @ x / 2)
         tuned = tune_angle(angle, (chain.accept_prob - 0.3) * 3 / (chain.i + 9) ** 0.6)
@@ -125,6 +127,6 @@ class MarkovKernel:
 
     def _step_nuts(self, chain: ChainState, key: Array, args: PyTree) -> ChainState:
         nuts = self._nuts[1](chain.adaptation._replace(rng_key=key), model_args=(args,))
-        point = self._evaluate(nuts.z, args) if self.record else (nuts.potential_energy, {})
+        energy, sites = self._evaluate(nuts.z, args) if self.record else (nuts.potential_energy, {})
         figures = nuts.accept_prob, nuts.diverging, nuts.num_steps.astype(jnp.int32)
-        return ChainState(nuts.z, *point, chain.i, *figures, nuts, chain.rng_key)
+        return ChainState(nuts.z, energy, sites, chain.i, *figures, nuts, chain.rng_key)

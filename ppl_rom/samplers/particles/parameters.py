@@ -6,7 +6,7 @@ q^(1-β) (prior · Ẑ)^β from a first proposal q, and is moved by particle mar
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -76,7 +76,9 @@ def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.nda
     # An accelerator compiles the function, so it reuses the first one that was made for this program.
     shared = fusable(renew, lambda: filters.space.kernels.once(("renew", particles), lambda: renew))
     move = partial(fused(shared), filters.args, filters.rng, first)
-    tempered = tempering.temper(filters.rng, population, move, lambda _: filters.check())
+    tempered = tempering.temper(
+        cast(np.random.Generator, filters.rng), population, move, lambda _: filters.check()
+    )
     return np.asarray(tempered.walk.population.z)
 
 

@@ -24,8 +24,7 @@ from ppl_rom.samplers.modes import find_modes, find_starts
 from ppl_rom.samplers.proposal import mode_shares
 from ppl_rom.sampling.sample import sample
 from ppl_rom.threads import thread_map
-from ppl_rom.transport.gaussian import Gaussian
-from ppl_rom.transport.target import Target
+from ppl_rom.transport import Gaussian, Target
 from ppl_rom.types import Array, Arrays, InferenceData, Model, PyTree
 from ppl_rom.workflows.delayed_acceptance.first_stage import from_program, from_rom
 from ppl_rom.workflows.delayed_acceptance.subchains import MixtureProposal, Subchain, SubchainEnd
@@ -127,11 +126,13 @@ def _sample(length: int | None, omit: list[str], job: Job, cheap: Target) -> Dra
     length = length or _MARGIN * subchain.length
     job.advance(0.1)
 
-    z, log_densities = np.empty((settings.total, program.dim)), np.empty(settings.total)
+    z = np.empty((settings.total, program.dim))
+    log_densities = np.empty(settings.total)
     sites = jax.tree.map(
         lambda like: np.empty((len(z), *like.shape), like.dtype), kept_sites(program.graph.shapes)
     )
-    columns, generators = jax.tree.leaves((z, log_densities, sites)), job.rng.spawn(settings.chains)
+    columns = jax.tree.leaves((z, log_densities, sites))
+    generators = job.rng.spawn(settings.chains)
 
     def run(chain: int) -> int:
         point, rng, accepted = solve(subchain.starts[chain]), generators[chain], 0
@@ -193,10 +194,12 @@ def _tune(job: Job, cheap: Target) -> Subchain:
             "the ROM stays finite over the record, and that the data lies in its distribution's support."
         )
     if fits := find_modes(job, cheap).fits:
-        gaussians, shares = [fit.gaussian for fit in fits], mode_shares([fit.log_evidence for fit in fits])
+        gaussians = [fit.gaussian for fit in fits]
+        shares = mode_shares([fit.log_evidence for fit in fits])
         starts = np.resize([gaussian.mean for gaussian in gaussians], (job.settings.chains, cheap.dim))
     else:
-        gaussians, shares = [Gaussian.standard(np.zeros(cheap.dim))], np.ones(1)
+        gaussians = [Gaussian.standard(np.zeros(cheap.dim))]
+        shares = np.ones(1)
         starts = find_starts(job, cheap, job.settings.chains)
     subchain = Subchain(job, cheap, MixtureProposal(gaussians, np.log(shares), np.float64(1)), starts)
     for pilot in range(_PILOTS):
@@ -224,7 +227,8 @@ def _fit_error(job: Job, subchain: Subchain, solve: _Solver, count: int) -> floa
         job.advance(0)
         if (finite := np.isfinite(errors)).sum() < 4:
             continue
-        z, errors, spread = z[finite], errors[finite], errors[finite].std()
+        z, errors = z[finite], errors[finite]
+        spread = errors.std()
         shares = weights.normalise(errors / max(spread, 1))
         subchain.starts = starts = job.rng.choice(z, job.settings.chains, p=shares)
         if spread < _SMALL_ERROR:
@@ -254,7 +258,8 @@ def _weigh_modes(job: Job, subchain: Subchain, solve: _Solver) -> float:
     if np.isinf(log_masses).all(axis=1).any():
         return 1.0
     masses = weights.normalise(log_masses)
-    subchain.moves = subchain.moves._replace(log_shares=np.log(0.8 * masses.mean(axis=0) + 0.2 / len(full)))
+    shares = 0.8 * masses.mean(axis=0) + 0.2 / len(gaussians)
+    subchain.moves = subchain.moves._replace(log_shares=np.log(shares))
     return abs(masses[0] - masses[1]).sum() / 2
 
 
@@ -267,9 +272,11 @@ def whitened_ridge(frame: Gaussian, features: Array, targets: np.ndarray) -> np.
     whitened = frame.stretch(features - features.mean(axis=0), -1)
     left, values, right = np.linalg.svd(whitened, full_matrices=False)
     targets = targets - targets.mean()
-    along, penalties = targets @ left, len(targets) * np.logspace(-4, 4, 33)
+    along = targets @ left
+    penalties = len(targets) * np.logspace(-4, 4, 33)
     ratios = values**2 / penalties[:, None]
-    misfit = np.square(targets - left @ along).sum() + (along**2 / (1 + ratios)).sum(axis=1)
+    unexplained = np.square(targets - left @ along).sum()
+    misfit = unexplained + (along**2 / (1 + ratios)).sum(axis=1)
     losses = (len(targets) - 1) * np.log(misfit) + np.log1p(ratios).sum(axis=1)
     slope = (along * values / (values**2 + penalties[np.argmin(losses)])) @ right
     # Whitening applies A⁻¹, where Σ = A Aᵀ. A slope transforms back by A⁻ᵀ = Σ⁻¹ A, which isn't A⁻¹.

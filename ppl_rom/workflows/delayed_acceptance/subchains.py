@@ -42,7 +42,8 @@ class MixtureProposal(NamedTuple):
 
     def whiten(self, z: Array) -> tuple[Array, Array]:
         """For each component, find the standard normal point that it maps to z, and its term of log q(z)."""
-        u, edge = jnp.stack([gaussian.inv(z) for gaussian in self.gaussians]), _edge(len(z))
+        u = jnp.stack([gaussian.inv(z) for gaussian in self.gaussians])
+        edge = _edge(len(z))
         log_stretch = jnp.log1p(edge * jnp.maximum(abs(u) - edge, 0))
         normal = jnp.clip(u, -edge, edge) + jnp.sign(u) * log_stretch / edge
         log_dets = jnp.stack([gaussian.log_det for gaussian in self.gaussians]) + log_stretch.sum(axis=1)
@@ -50,13 +51,14 @@ class MixtureProposal(NamedTuple):
 
     def propose(self, key: Array, z: Array) -> Array:
         """Whiten z by a component that may have drawn it, make a pCN step, and map back by any component."""
-        noise, levels = jnp.split(jax.random.normal(key, (len(z) + 4,), z.dtype), [len(z)])
-        short, here, stay, there = jax.scipy.special.ndtr(levels)
-        (normal, log_parts), edge = self.whiten(z), _edge(len(z))
+        noise = jax.random.normal(key, (len(z) + 4,), z.dtype)
+        short, here, stay, there = jax.scipy.special.ndtr(noise[-4:])
+        normal, log_parts = self.whiten(z)
+        edge = _edge(len(z))
         source = pick(jax.nn.softmax(log_parts), here)
         angle = self.angle * jnp.where(short < _SHORT_SHARE, _SHORTER, 1)
-        normal = crank_nicolson(normal[source], angle, noise)
-        beyond = jnp.expm1(edge * jnp.maximum(abs(normal) - edge, 0)) / edge
+        normal = crank_nicolson(normal[source], angle, noise[:-4])
+        beyond = jnp.expm1(edge * jnp.maximum(jnp.abs(normal) - edge, 0)) / edge
         u = jnp.clip(normal, -edge, edge) + jnp.sign(normal) * beyond
         destination = jnp.where(stay < 0.5, source, pick(jax.nn.softmax(self.log_shares), there))
         return jnp.stack([gaussian(u) for gaussian in self.gaussians])[destination]
@@ -90,10 +92,12 @@ class Subchain:
 
     def __init__(self, job: Job, cheap: Target, moves: MixtureProposal, starts: np.ndarray) -> None:
         program, density = job.experiment.program, cheap.density
-        self.moves, self.starts, self.slope, self.length = moves, starts, np.zeros(cheap.dim), 8
+        self.moves, self.starts = moves, starts
+        self.slope, self.length = np.zeros(cheap.dim), 8
         uniform = np.flatnonzero(program.uniform_coordinates)
         self.features = jax.tree_util.Partial(latent_offsets, centre=starts[0], uniform=uniform)
-        self._rng, self._dtype, self._args = job.rng, program.dtype, jax.device_put(cheap.args)
+        self._rng, self._dtype = job.rng, program.dtype
+        self._args = jax.device_put(cheap.args)
         self._run = program.compiled.kernels.once(("walk", density), lambda: jit(partial(_walk, density)))
 
     def walk(self, rng: np.random.Generator, z: np.ndarray, length: int, direct: bool = False) -> SubchainEnd:
@@ -129,10 +133,12 @@ class Subchain:
 
     def lengthen(self, points: np.ndarray) -> None:
         """Make walks long enough to forget their start, by the autocorrelation of `explore`'s points."""
+        count, chains, dim = points.shape
         centred = points - points.mean(axis=(0, 1))
+        products = centred[1:] * centred[:-1]
         with np.errstate(invalid="ignore"):
-            lagged = (centred[1:] * centred[:-1]).mean(axis=(0, 1)) / centred.var(axis=(0, 1))
-        chance = np.sqrt(2 * np.log(2 * points.shape[-1]) / points[..., 0].size)
+            lagged = products.mean(axis=(0, 1)) / centred.var(axis=(0, 1))
+        chance = np.sqrt(2 * np.log(2 * dim) / (count * chains))  # about the largest that noise would give
         correlation = np.clip(np.nan_to_num(lagged, nan=1).max() - chance, _CORRELATION, 0.9)
         self.length = min(round(self.length * np.log(_CORRELATION) / np.log(correlation)), _LONGEST)
 
@@ -156,7 +162,8 @@ def _walk(cheap: Density, tuned: PyTree, seed: Array, start: Array, length: Arra
         new_terms = jnp.append(cheap.log_terms(new, args), slope @ features(new))
         new_terms = jnp.where(jnp.isfinite(new_terms), new_terms, -jnp.inf)
         new_terms = jnp.where(direct, jnp.zeros_like(terms).at[0].set(new_log_q), new_terms)
-        log_odds = jnp.where((index == 0) | direct, jnp.inf, (new_terms - terms).sum() - (new_log_q - log_q))
+        log_odds = (new_terms - terms).sum() - (new_log_q - log_q)
+        log_odds = jnp.where((index == 0) | direct, jnp.inf, log_odds)
         proposed = new, new_terms, new_log_q
         state, moved = metropolis(log_odds, jax.random.exponential(accepting), proposed, carry[0])
         return state, jnp.where(index == 0, new_terms, first), accepted + moved
