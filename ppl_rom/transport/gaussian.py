@@ -91,6 +91,7 @@ class Gaussian(Transform):
         return log_det + namespace(widths).log(widths).sum()
 
     def centred_at(self, mean: np.ndarray) -> "Gaussian":
+        """Make the Gaussian of the same covariance about another mean."""
         return Gaussian(mean, self.directions, self.scales, factor=self.factor)
 
     @precise

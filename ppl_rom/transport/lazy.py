@@ -146,8 +146,9 @@ def separating_rotation(section: HostDensity, rng: np.random.Generator) -> np.nd
         rotated = rotation.T @ hessians @ rotation
         diagonals = np.einsum("kii->ki", rotated)
         gaps = diagonals[:, None, :] - diagonals[:, :, None]
-        angles = np.arctan2(4 * (gaps * rotated).sum(axis=0), (gaps**2 - 4 * rotated**2).sum(axis=0)) / 4
-        turn = np.triu(angles, 1) / 4
+        sines = 4 * (gaps * rotated).sum(axis=0)
+        cosines = (gaps**2 - 4 * rotated**2).sum(axis=0)
+        turn = np.triu(np.arctan2(sines, cosines), 1) / 16
         turn -= turn.T
         rotation = rotation @ np.linalg.solve(np.eye(rank) - turn, np.eye(rank) + turn)
     return rotation[:, np.argsort(-np.square(hessians @ rotation).sum(axis=(0, 1)))]

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ppl_rom.transport.gaussian import Gaussian
 from ppl_rom.transport.maps import AffineMap, ComposedMap, GaussianMap, InverseMap, LazyMap, Map
 from ppl_rom.transport.terms import Terms
@@ -26,22 +24,20 @@ def load_map(path: FilePath) -> Map:
 def _from_tree(tree: "xr.DataTree") -> Map:
     """Make the map that one group of a file describes, with its subgroups as its parts."""
     parts = [_from_tree(tree.children[f"part{index}"]) for index in range(tree.attrs["parts"])]
-
-    def arrays(*names: str) -> list[np.ndarray]:
-        return [np.asarray(tree.children["arrays"][name].values) for name in names]
-
+    stored = tree.children["arrays"].dataset if "arrays" in tree.children else {}
+    arrays = {name: variable.to_numpy() for name, variable in stored.items()}
     match tree.attrs["map"]:
         case "triangular":
-            component, variables, coefficients = arrays("component", "variables", "coefficients")
-            used = [tuple(row[row >= 0].tolist()) for row in variables]
-            terms = Terms(int(component.max()) + 1, zip(component.tolist(), used, strict=True))
-            return TriangularMap(terms, coefficients)
+            components = arrays["component"].tolist()
+            variables = [tuple(row[row >= 0].tolist()) for row in arrays["variables"]]
+            terms = Terms(max(components) + 1, zip(components, variables, strict=True))
+            return TriangularMap(terms, arrays["coefficients"])
         case "affine":
-            return AffineMap(*arrays("shift", "matrix"))
+            return AffineMap(arrays["shift"], arrays["matrix"])
         case "gaussian":
-            return GaussianMap(Gaussian(*arrays("mean", "directions", "scales")))
+            return GaussianMap(Gaussian(arrays["mean"], arrays["directions"], arrays["scales"]))
         case "lazy":
-            return LazyMap(arrays("basis")[0], parts[0])
+            return LazyMap(arrays["basis"], parts[0])
         case "inverse":
             return InverseMap(parts[0])
         case "composed":

@@ -60,6 +60,7 @@ class Map(Transform):
         self._stored().write(path)
 
     def _stored(self) -> StoredMap:
+        """Describe this map in the terms of the file format."""
         raise TypeError(f"the file format has no place for a {type(self).__name__}")
 
     def _check(self, points: Array) -> None:

@@ -77,7 +77,8 @@ def _search(h: Array, value: Array) -> Array:
     def step(state: PyTree) -> PyTree:
         iteration, x, low, high, last_move = state
         reached, slope = integral(h, x)
-        low, high = xp.where(reached < value, x, low), xp.where(reached < value, high, x)
+        low = xp.where(reached < value, x, low)
+        high = xp.where(reached < value, high, x)
         newton = x - (reached - value) / slope
         safe = (low <= newton) & (newton <= high) & (abs(newton - x) < 0.75 * last_move)
         moved = xp.where(last_move > tolerance, xp.where(safe, newton, (low + high) / 2), x)

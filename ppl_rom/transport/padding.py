@@ -36,8 +36,10 @@ class PaddedTerms:
 
     def __init__(self, terms: Terms) -> None:
         size, order = standard_size(len(terms), _LEAST_TERMS), max(terms.order, _LEAST_ORDER)
-        self.dim, self.table_degree, self.live = terms.dim, order, np.arange(size) < len(terms)
-        self.part, self.component = fill(terms.part, (size,)), fill(terms.component, (size,))
+        self.dim, self.table_degree = terms.dim, order
+        self.live = np.arange(size) < len(terms)
+        self.part = fill(terms.part, (size,))
+        self.component = fill(terms.component, (size,))
         self.feature = fill(terms.feature, (size,))
 
         def widened(factors: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -79,6 +79,7 @@ class Quality(NamedTuple):
 
     @classmethod
     def of(cls, log_weights: np.ndarray) -> "Quality":
+        """Summarise the log importance weights ``(N,)`` of independent draws from a map."""
         finite = log_weights[np.isfinite(log_weights)]
         share = len(finite) / len(log_weights)
         if len(finite) < 2:

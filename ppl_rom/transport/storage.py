@@ -13,12 +13,8 @@ from ppl_rom.types import Array, FilePath
 if TYPE_CHECKING:
     import xarray as xr
 
-_DIMS = {
-    "scales": ("column",),
-    "component": ("term",),
-    "coefficients": ("term",),
-    "variables": ("term", "degree"),
-}
+# The dimensions of stored arrays, where they aren't "row" and then "column".
+_DIMS = {"scales": "column", "component": "term", "coefficients": "term", "variables": ("term", "degree")}
 
 
 class StoredMap(NamedTuple):

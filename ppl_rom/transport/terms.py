@@ -125,6 +125,7 @@ class Terms:
 
     @property
     def order(self) -> int:
+        """The highest degree of any term."""
         return max(len(variables) for _, variables in self.terms)
 
     @cached_property
@@ -137,7 +138,8 @@ class Terms:
     @cached_property
     def by_component(self) -> tuple[np.ndarray, np.ndarray]:
         """`factors` ``(dim, M, ·)`` and `slots` ``(parts, dim, M)``, for each component's M products."""
-        used = padded([np.flatnonzero(row).tolist() for row in self.slots.min(axis=0) < len(self)], -1)
+        is_used = self.slots.min(axis=0) < len(self)
+        used = padded([np.flatnonzero(row).tolist() for row in is_used], -1)
         slots = np.take_along_axis(self.slots, used[None], axis=-1)
         return self.factors[used] * (used >= 0)[..., None], np.where(used >= 0, slots, len(self))
 

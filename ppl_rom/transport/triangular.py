@@ -50,7 +50,7 @@ class TriangularMap(Map):
             rise, slope = monotone.integral(parts[1:], x)
             return parts[0] + rise, slope
 
-        return self._on_columns(move, x, _BLOCK // self.dim)
+        return self._on_columns(move, x, max(_BLOCK // self.dim, 64))
 
     @precise
     def inverse(self, z: SameArray) -> Mapped[SameArray]:
@@ -82,6 +82,7 @@ class TriangularMap(Map):
         return Linearisation(self, x).point_gradient(gradient)
 
     def table(self, x: Array) -> Array:
+        """Tabulate the Hermite polynomials of x ``(dim, N)``, up to the degree that this map's terms use."""
         return hermite_table(x, self.terms.table_degree)
 
     def weights(self, slots: np.ndarray) -> Array:
@@ -98,7 +99,7 @@ class TriangularMap(Map):
         xp = namespace(points, self.coefficients)
         rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
         if xp is np:
-            moved, log_det, block = xp.empty_like(rows), xp.empty_like(rows[:, 0]), max(block, 64)
+            moved, log_det = xp.empty_like(rows), xp.empty_like(rows[:, 0])
             for start in range(0, len(rows), block):
                 columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
                 moved[start : start + block] = columns.T
@@ -137,7 +138,8 @@ class Linearisation:
         parts = _combine(self._weights, self._features)
         self._h, self._edge = parts[1:], self._x.clip(-SLOPE_RADIUS, SLOPE_RADIUS)
         rise, self.slope = monotone.integral(self._h, self._x)
-        self.z, self.log_det = (parts[0] + rise).T, xp.log(self.slope).sum(axis=0)
+        self.z = (parts[0] + rise).T
+        self.log_det = xp.log(self.slope).sum(axis=0)
 
     def _power_gradient(self, gradient: Array) -> Array:
         """Find the derivatives ``(parts, dim, N)`` of L by the shifts, and by the coefficients of tⁿ in h."""

@@ -45,7 +45,8 @@ class TailPenalty:
         if xp is np:
             x, excess, log_mass, missed = (part[missed] for part in (x, excess, log_mass, missed))
         self._map, self._missed = transport, missed
-        self._x, self._excess = xp.where(missed[:, None], x, 0), xp.where(missed, excess, 0)
+        self._x = xp.where(missed[:, None], x, 0)
+        self._excess = xp.where(missed, excess, 0)
         self._mass = _PRICE * xp.exp(xp.minimum(log_mass - log_evidence, np.log(_MAX_MASS)))
         with np.errstate(invalid="ignore"):  # at a hard edge the excess is infinite, and the step is refused
             self.value = self._mass @ (self._excess - xp.log1p(self._excess))
@@ -67,7 +68,9 @@ class TailPenalty:
         return xp.where(self._missed, local.coefficient_gradient(score), 0)
 
     def gradient(self) -> np.ndarray:
+        """Find the penalty's derivatives ``(terms,)`` by the map's coefficients."""
         return self._jacobian @ (self._mass * self._excess / (1 + self._excess))
 
     def curvature(self) -> np.ndarray:
+        """Find Gauss-Newton's approximation ``(terms, terms)`` to the penalty's Hessian."""
         return self._jacobian * (self._mass / (1 + self._excess)) @ self._jacobian.T

@@ -55,6 +55,7 @@ class _LayerSearch:
         return self.target.count >= self.budget
 
     def assess(self, transport: Map) -> tuple[Map, Quality]:
+        """Pair a map with its quality on the held-out points."""
         return transport, Quality.of(log_weights(transport, self.target, self.check))
 
     def add_layer(self, base: Map) -> tuple[Map, Quality] | None:

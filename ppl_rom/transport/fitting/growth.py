@@ -1,6 +1,7 @@
 """Grow a triangular map term by term, for a target that is already roughly N(0, I)."""
 
 from collections.abc import Iterator
+from math import ceil
 
 import numpy as np
 
@@ -40,7 +41,8 @@ def grow(
     for order in range(2, 2 + _MAX_ROUNDS):
         new = _promising_terms(trial, min(order, max_order), tolerance, lenient=stalls > 0)
         terms = Terms(dim, [*current.terms.terms, *new])
-        count = max(_BATCH * -(-_POINTS_PER_TERM * len(terms) // _BATCH), len(x) * (2 if stalled else 1))
+        needed = _BATCH * ceil(_POINTS_PER_TERM * len(terms) / _BATCH)
+        count = max(needed, 2 * len(x) if stalled else len(x))
         x = np.vstack([x, _wide_draws(count - len(x), dim, rng)])
         can_flatten = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't
         problem = Problem(target, _weighted(x), tails if can_flatten else no_tails)
@@ -99,7 +101,8 @@ def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: boo
     for term in terms.terms:
         gains.pop(term, None)
     ranked = sorted(gains, key=lambda term: -gains[term])
-    room = min(max(2 * terms.dim if lenient else len(terms), 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
+    wanted = 2 * terms.dim if lenient else len(terms)
+    room = min(max(wanted, 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
     chosen = [term for term in ranked[: max(room, 0)] if gains[term] > tolerance / (10 * len(terms))]
     # Off centre, a power needs the one below it, which the larger term hides for now.
     return chosen + [(k, used[1:]) for k, used in chosen if len(set(used)) == 1]
@@ -128,7 +131,8 @@ def _moments(
     means, squares = base @ x / len(x), base**2 @ x**2 / len(x)
     if repeats:
         index = tuple(np.transpose(repeats))
-        means[index], squares[index] = repeated.mean(axis=1), (repeated**2).mean(axis=1)
+        means[index] = repeated.mean(axis=1)
+        squares[index] = (repeated**2).mean(axis=1)
     return means, squares
 
 

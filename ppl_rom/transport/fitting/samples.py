@@ -52,7 +52,8 @@ def fit_samples(
     points = Points(standard, points.weights)
 
     # Twenty runs of equal weight, of which every fifth is held out.
-    held_out = (4 * _FOLDS * (np.cumsum(points.weights) - points.weights / 2)).astype(int) % _FOLDS == 2
+    midpoints = np.cumsum(points.weights) - points.weights / 2
+    held_out = (4 * _FOLDS * midpoints).astype(int) % _FOLDS == 2
     training, check = _subset(points, ~held_out), _subset(points, held_out)
     chosen = _maximise(TriangularMap(terms), training) if terms else _grow(training, check, max_order)
     transport = ComposedMap([InverseMap(_maximise(chosen, points)), frame])
@@ -142,7 +143,8 @@ def _significant_terms(standardiser: TriangularMap, points: Points, order: int) 
         present = [used for component, used in standardiser.terms.terms if component == k]
         # Two degrees at once, since a symmetric density has no use for the degree between.
         grown = [(*used, j) for used in present for j in range(k + 1)]
-        grown += [(*used, j, j) for used in present for j in {*used, k}] + [(j, j, k) for j in range(k)]
+        grown += [(*used, j, j) for used in present for j in {*used, k}]
+        grown += [(j, j, k) for j in range(k)]
         candidates = sorted({tuple(sorted(used)) for used in grown if len(used) <= order}.difference(present))
         span = np.linalg.qr(scores(k, present).T)[0]
         statistics = []

@@ -83,7 +83,8 @@ class TrialMap:
 
     def tail_points(self, count: int) -> TailPoints:
         """Pick the `count` images of highest log weight, where the map is thinnest. For NumPy alone."""
-        rows = np.argsort(np.where(self.inside, -self.errors, np.inf))[: min(count, self.inside.sum())]
+        order = np.argsort(np.where(self.inside, -self.errors, np.inf))
+        rows = order[: min(count, self.inside.sum())]
         log_mass = self._log_evidence + self.errors[rows] + np.log(self.weights[rows])
         return TailPoints(*map(np.asarray, (self._local.z[rows], self._values[rows], log_mass)))
 
@@ -189,6 +190,7 @@ def _descend_padded(start: TriangularMap, problem: Problem, limits: Limits) -> t
 
 
 def _coefficients_reached(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[Array, int]:
+    """Run `_descend`, and keep only what a compiled program can return: arrays."""
     trial, trials = _descend(start, problem, limits)
     return trial.map.coefficients, trials
 

@@ -73,6 +73,7 @@ def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Genera
 
 
 def _name(fit: LaplaceFit) -> bytes:
+    """Make a key that identifies a mode, even after its count of ascents has changed."""
     return fit.gaussian.mean.tobytes()
 
 
@@ -131,6 +132,7 @@ class _Line:
     heights: np.ndarray = field(default_factory=lambda: np.empty(0))  # on `_grid(len(heights) + 1)`
 
     def points(self, positions: np.ndarray) -> np.ndarray:
+        """Place points ``(N, d)`` on this line, at the given values of its coordinate."""
         points = np.tile(self.centre, (len(positions), 1))
         points[:, self.axis] = positions
         return points

@@ -65,7 +65,8 @@ class Layer:
     """
 
     def __init__(self, terms: Terms, given: int = 0) -> None:
-        self.terms = terms = Terms(terms.dim, (t for t in terms.terms if t[0] >= given or t[1] == (t[0],)))
+        kept = [(k, used) for k, used in terms.terms if k >= given or used == (k,)]
+        self.terms = terms = Terms(terms.dim, kept)
         if len(terms) > MAX_TERMS:
             raise ValueError(
                 f"A map of order {terms.order} in {terms.dim} variables has {len(terms):,} terms; the "
@@ -74,7 +75,7 @@ class Layer:
         self.given, self.polynomials = given, Polynomials(given, terms.order + 1)
         self.identity, free = TriangularMap(terms).coefficients, terms.component >= given
         count = max(_POINTS_PER_TERM * (int(free.sum()) + len(self.polynomials)), _LEAST_POINTS)
-        half = quasi_monte_carlo(terms.dim, -(-count // 2)).x
+        half = quasi_monte_carlo(terms.dim, (count + 1) // 2).x
         self.points = x = np.vstack([half, -half])
         derivative = Linearisation(TriangularMap(terms), x).coefficient_gradient
         effects = derivative(-x)[free].T  # of each term, on the log weights
@@ -118,7 +119,8 @@ class Layer:
         def unfinished(search: LineSearch) -> Condition:
             return (search.trials < _MAX_ITERATIONS) & (search.length**2 * search.best[2] > _SAFE_GAIN)
 
-        blank = LayerFit(xp.asarray(self.identity), xp.zeros(known)), xp.zeros(len(self.terms)), xp.zeros(())
+        identity = LayerFit(xp.asarray(self.identity), xp.zeros(known))
+        blank = identity, xp.zeros(len(self.terms)), xp.zeros(())
         fit, step, gain = line_search(xp, attempt, blank, unfinished, blank_start=True).best
         stepped = LayerFit(fit.coefficients + step, fit.log_integral + constant * gain)
         return choose(gain <= _SAFE_GAIN, stepped, fit)

@@ -35,9 +35,11 @@ class Frame(NamedTuple):
     factor: jax.Array  # lower triangular
 
     def place(self, xi: Array) -> jax.Array:
+        """Turn the coordinates ξ ``(..., dim)`` into parameters θ."""
         return self.mean + xi @ self.factor.T
 
     def whiten(self, theta: jax.Array) -> jax.Array:
+        """Turn the parameters θ ``(N, dim)`` into coordinates ξ."""
         return jax.scipy.linalg.solve_triangular(self.factor, (theta - self.mean).T, lower=True).T
 
     def log_prob(self, xi: Array) -> jax.Array:
@@ -69,12 +71,14 @@ class Nodes:
         half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
         half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
         self.points = _SPREAD * np.vstack([half, -half])
-        self._log_shares = np.log(normalise(np.square(self.points).sum(axis=1) * (_SPREAD**-2 - 1) / 2))
+        squares = np.square(self.points).sum(axis=1)
+        self._log_shares = np.log(normalise(squares * (_SPREAD**-2 - 1) / 2))
         self.layer = full_layer(dim, min(max(degree - 1, 1), max_order))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
         """Find the nodes' log importance weights, whose sum estimates the evidence. Failed nodes get -inf."""
-        xp, log_weights = namespace(log_density), log_density - frame.log_prob(self.points) + self._log_shares
+        xp = namespace(log_density)
+        log_weights = log_density - frame.log_prob(self.points) + self._log_shares
         return xp.where(xp.isfinite(log_weights), log_weights, -np.inf)
 
     def reframe(self, frame: Frame, log_density: jax.Array) -> tuple[Frame, jax.Array]:
@@ -127,6 +131,7 @@ class Nodes:
         return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi), xp)[0]
 
     def _tilt(self, surface: Surface, xi: jax.Array) -> jax.Array:
+        """Interpolate the log ratio of θ's posterior to the frame's Gaussian, at ξ ``(N, dim)``."""
         return namespace(xi, surface.tilt).minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
 
 

@@ -82,7 +82,8 @@ def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[M
     def draw(*shape: int) -> np.ndarray:
         return (_SPREAD * moved[: shape[-1]] * rng.standard_normal(shape)).astype(path.steps.noise.dtype)
 
-    first, steps = draw(len(path.first.noise)), np.hstack([draw(length, noise_dim), draw(length, state_dim)])
+    first = draw(len(path.first.noise))
+    steps = np.hstack([draw(length, noise_dim), draw(length, state_dim)])
     starts = Moves(ModeGuess(first, leaps[0]), ModeGuess(steps, leaps[1:]))
     return [starts, Moves(*(ModeGuess(-guess.point, ~guess.leap) for guess in starts))]
 

@@ -60,7 +60,8 @@ def maximise(parts: list[Quadratic], size: int) -> Maximum:
     factor = upper_root(jnp.vstack([jnp.column_stack([part.root, part.residuals]) for part in parts]))
     head, tail = factor[:size], factor[size : len(gradient)]
     scale = solve_triangular(head[:, :size], jnp.eye(size))
-    whitened, gain = gradient[:size] @ scale - head[:, -1], -scale @ head[:, size:-1]
+    whitened = gradient[:size] @ scale - head[:, -1]
+    gain = -scale @ head[:, size:-1]
     rest = Quadratic(gradient[size:] + gradient[:size] @ gain, tail[:, size:-1], tail[:, -1])
     return Maximum(scale @ whitened, gain, scale, rest, whitened @ whitened)
 
@@ -129,7 +130,8 @@ def find_mode(
         if directions is not None:
             change = change.after(directions @ directions.T, jnp.zeros(size))
             ignored = ((near.change.root - change.root) ** 2).sum()  # curvature, which the evidence pays for
-        best, value = maximise([Quadratic.normal(w, size), change], size), near.log_weight - w @ w / 2
+        best = maximise([Quadratic.normal(w, size), change], size)
+        value = near.log_weight - w @ w / 2
         step = jnp.where(best.decrement < TRUSTED_STEP, best.step, 0)
         state, spread = near.state + near.jacobian @ step, near.jacobian @ best.scale
         value = jnp.where(jnp.isfinite(state.sum() + spread.sum() + best.decrement), value, jnp.nan)
@@ -171,8 +173,10 @@ def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.
 
         heights = jax.vmap(jax.vmap(height))(rays)
         slopes = jnp.diff(heights)
-        beyond = jnp.where((slopes > 0) & (jnp.cumsum(slopes < 0, axis=1) > 0), heights[:, 1:], -jnp.inf)
-        return jnp.where(beyond.max() > -jnp.inf, rays[:, 1:].ravel()[beyond.argmax()], point[axis])
+        rising_again = (slopes > 0) & (jnp.cumsum(slopes < 0, axis=1) > 0)
+        beyond = jnp.where(rising_again, heights[:, 1:], -jnp.inf)
+        highest = rays[:, 1:].ravel()[beyond.argmax()]
+        return jnp.where(beyond.max() > -jnp.inf, highest, point[axis])
 
     return point.at[:axes].set(jax.lax.map(along, jnp.arange(axes)))
 
@@ -195,10 +199,12 @@ def lower_root(matrix: SameArray, columns: int = 0) -> SameArray:
 
 def positive_root(matrix: jax.Array) -> jax.Array:
     """Find R with RᵀR = M by Cholesky's method. If M isn't positive semi-definite, drop its negative part."""
-    index, floor = jnp.arange(len(matrix)), 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
+    index = jnp.arange(len(matrix))
+    floor = 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
-        usable, bound = rest[k, k] > floor[k], jnp.sqrt(jnp.maximum(jnp.diag(rest), 0))
+        usable = rest[k, k] > floor[k]
+        bound = jnp.sqrt(jnp.maximum(jnp.diag(rest), 0))
         row = jnp.where(usable & (index >= k), jnp.clip(rest[k] / bound[k], -bound, bound), 0)
         return rest - jnp.outer(row, row), row
 

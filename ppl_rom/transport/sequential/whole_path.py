@@ -248,6 +248,7 @@ def _whitened_move(transition: Transition, rule: Rule, spread: jax.Array, both: 
 
 
 def _layer(state_dim: int, noise_dim: int) -> Layer:
+    """Make the polynomial map of a move's noise given its state: cubic if they are small, else quadratic."""
     size = state_dim + noise_dim
     return full_layer(size, 3 if size <= 4 else 2, state_dim)
 
