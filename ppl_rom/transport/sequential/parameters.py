@@ -4,9 +4,7 @@ The nodes sit in a Gaussian frame that follows θ's posterior. Given θ, a chain
 the joint posterior is far from it, as with an unknown variance.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from itertools import combinations
 from math import comb
 from typing import NamedTuple
 
@@ -140,40 +138,3 @@ def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_
     """Make the nodes for `dim` parameters, of the highest degree that needs at most `budget` polynomials."""
     fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= min(budget, _MAX_POLYNOMIALS))
     return Nodes(dim, max(fitting, default=1), max_order)
-
-
-def laplace_frame(
-    log_density: Callable[[np.ndarray], np.ndarray],
-    start: np.ndarray,
-    arrived: Callable[[np.ndarray, float], bool] = lambda point, value: False,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mode and the covariance's lower factor, by Newton's method on `log_density` ``(N, dim) -> (N,)``.
-
-    Derivatives are differences over half a standard deviation, so the density may be rough on finer scales.
-    The search ends early if it has `arrived` at a mode that the caller knows.
-    """
-    dim, mean, value = len(start), start, log_density(start[None])[0]
-    pairs, factor = np.array(list(combinations(range(dim), 2)), int).reshape(-1, 2), 0.3 * np.eye(dim)
-    stencil = np.vstack([np.eye(dim), np.eye(dim)[pairs].sum(axis=1)]) / 2
-    for _ in range(60):
-        if arrived(mean, value):
-            break
-        ahead, behind = log_density(mean + np.vstack([stencil, -stencil]) @ factor.T).reshape(2, -1)
-        if not np.isfinite([ahead, behind]).all():
-            factor = factor / 4
-            continue
-        along = 4 * (2 * value - ahead - behind)
-        curvature = np.diag(along[:dim])
-        curvature[pairs[:, 1], pairs[:, 0]] = (along[dim:] - along[pairs].sum(axis=1)) / 2
-        scales, axes = np.linalg.eigh(curvature, "L")
-        scales = np.maximum(np.abs(scales), 0.1) ** -0.5
-        factor, slope = factor @ axes * scales, (ahead - behind)[:dim] @ axes * scales
-        step = factor @ slope
-        step, moved = step / max(np.abs(step).max() / 2, 1), False
-        while not moved and np.abs(np.linalg.solve(factor, step)).max() > 0.05:
-            if moved := (trial := log_density((mean + step)[None])[0]) > value:
-                mean, value = mean + step, trial
-            step = step / 2
-        if (not moved or slope @ slope < 0.1) and np.abs(np.log(scales)).max() < 0.4:
-            break
-    return mean, np.linalg.cholesky(factor @ factor.T)
