@@ -1,14 +1,24 @@
 """A program's step as the flat graph that Galerkin projection reads, with its integrator's loops unrolled."""
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ppl_rom.internals import of_jax
-from ppl_rom.internals.of_jax import COND, LABEL, LENGTH, REVERSE, SCAN, JaxprEqn, bodies, carry_positions
+from ppl_rom.internals.of_jax import (
+    COND,
+    EXPONENT,
+    LABEL,
+    LENGTH,
+    REVERSE,
+    SCAN,
+    JaxprEqn,
+    bodies,
+    carry_positions,
+)
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.nodes import FlatGraph, Level, Node
 from ppl_rom.program.rates import RATE, STATE, has_marks
@@ -56,10 +66,10 @@ class Unrolled(FlatGraph):
             return self._unroll(eqn, args)
         by_forcing = name == of_jax.DIVIDE and args[0].level > args[1].level == Level.FORCING
         if by_forcing and args[1].is_a(jnp.floating):  # x / Re is linear in x, with the coefficient 1 / Re
-            return self._traced(lambda x, divisor: lax.mul(x, lax.integer_pow(divisor, -1)), *args)
+            return self._traced(_times_reciprocal, *args)
         exponent = args[1].value if name == of_jax.POWER else None
         if exponent is not None and not exponent.shape and exponent % 1 == 0:
-            return self._traced(partial(lax.integer_pow, y=int(exponent)), args[0])
+            eqn, args = eqn.replace(primitive=lax.integer_pow_p, params={EXPONENT: int(exponent)}), args[:1]
         return super()._equation(eqn, args)
 
     def _traced(self, fn: Callable, *args: Node) -> list[Node]:
@@ -103,6 +113,10 @@ class Unrolled(FlatGraph):
         self.rates.append(given)
         self.slopes.append(Node(given.aval, Level.STATE))
         return self.slopes[-1]
+
+
+def _times_reciprocal(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    return lax.mul(x, lax.integer_pow(divisor, -1))
 
 
 def rounding(nodes: Iterable[Node]) -> float:
