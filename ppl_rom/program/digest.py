@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_rom.program.flat import Program
 from ppl_rom.program.jaxpr.closures import sha
-from ppl_rom.program.jaxpr.fingerprint import Hasher, chirp, exact, rounded
+from ppl_rom.program.jaxpr.fingerprint import chirp, exact, rounded
 from ppl_rom.types import Arrays
 
 
@@ -22,7 +22,7 @@ def digests(runs: Sequence[tuple[Program, Arrays]]) -> list[dict[str, str]]:
     for program, data in runs:
         own = answers(program, data)  # first, so that a solver's working state is what this call leaves
         if program not in by_program:
-            by_program[program] = [program.graph.digest(Hasher(array)) for array in (exact, rounded)]
+            by_program[program] = [program.graph.digest(array) for array in (exact, rounded)]
         bits, digits = by_program[program]
         of_callbacks = own if program.graph.hasher.callbacks else ""
         found.append({"exact": sha(bits, of_callbacks), "rounded": sha(digits, own)})

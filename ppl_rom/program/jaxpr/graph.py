@@ -20,7 +20,7 @@ from ppl_rom.internals.of_jax import (
     type_of,
 )
 from ppl_rom.program.jaxpr.closures import sha
-from ppl_rom.program.jaxpr.fingerprint import Hasher, as_array
+from ppl_rom.program.jaxpr.fingerprint import Hasher, as_array, exact
 from ppl_rom.program.jaxpr.rewriting import detached
 from ppl_rom.types import Array, PyTree
 
@@ -122,9 +122,12 @@ class Graph:
         constants = [f"constant {at} {var.aval}" for at, var in enumerate(self.jaxpr.constvars)]
         return sha(self.in_tree, self.out_tree, *constants, hasher.jaxpr(self.jaxpr, constants)), hasher
 
-    def digest(self, hasher: Hasher | None = None) -> str:
-        """Give a hash of the operations and of the constants' values, which is the same in every process."""
-        hasher = hasher or Hasher()
+    def digest(self, array: Callable[[np.ndarray], str] = exact) -> str:
+        """Give a hash of the operations and of the constants' values, which is the same in every process.
+
+        `array` hashes each array: every bit of it by default.
+        """
+        hasher = Hasher(array)
         constants = [hasher.describe(value) for value in self.constants]
         return sha(self.in_tree, self.out_tree, hasher.jaxpr(self.jaxpr, constants))
 

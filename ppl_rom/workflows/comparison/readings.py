@@ -24,9 +24,10 @@ from ppl_rom.results.layout import CHAIN, DRAW, EXPERIMENT
 from ppl_rom.results.read import Groups, Trajectories, open_groups
 from ppl_rom.rom.galerkin.projection import Projection
 from ppl_rom.rom.subspace.recompute import with_omitted
+from ppl_rom.rom.subspace.snapshots import experiment_lengths
 from ppl_rom.sampling.sample import sample
-from ppl_rom.types import Model, PyTree
-from ppl_rom.workflows.comparison.held_out import STARTS, HeldOutExperiment, States, experiment_lengths
+from ppl_rom.types import Arrays, Model, PyTree
+from ppl_rom.workflows.comparison.held_out import STARTS, HeldOutExperiment
 
 _CHAINS = 4
 _OUTDATED = ("particles", "sample_stats")  # the groups that new draws leave out of date
@@ -94,7 +95,7 @@ class Readings:
         kept = {name: group for name, group in self._groups.items() if name not in _OUTDATED}
         return kept | {"posterior": posterior, "observed_data": observed}
 
-    def scorer(self, draws: Trajectories, trial: HeldOutExperiment) -> Callable[[States], np.ndarray]:
+    def scorer(self, draws: Trajectories, trial: HeldOutExperiment) -> Callable[[Arrays], np.ndarray]:
         """Make the function that scores forecasts of one experiment's W windows on its readings.
 
         Its result (2, W) has the squared error of the mean forecast reading, and the readings' squared norm.
@@ -108,7 +109,7 @@ class Readings:
         arrays = {name: stored[name] for name in self._transition.traced}
         steps = trial.windows[:, 1:] - self.shift
 
-        def score(forecast: States) -> np.ndarray:
+        def score(forecast: Arrays) -> np.ndarray:
             path = {name: self._with_forecast(name, trial, forecast[name]) for name in forecast}
             total = np.zeros((2, len(steps)))
             for site, both in jax.device_get(replay(arrays, parameters, noise, path)).items():

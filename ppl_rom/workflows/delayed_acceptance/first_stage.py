@@ -13,7 +13,7 @@ from ppl_rom.program.dynamics import NamedArrays, advance, advance_to, array_lea
 from ppl_rom.program.flat import N_STEPS, Program
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.missing import Gappy, is_observation
-from ppl_rom.program.markov import site_log_prob
+from ppl_rom.program.pieces import site_log_prob
 from ppl_rom.program.scan import run_to_scan
 from ppl_rom.results.labels import variable_name
 from ppl_rom.rom import ROM

@@ -8,17 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ppl_rom.internals import of_jax
-from ppl_rom.internals.of_jax import (
-    COND,
-    EXPONENT,
-    LABEL,
-    LENGTH,
-    REVERSE,
-    SCAN,
-    JaxprEqn,
-    bodies,
-    carry_positions,
-)
+from ppl_rom.internals.of_jax import COND, LABEL, LENGTH, REVERSE, SCAN, JaxprEqn, bodies, carry_positions
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.nodes import FlatGraph, Level, Node
 from ppl_rom.program.rates import RATE, STATE, has_marks
@@ -69,7 +59,8 @@ class Unrolled(FlatGraph):
             return self._traced(_times_reciprocal, *args)
         exponent = args[1].value if name == of_jax.POWER else None
         if exponent is not None and not exponent.shape and exponent % 1 == 0:
-            eqn, args = eqn.replace(primitive=lax.integer_pow_p, params={EXPONENT: int(exponent)}), args[:1]
+            power = eqn.replace(primitive=lax.integer_pow_p, params={of_jax.EXPONENT: int(exponent)})
+            return super()._equation(power, args[:1])
         return super()._equation(eqn, args)
 
     def _traced(self, fn: Callable, *args: Node) -> list[Node]:
