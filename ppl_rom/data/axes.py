@@ -34,9 +34,9 @@ def time_axis(
             return name
     dims = [dim for dim in dims if not names.means_experiment(dim)]
     marked = [dim for dim in dims if dim in coords and _marks_time(coords[dim])]
-    named = list(filter(names.means_time, dims)) or [
-        dim for dim in dims if likely and names.may_mean_time(dim)
-    ]
+    named = list(filter(names.means_time, dims))
+    if likely and not named:
+        named = list(filter(names.may_mean_time, dims))
     beside = {dim for name in known if name in coords for dim in coords[name].dims}
     found = marked or named or [dim for dim in dims if dim in beside]
     return found[0] if len(found) == 1 else None
@@ -76,7 +76,9 @@ def clock_along(coords: Coords, dim: Hashable, step: StatedStep | None) -> Hasha
         if is_time or own.dtype.kind not in "iu":
             return None
     clocks = dates_along(coords, dim)
-    best = max(clocks, key=lambda name: (clocks[name].ndim, clocks[name].dtype.kind != "m"), default=None)
+    # Each experiment's own times outrank shared ones, and then dates outrank durations.
+    ranks = {name: (clock.ndim, clock.dtype.kind != "m") for name, clock in clocks.items()}
+    best = max(ranks, key=lambda name: ranks[name], default=None)
     for name in clocks.keys() - {best}:
         lengths, others = (dates.intervals(clocks[each].values) for each in (best, name))
         if np.any(abs(others - lengths) > JITTER * abs(lengths)):

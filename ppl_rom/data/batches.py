@@ -9,8 +9,8 @@ import xarray as xr
 
 from ppl_rom.data import axes, dates, frames, rows, tables
 from ppl_rom.data.arguments import Arguments
-from ppl_rom.data.containers import Dims, arguments_of, check_precision, dims_of, read_arguments
-from ppl_rom.data.names import EXPERIMENT, TIME
+from ppl_rom.data.containers import Dims, arguments_of, check_precision, read_arguments
+from ppl_rom.data.names import EXPERIMENT, TIME, as_list
 from ppl_rom.data.sensors import aligned
 from ppl_rom.data.steps import StatedStep
 from ppl_rom.data.tables import Table
@@ -74,7 +74,7 @@ class BatchReader:
         """Label a table or a plain array. Its first axis is time, unless its labels show otherwise."""
         if isinstance(value, xr.DataArray):
             return value
-        dims = [dim for dim in dims_of(self.dims, name) if dim not in (TIME, *self.roles)]
+        dims = [dim for dim in as_list(self.dims.get(name, ())) if dim not in (TIME, *self.roles)]
         if not isinstance(value, Table):
             values = tables.numbers(value, name)
             values = values[None] if self.single else np.atleast_1d(values)

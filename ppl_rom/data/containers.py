@@ -15,17 +15,11 @@ from ppl_rom import cf
 from ppl_rom.data import dates, frames, tables
 from ppl_rom.data.arguments import Arguments
 from ppl_rom.data.axes import Roles
-from ppl_rom.data.names import EXPERIMENT, STATIC, TIME
+from ppl_rom.data.names import EXPERIMENT, STATIC, TIME, as_list
 from ppl_rom.data.tables import Orders
 from ppl_rom.types import Model
 
 Dims: TypeAlias = Mapping[str, Sequence[str]]  # the user's dims=: the names of each array's last axes
-
-
-def dims_of(dims: Dims, name: str) -> list[str]:
-    """List the dimensions that the user stated for one array. A single one may be given bare."""
-    stated = dims.get(name, ())
-    return [stated] if isinstance(stated, str) else list(stated)
 
 
 def arguments_of(model: Model, data: object, roles: Roles) -> dict[str, object]:
@@ -75,7 +69,7 @@ def read_arguments(
     """Convert the arguments `given`, taken from the user's container `source`, to labelled arrays."""
     arrays, others = {}, {}
     for name, value in given.items():
-        stated = dims_of(dims, name)
+        stated = as_list(dims.get(name, ()))
         if isinstance(value, tables.Table):
             value = frames.labelled(value, name, stated, orders, roles, isinstance(source, tables.Table))
         if (array := _as_array(name, value, stated)) is not None:

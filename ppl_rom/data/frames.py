@@ -36,7 +36,8 @@ def indexed(table: Table, roles: Roles, wanted: Collection[str] = ()) -> Table:
         ]
     if TIME not in roles.values() and not any(map(_holds_times, _levels(table.index))):
         moved += _time_column(table, runs, wanted)
-    if any(_may_be_time(labels, roles) for labels in [*_levels(table.index), *map(table.get, moved)]):
+    row_labels = [*_levels(table.index), *map(table.get, moved)]
+    if any(_may_be_time(labels, roles) for labels in row_labels):
         moved += [name for name in runs[:1] if name not in moved]
     if not moved:
         return table

@@ -50,7 +50,9 @@ def join(
     if len(timed) > 1:
         raise ValueError("Within an experiment, all arrays that run along time must have the same length.")
     lengths = next((np.array(sizes) for sizes in timed if len(set(sizes)) > 1), None)
-    arrays = {name: each[0] if name in shared else _stack(name, each, time) for name, each in columns.items()}
+    arrays = {}
+    for name, column in columns.items():
+        arrays[name] = column[0] if name in shared else _stack(name, column, time)
     return arrays, _join_coords([record.coords for record in records], time), lengths
 
 

@@ -1,6 +1,7 @@
 """The names of the experiment and time axes, and the other names by which users' data knows them."""
 
 import re
+from collections.abc import Sequence
 
 EXPERIMENT, TIME = "experiment", "time"  # what the two axes are called, once they are found
 STEP_TIMES = "step_times"  # a coordinate (experiment, time), where experiments run on different clocks
@@ -14,6 +15,11 @@ _LIKELY_TIME = re.compile(  # with a unit, as in "time_s" or "t (min)"
     r"(_(ms|s|sec|min|h|d)| ?[(\[].*)?",
     re.IGNORECASE,
 )
+
+
+def as_list(given: str | Sequence[str]) -> list[str]:
+    """List the names in an option that takes one name or several."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def means_experiment(name: object) -> bool:

@@ -20,7 +20,7 @@ from ppl_rom.data.containers import jax_dtype
 from ppl_rom.data.names import EXPERIMENT, TIME
 from ppl_rom.internals.of_numpyro import Message
 from ppl_rom.program.sites import find_sites
-from ppl_rom.types import Model
+from ppl_rom.types import Model, PyTree
 
 _MOST_PERMUTED = 4  # dimensions besides time whose every order is tried
 
@@ -55,7 +55,10 @@ class Probe:
     def given(self, without: Hashable | None = None) -> DimOrder:
         """Give the arrays' own order of dimensions, less the experiments' and less `without`."""
         dropped = (EXPERIMENT, without)
-        return {name: tuple(d for d in a.dims if d not in dropped) for name, a in self.record.arrays.items()}
+        return {
+            name: tuple(dim for dim in array.dims if dim not in dropped)
+            for name, array in self.record.arrays.items()
+        }
 
     def use(self, order: DimOrder, resized: Mapping[Hashable, int]) -> Use | None:
         """Trace the model with some dimensions `resized`. Returns None if it fails, or needs the values."""
@@ -70,7 +73,7 @@ class Probe:
                 self._known[key] = None
         return self._known[key]
 
-    def _trace(self, data: Mapping[str, jax.ShapeDtypeStruct]) -> Use:
+    def _trace(self, data: PyTree) -> Use:
         exact: dict[str, bool] = {}
 
         def note(site: Message) -> None:

@@ -138,7 +138,8 @@ class Reader:
     def _arrange(self) -> Hashable | None:
         """Put labels and dimensions in the model's order, and return the time dimension."""
         firsts = {array.dims[0] for array in self.records[0].arrays.values() if array.dims}
-        guess = self.records[0].time_axis(likely=True) or (firsts.pop() if len(firsts) == 1 else None)
+        shared_first = firsts.pop() if len(firsts) == 1 else None
+        guess = self.records[0].time_axis(likely=True) or shared_first
         self.records = aligned(self.records, self.coords, guess)
 
         probe = self._probe()
@@ -170,7 +171,8 @@ class Reader:
             self.records = _without_blank_dates(self.records[0], clocks[0])
             self.split, time, clocks = True, TIME, clocks * len(self.records)
             self._number_experiments()
-        self.records = [rows.on_clock(r, time, clock) for r, clock in zip(self.records, clocks, strict=True)]
+        pairs = zip(self.records, clocks, strict=True)
+        self.records = [rows.on_clock(record, time, clock) for record, clock in pairs]
         return time
 
     def _put_on_steps(self, time: Hashable) -> None:

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from ppl_rom.data import dates
 from ppl_rom.data.arguments import Arguments
-from ppl_rom.data.containers import Dims, blank, check_precision, dims_of, jax_dtype
+from ppl_rom.data.containers import Dims, blank, check_precision, jax_dtype
 from ppl_rom.data.joining import join
-from ppl_rom.data.names import EXPERIMENT, STEP_TIMES, TIME
+from ppl_rom.data.names import EXPERIMENT, STEP_TIMES, TIME, as_list
 from ppl_rom.data.reading import Reader
 from ppl_rom.data.steps import GivenStep, step_name
 from ppl_rom.data.tables import Labels, plain_labels
@@ -43,7 +43,7 @@ class Records:
 
     def renamed(self, dims: Dims) -> Dims:
         """Translate the user's dims= to the names that the dimensions have here."""
-        return {name: [self.names.get(dim, dim) for dim in dims_of(dims, name)] for name in dims}
+        return {name: [self.names.get(dim, dim) for dim in as_list(dims[name])] for name in dims}
 
     def where(self, index: int) -> str:
         """Give the words that place a message in an experiment, such as " in experiment 'b'"."""

@@ -182,7 +182,8 @@ def with_all_steps(record: Arguments, dim: Hashable, timeline: Timeline) -> Argu
         return record
     _require_labels(record, dim)
     result = record.reindexed(dim, xr.Variable((dim,), grid, labels.attrs))
-    if (clock := record.arrays.get(str(dim))) is None or not np.array_equal(clock.values, labels.values):
+    clock = record.arrays.get(str(dim))
+    if clock is None or not np.array_equal(clock, labels):
         return result
     arrays = result.arrays | {str(dim): result.arrays[str(dim)].copy(data=grid)}
     return replace(result, arrays=arrays, filled=result.filled - {dim})

@@ -69,7 +69,8 @@ class _Months:
     @classmethod
     def fitting(cls, size: int, series: Sequence[np.ndarray]) -> "_Months":
         """Choose the anchor from which the dates' distance varies least."""
-        return min((cls(size, halves) for halves in (0, 2, 1)), key=lambda months: months.scatter(series))
+        choices = [cls(size, halves) for halves in (0, 2, 1)]
+        return min(choices, key=lambda months: months.scatter(series))
 
     def scatter(self, series: Sequence[np.ndarray]) -> float:
         """Give the range, in days, of the dates' distance from their anchors."""

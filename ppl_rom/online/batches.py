@@ -40,7 +40,8 @@ def read_constants(
 
 def read_batch(model: Model, data: object, memory: Memory, single: bool) -> Delivery:
     """Read the data of one step if `single`, and otherwise of several."""
-    dims, time_dim, step = memory.settings["dims"], *map(memory.settings.get, ("time_dim", "time_step"))
+    settings = memory.settings
+    dims, time_dim, step = settings["dims"], settings.get("time_dim"), settings.get("time_step")
     if single and memory.rows and (bare := _bare_step(data, dims)) is not None:
         return Delivery(bare, {}, None, memory.labels)
     roles: dict[Hashable, str] = {} if time_dim is None else {time_dim: TIME}

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.data.axes import time_axis
+from ppl_rom.data.names import as_list
 from ppl_rom.results import layout
 
 logger = logging.getLogger(__name__)
@@ -20,10 +21,7 @@ def choose_variables(
     group: xr.Dataset, var_names: str | Sequence[str] | None, time_dim: str | None, observed: Collection
 ) -> tuple[xr.Dataset, tuple[str, ...], Hashable]:
     """Give the group, its state's variables and their time dimension. What isn't stated is looked for."""
-    if var_names is None:
-        names = [_likely_state(group, time_dim, observed)]
-    else:
-        names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
+    names = [_likely_state(group, time_dim, observed)] if var_names is None else as_list(var_names)
     if not names or not set(names) <= set(group.data_vars):
         raise ValueError(f"var_names={var_names!r} must be among these draws' variables: {list(group)}.")
     group = _on_shared_axis(group, names, time_dim)
@@ -34,7 +32,7 @@ def choose_variables(
         raise ValueError(f"The variables must share one time dimension, but have {times}.")
     for name in names:
         _check_not_a_batch(group[name], times[name])
-    return group, tuple(names), times[names[0]]
+    return group, tuple(times), times[names[0]]
 
 
 def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashable | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
+from ppl_rom.data.names import as_list
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Groups, Trajectories, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
@@ -77,7 +78,7 @@ def build_rom(
         client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
     method = method or ("dmd" if model is None else "galerkin")
-    needs = _as_list(params), _as_list(inputs)
+    needs = as_list(params), as_list(() if inputs is None else inputs)
     options = MethodOptions(method, model, cutoff, *needs, stable, refine, of_means=source == "mean")
     check_options(options)
     _check_size(rank, energy)
@@ -103,12 +104,6 @@ def build_rom(
         fit = fit_rom(chosen, subspace, rank, energy)
     figures = xr.Dataset(fit.figures | quality, attrs={"method": method, "source": source})
     return ROM(subspace.snapshots.layout, fit.basis, fit.dynamics, clock, Summary(figures), fit.errors)
-
-
-def _as_list(names: str | Sequence[str] | None) -> list[str]:
-    if names is None:
-        return []
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _check_size(rank: int | None, energy: float | None) -> None:

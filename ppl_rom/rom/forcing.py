@@ -42,7 +42,8 @@ def arrange(
     """
     own, shared = Forcing({}, {}), Forcing({}, {})
     time = () if steps is None else (steps,)
-    wanted = [(0, name, value, transition.specs[name]) for name, value in _params(transition, params).items()]
+    given = _params(transition, params)
+    wanted = [(0, name, given[name], transition.specs[name]) for name in given]
     for name, value in inputs_by_name(transition.inputs, inputs).items():
         spec = transition.inputs[name].spec
         wanted.append((1, name, value, Spec((*time, *spec.shape), spec.kind)))
