@@ -183,7 +183,7 @@ class Program(BoundModel):
 
     @cached_property
     def traceable_locate(self) -> Callable[..., jax.Array]:
-        """`locate`, as a JAX function."""
+        """A JAX function of (noise, values, data) that finds the points z where latents have `values`."""
 
         def locate(noise: jax.Array, values: Mapping[str, Array], data: ModelData) -> jax.Array:
             def choose(site: Site, message: Message, given: jax.Array) -> jax.Array:

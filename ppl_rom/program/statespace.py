@@ -84,6 +84,7 @@ class StateSpace:
         self._constants = jax.device_put(constants)
         self.uses_length = bool(self._fed) or "closing" in constants
 
+        # A move's weight is least squares if, given θ, its state and noise change only the residuals.
         state, noise, rows = step.needs(itemgetter("curved"))
         self._step_is_squares = not any([state, *noise.values(), *compress(rows, self._fed_rows)])
         self._start_is_squares = self._latents_behind("curved").isdisjoint(self.initial)
@@ -304,12 +305,14 @@ class StateSpace:
         if returned != self._carry_dtypes:  # a first carry of 0 that becomes a float
             self._carry_dtypes = list(returned)
             closure = self._trace("step", step, *inputs)
+        # The step's edges, at any state and noise, show which of them the parameters move.
         outputs["edges"] |= self._graphs["step"].select(itemgetter("edges"))(*inputs, constants=closure)
         if not all(site.normal for site in scan.sites if site.kind == "latent"):
             outputs["drawing_closure"] = self._trace("step draw", draw, *inputs, _KEY_DATA)
         return outputs | {"closure": closure}
 
     def _draw_initial(self, program: Program, blocks: Blocks, data: ModelData, key: jax.Array) -> Blocks:
+        """Draw the coordinates of those of the first move's latents that aren't standard normal."""
         return draw_move(self._before_scan(program, data), blocks, key, self.initial)
 
     def _close(self, program: Program, blocks: Blocks, data: ModelData, result: PyTree) -> PyTree:
@@ -344,6 +347,7 @@ def _as_state(carry: Sequence[Scalar]) -> jax.Array:
 
 
 def _check_sites(program: Program) -> None:
+    """Raise `NotMarkovError` unless the program has one scan, and no density comes after it."""
     if len(program.scan_lengths) != 1:
         raise NotMarkovError(f"it has {len(program.scan_lengths)} numpyro.contrib.control_flow.scan, not one")
     weighing = program.sites_of("latent", "observed", "factor")
