@@ -16,7 +16,7 @@ from ppl_rom.types import Arrays
 class StoredArguments:
     """The arguments that a program was sampled with, by keyword."""
 
-    static: dict[str, float | str]  # plain Python numbers and strings
+    static: dict[str, object]  # plain Python numbers and strings
     arrays: dict[str, xr.DataArray]
     observed: set[str]  # the keywords that hold readings
 

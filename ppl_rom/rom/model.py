@@ -75,7 +75,7 @@ class ROM(RomParts):
         """DMD's modes: the eigenvectors that go with `eigenvalues`, complex and of unit norm."""
         return self._layout.unflatten(self._spectrum()[1] @ self._basis.modes, self._with_modes(NO_BATCH))
 
-    def encode(self, x: object) -> Array | xr.DataArray:
+    def encode(self, x: ArrayLike | Mapping) -> Array | xr.DataArray:
         """Give the reduced coordinates (*batch, mode) of states, labelled if `x` is. JAX may trace `x`."""
         if traced.is_traced(x):
             return self._basis.encode(traced.flatten(self._layout, x))

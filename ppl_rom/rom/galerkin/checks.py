@@ -67,7 +67,7 @@ class StepChecks:
         forcing = Forcing(params, self.forcing.at_step((row, time)).inputs)
         known = known_values(self.exact.transition, forcing, NO_FORCING, count, None, np)
         time += self.rng.integers(2, size=count)
-        return TrainingPoints(assessment.reduced[chosen[row], time], known)
+        return TrainingPoints(assessment.reduced[chosen[row], time], np.asarray(known))
 
     def _made_up(self, count: int) -> TrainingPoints:
         """Draw perturbed points between two snapshots, with the forcing of a third."""
@@ -97,7 +97,11 @@ class StepChecks:
         (reduced, known), basis, integrator = fresh, self.exact.basis, function.integrator
         states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
         values = function(states, known)
-        stepped = integrator.advance(lambda stage: function(stage, known), states) if integrator else values
+        stepped = (
+            integrator.advance(lambda stage: function(np.asarray(stage), known), states)
+            if integrator
+            else values
+        )
         actual = np.array(list(map(self.exact.full_step.successor, states, known)))
         same_change = _gap(stepped, actual, states) <= rounding
         if not (same_change or _gap(stepped, actual) <= 100 * function.rounding):

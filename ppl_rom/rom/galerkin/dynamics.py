@@ -77,7 +77,8 @@ class GalerkinDynamics:
         own, shared = arrange(transition, batch, steps, params, inputs, np)
         if fast is None:
             return self._roll_out_exactly(reduced, own, shared, steps)
-        known = known_values(transition, own, shared, len(reduced), steps if transition.inputs else 1, np)
+        times = steps if transition.inputs else 1
+        known = np.asarray(known_values(transition, own, shared, len(reduced), times, np))
         path = fast.roll_out(reduced, known, steps)
         if self.trusted is None:
             return path

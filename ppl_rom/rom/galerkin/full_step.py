@@ -197,9 +197,9 @@ class FullStep:
             )
 
 
-def _typed(values: Mapping[str, Array], specs: Mapping[str, Spec]) -> dict[str, jax.Array]:
+def _typed(values: Mapping[str, Array], specs: Mapping[str, Spec]) -> dict[str, Array]:
     """Cast each value to its spec's type, unless that would lose something, as a float to an integer does."""
-    arrays = {name: jnp.asarray(value) for name, value in values.items()}
+    arrays: dict[str, Array] = {name: jnp.asarray(value) for name, value in values.items()}
     for name, array in arrays.items():
         if np.can_cast(array.dtype, specs[name].dtype, "same_kind"):
             arrays[name] = array.astype(specs[name].dtype)

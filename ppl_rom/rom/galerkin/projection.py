@@ -25,7 +25,7 @@ from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
 from ppl_rom.rom.galerkin.operators import Projected
 from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace.snapshots import Snapshots
-from ppl_rom.types import Model
+from ppl_rom.types import Array, Model
 
 
 class Projection:
@@ -96,7 +96,7 @@ class Projection:
             values = (mean_sites if of_means else sites_of)(self.draws, index, names)
             values |= {name: arrays[name] for name in step.traced}
             inputs = self._schedule(experiment if differ else 0)(values) if step.inputs else {}
-            params = {name: values[name] for name in step.required}
+            params: dict[str, Array] = {name: values[name] for name in step.required}
             runs.append(Forcing(params, jax.device_get(inputs)).at_step(times))
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
@@ -195,7 +195,8 @@ class Projector:
 
         A callback may refuse made-up values, such as two equal times. It gets real ones, readings aside.
         """
-        parts, real = [np.empty(0)], bool(self.full_step.graph.hasher.callbacks)
+        parts: list[Array] = [np.empty(0)]
+        real = bool(self.full_step.graph.hasher.callbacks)
         specs = known_specs(self.full_step.transition)
         for (is_input, name, spec), observed in zip(specs, self._observed, strict=True):
             values = forcing[is_input][name]
