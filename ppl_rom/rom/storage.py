@@ -9,6 +9,7 @@ from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.dmd.dynamics import LinearDynamics
 from ppl_rom.rom.dynamics import Dynamics
+from ppl_rom.rom.opinf.dynamics import LearntDynamics
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.rom.summary import Summary
 from ppl_rom.rom.validation.bands import ErrorModel
@@ -46,17 +47,18 @@ class RomParts:
         layout = StateLayout.from_datasets([groups[f"state/{at}"] for at in range(len(tree["state"]))])
         basis = Basis(*(groups["basis"][name].values for name in _BASIS_DIMS))
         errors = ErrorModel.from_dataset(groups["errors"]) if "errors" in groups else None
-        method = groups["summary"].attrs["method"]
-        dynamics: Dynamics | None = None
-        if method == "dmd" and "reader" in groups["dynamics"]:
-            dynamics = LinearDynamics(basis, groups["dynamics"]["reader"].values)
-        elif method == "galerkin":
-            from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics  # others don't wait for NumPyro
-
-            dynamics = GalerkinDynamics.from_dataset(groups["dynamics"], layout, basis, model)
-        elif method != "pod":
-            from ppl_rom.rom.opinf import learning
-
-            dynamics = learning.load_dynamics(groups["dynamics"], basis)
+        is_pod = groups["summary"].attrs["method"] == "pod"
+        dynamics = None if is_pod else _read_dynamics(groups["dynamics"], layout, basis, model)
         clock = Clock.from_dataset(groups["time"])
         return cls(layout, basis, dynamics, clock, Summary(groups["summary"]), errors)
+
+
+def _read_dynamics(saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Model | None) -> Dynamics:
+    """Tell the kind of dynamics by what their group holds, and read them. A new kind adds a case here."""
+    if "reader" in saved:
+        return LinearDynamics(basis, saved["reader"].values)
+    if "learnt" in saved.attrs:
+        return LearntDynamics.from_dataset(saved)
+    from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics  # the others don't wait for NumPyro to load
+
+    return GalerkinDynamics.from_dataset(saved, layout, basis, model)

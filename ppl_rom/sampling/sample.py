@@ -105,22 +105,13 @@ def sample(
         raise ValueError("init= can't be combined with shared=. Leave it out, or narrow the priors instead.")
     _check_scaling(store, client)
     streams, dims = seed_sequence(seed), dims or {}
-    given = read_data(
-        model,
-        data,
-        dims,
-        coords or {},
-        lengths,
-        experiment_dim=experiment_dim,
-        time_dim=time_dim,
-        time_step=time_step,
-    )
+    axes: dict = {"experiment_dim": experiment_dim, "time_dim": time_dim, "time_step": time_step}
+    given = read_data(model, data, dims, coords or {}, lengths, **axes)
     experiments = read_experiments(model, given)
-    labels = replace(label_results(given, experiments, dims, attrs or {}), shared=_as_list(shared))
+    shared, omit = _as_list(shared), _as_list(omit)
+    labels = replace(label_results(given, experiments, dims, attrs or {}), shared=shared)
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
-    plan = Plan(
-        experiments, model, given, method, settings, streams, _as_list(shared), _as_list(omit), prior_draws
-    )
+    plan = Plan(experiments, model, given, method, settings, streams, shared, omit, prior_draws)
     plan.require_memory(stored=store is not None, remote=client is not None)
     run = partial(run_plan, plan, client, progress)
     if store is None:

@@ -100,12 +100,6 @@ class Projection:
             runs.append(Forcing(params, jax.device_get(inputs)).at_step(times))
         return jax.tree.map(lambda *values: np.stack(values), *runs)
 
-    def finish(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
-        if "_projector" not in vars(self):
-            self._projector = Projector(self, assessment.subspace.snapshots)
-            vars(self)["forcing"] = self._projector.forcing
-        return self._projector.project(basis, assessment)
-
 
 class Projector:
     """Projects a program on bases of one set of snapshots. The program is analysed once for all of them.

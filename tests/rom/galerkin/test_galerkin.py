@@ -15,6 +15,12 @@ from numpyro.infer import Predictive
 
 import ppl_rom
 from ppl_rom import build_rom, load_rom
+from ppl_rom.results.read import open_groups
+from ppl_rom.rom.assess import Assessment
+from ppl_rom.rom.galerkin.projection import Projection, Projector
+from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.subspace.snapshots import mean_trajectories
+from ppl_rom.rom.subspace.subspace import span
 
 CELLS, TIMES, DRAWS = 7, 5, 12
 SITES = ["a", "nu", "sigma", "eps", "x", "u", "v", "reading"]
@@ -274,6 +280,18 @@ def test_sampled_experiments_of_unequal_length_keep_their_own_constants(sampled,
     assert_allclose(rom.predict([1, 2], 1, params={"rate": 0.5}), [[0.45, 0.9]], rtol=1e-5)
     with pytest.raises(ValueError, match=r"depends on \['rate'\]"):
         rom.predict([1, 2], 1)
+
+
+def test_projecting_on_the_means_leaves_the_forcing_of_the_draws_alone(sampled):
+    with open_groups(sampled) as groups:
+        projection = Projection(decay, groups, "posterior", None, None)
+    means = mean_trajectories(projection.draws, None)
+    subspace, _ = resolve_rank(span(means, False, None, None, None), 2)
+    projector, assessment = Projector(projection, subspace.snapshots), Assessment(subspace, np.eye(2))
+    projector.project(assessment.basis, assessment)
+    first_two = np.arange(2)
+    assert projector.forcing(first_two).params["rate"].tolist() == [1, 0.5]
+    assert projection.forcing(first_two).params["rate"].tolist() == [1, 1]
 
 
 @pytest.fixture(scope="module")
