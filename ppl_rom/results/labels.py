@@ -203,11 +203,3 @@ def _check_sizes(labels: Labels) -> None:
         raise ValueError(
             f"{clash} would name both a site and a dimension of the results. Rename one of them."
         )
-
-
-def make_labels(sites, steps, arguments, observed, *, dims, coords, attrs, templates, lengths):  # type: ignore
-    from ppl_rom.data.records import Records
-
-    return label_sites(
-        sites, steps, Records(arguments, {}, coords, templates, lengths), observed, dims, attrs
-    )

@@ -168,7 +168,7 @@ class ROM(RomParts):
         else:  # labelling would take longer than a short roll-out
             starts = np.asarray(z0)
             self._check_reduced(starts.shape)
-            batch = BatchLabels(tuple(range(starts.ndim - 1)), starts.shape[:-1], {})
+            batch = BatchLabels.unlabelled(starts.shape[:-1])
         require_memory(16 * starts.size * steps, f"{steps:,} steps", _ASK_FOR_LESS)
         inputs = self._rows_of(inputs, batch, steps)
         path = dynamics.roll_out(starts.reshape(-1, self.rank), batch, steps, params, inputs)

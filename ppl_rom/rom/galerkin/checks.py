@@ -6,9 +6,9 @@ from math import ceil
 
 import numpy as np
 
-from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.forcing import Forcing, known_values
+from ppl_rom.rom.galerkin.analysis.unrolled import Unsupported
 from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics
 from ppl_rom.rom.galerkin.fast_step import FastStep
 from ppl_rom.rom.galerkin.full_step import NO_FORCING

@@ -57,8 +57,7 @@ class GalerkinDynamics:
     def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
         """Step reduced states (..., k) once. JAX may trace it."""
         shape, fast = reduced.shape[:-1], self._fast_step_for(params)
-        batch = BatchLabels(tuple(range(len(shape))), shape, {})
-        own, shared = arrange(self.transition, batch, None, params, inputs, jnp)
+        own, shared = arrange(self.transition, BatchLabels.unlabelled(shape), None, params, inputs, jnp)
         rows = reduced.reshape(prod(shape), reduced.shape[-1])
         if fast is None:
             self.full_step.require_pinned()

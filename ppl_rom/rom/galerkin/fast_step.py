@@ -13,10 +13,10 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.device import namespace
-from ppl_rom.program.jaxpr.unrolled import MOST_OPERATIONS
 from ppl_rom.rom.basis import product
 from ppl_rom.rom.galerkin.analysis.integrator import RungeKutta
 from ppl_rom.rom.galerkin.analysis.pointwise import Operations, checked_steps, run_steps
+from ppl_rom.rom.galerkin.analysis.unrolled import MOST_OPERATIONS
 from ppl_rom.rom.galerkin.merged_steps import MergedSteps
 from ppl_rom.rom.polynomial import monomials, truncate_table
 from ppl_rom.types import Array

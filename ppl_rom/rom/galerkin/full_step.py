@@ -15,9 +15,9 @@ from ppl_rom.program.cache import refresh_constants
 from ppl_rom.program.dynamics import ProgramStep, Spec
 from ppl_rom.program.jaxpr.fingerprint import Hasher
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.rates import marking
 from ppl_rom.rom.forcing import Forcing, known_specs
+from ppl_rom.rom.galerkin.analysis.unrolled import Unsupported
 from ppl_rom.rom.states import StateLayout
 from ppl_rom.types import Array
 

@@ -18,11 +18,11 @@ from ppl_rom.internals import of_jax
 from ppl_rom.program.jaxpr.degrees import expand, is_interpolated
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.jaxpr.nodes import Level, Node, ancestors, evaluate
-from ppl_rom.program.jaxpr.unrolled import Unrolled, Unsupported, rounding
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.galerkin import deim
 from ppl_rom.rom.galerkin.analysis.integrator import Embedding, RungeKutta, recover_integrator
 from ppl_rom.rom.galerkin.analysis.pointwise import CellTracer
+from ppl_rom.rom.galerkin.analysis.unrolled import Unrolled, Unsupported, rounding
 from ppl_rom.rom.galerkin.fast_step import BLOCK_VALUES, FastStep, padded_blocks
 from ppl_rom.rom.polynomial import MonomialBlock, count_monomials, monomial_table
 from ppl_rom.types import Array, PyTree

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from ppl_rom.program.cache import refresh_constants
-from ppl_rom.program.jaxpr.unrolled import Unsupported
 from ppl_rom.program.observed import find_observed
 from ppl_rom.program.rates import has_marks
 from ppl_rom.results.arguments import mean_sites, site_names, sites_of, stored_arguments
@@ -19,6 +18,7 @@ from ppl_rom.rom.assess import ROLL_OUTS, Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.forcing import Forcing, known_specs
 from ppl_rom.rom.galerkin.analysis.carry import Example, read_transition, require_arguments
+from ppl_rom.rom.galerkin.analysis.unrolled import Unsupported
 from ppl_rom.rom.galerkin.checks import StepChecks
 from ppl_rom.rom.galerkin.dynamics import GalerkinDynamics
 from ppl_rom.rom.galerkin.full_step import FullStep, ReferenceStep
