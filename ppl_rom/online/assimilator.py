@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ppl_rom.checks import check_counts
-from ppl_rom.data.steps import step_name
+from ppl_rom.data.steps import GivenStep, step_name
+from ppl_rom.data.tables import Labels
 from ppl_rom.data.timeline import step_attrs
 from ppl_rom.online import checkpoint
 from ppl_rom.online.agreement import resume
@@ -49,10 +49,10 @@ class Assimilator:
         method: str = "auto",
         seed: int = 0,
         dims: Mapping[str, Sequence[str]] | None = None,
-        coords: Mapping[str, object] | None = None,
+        coords: Mapping[str, Labels] | None = None,
         attrs: Mapping[str, Mapping[str, object]] | None = None,
         time_dim: str | None = None,
-        time_step: Any = None,
+        time_step: GivenStep | None = None,
         **options: object,
     ) -> None:
         if method not in (AUTO, *METHODS):
@@ -169,7 +169,6 @@ class Assimilator:
         if data is not None and arrays:
             raise TypeError("Give the data as one dict or Dataset, or as keywords, not both.")
         batch = read_batch(self.model, arrays if data is None else data, self._memory, single)
-        self._check_constants(batch)
         given, before = self._values(batch), self.steps
         ladder = self._ladder or self._begin(batch, given)
         memory = ladder.memory
@@ -187,9 +186,12 @@ class Assimilator:
         self._memory, self._ladder = memory, ladder
         return sum(ladder.engine.log_evidence[before + 1 :])
 
-    def _check_constants(self, batch: Delivery) -> None:
-        """Refuse data that changes a constant, or that brings a new one after the first step."""
-        constants = self._memory.constants
+    def _values(self, batch: Delivery) -> Rows:
+        """Give the batch's series, with their axes in the order that they first had.
+
+        Raises ValueError if the batch changes a constant, or brings a new one after the first step.
+        """
+        constants, values = self._memory.constants, {}
         repeated = [(name, row) for name, rows in batch.rows.items() if name in constants for row in rows]
         for name, value in [*batch.constants.items(), *repeated]:
             allowed = self._ladder is None
@@ -198,15 +200,11 @@ class Assimilator:
                 allowed = np.array_equal(kept, value.values, equal_nan=value.dtype.kind == "f")
             if not allowed:
                 raise ValueError(f"{name!r} doesn't match the constants {list(constants)}.")
-
-    def _values(self, batch: Delivery) -> Rows:
-        """The batch's series, with their axes in the order that they first had."""
-        values = {}
         for name, variable in batch.rows.items():
             dims = self._memory.row_dims.get(name, ())
             if set(dims) == set(variable.dims):
                 variable = variable.transpose(*dims)
-            if name not in self._memory.constants:
+            if name not in constants:
                 values[name] = variable.values
         return values
 

@@ -128,7 +128,7 @@ class Ladder:
         if name == "gaussian":
             return ParameterBank(*common, space.kernels.once(name, lambda: Gaussians(stepper)))
         if name in _ALLOWANCES:
-            members = space.kernels.once("bank of particles", lambda: Particles(stepper))
+            members = space.kernels.once("bank of particles", lambda: Particles(space))
             bank = ParameterBank if space.parameter_dim else Islands
             return bank(*common, members, _ALLOWANCES[name])
         if name != GUIDE:

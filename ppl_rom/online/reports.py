@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -16,7 +15,7 @@ from ppl_rom.online.agreement import differ
 from ppl_rom.online.checkpoint import as_variable
 from ppl_rom.online.engine import Engine, Lost
 from ppl_rom.online.ladder import DEFAULT_DRAWS, GUIDE, Answer, Ladder
-from ppl_rom.online.series import Rows
+from ppl_rom.online.series import Rows, along_time
 from ppl_rom.online.sites import SiteSampler
 from ppl_rom.program.sites import Site
 from ppl_rom.results import layout, write
@@ -56,18 +55,13 @@ class Reporter:
         """Report each step given the data up to it. Every site gets a time axis, unless it has one."""
         times = np.array(self.memory.times)
 
-        def along_time(site: Site) -> Site:
-            timed = site.after_scan and site.shape[:1] == (1,)
-            shape = site.shape[1:] if timed else site.shape
-            return replace(site, in_scan=True, shape=(len(times), *shape))
-
         def refuse() -> Answer:
             raise ValueError(
                 "The filters failed their checks on this record, so its history would take a run of `sample` "
                 "for each step. Ask for `filtered()` or `smoothed()`, or use method='transport' as a guide."
             )
 
-        sites = [along_time(site) for site in self._present(self.space.sites)]
+        sites = [along_time(site, len(times)) for site in self._present(self.space.sites)]
         return self._report(SiteSampler.history, sites, self.memory.series(), times, refuse)
 
     def smoothed(self) -> InferenceData:

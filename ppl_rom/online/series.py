@@ -4,21 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
-from numpyro.handlers import seed
 
 from ppl_rom.device import jit
 from ppl_rom.program.flat import Program
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.likelihood.distributions import core_of, support_of
 from ppl_rom.program.likelihood.missing import check_gaps
 from ppl_rom.program.markov import NotMarkovError
-from ppl_rom.program.running import run_model
 from ppl_rom.program.sites import Site
 from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.checks.cross_check import is_linear
@@ -27,13 +22,6 @@ from ppl_rom.types import Model, PyTree
 Rows = dict[str, np.ndarray]  # the arguments that run along time, with that axis first
 
 _PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to be a parameter's size
-
-
-class Family(NamedTuple):
-    """The family of a latent's distribution."""
-
-    kind: type
-    values: range | None  # of a discrete one, if its bounds are plain numbers
 
 
 class TracedStep:
@@ -83,24 +71,6 @@ class TracedStep:
         """True if the chain is linear and Gaussian, and has no static parameters."""
         return not self.space.parameter_dim and self.linear
 
-    @cached_property
-    def families(self) -> dict[str, Family]:
-        """The family of each latent, by name."""
-        families = {}
-
-        def note(rows: Rows) -> None:
-            trace = run_model(lambda: self.program.call(rows), seed(rng_seed=0)).trace
-            for site in self.program.latents:
-                core = core_of(trace[site.name]["fn"])
-                support = support_of(core)
-                bounds = [getattr(support, side, None) for side in ("lower_bound", "upper_bound")]
-                low, high = (0, 1) if isinstance(support, type(constraints.boolean)) else bounds
-                values = range(low, high + 1) if isinstance(low, int) and isinstance(high, int) else None
-                families[site.name] = Family(type(core), values if site.discrete else None)
-
-        jax.eval_shape(note, self.example)
-        return families
-
     def over(self, rows: Rows) -> tuple[StateSpace, list[Site]]:
         """The chain that gives the sites outside the scan for the steps `rows`, and all sites' shapes there.
 
@@ -110,8 +80,7 @@ class TracedStep:
         if self.space.uses_length and length > 1:
             space = self._trace(rows)[1]
             return space, space.sites
-        sites = [replace(s, shape=(length, *s.shape[1:])) if s.in_scan else s for s in self.space.sites]
-        return self.space, sites
+        return self.space, [along_time(site, length) if site.in_scan else site for site in self.space.sites]
 
     def _trace(self, rows: Rows) -> tuple[Program, StateSpace]:
         try:
@@ -200,6 +169,13 @@ class TracedStep:
         results = jax.device_get(compare(probe, *constants))
         pairs = zip(*map(jax.tree.leaves, results), strict=True)
         return all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
+
+
+def along_time(site: Site, length: int) -> Site:
+    """Give a site of the one-step program a time axis of `length` steps, in place of any that it has."""
+    timed = site.after_scan and site.shape[:1] == (1,)
+    shape = site.shape[1:] if timed else site.shape
+    return replace(site, in_scan=True, shape=(length, *shape))
 
 
 def split_steps(rows: Rows) -> list[Rows]:

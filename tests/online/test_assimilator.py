@@ -146,6 +146,8 @@ def test_a_forecast_takes_inputs_and_draws_the_noise_from_its_prior():
         online.forecast(3)
     with pytest.raises(ValueError, match="refused"):
         online.update(push=np.nan)
+    with pytest.raises(ValueError, match="'gain' doesn't match the constants"):
+        online.forecast(3, {"push": [1, -1, 3], "gain": [5.0, 5.0, 5.0]})
     ahead = online.forecast(3, {"push": [1, -1, 3]}, draws=4000).posterior
     shocks = ahead["speed"].values[0] - [2, -2, 6]
     assert stats.kstest(shocks.ravel(), stats.laplace(0, 0.5).cdf).pvalue > 0.01

@@ -26,6 +26,7 @@ from ppl_rom.types import Arrays, PyTree
 _PEAK_WORK = 2**23  # numbers that the particles of one step may hold
 _GRACE = 32  # steps' allowance of work that a bank has to start with
 _HISTORY_BYTES = 2**28  # a longer record is smoothed in segments
+_WORKING_COPIES = 8  # of the beliefs, which a move holds at once
 HOPELESS = 3  # attempts in which every particle fails, after which the data is refused
 
 
@@ -112,7 +113,7 @@ class Bank(Engine):
     def _bytes(self, count: int, size: int) -> float:
         """The working memory of `count` members, with `size` particles each if they have any."""
         points = size if self.members.random else 1
-        return 8 * count * points * self.members.width * self.space.dtype.itemsize
+        return _WORKING_COPIES * count * points * self.members.width * self.space.dtype.itemsize
 
     def _check_memory(self, count: int, size: int) -> None:
         require_memory(self._bytes(count, size), f"A bank of {count:,} filters", "Use `sample`.")
@@ -181,7 +182,8 @@ class Bank(Engine):
         If they don't fit in memory together, only the first of each segment is kept, and the segments are
         run again.
         """
-        end, size = int(state.now.t), self._bytes(len(state.thetas), state.sizes[:, 1].max()) / 8
+        end = int(state.now.t)
+        size = self._bytes(len(state.thetas), state.sizes[:, 1].max()) / _WORKING_COPIES
         length = max(isqrt(end), int(_HISTORY_BYTES / max(size, 1)))
         moves = end - int(start.t)
         kept = min(length, moves) + moves // length

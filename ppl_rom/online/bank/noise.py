@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.online.bank.proposal import moments
-from ppl_rom.online.series import TracedStep
+from ppl_rom.program.statespace import StateSpace
 from ppl_rom.transport.gaussian import LOG_TWO_PI, standard_normal_log_density
 
 _EVERY = 16  # one particle in so many draws from the tails
@@ -35,15 +35,16 @@ class Tails(NamedTuple):
     student: np.ndarray  # whether the coordinate's prior is Student's t
 
     @classmethod
-    def of(cls, stepper: TracedStep, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
+    def of(cls, space: StateSpace, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
         """Build the tails of the latents in `shapes`. None if there are none, or a support isn't known."""
-        sites, columns = {site.name: site for site in stepper.space.sites}, []
+        sites, columns = {site.name: site for site in space.sites}, []
         for name, shape in shapes.items():
-            support = stepper.families[name].values if sites[name].discrete else range(0)
+            site = sites[name]
+            support = site.values if site.discrete else range(0)
             if support is None:
                 return None
-            reach = _NORMAL_REACH if sites[name].normal else _HEAVY_REACH
-            student = not sites[name].normal and stepper.families[name].kind is dist.StudentT
+            reach = _NORMAL_REACH if site.normal else _HEAVY_REACH
+            student = site.family is dist.StudentT and not site.normal
             columns += [(reach, support.start, len(support), student)] * prod(shape)
         return cls(*np.array(columns).T) if columns else None
 
@@ -62,8 +63,9 @@ class Tails(NamedTuple):
         return bool(self.student.any() and (self.student == (self.reach > _NORMAL_REACH)).all())
 
     def log_stand_in(self, noise: jax.Array) -> jax.Array:
-        student, normal = np.log(3 / 8) - 2.5 * jnp.log1p(noise**2 / 4), -(noise**2 + LOG_TWO_PI) / 2
-        return jnp.where(self.student, student, normal).sum()
+        """The log density of Student's t of four degrees where `student`, and of N(0, 1) elsewhere."""
+        student = np.log(3 / 8) - 2.5 * jnp.log1p(noise**2 / 4)
+        return jnp.where(self.student, student, -(noise**2 + LOG_TWO_PI) / 2).sum()
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         shape = count, len(self.reach)
@@ -90,7 +92,8 @@ class Aim(NamedTuple):
 
     @classmethod
     def none(cls, dim: int, dtype: np.dtype) -> "Aim":
-        return cls(np.zeros((), dtype), np.zeros(dim, dtype), *[np.eye(dim, dtype=dtype)] * 2)
+        identity = np.eye(dim, dtype=dtype)
+        return cls(np.zeros((), dtype), np.zeros(dim, dtype), identity, identity)
 
     @classmethod
     def at(cls, noise: np.ndarray, log_weights: np.ndarray) -> "Aim":
@@ -127,5 +130,6 @@ def log_density_ratio(tails: Tails, aim: Aim, noise: jax.Array, log_bulk: jax.Ar
     ratio = 1 - aim.share + (jnp.exp(tails.log_density(noise) - log_bulk) - 1) / _EVERY
     if tails.can_aim:
         log_aim = standard_normal_log_density(aim.inverse @ (noise - aim.mean))
-        ratio += jnp.exp(jnp.log(aim.share) + jnp.log(jnp.diag(aim.inverse)).sum() + log_aim - log_bulk)
+        log_height = jnp.log(aim.share) + jnp.log(jnp.diag(aim.inverse)).sum()
+        ratio += jnp.exp(log_height + log_aim - log_bulk)
     return jnp.log(ratio)

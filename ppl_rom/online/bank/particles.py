@@ -18,7 +18,7 @@ from ppl_rom.diagnostics.weights import pick
 from ppl_rom.online.bank.members import BankMove, Picks, check_failures
 from ppl_rom.online.bank.noise import Aim, Tails, log_density_ratio, propose
 from ppl_rom.online.compiled import MoveKernel, random_keys
-from ppl_rom.online.series import TracedStep
+from ppl_rom.program.statespace import StateSpace
 from ppl_rom.samplers.particles.backward import RIVALS, choose_parent
 from ppl_rom.samplers.particles.forward import Propagator, prior_draw_weights
 from ppl_rom.transport.gaussian import standard_normal_log_density
@@ -60,11 +60,11 @@ class Particles:
 
     random, count = True, 384
 
-    def __init__(self, stepper: TracedStep) -> None:
-        self.space = space = stepper.space
+    def __init__(self, space: StateSpace) -> None:
+        self.space = space
         self.width = space.state_dim + space.noise_dim
         # These pairs are for the first move and for a step.
-        self._tails = [Tails.of(stepper, shapes) for shapes in (space.initial, space.noise)]
+        self._tails = [Tails.of(space, shapes) for shapes in (space.initial, space.noise)]
         self._unaimed = [Aim.none(dim, space.dtype) for dim in (space.start_dim, space.noise_dim)]
         self._moves = [MoveKernel(space, partial(_move_row, tails)) for tails in self._tails]
         self._directions = MoveKernel(space, lambda mover, *at: noise_directions(mover.transition, *at))

@@ -23,7 +23,8 @@ class Mixture(NamedTuple):
     @classmethod
     def around_prior(cls, dim: int) -> "Mixture":
         """The first proposal: N(0, I), which is about the prior in θ's coordinates, and a wider Gaussian."""
-        return cls(np.array([0.8, 0.2]), np.zeros((2, dim)), np.array([1, 2])[:, None, None] * np.eye(dim))
+        factors = np.multiply.outer([1, 2], np.eye(dim))
+        return cls(np.array([0.8, 0.2]), np.zeros((2, dim)), factors)
 
     @classmethod
     def fit(cls, points: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> "Mixture":
@@ -35,7 +36,7 @@ class Mixture(NamedTuple):
         dim, weights = points.shape[1], normalise(log_weights)
         mean, factor = moments(points, weights)
         widths = 1 + np.array([0.2, 1.5, 5]) / dim**0.5
-        whole = cls(np.array([0.21, 0.05, 0.02]), np.tile(mean, (3, 1)), widths[:, None, None] * factor)
+        whole = cls(np.array([0.21, 0.05, 0.02]), np.tile(mean, (3, 1)), np.multiply.outer(widths, factor))
         prior = cls.around_prior(dim)
         parts = [whole, prior._replace(shares=0.5 * prior.shares)]
         whitened = np.linalg.solve(factor, (points - mean).T).T
@@ -57,7 +58,7 @@ class Mixture(NamedTuple):
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         whitened = (points - self.means[:, None]) @ np.linalg.inv(self.factors).mT
-        log_heights = np.log(self.shares) - np.log(self.factors.diagonal(axis1=1, axis2=2)).sum(axis=1)
+        log_heights = np.log(self.shares) - np.log(np.linalg.diagonal(self.factors)).sum(axis=1)
         return np.logaddexp.reduce(log_heights[:, None] + standard_normal_log_density(whitened), axis=0)
 
 

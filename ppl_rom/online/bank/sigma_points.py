@@ -181,7 +181,8 @@ class Gaussians:
         spread = [jnp.eye(len(odd), read), odd] + ([] if self.linear else [even])
         root = lower_root(jnp.hstack(spread), read + size)
         innovation = root[:read, :read]
-        crossed = jnp.vstack([root[read : read + size, :read], _solve(innovation, residuals.odd @ w.odd.T).T])
+        state_rows = root[read : read + size]
+        crossed = jnp.vstack([state_rows[:, :read], _solve(innovation, residuals.odd @ w.odd.T).T])
         surprise = _solve(innovation, residuals.mean)
         centre, lagged = jnp.split(jnp.concatenate([state.mean, w.mean]) - crossed @ surprise, [size])
         # The readings' normalising constant is taken where their residuals are small, and so round least.
@@ -193,7 +194,7 @@ class Gaussians:
         shadows = moved.state - (moved.residuals + noise[:, noise_dim:]) @ gain.T
         tails = _tail_shares(state, centre, moved.state)
         link = jnp.column_stack([lagged, root[read + size :, read:]]) if linked else jnp.zeros((0, 0))
-        after = Beliefs(centre, root[read : read + size, read : read + size], shadows, tails, link)
+        after = Beliefs(centre, state_rows[:, read : read + size], shadows, tails, link)
         alive = jnp.isfinite(log_evidence + centre.sum() + after.factor.sum())
         return after, jnp.where(alive, log_evidence, -jnp.inf)
 

@@ -157,5 +157,6 @@ def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
     """
     apart = jax.lax.optimization_barrier  # fused with their neighbours, these loops are slower
     bits = apart(jax.random.bits(key, (-(-count // 2) * dim,), "uint32"))
-    half = apart(2**0.5 * jax.lax.erf_inv(((bits >> 9).astype("float32") + 0.5) / 2**22 - 1))
+    uniform = ((bits >> 9).astype("float32") + 0.5) / 2**22 - 1  # on (-1, 1), and never at an end
+    half = apart(2**0.5 * jax.lax.erf_inv(uniform))
     return jnp.concatenate([half, -half])[: count * dim].reshape(count, dim).astype(float)

@@ -64,8 +64,8 @@ class Filters:
         compiled, heavy = kind in space.kernels, self.work(particles) > _HEAVY_WORK
         kernel = space.kernels.once(kind, lambda: jit(_together(space, particles, paths), heavy))
         side_by_side = np.clip(HISTORY_BYTES // (block * history), 1, lanes())
-        padded = np.pad(thetas, ((0, -len(thetas) % block), (0, 0)), "wrap").astype(space.dtype)
-        waiting = np.split(padded, len(padded) // block)
+        shape = -(-len(thetas) // block), block, space.parameter_dim
+        waiting = list(np.resize(thetas, shape).astype(space.dtype))  # repeats fill the last block
         blocks: list[tuple[np.ndarray, np.ndarray]] = []
         while waiting:
             self.check()
@@ -106,7 +106,8 @@ class Filters:
 
     def sites(self, paths: np.ndarray) -> dict[str, Arrays]:
         """The sites' values and log-likelihoods along rows of `Runs.paths`, as from `Program.evaluate`."""
-        block = block_size(2 ** int(np.log2(np.clip(2**18 // paths.shape[1], 4, 256))), 32 * paths.shape[1])
+        size = paths.shape[1]
+        block = block_size(2 ** int(np.log2(np.clip(2**18 // size, 4, 256))), 32 * size)
         evaluate = self.space.kernels.once("path sites", lambda: Batched(partial(_sites, self.space), block))
         return evaluate(paths, self.args)
 

@@ -179,7 +179,8 @@ def _misses_mass(twisted: FilterPool, plain: FilterPool) -> bool:
     width = width + 1e-4 * abs(middle)  # a component without noise still has rounding
 
     def far(states: np.ndarray) -> np.ndarray:
-        return (abs(states - middle[: states.shape[1]]) > width[: states.shape[1]]).any(axis=(1, 2))
+        length = states.shape[1]
+        return (abs(states - middle[:length]) > width[:length]).any(axis=(1, 2))
 
     starts = unpack(space, plain.runs.paths[np.isfinite(plain.log_weights), 0][:_RESTARTS])
     return bool(

@@ -44,9 +44,8 @@ class Filter(NamedTuple):
     states: Callable[..., jax.Array]  # (record, θ, position) -> (count, state_dim)
     # (record, θ, position, key) -> the position in the record before, and the noise of the move between them
     back: Callable[..., tuple[jax.Array, jax.Array]]
-    log_weights: Callable[
-        ..., jax.Array
-    ]  # (the record before, record, args, key), by which to judge the step
+    # (the record before, record, args, key) -> the log weights by which to judge that step
+    log_weights: Callable[..., jax.Array]
 
 
 def lag_one_filter(make_chain: _MakeChain, recursion: Recursion) -> Filter:
@@ -107,10 +106,10 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
 
         def reframe(search: PyTree) -> PyTree:
             tries, _, frame, _ = search
-            *_, log_density = fitted = evaluate(frame, tries > 0)
+            _, links, log_density = evaluate(frame, tries > 0)
             better, near = nodes.reframe(frame, log_density)
             done = near | ~jnp.isfinite(log_density).any() | (tries + 1 == _MAX_REFRAMES)
-            return tries + 1, ~done, better, fitted
+            return tries + 1, ~done, better, (frame, links, log_density)
 
         frame = Frame(jnp.zeros(dim), jnp.eye(dim)) if state is None else state.surface.frame
         blank = zeros_like(jax.eval_shape(evaluate, frame, False))
@@ -123,7 +122,8 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
 
     def draw(record: Surface, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         x = _balanced_noise(key, jnp.zeros((count, 0)), dim + recursion.size)
-        return record.frame.place(nodes.layer.apply(nodes.fit_map(record), x[:, :dim])[0]), x[:, dim:]
+        xi, _ = nodes.layer.apply(nodes.fit_map(record), x[:, :dim])
+        return record.frame.place(xi), x[:, dim:]
 
     def states(record: Surface, theta: jax.Array, z: jax.Array) -> jax.Array:
         return jax.vmap(recursion.state)(nodes.at(beliefs_of(record), theta)[1], z)
