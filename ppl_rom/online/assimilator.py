@@ -25,14 +25,13 @@ class Assimilator:
     """Follows one experiment of a NumPyro program with a `scan`, as its data arrives.
 
     By default it chooses its own filter, checks it at every step, and repairs or replaces one that fails.
-    If none passes, its draws come from `sample` on all the data so far.
-    A call that raises changes nothing.
+    If none passes, its draws come from `sample` on all the data so far. A call that raises changes nothing.
 
     Args:
         model: the program. Its data must reach the steps as the scan's inputs, and in no other way.
         constants: the model's arguments that don't run along time, as a dict or a Dataset.
         method: "auto"; "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option
-            `particles`. The last two are never repaired: their draws warn if "auto" gives another answer.
+            `particles`. The last two are never repaired: you get a warning if "auto" draws differently.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
         time_dim, time_step: the data's name for time, and the length of one step, as in `sample`.

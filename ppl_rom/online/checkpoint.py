@@ -48,6 +48,7 @@ class Memory:
         return {name: xr.Variable(self.row_dims[name], rows[name], self.row_attrs[name]) for name in rows}
 
     def recent_times(self) -> np.ndarray:
+        """The time labels of the last few steps."""
         return np.array(self.times[-_RECENT:])
 
     def continued(self, count: int) -> np.ndarray:
@@ -157,6 +158,7 @@ def load(path: FilePath) -> tuple[Memory, SavedEngine | None]:
 
 
 def _leaves(tree: PyTree) -> xr.Dataset:
+    """Store a pytree's arrays by their position in it."""
     return _dataset({f"leaf_{index}": np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(tree))})
 
 

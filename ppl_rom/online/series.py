@@ -83,6 +83,7 @@ class TracedStep:
         return self.space, [along_time(site, length) if site.in_scan else site for site in self.space.sites]
 
     def _trace(self, rows: Rows) -> tuple[Program, StateSpace]:
+        """Trace the program as a chain over `rows`, or say why an Assimilator can't follow it."""
         try:
             program = Program(self.model, self.constants, rows, gaps=self._gaps)
             return program, StateSpace(program, rows)

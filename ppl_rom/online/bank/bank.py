@@ -134,6 +134,7 @@ class Bank(Engine):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _next(self, state: BankState, at: Snapshot, linked: bool = False) -> Snapshot:
+        """Take the members at `at` through one move."""
         beliefs, terms = self.members.advance(self._move_from(state, at), int(state.size_at(at.t)), linked)
         return Snapshot(int(at.t) + 1, at.log_evidence + terms, beliefs)
 

@@ -45,6 +45,7 @@ class Islands(Bank):
         return state.now.log_evidence - state.marks[0].log_evidence
 
     def _mark(self, state: BankState, before: Snapshot) -> BankState:
+        """Keep the last two snapshots that fall on a multiple of the window."""
         if not state.marks:
             return state._replace(marks=(before, before))
         return state if before.t % _WINDOW else state._replace(marks=(state.marks[1], before))
@@ -81,6 +82,7 @@ class Islands(Bank):
                 raise (refusal(t) if dead else reason) from None
 
     def _redo(self, state: BankState, start: Snapshot, sizes: np.ndarray, t: int) -> BankState:
+        """Run again from `start` through step `t`, with new numbers of particles, if that is affordable."""
         self._check_affordable(_COUNT, sizes, t + 1, "the particles collapse")
         return self._run(state._replace(sizes=sizes, marks=()), start, t)
 

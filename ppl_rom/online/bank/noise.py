@@ -68,6 +68,7 @@ class Tails(NamedTuple):
         return jnp.where(self.student, student, -(noise**2 + LOG_TWO_PI) / 2).sum()
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Draw noise ``(count, dim)``."""
         shape = count, len(self.reach)
         normal, levels = rng.standard_normal(shape), rng.random(shape)
         far = np.copysign((1 + self.reach) ** levels - 1, normal)
@@ -75,6 +76,7 @@ class Tails(NamedTuple):
         return np.where(self.values > 0, self.lowest + np.floor(levels * self.values), continuous)
 
     def log_density(self, noise: jax.Array) -> jax.Array:
+        """The log density of one draw of the noise ``(dim,)``."""
         chance = 1 / len(self.reach)
         far = (abs(noise) < self.reach) / (2 * (1 + abs(noise)) * np.log1p(self.reach))
         continuous = chance * far + (1 - chance) * jnp.exp(-(noise**2 + LOG_TWO_PI) / 2)
@@ -92,6 +94,7 @@ class Aim(NamedTuple):
 
     @classmethod
     def none(cls, dim: int, dtype: np.dtype) -> "Aim":
+        """The aim from which no particle draws, for a move's first try."""
         identity = np.eye(dim, dtype=dtype)
         return cls(np.zeros((), dtype), np.zeros(dim, dtype), identity, identity)
 

@@ -193,6 +193,7 @@ def _flat(array: np.ndarray) -> np.ndarray:
 
 
 def _weights(log_weights: np.ndarray) -> np.ndarray:
+    """Turn log weights into weights whose largest is 1, unless all are zero."""
     return np.exp(log_weights - np.nan_to_num(log_weights.max(), neginf=0))
 
 

@@ -57,6 +57,7 @@ class Mixture(NamedTuple):
         return self.means[component] + np.einsum("nij,nj->ni", self.factors[component], ndtri(levels))
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
+        """The mixture's log density at `points` ``(N, dim)``."""
         whitened = (points - self.means[:, None]) @ np.linalg.inv(self.factors).mT
         log_heights = np.log(self.shares) - np.log(np.linalg.diagonal(self.factors)).sum(axis=1)
         return np.logaddexp.reduce(log_heights[:, None] + standard_normal_log_density(whitened), axis=0)

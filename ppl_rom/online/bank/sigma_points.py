@@ -52,6 +52,7 @@ class Beliefs(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
+        """Which members have lost their belief, because the simulator wasn't finite."""
         return np.logical_not(np.isfinite(self.mean).all(axis=1))
 
 
@@ -72,6 +73,7 @@ class _Parts(NamedTuple):
 
     @property
     def sd(self) -> Array:
+        """The standard deviation of each component."""
         xp = namespace(self.odd)
         return xp.linalg.norm(xp.hstack([self.odd, self.even]), axis=1)
 
@@ -220,6 +222,7 @@ def _tail_shares(forecast: _Parts, updated: jax.Array, shadows: jax.Array) -> ja
 
 
 def _solve(lower: jax.Array, values: Array) -> Array:
+    """Solve with a lower triangular matrix, which is empty in a move without readings."""
     return solve_triangular(lower, values, lower=True) if len(lower) else values
 
 

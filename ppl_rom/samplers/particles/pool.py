@@ -28,6 +28,7 @@ class FilterPool:
 
     @property
     def log_evidence(self) -> float:
+        """The log of the filters' mean weight, which estimates log p(data)."""
         return float(weights.log_mean_weight(self.log_weights))
 
     @property

@@ -152,6 +152,7 @@ def _noisy(filters: Filters, thetas: np.ndarray, size: int) -> bool:
 
 
 def _affordable(filters: Filters, size: int, budget: float) -> bool:
+    """True if one filter of `size` particles fits the `budget` of work, and in memory."""
     return filters.work(size) <= budget and filters.history_bytes(size) <= HISTORY_BYTES
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -105,6 +104,7 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
             return frame, links, log_prior + log_evidence
 
         def reframe(search: PyTree) -> PyTree:
+            """`search` is the count of tries, whether to go on, the next frame, and the last one's fit."""
             tries, _, frame, _ = search
             _, links, log_density = evaluate(frame, tries > 0)
             better, near = nodes.reframe(frame, log_density)
@@ -113,7 +113,8 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
 
         frame = Frame(jnp.zeros(dim), jnp.eye(dim)) if state is None else state.surface.frame
         blank = zeros_like(jax.eval_shape(evaluate, frame, False))
-        frame, links, log_density = jax.lax.while_loop(itemgetter(1), reframe, (0, True, frame, blank))[-1]
+        search = jax.lax.while_loop(lambda search: search[1], reframe, (0, True, frame, blank))
+        frame, links, log_density = search[-1]
         log_evidence = jax.nn.logsumexp(nodes.log_weights(frame, log_density))
         log_density -= log_evidence
         record = nodes.fit(frame, log_density, links)

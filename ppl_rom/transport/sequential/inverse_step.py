@@ -109,5 +109,6 @@ def _linearise(step: Transition, before: jax.Array, noise: jax.Array) -> tuple[j
 
 
 def _row_scales(jacobian: jax.Array) -> jax.Array:
+    """One over the length of each row of J, which evens out the states' units; zero for an empty row."""
     lengths = jnp.linalg.norm(jacobian, axis=1)
     return jnp.where(lengths > 0, 1 / lengths, 0)
