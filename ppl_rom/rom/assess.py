@@ -37,9 +37,8 @@ class Assessment:
             reduced, missed = coordinates[:, :rank], squared_lengths(coordinates[:, rank:])
         else:
             reduced, rest = coordinates @ axes.T, complement(axes)
-            missed = np.hstack(
-                [squared_lengths(coordinates[rows] @ rest) for rows in row_blocks(len(reduced))]
-            )
+            blocks = (coordinates[rows] @ rest for rows in row_blocks(len(reduced)))
+            missed = np.concatenate([squared_lengths(each) for each in blocks])
         self.reduced = reduced.reshape(*self.counted.shape, rank)
         self.missed = (missed + subspace.outside).reshape(self.counted.shape)
 
@@ -66,7 +65,8 @@ class Assessment:
         """Give each trajectory's squared projection error (P, k) over these times, at the ranks 1 to k."""
         reduced = self.reduced[:, times]
         squares = np.einsum("ptk,ptk->pk", reduced, reduced)
-        return tail_sums(np.column_stack([squares[:, 1:], self.missed[:, times].sum(axis=1)]))
+        by_all = self.missed[:, times].sum(axis=1)
+        return tail_sums(np.column_stack([squares[:, 1:], by_all]))
 
     def basis_figures(self) -> dict:
         """Give, at each rank, the projection error and the share of the variance that is captured.
@@ -75,8 +75,7 @@ class Assessment:
         spread about those means (Héas and Herzet's equation 36).
         """
         draws, rank, total = self.draws, len(self.axes), self.subspace.total_energy
-        snapshots = self.reduced.reshape(-1, rank)
-        means = averaging_matrix(draws) @ snapshots
+        means = averaging_matrix(draws) @ self.reduced.reshape(-1, rank)
         captured = np.cumsum(draws.weights @ np.einsum("ptk,ptk->pk", self.reduced, self.reduced)) / total
         in_means = np.cumsum(squared_lengths(means.T)) / draws.n_experiments / total
         return {

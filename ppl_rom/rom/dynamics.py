@@ -11,7 +11,7 @@ from ppl_rom.rom.states import BatchLabels
 from ppl_rom.types import Array, Arrays
 
 # From the numbers (B,) of trajectories to their params {name: (B, ...)} and inputs {name: (B, T - 1, ...)}.
-ForcingOf = Callable[[np.ndarray], tuple[Arrays, Arrays]]
+ForcingOf = Callable[[np.ndarray], tuple[dict, dict]]
 
 
 def unforced(chosen: np.ndarray) -> tuple[Arrays, Arrays]:

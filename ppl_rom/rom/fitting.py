@@ -10,12 +10,11 @@ import numpy as np
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import Dynamics, ForcingOf, unforced
-from ppl_rom.rom.pod import DEFAULT_MOST, resolve_rank
+from ppl_rom.rom.rank import DEFAULT_MOST, default_rank, resolve_rank
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.bands import ErrorModel
 from ppl_rom.rom.validation.folds import step_folds
-from ppl_rom.rom.validation.rank import default_rank
-from ppl_rom.rom.validation.trials import HeldOutModel, Trials
+from ppl_rom.rom.validation.trials import HeldOutModels, Trials
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.types import Arrays, Model
 
@@ -42,20 +41,24 @@ class Fit(NamedTuple):
     assessment: Assessment  # of its basis, in the subspace that the method ended with
     dynamics: Dynamics | None
     figures: dict  # for the summary, besides those of the basis
-    held_out: Sequence[HeldOutModel] = ()  # one for each fold, fitted without it; the bands come from these
+    held_out: HeldOutModels = ()  # the bands come from these
     forcing: ForcingOf = unforced  # the parameters and inputs that the models take
 
 
 class RomMethod(Protocol):
-    """A way to fit a reduced model in a subspace's coordinates. `methods.ROM_METHODS` lists them."""
+    """A way to fit a reduced model in a subspace's coordinates. `methods.ROM_METHODS` lists them.
 
-    most_rank: int  # that is tried when the user gives none
+    A method is made from the arguments of `make_method`. Each call of `build_rom` makes its own, calls `scan`
+    at most once, and then `fit` with the same subspace.
+    """
+
+    most_rank: int = DEFAULT_MOST  # the highest that is tried when the user gives none
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float] | None:
         """Return a function that gives the held-out error at any rank up to `highest`.
 
         That is a squared error as a share of the snapshots' squared norm, as `Trials.error_share` gives it.
-        A method with no dynamics returns None.
+        A method with no dynamics returns None, and its rank then goes by the basis alone.
         """
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:

@@ -16,7 +16,6 @@ from ppl_rom.rom.dmd.method import Dmd
 from ppl_rom.rom.dynamics import Dynamics
 from ppl_rom.rom.fitting import Fit, MethodOptions, RomMethod, polish
 from ppl_rom.rom.opinf.learning import OperatorInference
-from ppl_rom.rom.pod import DEFAULT_MOST
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.folds import held_out_axes
 from ppl_rom.rom.validation.trials import Trials
@@ -26,25 +25,15 @@ if TYPE_CHECKING:
     from ppl_rom.rom.galerkin.projection import Projection
 
 
-class Pod:
+class Pod(RomMethod):
     """Proper orthogonal decomposition: a basis with no dynamics."""
-
-    most_rank = DEFAULT_MOST
-
-    def __init__(self, *_: object) -> None:
-        """It needs nothing but the subspace."""
-
-    def scan(self, subspace: Subspace, highest: int) -> None:
-        """It has no error besides that of the basis."""
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
         return Fit(Assessment(subspace, np.eye(rank, subspace.size)), None, {})
 
 
-class Galerkin:
+class Galerkin(RomMethod):
     """The program's own step, projected on the leading POD modes."""
-
-    most_rank = DEFAULT_MOST
 
     def __init__(self, options: MethodOptions, _: Groups, __: Trajectories, projection: "Projection") -> None:
         from ppl_rom.rom.galerkin.projection import Projector  # POD and DMD don't wait for NumPyro to load
@@ -101,7 +90,7 @@ ROM_METHODS = {
     "dmd": MethodEntry(Dmd, ("cutoff", "params", "inputs", "stable", "refine")),
     "galerkin": MethodEntry(Galerkin, ("refine",)),
     "opinf": MethodEntry(OperatorInference, ("params", "inputs", "stable", "refine")),
-    "pod": MethodEntry(Pod, ()),
+    "pod": MethodEntry(lambda *_: Pod(), ()),
 }
 METHODS = {name: entry.options for name, entry in ROM_METHODS.items()}
 

@@ -46,7 +46,8 @@ def monomial_table(blocks: list[MonomialBlock]) -> np.ndarray:
 
 def count_monomials(blocks: Iterable[MonomialBlock]) -> int:
     """Count the blocks' monomials without listing them. One that is in two blocks counts twice."""
-    return sum(prod(comb(len(each) + n - 1, n) for each, n in Counter(block).items()) for block in blocks)
+    powers = [Counter(block).items() for block in blocks]
+    return sum(prod(comb(len(each) + n - 1, n) for each, n in block) for block in powers)
 
 
 def regression_table(rank: int, n_inputs: int, *, constant: bool, quadratic: bool) -> np.ndarray:

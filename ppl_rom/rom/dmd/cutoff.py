@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ppl_rom.rom.dmd.dmd import LowRankMap, Pairs, Regression
+from ppl_rom.rom.dmd.dmd import LowRankMap, Pairs
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.windows import cut_windows, squared_errors
 
@@ -49,7 +49,9 @@ def held_out_maps(pairs: Pairs, subspace: Subspace, rank: int, cutoff: float) ->
     onward = frame @ subspace.frame[:, : frame.shape[1]].T
 
     def converted(rows: np.ndarray) -> np.ndarray:
-        return np.pad(rows @ onward[: rows.shape[1]], [(0, rank - len(rows)), (0, 0)])
+        padded = np.zeros((rank, subspace.size))
+        padded[: len(rows)] = rows @ onward[: rows.shape[1]]
+        return padded
 
     fits = (each.solve(rank, each.directions(cutoff), _leading(rank)) for each in pairs.without_each_fold)
     return [LowRankMap(converted(basis), converted(reader)) for basis, reader in fits]
@@ -65,8 +67,8 @@ def _leading(rank: int) -> int:
 
 def _search(pairs: Pairs, rank: int, most: int) -> tuple[float, bool]:
     """Find the best cut-off that keeps at most `most` directions, and tell whether more might do better."""
-    subspace, folds = pairs.subspace, zip(pairs.without_each_fold, pairs.folds, strict=True)
-    scorers = [_fold_scorer(subspace, regression, steps, rank) for regression, steps in folds if steps.any()]
+    subspace = pairs.subspace
+    scorers = [_fold_scorer(pairs, fold, rank) for fold, steps in enumerate(pairs.folds) if steps.any()]
     spectrum = subspace.singular_values / subspace.singular_values[0]
     best = 0
     errors: dict[int, float] = {}
@@ -82,13 +84,13 @@ def _search(pairs: Pairs, rank: int, most: int) -> tuple[float, bool]:
     return float(CUTOFFS[best]), False
 
 
-def _fold_scorer(
-    subspace: Subspace, regression: Regression, steps: np.ndarray, rank: int
-) -> Callable[[float], float]:
-    """Return a function from a cut-off to the squared error of `regression` on the held-out `steps`."""
-    windows = cut_windows(subspace.snapshots.draws, steps, HORIZON, WINDOWS, overlap=True)
+def _fold_scorer(pairs: Pairs, fold: int, rank: int) -> Callable[[float], float]:
+    """Return a function from a cut-off to the squared error on one fold of a map fitted to the others."""
+    subspace, regression = pairs.subspace, pairs.without_each_fold[fold]
+    windows = cut_windows(subspace.snapshots.draws, pairs.folds[fold], HORIZON, WINDOWS, overlap=True)
     rows, leading = windows.rows(subspace.snapshots.draws), _leading(rank)
-    starts, truth = subspace.coordinates[rows[:, 0]], subspace.coordinates[rows[:, 1:], :leading]
+    starts = subspace.coordinates[rows[:, 0]]
+    truth = subspace.coordinates[rows[:, 1:], :leading]
 
     @cache
     def error(directions: int) -> float:

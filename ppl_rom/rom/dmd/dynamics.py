@@ -10,7 +10,7 @@ import xarray as xr
 from ppl_rom.rom.basis import Basis, product
 from ppl_rom.rom.dynamics import Stepper
 from ppl_rom.rom.states import BatchLabels
-from ppl_rom.types import Array, Arrays
+from ppl_rom.types import Array, Arrays, PyTree
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,15 @@ class FactoredMap:
 
 
 def follow(
-    dynamics: Stepper,
-    basis: Basis,
-    states: np.ndarray,
-    batch: BatchLabels,
-    steps: int,
-    params: Mapping | None,
-    inputs: object,
+    dynamics: Stepper, basis: Basis, states: np.ndarray, batch: BatchLabels, steps: int, *forcing: PyTree
 ) -> np.ndarray:
-    """Give the reduced states (B, steps, k) that follow full ones (B, n).
+    """Give the reduced states (B, steps, k) that follow full ones (B, n), given the params and inputs.
 
     DMD's first step reads the whole state. Any other model starts from its projection on the basis.
     """
     if not isinstance(dynamics, LinearDynamics):
-        return dynamics.roll_out(basis.encode(states), batch, steps, params, inputs)
-    _refuse(params, inputs)
+        return dynamics.roll_out(basis.encode(states), batch, steps, *forcing)
+    _refuse(*forcing)
     return powers(dynamics.matrix, (states - basis.center) @ dynamics.reader.T, steps)
 
 

@@ -10,17 +10,14 @@ from ppl_rom.rom.dmd.cutoff import held_out_maps, settle_cutoff
 from ppl_rom.rom.dmd.dmd import LowRankMap, Pairs, fit_dmd
 from ppl_rom.rom.dmd.dynamics import FactoredMap, LinearDynamics, powers
 from ppl_rom.rom.dynamics import unforced
-from ppl_rom.rom.fitting import Fit, MethodOptions
-from ppl_rom.rom.pod import DEFAULT_MOST
+from ppl_rom.rom.fitting import Fit, MethodOptions, RomMethod
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.trials import Trials
 from ppl_rom.rom.validation.windows import squared_errors
 
 
-class Dmd:
+class Dmd(RomMethod):
     """The linear map of rank k that best predicts each snapshot from the whole of the one before."""
-
-    most_rank = DEFAULT_MOST
 
     def __init__(self, options: MethodOptions, *_: object) -> None:
         self._options = options
@@ -62,19 +59,20 @@ def _refined(subspace: Subspace, found: LowRankMap, held_out: list[LowRankMap]) 
     return LowRankMap(turn @ columns.T, turn @ reader), figures
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _error_figures(assessment: Assessment, fit: LowRankMap) -> dict:
     """Give the errors of a roll-out, of one step and of POD alone, with Lemma 1's bound on the first.
 
     Héas and Herzet call these three models ROM-2, ROM-2* and ROM-1*. The first state counts as exact.
     """
-    subspace, later, counted = assessment.subspace, assessment.reduced[:, 1:], assessment.counted[:, 1:]
-    stepped = (subspace.coordinates @ fit.reader.T).reshape(assessment.reduced.shape)[:, :-1]
+    subspace, reduced = assessment.subspace, assessment.reduced
+    later, counted = reduced[:, 1:], assessment.counted[:, 1:]
+    stepped = (subspace.coordinates @ fit.reader.T).reshape(reduced.shape)[:, :-1]
     by_mode = np.square((later - stepped) * counted[..., None]).sum(axis=1)
     missed = assessment.missed_by_rank(slice(1, None))
-    with np.errstate(over="ignore", invalid="ignore"):
-        drift = squared_errors(powers(fit.matrix, stepped[:, 0], later.shape[1]), later, counted).sum(axis=1)
+    drift = squared_errors(powers(fit.matrix, stepped[:, 0], later.shape[1]), later, counted)
     figures = assessment.error("one_step_error", missed + by_mode.cumsum(axis=1))
-    figures |= assessment.error("rollout_error", missed[:, -1] + drift)
+    figures |= assessment.error("rollout_error", missed[:, -1] + drift.sum(axis=1))
     norm = float(np.linalg.norm(fit.reader, 2))
     factor = lemma_1_constant(norm, int(assessment.draws.lengths.max())) ** 0.5
     return figures | {

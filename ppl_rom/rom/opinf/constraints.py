@@ -35,7 +35,8 @@ def fit_conserving(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray) ->
     """
     free, numbers, products = cross @ inverse, _work_terms(terms), terms.degrees == 2
     work = np.bincount(numbers.ravel(), free[:, products].ravel())
-    coupling, block = np.zeros((len(work), len(work))), inverse[np.ix_(products, products)]
+    coupling = np.zeros((len(work), len(work)))
+    block = inverse[np.ix_(products, products)]
     for row in numbers:
         coupling[np.ix_(row, row)] += block
     multipliers = np.linalg.solve(coupling, work)

@@ -33,7 +33,8 @@ class Covariates(NamedTuple):
         A saved ROM holds the means and spreads, from which two readings could be worked out. So for those
         that are `readings`, the spread is rounded to a power of two, and the mean to a multiple of that.
         """
-        means, gains, shares = [np.empty(0)], [np.empty(0)], weights.ravel() / weights.sum()
+        means, gains = [np.empty(0)], [np.empty(0)]
+        shares = weights.ravel() / weights.sum()
         for name, array in values.items():
             rows = array.reshape(weights.size, -1).astype(np.float64)
             mean = shares @ rows
@@ -57,11 +58,10 @@ class Covariates(NamedTuple):
 
     def standardise(self, values: Mapping[str, Array], outer: tuple[int, ...], xp: Namespace = np) -> Array:
         """Give the d numbers (*outer, d) of values whose leading axes broadcast to `outer`."""
-        parts = [
-            xp.broadcast_to(values[name], (*outer, *shape)).reshape(*outer, prod(shape))
-            for name, shape in self.shapes.items()
-        ]
-        return (xp.concatenate([xp.zeros((*outer, 0)), *parts], axis=-1) - self.mean) * self.gain
+        parts = [xp.zeros((*outer, 0))]
+        for name, shape in self.shapes.items():
+            parts.append(xp.broadcast_to(values[name], outer + shape).reshape(*outer, prod(shape)))
+        return (xp.concatenate(parts, axis=-1) - self.mean) * self.gain
 
 
 def read_params(groups: Groups, draws: Trajectories, names: Sequence[str]) -> Arrays:
@@ -99,7 +99,8 @@ def read_inputs(
             raise ValueError(f"{name!r} has {values.shape[1]} times, and the draws take {steps} steps.")
     if all(values.shape[1] == steps for values in series.values()):
         leads = leads[:1]
-    aligned = {lead: select(series, np.s_[:, -steps:] if lead else np.s_[:, :steps]) for lead in leads}
+    parts = np.s_[:, :steps], np.s_[:, -steps:]
+    aligned = {lead: select(series, parts[lead]) for lead in leads}
     whole = [lead for lead in leads if all(np.isfinite(v[counted]).all() for v in aligned[lead].values())]
     return {lead: _where_counted(aligned[lead], counted) for lead in whole or leads[:1]}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_rom.results.read import Groups, Trajectories, reading_names
 from ppl_rom.rom.assess import Assessment
-from ppl_rom.rom.fitting import Fit, MethodOptions, polish
+from ppl_rom.rom.fitting import Fit, MethodOptions, RomMethod, polish
 from ppl_rom.rom.opinf.covariates import Covariates, experiment_means, read_inputs, read_params
 from ppl_rom.rom.opinf.dynamics import LearntDynamics
 from ppl_rom.rom.opinf.search import Search
@@ -30,7 +30,7 @@ ALIGNING_RANK = 12  # of the models that tell which step an input drives
 STABLE_POINTS = 16  # draws of the parameters at which DMD is kept stable, besides the extreme ones
 
 
-class OperatorInference:
+class OperatorInference(RomMethod):
     """A polynomial in the leading POD coordinates, the parameters and the inputs, fitted by regression."""
 
     def __init__(self, options: MethodOptions, groups: Groups, draws: Trajectories, *_: object) -> None:
@@ -88,10 +88,8 @@ class OperatorInference:
         def without(fold: int) -> Arrays:
             return self._model(replace(training, steps=search.trainings[fold].steps), setting).operators
 
-        fit = Fit(
-            assessment, self._model(training, setting), figures, self._held_out(search, setting), forcing
-        )
-        return polish(fit, self._options.refine, without)
+        dynamics, held_out = self._model(training, setting), self._held_out(search, setting)
+        return polish(Fit(assessment, dynamics, figures, held_out, forcing), self._options.refine, without)
 
     def _forcing(self, lead: int, chosen: np.ndarray) -> tuple[Arrays, Arrays]:
         return select(self._values, chosen), select(self._series[lead], chosen)
@@ -108,14 +106,14 @@ class OperatorInference:
         scaled = ScaledDraws(subspace, spread, held_out_axes(subspace), p, u[lead], self._options.cutoff)
         if len(u) > 1:
             terms = self._terms(min(ALIGNING_RANK, subspace.numerical_rank, self.most_rank))
-            searches = (Search(scaled._replace(u=each), terms, 1) for each in (u[0], u[1], 0 * u[0]))
-            from_it, to_it, without = (min(search.errors.values()) for search in searches)
+            rivals = [scaled._replace(u=each) for each in (u[0], u[1], 0 * u[0])]
+            from_it, to_it, without = (min(Search(each, terms, 1).errors.values()) for each in rivals)
             # Either most of the error goes, or most of the input's effect shows only this way.
             lead = int(to_it < 0.25 * from_it or (to_it < 0.95 * from_it and 2 * from_it > to_it + without))
         return scaled._replace(u=u[lead]), lead
 
-    def _held_out(self, search: Search, setting: Setting) -> list["_FoldModel"]:
-        return [_FoldModel(training.axes, self._model(training, setting)) for training in search.trainings]
+    def _held_out(self, search: Search, setting: Setting) -> dict[int, "_FoldModel"]:
+        return {at: _FoldModel(fit.axes, self._model(fit, setting)) for at, fit in search.trainings.items()}
 
     def _model(self, training: Training, setting: Setting) -> LearntDynamics:
         """Fit a model. With stable=True, a quadratic one is kept in a ball, and a linear one contracts."""

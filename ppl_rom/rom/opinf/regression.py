@@ -71,14 +71,15 @@ class NormalEquations(NamedTuple):
     @classmethod
     def _summed(cls, terms: ModelTerms, chunks: Iterable[tuple[np.ndarray, ...]]) -> "NormalEquations":
         """Sum chunks of features (F, B), targets (k, B) and weights (B,). The penalty is a plain ridge."""
-        gram, cross, total = np.zeros((terms.size, terms.size)), np.zeros((terms.rank, terms.size)), 0.0
+        size, total = terms.size, 0.0
+        gram, cross = np.zeros((size, size)), np.zeros((terms.rank, size))
         for features, targets, weights in chunks:
             roots = np.sqrt(weights)
             features *= roots
             gram += features @ features.T
             cross += (targets * roots) @ features.T
             total += weights.sum()
-        return cls(terms, gram / total, cross / total, np.eye(terms.size))
+        return cls(terms, gram / total, cross / total, np.eye(size))
 
     def penalised(self, linear: float, quadratic: float, anchored: bool) -> tuple[np.ndarray, np.ndarray]:
         """Give `gram` and `cross` under two ridge penalties, which pull f to zero, or if `anchored`, to y."""

@@ -32,28 +32,23 @@ class Search:
     Each fold's steps are forecast by a model whose basis and weights come from the other folds.
 
     Attributes:
-        trainings: for each fold, the regression on the others.
+        trainings: for each fold that has steps, the regression on the others.
         errors: each setting's mean squared error within the basis, as a share of the variance.
     """
 
     def __init__(self, scaled: ScaledDraws, terms: ModelTerms, horizon: int) -> None:
         draws, self.terms = scaled.subspace.snapshots.draws, terms
         counted, folds = counted_steps(draws), fold_steps(draws)
-        self.trainings, self._judged, cuts = [], [], []
         horizon = min(horizon, int(np.sum(folds, axis=-1).max()))
         most = min(WINDOWS, max(WINDOW_STEPS // horizon, WINDOWS // 4))
-        for axes, own in zip(scaled.fold_axes, folds, strict=True):
-            others = counted & ~own
-            self.trainings.append(
-                Training(scaled, terms, axes[: terms.rank], others if others.any() else own)
-            )
-            if own.any():
-                self._judged.append(self.trainings[-1])
-                cuts.append(cut_windows(draws, own, horizon, most))
-        count = max(len(each.trajectory) for each in cuts)
-        parts = [
-            scaled.gather(fit.axes, each.padded(count)) for fit, each in zip(self._judged, cuts, strict=True)
-        ]
+        cuts = {fold: cut_windows(draws, own, horizon, most) for fold, own in enumerate(folds) if own.any()}
+        count = max(len(each.trajectory) for each in cuts.values())
+        self.trainings, parts = {}, []
+        for fold, windows in cuts.items():
+            axes = scaled.fold_axes[fold][: terms.rank]
+            others = counted & ~folds[fold] if len(cuts) > 1 else counted
+            self.trainings[fold] = Training(scaled, terms, axes, others)
+            parts.append(scaled.gather(axes, windows.padded(count)))
         self._windows = [np.stack(each) for each in zip(*parts, strict=True)]  # with the fold in front
         costly = terms.size >= COSTLY_FEATURES and draws.n_experiments >= ENOUGH_EXPERIMENTS
         self._folds = slice(1 if costly else None)
@@ -66,17 +61,7 @@ class Search:
     def ranked(self) -> list[Setting]:
         """List the settings tried, best first. Of near ties, the most constrained comes first."""
         tied = NEAR_TIE * min(self.errors.values())
-
-        def order(each: Setting) -> tuple[float, ...]:
-            return (
-                max(self.errors[each], tied),
-                not each.conserving,
-                -each.quadratic,
-                -each.linear,
-                each.continuous,
-            )
-
-        return sorted(self.errors, key=order)
+        return sorted(self.errors, key=lambda each: (max(self.errors[each], tied), each.freedom))
 
     def descend(self, start: Setting) -> None:
         """From `start`, vary one penalty at a time: over its whole range, and then a decade either way."""
@@ -103,7 +88,7 @@ class Search:
             return
         rough, (best, *rest) = self.errors, self.ranked()
         least = max(min(rough.values()), TINY)
-        rivals = [each for each in rest if each[2:] != best[2:] and rough[each] < CONTENDER * least]
+        rivals = [each for each in rest if each.form != best.form and rough[each] < CONTENDER * least]
         heavier = [best._replace(linear=by * best.linear, quadratic=by * best.quadratic) for by in (10, 100)]
         self.errors, self._folds = {}, slice(None)
         self._judge([best, *heavier, *rivals[:1]])
@@ -148,7 +133,7 @@ class Search:
         if runs.comparable and scores[first][0] > UNBOUNDED * errors[first]:
             self._judge(Setting(10.0**at, 10.0**at) for at in DAMPING_DECADES.tolist())
         # Penalties too small to matter give one model many times over.
-        distinct = {(*each[2:], f"{errors[each]:.2e}"): each for each in self.ranked()[::-1]}
+        distinct = {(each.form, f"{errors[each]:.2e}"): each for each in reversed(self.ranked())}
         others = [each for each in distinct.values() if errors[each] <= MOST_GIVEN_UP * errors[first]]
         for batch in _batches(sorted(others, key=errors.__getitem__), self.terms.size * STARTS):
             least = min(scores.values())[0]
@@ -161,9 +146,10 @@ class Search:
     def _judge(self, settings: Iterable[Setting]) -> None:
         """Roll out the settings that are new, with many of them and all the folds side by side."""
         states, p, u, weights = (each[self._folds] for each in self._windows)
+        fits = list(self.trainings.values())[self._folds]
         new = [each for each in dict.fromkeys(settings) if each not in self.errors]
         for batch in _batches(new, self.terms.size * weights[:, 0].size):
-            operators = np.array([[fit.weights(each) for fit in self._judged[self._folds]] for each in batch])
+            operators = np.array([[fit.weights(each) for fit in fits] for each in batch])
             y = np.broadcast_to(states[:, 0], (len(batch), *states[:, 0].shape))
             sums = np.empty((len(batch), weights.shape[1]))
             for step in range(weights.shape[1]):

@@ -62,14 +62,14 @@ class ModelTerms:
         xp, (*outer, rank, count) = y.__array_namespace__(), y.shape
         ones = xp.ones((*outer, 1, count))
         inputs = ones * u
-        weights = weights.reshape(*outer, rank * (1 + self.n_params), -1)
+        weights, p = weights.reshape(*outer, rank * p.shape[-2], -1), p[..., None, :, :]
 
         def f(y: Array) -> Array:
             values = weights @ monomials(xp.concatenate([ones, y, inputs], axis=-2), self.table, axis=-2)
             if not self.n_params:
                 return values
             # Summing over p after the product saves forming all the features.
-            return (values.reshape(*outer, rank, 1 + self.n_params, count) * p[..., None, :, :]).sum(axis=-2)
+            return (values.reshape(*y.shape[:-1], *p.shape[-2:]) * p).sum(axis=-2)
 
         first = f(y)
         if not continuous:

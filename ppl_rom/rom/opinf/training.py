@@ -30,6 +30,16 @@ class Setting(NamedTuple):
     conserving: bool = False  # whether the quadratic terms must preserve energy
     anchored: bool = False  # whether the penalty pulls a map to the identity, and not to zero
 
+    @property
+    def form(self) -> tuple[bool, ...]:
+        """All but the sizes of the penalties."""
+        return self.continuous, self.conserving, self.anchored
+
+    @property
+    def freedom(self) -> tuple[float, ...]:
+        """A key that sorts the most constrained settings first."""
+        return not self.conserving, -self.quadratic, -self.linear, self.continuous
+
 
 class ScaledDraws(NamedTuple):
     """What every regression is made from: snapshots y = (coordinates - origin) / scale, and their forcing."""

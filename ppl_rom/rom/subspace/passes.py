@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -19,7 +19,13 @@ from ppl_rom.rom.subspace.linalg import slices
 from ppl_rom.rom.subspace.scratch import release
 from ppl_rom.rom.subspace.tiles import WIDTH, Box, Selector, Strip, as_slice
 
+if TYPE_CHECKING:
+    from distributed import Client
+
+Cluster: TypeAlias = "Client | None"  # whose workers make the passes
+RowOperand: TypeAlias = np.ndarray | sparse.csr_array | None
 Matrices = Sequence[np.ndarray]
+Kernel = Callable[..., Matrices]
 Place = tuple[Selector, Selector]  # the rows and columns of a total that a result is added to
 
 
@@ -47,7 +53,7 @@ class SnapshotSide(NamedTuple):
     """What a pass knows of each of r snapshots."""
 
     counted: np.ndarray  # (r,); the others may hold anything, and read as zero
-    operand: np.ndarray | sparse.csr_array | None  # (r, ·); the columns of a sparse one are the total's rows
+    operand: RowOperand  # (r, ·); the columns of a sparse one are the total's rows
     along: Selector = slice(None)  # the rows or the columns of the totals that their results go to
 
     def part(self, at: Selector) -> "SnapshotSide":
@@ -57,7 +63,7 @@ class SnapshotSide(NamedTuple):
 class Pass(NamedTuple):
     """A kernel, with what it knows of each cell."""
 
-    kernel: Callable[..., Matrices]
+    kernel: Kernel
     by_cell: bool  # whether its results have a column for each cell, and not for each snapshot
     accelerate: bool  # whether the work is worth an accelerator, where there is one
     geometry: Geometry  # if it has a coupling, the kernel needs all cells at once, in NumPy
@@ -72,12 +78,10 @@ class Pass(NamedTuple):
                     continue
                 along = as_slice(np.unique(operand.indices))
                 operand = operand[:, along]
+            elif not self.by_cell:
+                along = as_slice(indices)
             if counted.any():
-                yield (
-                    number,
-                    box,
-                    SnapshotSide(counted, operand, along if self.by_cell else as_slice(indices)),
-                )
+                yield number, box, SnapshotSide(counted, operand, along)
 
     def place(self, rows: SnapshotSide, columns: Selector) -> Place:
         """Tell where in the totals the results of these snapshots and cells belong."""

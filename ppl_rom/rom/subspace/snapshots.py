@@ -1,9 +1,7 @@
 """The draws as a matrix of snapshots, one a row, that is read a tile at a time and never held whole."""
 
-from collections.abc import Callable
 from copy import copy
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -16,11 +14,8 @@ from ppl_rom.rom.states import BatchLabels, StateLayout
 from ppl_rom.rom.subspace import passes
 from ppl_rom.rom.subspace.geometry import Geometry
 from ppl_rom.rom.subspace.linalg import panels
-from ppl_rom.rom.subspace.passes import Matrices, Pass, SnapshotSide
+from ppl_rom.rom.subspace.passes import Cluster, Kernel, Matrices, Pass, RowOperand, SnapshotSide
 from ppl_rom.rom.subspace.tiles import Box, NotMasked, Strip, strips_of, whole_rows
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 # In values. Smaller draws aren't worth an accelerator, and Dask's threads would each copy larger vectors.
 ACCELERATED, LARGEST_PER_THREAD = 2**24, 2**23
@@ -36,7 +31,7 @@ class Snapshots:
     `client`'s workers make unless the draws are in this process.
     """
 
-    def __init__(self, draws: Trajectories, client: "Client | None" = None) -> None:
+    def __init__(self, draws: Trajectories, client: Cluster = None) -> None:
         self.draws, self._client = draws, client
         self.weights = draws.snapshot_weights.ravel()
         self._dims = (*draws.batch_dims, draws.time_dim)
@@ -59,7 +54,7 @@ class Snapshots:
         """Compute mixingᵀ X for `mixing` (N, m). The result is written to `zeros` (m, n), if it is given."""
         if zeros is None:
             zeros = np.zeros((mixing.shape[1], self.shape[1]), order="C" if sparse.issparse(mixing) else "F")
-        return self._sum(passes.mixtures, [zeros], mixing, by_cell=True)[0]
+        return self._sum(passes.mixtures, [zeros], mixing)[0]
 
     def deviations(self, mean: np.ndarray, cell_weights: np.ndarray) -> dict[str, float]:
         """Measure each variable's standard deviation about `mean` (n,), with its cells weighted.
@@ -68,7 +63,7 @@ class Snapshots:
         vary. A constant variable does get its size, so that its rounding errors stay small.
         """
         squares, shares = np.zeros((1, self.shape[1])), self.weights / self.weights.sum()
-        self._sum(passes.squared_deviations, [squares], shares[:, None], [mean[None]], by_cell=True)
+        self._sum(passes.squared_deviations, [squares], shares[:, None], [mean[None]])
         scales = {}
         for name, field in self.layout.fields.items():
             deviation = np.sqrt(np.average(squares[0, field.columns], weights=cell_weights[field.columns]))
@@ -89,17 +84,12 @@ class Snapshots:
 
     def residual_energies(self, coordinates: np.ndarray, blocks: Matrices) -> np.ndarray:
         """Compute the squared norms (N,) of X - coordinates Q, where Q is `blocks` one below the other."""
-        return self._sum(passes.residuals, [np.zeros((1, self.shape[0]))], coordinates, blocks)[0][0]
+        (total,) = self._sum(passes.residuals, [np.zeros((1, self.shape[0]))], coordinates, blocks)
+        return total[0]
 
-    def _sum(
-        self,
-        kernel: Callable[..., Matrices],
-        totals: Matrices,
-        by_row: np.ndarray | sparse.csr_array | None,
-        blocks: Matrices = (),
-        by_cell: bool = False,
-    ) -> Matrices:
+    def _sum(self, kernel: Kernel, totals: Matrices, by_row: RowOperand, blocks: Matrices = ()) -> Matrices:
         """Make one pass: add the kernel's results on every tile to `totals`, and return them."""
+        by_cell = kernel in (passes.mixtures, passes.squared_deviations)
         geometry = self.geometry._replace(coupling=None) if by_cell else self.geometry
         accelerate = prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
         if geometry.coupling is None:
@@ -124,8 +114,9 @@ class Snapshots:
         except NotMasked as error:  # the first snapshot's NaN weren't a mask
             raise self._not_finite(error.args[0], self._first) from None
         for total in totals:
-            if not all(np.isfinite(total[:, at]).all() for at in panels(len(total), total.shape[1], total)):
-                raise self._fault()
+            for columns in panels(len(total), total.shape[1], total):
+                if not np.isfinite(total[:, columns]).all():
+                    raise self._fault()
         return totals
 
     def _uses_dask(self, long_vectors: Matrices) -> bool:
@@ -200,7 +191,7 @@ def experiment_lengths(draws: Trajectories) -> np.ndarray:
     return draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
 
 
-def mean_trajectories(draws: Trajectories, client: "Client | None" = None) -> Trajectories:
+def mean_trajectories(draws: Trajectories, client: Cluster = None) -> Trajectories:
     """Average each experiment's draws into one trajectory: the point estimates of Héas and Herzet's (34)."""
     snapshots = Snapshots(draws, client)
     means = snapshots.mix(averaging_matrix(draws).T)

@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -23,11 +24,9 @@ from ppl_rom.results.read import Trajectories
 from ppl_rom.rom.subspace import linalg
 from ppl_rom.rom.subspace.geometry import InnerProduct, checked_scales, mass_matrix, weighted_geometry
 from ppl_rom.rom.subspace.linalg import row_blocks, squared_lengths
+from ppl_rom.rom.subspace.passes import Cluster
 from ppl_rom.rom.subspace.scratch import release, zeros_on_disk
 from ppl_rom.rom.subspace.snapshots import Snapshots
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 SLACK = 0.02  # a squared error this far above the optimum is an error 1% above it
 OVERSAMPLING = 26  # directions beyond those wanted
@@ -93,7 +92,7 @@ class Subspace:
         geometry, stored = self.snapshots.geometry, self.total_energy
         if geometry.center is not None:  # the draws were rounded before their centre was taken away
             stored += self.weights.sum() * geometry.squared_norms(geometry.working(0 * geometry.center))
-        return 4 * self.snapshots.precision * np.sqrt(stored)
+        return 4 * self.snapshots.precision * sqrt(stored)
 
     @property
     def numerical_rank(self) -> int:
@@ -115,8 +114,8 @@ class Subspace:
         origin = shares @ points if centred else np.zeros(points.shape[1])
         # From the differences, since a large mean would cancel in ‖x‖² - ‖mean‖².
         squares = np.concatenate([squared_lengths(points[rows] - origin) for rows in row_blocks(len(points))])
-        typical = max(np.sqrt(shares @ squares), self.noise_floor)
-        return Spread(origin, float(typical), float(max(np.sqrt(squares[shares > 0].max()), typical)))
+        typical = max(sqrt(shares @ squares), self.noise_floor)
+        return Spread(origin, typical, max(sqrt(squares[shares > 0].max()), typical))
 
     def lift(self, coordinates: np.ndarray, columns: slice | np.ndarray = slice(None)) -> np.ndarray:
         """Turn coordinates (B, l) into working vectors (B, n), or into those `columns` of them."""
@@ -149,7 +148,6 @@ class Subspace:
 
     def extend(self, mixing: np.ndarray) -> "Subspace":
         """Return the subspace with the directions mixingᵀ X added. `mixing` (N, added) is overwritten."""
-        self._require_memory(mixing.shape[1])
         mixing /= np.maximum(np.sqrt(squared_lengths(mixing.T)), np.finfo(float).tiny)
         directions = self._mixtures(mixing)
         del mixing  # as large as the coordinates to come
@@ -196,7 +194,6 @@ class Subspace:
         """Find the first directions. Signed sums of a few snapshots cost little, and are often enough."""
         if self._capacity <= max(SMALL, 1.25 * size):
             return self._draw(size)
-        self._require_memory(size)
         rng, count = deepcopy(self.rng), len(self.weights)
         picks = rng.choice(count, MIXED * size, p=self.weights / self.weights.sum())
         signs = rng.uniform(0.5, 1, len(picks)) * rng.choice([-1, 1], len(picks))
@@ -211,15 +208,15 @@ class Subspace:
         everything = self._capacity <= max(SMALL, 1.25 * (known + added))
         if everything:  # with some to spare, since a square random matrix is ill-conditioned
             added = self._capacity - known + 10
-        self._require_memory(added)
+        self._require_memory(added)  # before the mixing matrix is made
         grown = self.extend(_random_mixing(rng, self.weights, added))
         complete = everything or grown.numerical_rank <= known + added - 10
-        return replace(
-            grown, complete=complete, sought=self.sought + added, drawn=self.drawn + added, rng=rng
-        )
+        sought, drawn = self.sought + added, self.drawn + added
+        return replace(grown, complete=complete, sought=sought, drawn=drawn, rng=rng)
 
     def _mixtures(self, mixing: np.ndarray | sparse.csr_array) -> np.ndarray:
         added, width = mixing.shape[1], self.snapshots.shape[1]
+        self._require_memory(added)
         return self.snapshots.mix(mixing, zeros_on_disk(added, width) if self._spills(added) else None)
 
     def _spills(self, added: int) -> bool:
@@ -267,7 +264,7 @@ def span(
     center: bool = False,
     scales: Mapping[str, float] | None = None,
     inner_product: InnerProduct = None,
-    client: "Client | None" = None,
+    client: Cluster = None,
 ) -> Subspace:
     """Return the draws' subspace, with no directions yet, under `build_rom`'s options of the same names.
 
@@ -279,9 +276,8 @@ def span(
     lacks_scale = len(layout.fields) > max(len(scales), 1)
     mean = snapshots.mix(shares[:, None])[0] if center or lacks_scale else None
     if lacks_scale and mean is not None:
-        scales = (
-            snapshots.deviations(mean, np.ones(layout.size) if mass is None else mass.diagonal()) | scales
-        )
+        cell_weights = np.ones(layout.size) if mass is None else mass.diagonal()
+        scales = snapshots.deviations(mean, cell_weights) | scales
     snapshots = snapshots.with_geometry(weighted_geometry(layout, mean if center else None, scales, mass))
     zeros = np.zeros_like(shares)
     return Subspace(snapshots, np.empty((len(shares), 0)), np.empty(0), zeros, zeros, np.empty((0, 0)))

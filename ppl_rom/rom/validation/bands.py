@@ -50,7 +50,8 @@ class ErrorModel(NamedTuple):
         with np.errstate(over="ignore", invalid="ignore"):
             within = np.linalg.norm(forecasts - mean, axis=-1) < REACH * largest
         within[:, 0] = True  # the starts
-        reach = np.array(REACH * largest if trials.weights[~within[:, 1:]].any() else np.inf)
+        any_ran_away = trials.weights[~within[:, 1:]].any()
+        reach = np.array(REACH * largest if any_ran_away else np.inf)
         forecasts = np.where(within[..., None], forecasts, mean)
         errors = trials.states - forecasts
         profile, at_cells = _profile(trials, errors, forecasts), subspace.lift(np.eye(subspace.size), cells)
@@ -79,13 +80,14 @@ class ErrorModel(NamedTuple):
 
         It pools M equally likely `starts` (M, n), whose reduced forecasts are `paths` (M, steps, k).
         """
-        left_out = (starts - basis.center)[:, self.cells] - basis.encode(starts) @ basis.modes[:, self.cells]
+        projected = basis.encode(starts) @ basis.modes[:, self.cells] + basis.center[self.cells]
+        left_out = starts[:, self.cells] - projected
         features = _features(np.square(left_out / self.profile[self.cells]).mean(axis=1), paths)
         count, steps, _ = paths.shape
         within = np.linalg.norm(paths - basis.encoder @ self.mean, axis=-1) < self.reach
         members = np.tile(np.arange(count), ceil(MEMBERS / count))
         # Evenly spread draws of ε, the same in every cell, so that the bands are as smooth as the states.
-        spread = np.random.default_rng(0).permutation((2 * np.arange(len(members)) + 1) / len(members) - 1)
+        spread = np.random.default_rng(0).permutation(np.linspace(-1, 1, 2 * len(members) + 1)[1::2])
         bands = np.empty((3, steps, len(self.profile)))
         for step in range(steps):
             scale, quantiles = self._at(step + 1, features[:, step])
@@ -126,9 +128,10 @@ class ErrorModel(NamedTuple):
         return cls(*(saved[name].values for name in cls._fields))
 
 
-def _features(left_out: np.ndarray, reduced: np.ndarray) -> np.ndarray:
+def _features(left_out: np.ndarray, forecasts: np.ndarray) -> np.ndarray:
     """Stack the terms (B, G, 3) of sₜ², from what the basis misses of the starts (B,) and the forecasts."""
-    return np.stack(np.broadcast_arrays(1.0, left_out[:, None], np.square(reduced).sum(axis=-1)), axis=-1)
+    sizes = np.vecdot(forecasts, forecasts)
+    return np.stack(np.broadcast_arrays(1.0, left_out[:, None], sizes), axis=-1)
 
 
 def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -145,7 +148,8 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
     fitted, prior = np.array([0.5, 0, 0.5]), np.array([0, PERSISTENCE, 0])
     for _ in range(10):
         roots = np.sqrt(weights) / (features @ fitted)
-        rows, targets = np.vstack([roots[:, None] * features, prior]), np.append(roots * squares, PERSISTENCE)
+        rows = np.vstack([roots[:, None] * features, prior])
+        targets = np.append(roots * squares, PERSISTENCE)
         fitted = (fitted + nnls(rows, targets)[0]) / 2
     return fitted * units
 
@@ -189,11 +193,11 @@ def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _central(sample: np.ndarray, prob: float) -> np.ndarray:
     """Give the two ends (2, cells) of each row's central interval. A member that ran away widens both."""
-    tail = (1 - prob) / 2
-    if np.isfinite(sample).all():
+    tail, finite = (1 - prob) / 2, np.isfinite(sample)
+    if finite.all():
         return np.quantile(sample, [tail, 1 - tail], axis=1, method="hazen")
-    lower = np.quantile(np.where(np.isfinite(sample), sample, -np.inf), tail, axis=1, method="lower")
-    upper = np.quantile(np.where(np.isfinite(sample), sample, np.inf), 1 - tail, axis=1, method="higher")
+    lower = np.quantile(np.where(finite, sample, -np.inf), tail, axis=1, method="lower")
+    upper = np.quantile(np.where(finite, sample, np.inf), 1 - tail, axis=1, method="higher")
     return np.stack([lower, upper])
 
 

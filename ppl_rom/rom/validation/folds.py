@@ -18,7 +18,8 @@ _Part = TypeVar("_Part")
 
 def counted_steps(draws: Trajectories) -> np.ndarray:
     """Mark the snapshots (P, T) that have weight, and a successor in their own trajectory."""
-    return (np.arange(1, draws.n_times + 1) < draws.lengths[:, None]) & (draws.weights[:, None] > 0)
+    n_steps = np.where(draws.weights > 0, draws.lengths - 1, 0)
+    return np.arange(draws.n_times) < n_steps[:, None]
 
 
 def step_folds(draws: Trajectories) -> np.ndarray:

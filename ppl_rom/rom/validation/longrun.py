@@ -28,14 +28,13 @@ class LongRuns:
         first, last = starts.times[:, :1], draws.lengths[starts.trajectory, None] - 1
         steps = first + np.arange(blocks * BLOCK)
         times = np.hstack([first, steps % last + 1])
-        self._windows = starts._replace(times=times, weights=starts.weights * (steps < last)).driven_by(
-            forcing
-        )
+        weights = starts.weights * (steps < last)
+        self._windows = starts._replace(times=times, weights=weights).driven_by(forcing)
         states = assessment.reduced[starts.trajectory[:, None], times]
         self._starts, self._statistics = states[:, 0], self._block_statistics(states[:, 1:])
         # A block is compared with the draws if it isn't the first, and they last until its end.
-        self._weights = self._windows.weights[:, BLOCK - 1 :: BLOCK] * (np.arange(blocks) > 0)
-        self.comparable = bool(self._weights.any())
+        weights = weights[:, BLOCK - 1 :: BLOCK] * (np.arange(blocks) > 0)
+        self.comparable, self._weights = bool(weights.any()), weights / (weights.sum() or 1)
 
     @np.errstate(over="ignore", invalid="ignore")
     def judge(self, model: Stepper) -> tuple[np.ndarray, np.ndarray]:
@@ -47,9 +46,7 @@ class LongRuns:
         path = self._windows.forecast(model, self._starts)
         farthest = np.linalg.norm(path - self.spread.origin, axis=-1).max(axis=(-2, -1))
         squares = squared_errors(self._block_statistics(path), self._statistics, self._weights, BLOWN_UP)
-        return farthest <= REACH * self.spread.largest, squares.sum(axis=(-2, -1)) / (
-            self._weights.sum() or 1
-        )
+        return farthest <= REACH * self.spread.largest, squares.sum(axis=(-2, -1))
 
     def figures(self, bounded: bool, mismatch: float) -> dict:
         """Give what `judge` found as figures for the summary."""

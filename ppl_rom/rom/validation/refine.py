@@ -119,9 +119,8 @@ class _Objective:
         for states, windows in islice(cycle(batches), count):
             noise = rng.standard_normal(states.shape)
             jittered = states + JITTER * self._scale / states.shape[-1] ** 0.5 * noise
-            probes.append(
-                self._compiled(operators, (jittered, windows), noise[1:] * len(batches) ** 0.5, 0.0)[1]
-            )
+            _, gradient = self._compiled(operators, (jittered, windows), noise[1:] * len(batches) ** 0.5, 0.0)
+            probes.append(gradient)
         stacks = jax.tree.map(lambda *each: np.array(each, np.float64), *probes)
         return {name: Whitening.of(np.nan_to_num(each, posinf=0, neginf=0)) for name, each in stacks.items()}
 
@@ -136,26 +135,26 @@ def _trial(
     """
     best, errors = start, [missed + objective(start, held_out)[0]]
 
-    def has_stalled(operators: Arrays) -> bool:
+    def watch(operators: Arrays) -> None:
         nonlocal best
         error = missed + objective(operators, held_out)[0]
         best = operators if error < min(errors) else best
         errors.append(error)
-        return len(errors) > PATIENCE and min(errors) > WORTH_KEEPING * min(errors[:-PATIENCE])
+        if min(errors) > WORTH_KEEPING * min(errors[:-PATIENCE], default=np.inf):
+            raise StopIteration
 
-    _descend(objective, start, fitted, ITERATIONS, has_stalled)
+    _descend(objective, start, fitted, ITERATIONS, watch)
     at = int(np.argmin(errors))
     return best, at, errors[at] / errors[0] if at else 1.0
 
 
 def _descend(
-    objective: _Objective,
-    start: Arrays,
-    batches: list[_Batch],
-    iterations: int,
-    is_done: Callable[[Arrays], bool] = lambda operators: False,
+    objective: _Objective, start: Arrays, batches: list[_Batch], count: int, watch: Callable | None = None
 ) -> Arrays:
-    """Run preconditioned L-BFGS on the logarithm of the error, in float64 whatever JAX's precision."""
+    """Take `count` iterations of L-BFGS on the log of the error, in float64 whatever JAX's precision.
+
+    `watch` gets the operators after each iteration, and may end the descent by raising StopIteration.
+    """
     first = objective(start, batches)[0]
     if not 0 < first < np.inf:
         return start
@@ -173,13 +172,10 @@ def _descend(
             return 1.0, np.zeros_like(point)  # worse than the start, so the line search backs off
         return np.log(error / first), gradient * (unit / error)
 
-    def check(point: np.ndarray) -> None:
-        if is_done(operators_at(point)):
-            raise StopIteration
-
-    options = {"maxiter": iterations, "maxfun": 2 * iterations + 20, "maxcor": 30, "gtol": 0}
+    options = {"maxiter": count, "maxfun": 2 * count + 20, "maxcor": 30, "gtol": 0}
     origin = np.zeros(ends[-1])
-    found = minimize(log_error, origin, jac=True, method="L-BFGS-B", callback=check, options=options)
+    callback = (lambda point: watch(operators_at(point))) if watch else None
+    found = minimize(log_error, origin, jac=True, method="L-BFGS-B", callback=callback, options=options)
     return operators_at(found.x)
 
 

@@ -1,6 +1,6 @@
 """Held-out roll-outs: stretches of the draws, each forecast by a model that was fitted without its fold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +28,11 @@ class HeldOutModel(Protocol):
         """Give the reduced states (W, H, k) that follow the windows' first snapshots (W, l)."""
 
 
+HeldOutModels = (
+    Sequence[HeldOutModel] | Mapping[int, HeldOutModel]
+)  # by the fold that each was fitted without
+
+
 class Trials:
     """W windows of up to `horizon` steps, none of which leaves its fold, scored at G lead times.
 
@@ -52,7 +57,7 @@ class Trials:
         self.weights, self.folds = self._windows.weights[:, self.leads - 1], folds.take(starts)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def run(self, models: Sequence[HeldOutModel]) -> np.ndarray:
+    def run(self, models: HeldOutModels) -> np.ndarray:
         """Forecast each window by its fold's model, as coordinates (W, 1 + G, l) that match `states`.
 
         The first of each window is the projection of its start on the model's basis.

@@ -62,8 +62,8 @@ class Windows(NamedTuple):
         """Give them their trajectories' parameters and inputs. Past its end, a window's input repeats."""
         distinct, which = np.unique(self.trajectory, return_inverse=True)
         params, inputs = forcing(distinct)
-        inputs = {name: series[which[:, None], self.times[:, 1:] - 1] for name, series in inputs.items()}
-        return self._replace(params=select(params, which), inputs=inputs)
+        steps = which[:, None], self.times[:, 1:] - 1
+        return self._replace(params=select(params, which), inputs=select(inputs, steps))
 
     def part(self, at: slice | np.ndarray) -> "Windows":
         """Select some of the windows."""

@@ -21,7 +21,7 @@ from ppl_rom.results.read import Groups, group_name, open_groups, read_draws
 from ppl_rom.rom.build import build_rom
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
-from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.rank import resolve_rank
 from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import experiment_lengths
@@ -148,7 +148,7 @@ def compare_roms(
                 for source, recipe in cases:
                     roms += _at_ranks(partial(build, tree, source=source), recipe, ranks)
                     bar.update()
-                for trial in (trials.of(each, windows[each]) for each in fold if len(windows[each])):
+                for trial in (trials.of(each, windows[each]) for each in fold.tolist() if len(windows[each])):
                     score = readings.scorer(starts, trial) if on_readings else trials.scorer(trial)
                     forecasts = (trials.forecast(rom, trial) for rom in roms)
                     scores.append(np.stack([score(trial.targets), *map(score, forecasts)], axis=-1))
@@ -172,9 +172,8 @@ def _recipes(methods: _Methods, model: Model | None) -> _Recipes:
     if not isinstance(methods, Mapping):
         names = _listed(defaults if methods is None else methods, "methods")
         methods = {name: {"method": name} for name in names}
-    recipes = {
-        label: {"method": defaults[0], **methods[label]} for label in _listed(list(methods), "methods")
-    }
+    labels = _listed(list(methods), "methods")
+    recipes = {label: {"method": defaults[0], **methods[label]} for label in labels}
     for label, recipe in recipes.items():
         if fixed := set(recipe) & {"rank", "energy", "source", "var_names", "time_dim"}:
             raise ValueError(f"The method {label!r} can't set {sorted(fixed)}: all ROMs share the call's.")
@@ -199,11 +198,12 @@ def _checked_ranks(ranks: int | Sequence[int]) -> list[int]:
 
 
 def _project(
-    model: Model, groups: Groups, var_names: str | Sequence[str] | None, time_dim: str | None
+    model: Model | None, groups: Groups, var_names: str | Sequence[str] | None, time_dim: str | None
 ) -> "Projection":
     """Tie the program's scan to the posterior draws in `groups`."""
     from ppl_rom.rom.galerkin.projection import Projection  # POD and DMD don't wait for NumPyro to load
 
+    assert model is not None  # `compare_roms` has checked it
     try:
         return Projection(model, groups, "posterior", var_names, time_dim)
     except ValueError as error:

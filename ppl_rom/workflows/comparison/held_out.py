@@ -39,7 +39,8 @@ def require_same_step(draws: Trajectories, truth: Trajectories) -> None:
     """
     clocks = [Clock.of(each.group[each.time_dim][: each.lengths.max()]) for each in (draws, truth)]
     own, other = (Timeline([clock.times], clock.attrs) for clock in clocks)
-    if dates.kind(*own.series) != dates.kind(*other.series) or own.by_row or other.by_row or own.step is None:
+    same_kind = dates.kind(clocks[0].times) == dates.kind(clocks[1].times)
+    if not same_kind or own.by_row or other.by_row or own.step is None:
         return
     if jump := own.jump(clocks[1].times):
         raise ValueError(
@@ -63,7 +64,9 @@ def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: boo
     for length in lengths:
         steps = max(min(horizon, length - 1 - first), 1)
         last = length - 1 - steps
-        origins = np.arange(last, first - 1, -2 * steps)[::-1] if gaps else np.arange(first, last + 1, steps)
+        origins = np.arange(first, last + 1, steps)
+        if gaps:
+            origins = np.arange(last, first - 1, -2 * steps)[::-1]
         windows.append(origins[:, None] + np.arange(steps + 1))
     if not any(map(len, windows)):
         raise ValueError(f"There is nothing to forecast in {lengths.max()} snapshot(s).")

@@ -1,18 +1,63 @@
-"""The default rank: the least whose held-out error is small enough, or about as small as it gets."""
+"""How many modes of the weighted POD (Héas and Herzet, Proposition 2) a ROM keeps."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
-from ppl_rom.rom.pod import default_loss
 from ppl_rom.rom.subspace.linalg import squared_lengths, tail_sums
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.folds import fold_factors, held_out_axes
 
+DEFAULT_LOSS = 1e-3  # the share of the variance that a ROM may miss
+DEFAULT_MOST = 200  # modes
 NEAR_BEST = 1.1  # of squared errors: 5% of the error
 SPACING = 1.5  # between the ranks that are tried first
+
+
+def resolve_rank(subspace: Subspace, rank: int | None, energy: float | None = None) -> tuple[Subspace, int]:
+    """Return the subspace grown to resolve the POD modes that are kept, and their number.
+
+    That is `rank`; or else enough to capture the share `energy`; or else enough to miss only `DEFAULT_LOSS`.
+    """
+
+    def needed(grown: Subspace) -> int:
+        allowed = _default_loss(grown) if energy is None else (1 - energy) * grown.total_energy
+        return max(1, int(np.count_nonzero(grown.discarded() > allowed)))
+
+    def wanted(grown: Subspace) -> int:
+        if rank is not None:
+            return rank
+        return min(needed(grown), DEFAULT_MOST) if energy is None else needed(grown)
+
+    subspace = subspace.resolve(wanted, guess=rank or 30)
+    available = subspace.numerical_rank
+    if available == 0:
+        raise ValueError(
+            "The snapshots differ from their centre by rounding alone: there is nothing to reduce."
+        )
+    if rank is not None and rank > available:
+        warnings.warn(
+            f"rank={rank} is above the draws' numerical rank, so the ROM has rank {available}.", stacklevel=4
+        )
+    elif rank is None and energy is None and needed(subspace) > DEFAULT_MOST:
+        warnings.warn(
+            f"The spectrum falls slowly: {DEFAULT_MOST} modes miss more than {DEFAULT_LOSS:.1%} of the "
+            "variance. The ROM keeps at most that many; choose with rank= or energy=.",
+            stacklevel=4,
+        )
+    return subspace, min(wanted(subspace), available)
+
+
+def _default_loss(subspace: Subspace) -> float:
+    """Give the energy that a ROM of the default rank may miss.
+
+    It is a share of the variance about the mean. Otherwise one mode would do for temperatures in kelvin.
+    """
+    inside = subspace.weights.sum() * subspace.spread().typical ** 2
+    return DEFAULT_LOSS * (inside + subspace.outside_energy)
 
 
 def default_rank(subspace: Subspace, held_out_share: Callable[[int], float] | None, highest: int) -> int:
@@ -22,7 +67,7 @@ def default_rank(subspace: Subspace, held_out_share: Callable[[int], float] | No
     is None for a basis alone. Where the dynamics' own error hides what more modes add, the basis still gets
     the modes that it needs, if they do no harm.
     """
-    enough = default_loss(subspace) / subspace.total_energy
+    enough = _default_loss(subspace) / subspace.total_energy
     basis_shares = held_out_loss(subspace) / subspace.total_energy
     for_basis, _ = _least_good(basis_shares.item, enough, highest)
     error = cache(held_out_share or basis_shares.item)

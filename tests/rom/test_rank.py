@@ -5,10 +5,9 @@ from numpy.testing import assert_allclose
 
 from ppl_rom import build_rom
 from ppl_rom.results.read import read_draws
-from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.rank import held_out_loss, resolve_rank
 from ppl_rom.rom.subspace.subspace import span
 from ppl_rom.rom.validation.folds import step_folds
-from ppl_rom.rom.validation.rank import held_out_loss
 
 
 def rotations(own_size, experiments=10, times=12, cells=250):
