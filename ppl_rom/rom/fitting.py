@@ -74,9 +74,7 @@ class FittedRom(NamedTuple):
     errors: ErrorModel | None
 
 
-def fit_rom(
-    method: RomMethod, subspace: Subspace, rank: int | None, energy: float | None, *_: bool
-) -> FittedRom:
+def fit_rom(method: RomMethod, subspace: Subspace, rank: int | None, energy: float | None) -> FittedRom:
     """Fit `method` at the given or the default rank, and calibrate its bands on held-out roll-outs."""
     draws = subspace.snapshots.draws
     can_hold_out = draws.lengths.max() > 1 and step_folds(draws).max() > 0

@@ -92,7 +92,6 @@ ROM_METHODS = {
     "opinf": MethodEntry(OperatorInference, ("params", "inputs", "stable", "refine")),
     "pod": MethodEntry(lambda *_: Pod(), ()),
 }
-METHODS = {name: entry.options for name, entry in ROM_METHODS.items()}
 
 
 def check_options(options: MethodOptions) -> None:
@@ -117,7 +116,6 @@ def make_method(
     options: MethodOptions, groups: Groups, draws: Trajectories, projection: "Projection | None"
 ) -> RomMethod:
     """Return the method that `options` name. `projection` is the program's, for Galerkin alone."""
-    check_options(options)
     if options.name == "dmd" and (options.params or options.inputs or options.stable):
         # The closed form allows none of these, so it is a regression with no quadratic terms.
         return OperatorInference(options, groups, draws)

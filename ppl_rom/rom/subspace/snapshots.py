@@ -174,7 +174,8 @@ class Snapshots:
     def _not_finite(self, name: str, row: int) -> ValueError:
         return ValueError(
             f"{name!r} is not finite at {self.draws.describe(*divmod(row, self.draws.n_times))}. "
-            "NaN may only mark cells that are masked in every snapshot. Did the simulator blow up?"
+            "NaN may only mark cells that are masked in every snapshot. Did the simulator blow up? "
+            "If the experiment had ended, pass a list with an array for each experiment."
         )
 
 

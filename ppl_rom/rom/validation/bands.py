@@ -18,6 +18,7 @@ from scipy.optimize import nnls
 
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.subspace.linalg import panels
+from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.validation.longrun import REACH
 from ppl_rom.rom.validation.trials import Trials
 
@@ -26,6 +27,7 @@ DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even
 MEMBERS = 512  # least size of the sample that mixes a start's uncertainty with the model's
 PERSISTENCE = 0.02  # the weight of the prior in `_fit_variance`, where all the trials together have 1
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 64))  # of the quantiles, closer together in the tail
+NEGLIGIBLE = 1e-6  # the root of a cell's weight, as a share of the largest
 _FILE_DIMS = ("cell", "probe", "lead", ("lead", "feature"), ("lead", "level"), "cell", ())  # field by field
 
 
@@ -54,12 +56,14 @@ class ErrorModel(NamedTuple):
         reach = np.array(REACH * largest if any_ran_away else np.inf)
         forecasts = np.where(within[..., None], forecasts, mean)
         errors = trials.states - forecasts
-        profile, at_cells = _profile(trials, errors, forecasts), subspace.lift(np.eye(subspace.size), cells)
+        unseen = _unseen_pattern(subspace.snapshots)
+        profile = _profile(trials, errors, forecasts, unseen)
+        at_cells = subspace.lift(np.eye(subspace.size), cells)
 
         def standardised(at: int) -> np.ndarray:
             """Give errors (W, C) over the profile. Outside the subspace, only their size is known."""
             noise = rng.standard_normal((len(errors), len(cells)))
-            outside = np.sqrt(trials.outside[:, at, None] / size) * noise
+            outside = np.sqrt(trials.outside[:, at, None]) * unseen[cells] * noise
             return (errors[:, at] @ at_cells + outside) / profile[cells]
 
         features = _features(np.square(standardised(0)).mean(axis=1), forecasts[:, 1:])
@@ -166,9 +170,22 @@ def _cross_fitted(
     return variances
 
 
-def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray) -> np.ndarray:
+def _unseen_pattern(snapshots: Snapshots) -> np.ndarray:
+    """Spread an error of norm one, whose pattern isn't known, evenly over the n working cells.
+
+    A cell of negligible weight, as at a pole, would then get a huge error in its own units. So in those units
+    it gets the same as its variable's heaviest cell.
+    """
+    pattern, stretch = np.ones(snapshots.shape[1]), snapshots.geometry.stretch
+    for field in snapshots.layout.fields.values():
+        if stretch is not None:
+            pattern[field.columns] = stretch[field.columns] / stretch[field.columns].max()
+    return np.where(pattern < NEGLIGIBLE, pattern, 1) / np.sqrt(len(pattern))
+
+
+def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray, unseen: np.ndarray) -> np.ndarray:
     """Give each working cell's root-mean-square error (n,), with all errors brought to one expected size."""
-    subspace, size = trials.subspace, trials.subspace.snapshots.shape[1]
+    subspace, size = trials.subspace, len(unseen)
     squares = np.square(errors).sum(axis=-1) + trials.outside
     features, shares = _features(squares[:, 0], forecasts[:, 1:]), np.zeros_like(squares)
     for lead, weights in enumerate(trials.weights.T):
@@ -180,7 +197,7 @@ def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray) -> np.nd
     leading = (axes * np.sqrt(values)).T[-DIRECTIONS:]
     shaped = [np.square(subspace.lift(leading, part)).sum(axis=0) for part in panels(len(leading), size)]
     even = values[:-DIRECTIONS].sum() + np.vdot(shares, trials.outside) + 1e-6 * values.sum()
-    return np.sqrt(np.concatenate(shaped) + (even or 1) / size)
+    return np.sqrt(np.concatenate(shaped) + (even or 1) * unseen**2)
 
 
 def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -41,6 +41,11 @@ def test_a_pole_has_no_say_in_the_modes_but_is_forecast(at_pole):
     assert_allclose(rom.predict(waves[0], 39), waves[1:], atol=1e-6)
     assert_allclose(rom.bands(waves[0], 3), np.broadcast_to(waves[1:4], (3, 3, 7)), atol=1e-4)
 
+    noisy = waves + 0.1 * rng.standard_normal(waves.shape)
+    lower, _, upper = build_rom(noisy, rank=2, inner_product=weights).bands(noisy[0], 3).values
+    widths = (upper - lower).mean(axis=0)
+    assert 0.3 < widths[-1] / widths[:-1].mean() < 3
+
 
 def test_weights_that_are_all_zero_are_refused():
     with pytest.raises(ValueError, match="positive on every cell"):
