@@ -92,8 +92,8 @@ def fit_dmd(pairs: Pairs, rank: int, cutoff: float) -> tuple[Subspace, LowRankMa
     steps, regression = counted_steps(subspace.snapshots.draws), Regression(pairs.parts, subspace.noise_floor)
     count = regression.directions(cutoff)
     fit = regression.solve(rank, count)
-    gaps = (b - (a @ fit.reader.T) @ fit.basis for a, b in _pair_blocks(subspace, steps))
-    if not subspace.complete and not subspace.covers(sum(np.square(gap).sum() for gap in gaps)):
+    gaps = (a @ fit.reader.T @ fit.basis - b for a, b in _pair_blocks(subspace, steps))
+    if not subspace.complete and not subspace.covers(sum(np.vdot(gap, gap) for gap in gaps)):
         # What a predicts of b may be weak among the snapshots, and so outside. Take it in exactly.
         subspace = subspace.extend(_predicted_mixing(subspace, steps, regression.axes[:count]))
         subspace = subspace.measure_outside()

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,11 +49,11 @@ class OperatorInference(RomMethod):
         ranks = range(1, MOST_FEATURES + 1)
         self.most_rank = bisect_right(ranks, MOST_FEATURES, key=lambda rank: self._terms(rank).size)
         self._require_size(1)
-        self._prepared = lru_cache(1)(self._prepare)
+        self._scanned: tuple[ScaledDraws, int] | None = None  # what a scan prepared, which the fit reuses
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float]:
         """Judge each rank in the best setting of a short search."""
-        scaled, lead = self._prepared(subspace)
+        scaled, lead = self._scanned = self._prepare(subspace)
         held_out = trials.Trials(subspace, partial(self._forcing, lead))
 
         def error(rank: int) -> float:
@@ -65,7 +65,8 @@ class OperatorInference(RomMethod):
     def fit(self, subspace: Subspace, rank: int) -> Fit:
         """Choose a setting by held-out roll-outs, and for quadratic models by long runs too. Then fit it."""
         self._require_size(rank)
-        (scaled, lead), terms = self._prepared(subspace), self._terms(rank)
+        scaled, lead = self._scanned or self._prepare(subspace)
+        terms = self._terms(rank)
         search, prefer_bounded = Search(scaled, terms, HORIZON), self._options.stable is not False
         if scaled.cutoff is None:
             search.descend(search.ranked()[0])

@@ -61,11 +61,12 @@ class ModelTerms:
         """
         xp, (*outer, rank, count) = y.__array_namespace__(), y.shape
         ones = xp.ones((*outer, 1, count))
-        inputs = ones * u
-        weights, p = weights.reshape(*outer, rank * p.shape[-2], -1), p[..., None, :, :]
+        inputs = [ones * u] if self.n_inputs else []
+        if self.n_params:
+            weights, p = weights.reshape(*outer, rank * p.shape[-2], -1), p[..., None, :, :]
 
         def f(y: Array) -> Array:
-            values = weights @ monomials(xp.concatenate([ones, y, inputs], axis=-2), self.table, axis=-2)
+            values = weights @ monomials(xp.concatenate([ones, y, *inputs], axis=-2), self.table, axis=-2)
             if not self.n_params:
                 return values
             # Summing over p after the product saves forming all the features.

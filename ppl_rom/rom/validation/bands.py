@@ -149,12 +149,11 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
     typical, means = weights @ squares, weights @ features
     units = np.array([typical, 1, typical / (means[2] or 1)])  # of the coefficients
     features, squares = features * units / typical, squares / typical
-    fitted, prior = np.array([0.5, 0, 0.5]), np.array([0, PERSISTENCE, 0])
+    rows, targets = np.vstack([features, [0, 1, 0]]), np.append(squares, 1)  # the last row is the prior
+    fitted, roots = np.array([0.5, 0, 0.5]), np.full(len(rows), PERSISTENCE)
     for _ in range(10):
-        roots = np.sqrt(weights) / (features @ fitted)
-        rows = np.vstack([roots[:, None] * features, prior])
-        targets = np.append(roots * squares, PERSISTENCE)
-        fitted = (fitted + nnls(rows, targets)[0]) / 2
+        roots[:-1] = np.sqrt(weights) / (features @ fitted)
+        fitted = (fitted + nnls(roots[:, None] * rows, roots * targets)[0]) / 2
     return fitted * units
 
 
