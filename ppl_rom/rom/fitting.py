@@ -10,7 +10,7 @@ import numpy as np
 from ppl_rom.rom.assess import Assessment
 from ppl_rom.rom.basis import Basis
 from ppl_rom.rom.dynamics import Dynamics, ForcingOf, unforced
-from ppl_rom.rom.rank import DEFAULT_MOST, default_rank, resolve_rank
+from ppl_rom.rom.pod import DEFAULT_MOST, default_rank, resolve_rank
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.bands import ErrorModel
 from ppl_rom.rom.validation.folds import step_folds

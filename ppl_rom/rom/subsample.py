@@ -13,5 +13,6 @@ def subsample(items: np.ndarray, weights: np.ndarray, most: int) -> tuple[np.nda
     items, weights = items[weights > 0], weights[weights > 0]
     if len(items) <= most:
         return items, weights
-    picks, counts = np.unique(resample(np.random.default_rng(0), np.log(weights), most), return_counts=True)
+    drawn = resample(np.random.default_rng(0), np.log(weights), most)
+    picks, counts = np.unique(drawn, return_counts=True)
     return items[picks], counts * weights.sum() / most

@@ -10,7 +10,7 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
 from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Trajectories, open_groups, read_draws
-from ppl_rom.rom.rank import resolve_rank
+from ppl_rom.rom.pod import resolve_rank
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.subspace import Subspace, span
 from ppl_rom.types import FilePath, InferenceData, Model

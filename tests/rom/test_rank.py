@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from ppl_rom import build_rom
 from ppl_rom.results.read import read_draws
-from ppl_rom.rom.rank import held_out_loss, resolve_rank
+from ppl_rom.rom.pod import held_out_loss, resolve_rank
 from ppl_rom.rom.subspace.subspace import span
 from ppl_rom.rom.validation.folds import step_folds
 

@@ -62,7 +62,8 @@ def _leading(rank: int) -> int:
 
     Neighbouring ranks get the same number, and so share their factorisations.
     """
-    return 20 + 60 * 2 ** max(0, int(np.ceil(np.log2(rank / 30))))
+    doublings = ((rank - 1) // 30).bit_length()  # that take 30 to at least the rank
+    return 20 + 60 * 2**doublings
 
 
 def _search(pairs: Pairs, rank: int, most: int) -> tuple[float, bool]:

@@ -82,7 +82,8 @@ class LearntDynamics:
         for step in range(steps):
             y = self._advance(y, p, u[:, step])
             states.append(y)
-        return self.origin + self.scale * np.moveaxis(np.array(states), (-1, 0), (-3, -2))
+        path = np.moveaxis(np.array(states), (-1, 0), (-3, -2))
+        return self.origin + self.scale * path
 
     def constrained(self, operators: Mapping[str, Array]) -> dict[str, Array]:
         """Give operators near these that keep the model's constraints, in NumPy or JAX. Any keep `trap`."""
@@ -111,7 +112,8 @@ class LearntDynamics:
         saved["origin"] = "mode", self.origin
         settings = {name: getattr(self, name) for name in _SETTINGS}
         for name, each in (("params", self.params), ("inputs", self.inputs)):
-            saved[f"{name}_mean"], saved[f"{name}_gain"] = (name, each.mean), (name, each.gain)
+            saved[f"{name}_mean"] = name, each.mean
+            saved[f"{name}_gain"] = name, each.gain
             settings[name] = each.shapes
         if self.points_withheld or (self.stable_at is not None and self.params.size):
             settings["points_withheld"] = True

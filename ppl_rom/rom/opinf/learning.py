@@ -110,7 +110,8 @@ class OperatorInference(RomMethod):
             rivals = [scaled._replace(u=each) for each in (u[0], u[1], 0 * u[0])]
             from_it, to_it, without = (min(Search(each, terms, 1).errors.values()) for each in rivals)
             # Either most of the error goes, or most of the input's effect shows only this way.
-            lead = int(to_it < 0.25 * from_it or (to_it < 0.95 * from_it and 2 * from_it > to_it + without))
+            shows_only_so = to_it < 0.95 * from_it and 2 * from_it > to_it + without
+            lead = int(to_it < 0.25 * from_it or shows_only_so)
         return scaled._replace(u=u[lead]), lead
 
     def _held_out(self, search: Search, setting: Setting) -> dict[int, "_FoldModel"]:
@@ -150,7 +151,3 @@ class _FoldModel(NamedTuple):
 
     def forecast(self, starts: np.ndarray, windows: Windows) -> np.ndarray:
         return windows.forecast(self.dynamics, starts @ self.basis.T)
-
-
-def load_dynamics(saved: object, basis: object) -> LearntDynamics:
-    return LearntDynamics.from_dataset(saved)

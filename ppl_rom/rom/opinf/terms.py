@@ -63,14 +63,16 @@ class ModelTerms:
         ones = xp.ones((*outer, 1, count))
         inputs = [ones * u] if self.n_inputs else []
         if self.n_params:
-            weights, p = weights.reshape(*outer, rank * p.shape[-2], -1), p[..., None, :, :]
+            weights = weights.reshape(*outer, rank * (1 + self.n_params), -1)
 
         def f(y: Array) -> Array:
-            values = weights @ monomials(xp.concatenate([ones, y, *inputs], axis=-2), self.table, axis=-2)
+            variables = xp.concatenate([ones, y, *inputs], axis=-2)
+            values = weights @ monomials(variables, self.table, axis=-2)
             if not self.n_params:
                 return values
             # Summing over p after the product saves forming all the features.
-            return (values.reshape(*y.shape[:-1], *p.shape[-2:]) * p).sum(axis=-2)
+            by_parameter = values.reshape(*outer, rank, 1 + self.n_params, count)
+            return (by_parameter * p[..., None, :, :]).sum(axis=-2)
 
         first = f(y)
         if not continuous:

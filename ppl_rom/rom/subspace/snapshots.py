@@ -53,7 +53,8 @@ class Snapshots:
     def mix(self, mixing: np.ndarray | sparse.csr_array, zeros: np.ndarray | None = None) -> np.ndarray:
         """Compute mixingᵀ X for `mixing` (N, m). The result is written to `zeros` (m, n), if it is given."""
         if zeros is None:
-            zeros = np.zeros((mixing.shape[1], self.shape[1]), order="C" if sparse.issparse(mixing) else "F")
+            shape = mixing.shape[1], self.shape[1]
+            zeros = np.zeros(shape, order="C" if sparse.issparse(mixing) else "F")
         return self._sum(passes.mixtures, [zeros], mixing)[0]
 
     def deviations(self, mean: np.ndarray, cell_weights: np.ndarray) -> dict[str, float]:

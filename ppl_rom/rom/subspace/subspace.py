@@ -186,7 +186,8 @@ class Subspace:
         """Improve `count` modes of a slowly falling spectrum, by random directions or by a Krylov step."""
         if self.drawn < count + 10:
             return self._draw(count + 16 - self.drawn).measure_outside()
-        grown = self.extend(self.weights[:, None] * self.coordinates[:, : count + 10]).measure_outside()
+        leading = self.coordinates[:, : count + 10]
+        grown = self.extend(self.weights[:, None] * leading).measure_outside()
         before, after = (each.discarded()[min(count, each.size)] for each in (self, grown))
         return replace(grown, converged=count) if after >= (1 - SLACK / 10) * before else grown
 
@@ -244,7 +245,8 @@ class Subspace:
         coordinates = np.empty((len(new), len(axes)))
         for rows in row_blocks(len(new)):
             np.matmul(both(rows), axes.T, out=coordinates[rows])
-        frame = np.hstack([axes[:, : self.size] @ self.frame, axes[:, self.size :]])
+        on_old, on_new = np.hsplit(axes, [self.size])
+        frame = np.hstack([on_old @ self.frame, on_new])
         outside = np.maximum(outside - squared_lengths(new), 0)
         grown = replace(self, coordinates=coordinates, singular_values=values, energies=energies)
         return replace(grown, outside=outside, frame=frame, blocks=(*self.blocks, block))

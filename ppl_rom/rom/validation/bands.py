@@ -91,7 +91,8 @@ class ErrorModel(NamedTuple):
         within = np.linalg.norm(paths - basis.encoder @ self.mean, axis=-1) < self.reach
         members = np.tile(np.arange(count), ceil(MEMBERS / count))
         # Evenly spread draws of ε, the same in every cell, so that the bands are as smooth as the states.
-        spread = np.random.default_rng(0).permutation(np.linspace(-1, 1, 2 * len(members) + 1)[1::2])
+        midpoints = np.linspace(-1, 1, 2 * len(members) + 1)[1::2]
+        spread = np.random.default_rng(0).permutation(midpoints)
         bands = np.empty((3, steps, len(self.profile)))
         for step in range(steps):
             scale, quantiles = self._at(step + 1, features[:, step])
@@ -117,8 +118,9 @@ class ErrorModel(NamedTuple):
         if lead >= last:
             half = int(np.searchsorted(self.leads, last / 2, "right")) - 1
             then, before = (self.leads[half], variances[:, half]) if half >= 0 else (0, 0)
-            growth = np.maximum(variances[:, -1] - before, 0) / (last**2 - then**2)
-            return _root(variances[:, -1] + growth * (lead**2 - last**2)), self.quantiles[-1]
+            final = variances[:, -1]
+            growth = np.maximum(final - before, 0) / (last**2 - then**2)
+            return _root(final + growth * (lead**2 - last**2)), self.quantiles[-1]
         below = int(np.searchsorted(self.leads, lead, "right")) - 1
         share = (lead - self.leads[below]) / (self.leads[below + 1] - self.leads[below])
         scale = _root(variances[:, below : below + 2] @ [1 - share, share])
@@ -186,9 +188,11 @@ def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray, unseen: 
     """Give each working cell's root-mean-square error (n,), with all errors brought to one expected size."""
     subspace, size = trials.subspace, len(unseen)
     squares = np.square(errors).sum(axis=-1) + trials.outside
-    features, shares = _features(squares[:, 0], forecasts[:, 1:]), np.zeros_like(squares)
+    features = _features(squares[:, 0], forecasts[:, 1:])
+    shares = np.zeros_like(squares)  # the starts get none
     for lead, weights in enumerate(trials.weights.T):
-        expected = features[:, lead] @ _fit_variance(features[:, lead], squares[:, 1 + lead], weights)
+        terms = features[:, lead]
+        expected = terms @ _fit_variance(terms, squares[:, 1 + lead], weights)
         shares[:, 1 + lead] = weights / _root(expected) ** 2
     errors = errors.reshape(-1, subspace.size)
     values, axes = np.linalg.eigh((errors.T * shares.ravel()) @ errors)

@@ -51,7 +51,8 @@ def without_each(parts: list[_Part]) -> list[list[_Part]]:
 
 def fold_factors(subspace: Subspace) -> list[np.ndarray]:
     """Compress each fold's weighted coordinates to at most l rows that have the same Gram matrix."""
-    folds, roots = step_folds(subspace.snapshots.draws).ravel(), np.sqrt(subspace.weights)[:, None]
+    folds = step_folds(subspace.snapshots.draws).ravel()
+    roots = np.sqrt(subspace.weights)[:, None]
     masks = (folds == fold for fold in range(folds.max() + 1))
     return [compress_rows(roots[mask] * subspace.coordinates[mask])[0] for mask in masks]
 

@@ -25,7 +25,8 @@ class LongRuns:
         draws, self.spread = assessment.draws, assessment.subspace.spread(len(assessment.axes))
         blocks = int(np.clip(4 * draws.n_times // BLOCK, FEWEST_BLOCKS, MOST_BLOCKS))
         starts = cut_windows(draws, counted_steps(draws), 1, STARTS)
-        first, last = starts.times[:, :1], draws.lengths[starts.trajectory, None] - 1
+        first = starts.times[:, :1]
+        last = draws.lengths[starts.trajectory, None] - 1
         steps = first + np.arange(blocks * BLOCK)
         times = np.hstack([first, steps % last + 1])
         weights = starts.weights * (steps < last)
@@ -57,4 +58,5 @@ class LongRuns:
     def _block_statistics(self, path: np.ndarray) -> np.ndarray:
         """Reduce a path (..., steps, k) to each block's means and deviations (..., blocks, 2 k), rescaled."""
         blocks = path.reshape(*path.shape[:-2], -1, BLOCK, path.shape[-1])
-        return np.concatenate([blocks.mean(axis=-2), blocks.std(axis=-2)], axis=-1) / self.spread.typical
+        statistics = blocks.mean(axis=-2), blocks.std(axis=-2)
+        return np.concatenate(statistics, axis=-1) / self.spread.typical

@@ -98,7 +98,8 @@ class _Objective:
             inputs = {name: series.swapaxes(0, 1) for name, series in windows.inputs.items()}
             _, path = jax.lax.scan(step, states[0], inputs, windows.horizon)
             error = squared_errors(path, states[1:] / self._scale, windows.weights.T).sum()
-            return share * error + jnp.vdot(noise * jnp.sqrt(windows.weights.T)[..., None], path)
+            roots = jnp.sqrt(windows.weights.T)[..., None]
+            return share * error + jnp.vdot(noise * roots, path)
 
         self._compiled = device.jit(jax.value_and_grad(value))
 
@@ -162,8 +163,8 @@ def _descend(
     ends = np.cumsum([each.size for each in start.values()])
 
     def operators_at(point: np.ndarray) -> Arrays:
-        pieces = zip(start, np.split(unit * point, ends[:-1]), strict=True)
-        return {name: start[name] + whitenings[name].push(x.reshape(start[name].shape)) for name, x in pieces}
+        pieces = zip(start.items(), np.split(unit * point, ends[:-1]), strict=True)
+        return {name: array + whitenings[name].push(x.reshape(array.shape)) for (name, array), x in pieces}
 
     def log_error(point: np.ndarray) -> tuple[float, np.ndarray]:
         error, slopes = objective(operators_at(point), batches)

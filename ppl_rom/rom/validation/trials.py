@@ -54,7 +54,8 @@ class Trials:
         self._windows = Windows.starting(starts, weights, room, self.steps).driven_by(forcing)
         rows = self._windows.rows(draws)[:, [0, *self.leads]]
         self.states, self.outside = subspace.coordinates[rows], subspace.outside[rows]
-        self.weights, self.folds = self._windows.weights[:, self.leads - 1], folds.take(starts)
+        self.weights = self._windows.weights[:, self.leads - 1]
+        self.folds = folds.take(starts)
 
     @np.errstate(over="ignore", invalid="ignore")
     def run(self, models: HeldOutModels) -> np.ndarray:

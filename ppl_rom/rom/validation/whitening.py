@@ -40,7 +40,8 @@ class Whitening(NamedTuple):
                 unsampled = (len(rows) / rows.shape[1]) ** 4  # with few samples, small eigenvalues are chance
                 factor = factor[:, None] * axes / np.sqrt(values + DAMPING + unsampled)
             factors.append(factor)
-        variance = np.mean([np.square(cls(factors).pull(each)).mean() for each in probes[:FEWEST_PROBES]])
+        whitened = [cls(factors).pull(each) for each in probes[:FEWEST_PROBES]]
+        variance = np.square(whitened).mean()
         return cls(factors, 1 / np.sqrt(variance) if variance > 0 else 0.0)
 
     def push(self, whitened: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from ppl_rom.results.read import Groups, group_name, open_groups, read_draws
 from ppl_rom.rom.build import build_rom
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
-from ppl_rom.rom.rank import resolve_rank
+from ppl_rom.rom.pod import resolve_rank
 from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import experiment_lengths
@@ -235,7 +235,9 @@ def _table(scores: list[np.ndarray], coords: Mapping[str, list]) -> xr.Dataset:
 
     Along their last axis, the draws' own come first, and then those of each of the M ROMs.
     """
-    units = np.stack([each.sum(axis=1) for each in scores], axis=1) if len(scores) > 1 else scores[0]
+    units = scores[0]  # independent ones: the windows of a single experiment, or else whole experiments
+    if len(scores) > 1:
+        units = np.stack([each.sum(axis=1) for each in scores], axis=1)
     squared, norms = units[:, units[1, :, 0] > 0]
     if not len(squared):
         raise ValueError("The windows hold no readings, or only zeros. Give a longer horizon=.")

@@ -20,7 +20,7 @@ from ppl_rom.rom.clock import Clock
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import read_inputs, read_params
 from ppl_rom.rom.subsample import subsample
-from ppl_rom.rom.subspace.snapshots import Snapshots, experiment_lengths  # noqa: F401
+from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.validation.windows import select, squared_errors
 from ppl_rom.types import Arrays
 
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 STARTS = 64  # draws of each experiment that forecasts start from
 LONGEST_DEFAULT = 10  # steps: on long forecasts, a chaotic system defeats every ROM alike
-States = Arrays
 
 
 def require_same_step(draws: Trajectories, truth: Trajectories) -> None:

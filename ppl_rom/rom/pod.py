@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 
@@ -83,7 +82,8 @@ def _least_good(error: Callable[[int], float], enough: float, highest: int) -> t
     # Errors needn't fall with the rank, so a coarse scan comes first, and bisection only within one gap.
     is_reached = any(error(rank) <= enough for rank in ranks)
     allowed = enough if is_reached else NEAR_BEST * min(map(error, ranks))
-    low, high = next((low, high) for low, high in pairwise([0, *ranks]) if error(high) <= allowed)
+    high = next(rank for rank in ranks if error(rank) <= allowed)
+    low = max(rank for rank in (0, *ranks) if rank < high)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if error(middle) <= allowed else (middle, high)
