@@ -27,8 +27,8 @@ def is_linear_gaussian(make_chain: Callable[..., Chain], theta: Array, args: PyT
         chain = make_chain(theta, args)
         size = chain.state_dim
         first = examine(lambda u: chain.start(jnp.zeros(0), u), jnp.full(chain.start_dim, number))
-        step = examine(lambda w: chain.step(0, w[:size], w[size:]), jnp.full(size + chain.noise_dim, number))
-        return first, step
+        state_and_noise = jnp.full(size + chain.noise_dim, number)
+        return first, examine(lambda w: chain.step(0, w[:size], w[size:]), state_and_noise)
 
     graph = Graph.trace(partial(on_moves, _state_and_weight), 0.0, theta, args).select().without_constants()
     linear = is_affine(FlatGraph(graph, (Level.STATE, Level.CONSTANT, Level.CONSTANT)).outputs)

@@ -96,7 +96,9 @@ def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, de
     There are none if the body makes factors of its own, since those don't exist outside it.
     """
     factors = {factor for monomials in args for each in monomials for factor in each}
-    given, result = dict(zip(body.inputs[::-1], args[::-1], strict=False)), frozenset[Monomial]()
+    operands = args[1:] if node.name == COND else args  # a cond's first argument chooses the branch
+    given = dict(zip(body.inputs, operands, strict=True))
+    result: Monomials = frozenset()
     for _ in range(node.params.get(LENGTH, 1)):
         found, before = expand(body.outputs, state, degree, given), dict(given)
         if any(factor not in factors for output in body.outputs for each in found[output] for factor in each):

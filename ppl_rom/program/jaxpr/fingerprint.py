@@ -165,4 +165,5 @@ class Hasher:
             common += [outputs[: len(carry)], effects]
         self._depth -= name == SCAN
         own = [" ".join(each) for each in zip(*branches, strict=True)]
-        return sha(*common), [f"last {text}" if at < len(carry) else text for at, text in enumerate(own)]
+        last_carry = [f"last {text}" for text in own[: len(carry)]]
+        return sha(*common), last_carry + own[len(carry) :]

@@ -110,7 +110,8 @@ class FlatGraph:
             return nodes[atom] if isinstance(atom, Var) else self._constant(atom.val, type_of(atom))
 
         for eqn in jaxpr.eqns:
-            nodes.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
+            results = self._equation(eqn, list(map(read, eqn.invars)))
+            nodes.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def _call(self, body: Jaxpr | of_jax.ClosedJaxpr, args: Sequence[Node]) -> list[Node]:
@@ -141,9 +142,10 @@ class FlatGraph:
     def _bodies(self, eqn: JaxprEqn, args: list[Node]) -> list[Body]:
         """Flatten the bodies of a scan or a cond. All bodies share their inputs, so equal ones merge."""
         carry, bodies = of_jax.carry_positions(eqn), []
+        operands = args[1:] if eqn.primitive.name == COND else args  # a cond's first one chooses the branch
         for body in of_jax.bodies(eqn):
             avals = list(map(type_of, of_jax.opened(body)[0].invars))
-            levels, before = [arg.level for arg in args[len(args) - len(avals) :]], None
+            levels, before = [arg.level for arg in operands], None
             while levels != before:  # a carry that starts constant may not stay so
                 before = list(levels)
                 places = enumerate(zip(avals, levels, strict=True))

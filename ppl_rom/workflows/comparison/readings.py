@@ -161,7 +161,8 @@ class Readings:
                 (t, xs, latents), slots, after = given, list(carry), {}
                 for name, slot in transition.states.items():
                     pair = path[name].take(t - self._offset + np.arange(2), axis=0, mode="clip")
-                    slots[slot], after[slot] = pair.reshape(2, *carry[slot].shape).astype(carry[slot].dtype)
+                    like = carry[slot]
+                    slots[slot], after[slot] = pair.reshape(2, *like.shape).astype(like.dtype)
                 return advance_to(call, slots + xs, latents, after, self._read)
 
             rows = jnp.arange(call.length), jax.tree.leaves(call.xs), noise

@@ -48,8 +48,9 @@ class Folded(FlatGraph):
         """Let `node` be computed straight from its `sources`, with a matrix that becomes a new last leaf."""
         self._shortcuts.append((replace(node), sources))
         rows = 1 + sum(source.aval.size for source in sources)
-        self.leaves.append(Node(node.aval.update(shape=(rows, *node.aval.shape)), Level.CONSTANT, number=-1))
-        node.args, node.result = (self.leaves[-1], *sources), 0
+        matrix = Node(node.aval.update(shape=(rows, *node.aval.shape)), Level.CONSTANT, number=-1)
+        self.leaves.append(matrix)
+        node.args, node.result = (matrix, *sources), 0
         node.primitive = partial(_apply)  # a new object, since `evaluate` tells operations apart by it
 
 
@@ -65,4 +66,5 @@ def _matrix(node: Node, sources: list[Node], given: dict[Node, Array]) -> jax.Ar
 
 
 def _apply(matrix: jax.Array, *sources: jax.Array) -> list[jax.Array]:
-    return [matrix[0] + jnp.tensordot(ravel_pytree(sources)[0], matrix[1:], 1).astype(matrix.dtype)]
+    point, _ = ravel_pytree(sources)
+    return [matrix[0] + jnp.tensordot(point, matrix[1:], 1).astype(matrix.dtype)]

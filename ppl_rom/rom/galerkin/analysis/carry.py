@@ -178,7 +178,7 @@ class _TracedProgram:
         series, run = self.example.series, jit(self._rerun)
         floats = [slot for slot in range(self.n_carry) if self.slots[slot].dtype.kind == "f"]
         unknown = [s for s in floats if s not in self.passed_on and self.start_needs[s] & set(self.absent)]
-        options = [[*(n for n in series if series[n][0].size == self.slots[s].size), None] for s in unknown]
+        options = [[*self._variables_like(slot), None] for slot in unknown]
         pairings = (names for names in product(*options) if all(names.count(n) < 2 for n in series))
         for names in islice(pairings, MOST_SEEDINGS):
             seeds = {
@@ -187,6 +187,10 @@ class _TracedProgram:
             }
             for offsets in [(0,), (1,)] if unknown else [(0, 1)]:
                 yield jax.device_get(run(self.values, self.noise, seeds, offsets[0])), offsets
+
+    def _variables_like(self, slot: int) -> list[str]:
+        series = self.example.series
+        return [name for name in series if series[name][0].size == self.slots[slot].size]
 
     def _rerun(self, values: dict, noise: dict, seeds: dict[int, jax.Array], offset: int) -> list:
         call, steps = self.base.reach_scan(values)[0], min(PROBE_STEPS, self.length)
@@ -198,7 +202,8 @@ class _TracedProgram:
             return carry
 
         def step(carry: list, given: tuple) -> tuple[list, list]:
-            carry = seeded(advance(call, carry + given[0], given[1])[0], given[2])
+            row, latents, time = given
+            carry = seeded(advance(call, carry + row, latents)[0], time)
             return carry, carry
 
         start = seeded(array_leaves(call.init), 0)
@@ -235,8 +240,9 @@ class _TracedProgram:
             raise self.mismatch(f"the step also depends on {hidden}, which no variable equals")
         needed = [name for name in values if name in used_values]
         to_store = [name for name in needed if name in self.base.traced and name not in self.private]
-        if self.noise or shocks:
-            to_store += self._noise_scales([name for name in needed if name in self.parameters], mean, noisy)
+        real = [name for name in needed if name in self.parameters and values[name].dtype.kind == "f"]
+        if real and (self.noise or shocks):
+            to_store += self._noise_scales(real, mean, noisy)
         stored = mean.stored | {name: np.asarray(values[name]) for name in to_store}
         required = [name for name in needed if name not in stored]
         return self._forget_unused(replace(mean, stored=stored, required=required, inputs=inputs))
@@ -249,7 +255,8 @@ class _TracedProgram:
         path, sampled = self.paths[name], self.start_needs[slot] & set(self.parameters)
         if not sampled or sampled & shocks:
             return name, Input(slot, spec, path)
-        return "xs" + "".join(f"[{key!r}]" for key in path), Input(slot, spec, path, tuple(sorted(sampled)))
+        name = "xs" + "".join(f"[{key!r}]" for key in path)
+        return name, Input(slot, spec, path, tuple(sorted(sampled)))
 
     def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
         """Find the sites with a value for each step that reach the scan through xs.
@@ -267,13 +274,13 @@ class _TracedProgram:
 
     def _noise_scales(self, names: list[str], mean: ProgramStep, noisy: ProgramStep) -> list[str]:
         """Find the parameters that move the state only by multiplying the noise, as in x + sigma * eps."""
-        names = [name for name in names if self.values[name].dtype.kind == "f"]
-        for transition, noise, matters in ((mean, {}, False), (noisy, self._first_noise, True)):
-            if names:
-                step = self._probed_step(transition, noise)
-                moved = {n: step(self.values | {n: np.asarray(1.5 * self.values[n])}) for n in names}
-                names = [name for name in names if _differ(moved[name], step(self.values)) == matters]
-        return names
+        without_noise, with_noise = self._probed_step(mean, {}), self._probed_step(noisy, self._first_noise)
+
+        def moves(step: Callable, name: str) -> bool:
+            larger = np.asarray(1.5 * self.values[name])
+            return _differ(step(self.values | {name: larger}), step(self.values))
+
+        return [name for name in names if not moves(without_noise, name) and moves(with_noise, name)]
 
     def _forget_unused(self, transition: ProgramStep) -> ProgramStep:
         """Drop each untraced argument unless zeros in its place change the step, since it may be readings."""
@@ -349,7 +356,8 @@ def _differ(first: PyTree, second: PyTree) -> bool:
 def _perturbed(slot: jax.Array) -> jax.Array:
     """Give a value near `slot`, since at rest, or at time zero, a dependence could hide."""
     if jnp.issubdtype(slot.dtype, jnp.floating):
-        return slot + (0.2 + 0.1 * jnp.cos(jnp.arange(slot.size, dtype=slot.dtype))).reshape(slot.shape)
+        cells = jnp.arange(slot.size, dtype=slot.dtype).reshape(slot.shape)
+        return slot + (0.2 + 0.1 * jnp.cos(cells))
     return jnp.ones_like(slot)
 
 
@@ -380,4 +388,6 @@ def _callable_form(model: Model, example: Example) -> ProgramStep:
             return False
         return True
 
-    return form(list(arrays) if traces(list(arrays)) else [name for name in arrays if traces([name])])
+    if traces(list(arrays)):
+        return form(list(arrays))
+    return form([name for name in arrays if traces([name])])

@@ -49,13 +49,14 @@ class RungeKutta:
 
         To that order, a method is fixed by Σ b, Σ b c, Σ b c² and Σ b A c, where c holds the stages' times.
         """
-        a = np.array([(*row, *[0] * (len(self.rows) - len(row))) for row in ((), *self.rows)])
-        b, c, n = a[-1], a[:-1].sum(axis=1), self.repeats / repeats
+        tableau = np.array([np.pad(row, (0, len(self.rows) - len(row))) for row in ((), *self.rows)])
+        a, b = tableau[:-1], tableau[-1]
+        c, n = a.sum(axis=1), self.repeats / repeats
         h, pairs = b.sum(), n * (n - 1) / 2
         # Σ b c, Σ b c² and Σ b A c of n steps in a row
         second = n * b @ c + pairs * h**2
         bushy = n * b @ c**2 + pairs * (2 * h * b @ c + (2 * n - 1) * h**3 / 3)
-        tall = n * b @ a[:-1] @ c + pairs * (2 * h * b @ c + (n - 2) * h**3 / 3)
+        tall = n * b @ a @ c + pairs * (2 * h * b @ c + (n - 2) * h**3 / 3)
         third = n * h / 3  # the stages are at 0, 1/3 and 2/3 of the step
         b3 = (bushy - third * second) / (2 * third**2)
         b2, a32 = second / third - 2 * b3, tall / (b3 * third)
@@ -126,8 +127,7 @@ class _Probe:
         self.allowed = 32 * rounding(ancestors(self.later)) * np.sqrt(len(self.later))
         # Numbering the state's cells shows where each one goes in the marked function's first argument.
         labels = np.arange(1, self.size + 1)
-        background = np.ravel(np.asarray(next(evaluate(step.stages[:1], {step.state: 0 * labels}))))
-        labelled = np.ravel(np.asarray(next(evaluate(step.stages[:1], {step.state: labels}))))
+        background, labelled = self._first_stage(0 * labels), self._first_stage(labels)
         moved = np.nan_to_num(labelled - background)
         self.embedding = Embedding(np.argsort(moved)[-self.size :], background)
         if np.count_nonzero(moved) != self.size or not np.array_equal(labelled[self.embedding.cells], labels):
@@ -153,9 +153,14 @@ class _Probe:
             start, slopes = state, np.stack([slope(first + at) for at in range(stages)])
             for row in method.rows:
                 state = start + row @ slopes[: len(row)]
-                if not np.abs(state - next(actual)).max() <= self.allowed * max(np.abs(state).max(), 1):
+                gap = np.abs(state - next(actual)).max()
+                if not gap <= self.allowed * max(np.abs(state).max(), 1):
                     return False
         return True
+
+    def _first_stage(self, state: np.ndarray) -> np.ndarray:
+        (stage,) = evaluate(self.step.stages[:1], {self.step.state: state})
+        return np.asarray(stage).ravel()
 
     def _run(self, state: np.ndarray, slope: Callable, count: int) -> Iterator[np.ndarray]:
         """Yield the first `count` of the later stages and the result, as flat states.

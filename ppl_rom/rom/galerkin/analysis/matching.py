@@ -31,7 +31,8 @@ def match_leaves(
             if name not in states and slot not in states.values():
                 states[name], worst = slot, gap
         longest = max((len(series[name]) for name in states), default=0)
-        options.append((-len(states), -longest, worst, offset, {n: states[n] for n in series if n in states}))
+        states = {name: states[name] for name in series if name in states}
+        options.append((-len(states), -longest, worst, offset, states))
     return min(options)[-2:]
 
 

@@ -66,7 +66,8 @@ def checked_steps(saved: Sequence[Sequence], n_reads: int, n_constants: int) -> 
     if unknown := {name for name, _ in steps} - {*rows, *OPERATIONS}:
         raise ValueError(f"it asks for the unknown operations {sorted(unknown)}")
     for number, (name, args) in enumerate(steps):
-        if not all(0 <= at <= rows.get(name, number - 1) for at in args) or (name in rows and len(args) != 2):
+        in_range = all(0 <= at <= rows.get(name, number - 1) for at in args)
+        if not in_range or (name in rows and len(args) != 2):
             raise ValueError(f"its operation {name!r} takes values that it lacks")
     return steps
 

@@ -37,7 +37,8 @@ class Unrolled(FlatGraph):
         self.stages: list[Node] = []
         self.rates: list[Node] = []
         self.slopes: list[Node] = []
-        super().__init__(graph, (Level.STATE, *(Level.FORCING for _ in graph.jaxpr.invars[1:])))
+        forcing = [Level.FORCING for _ in graph.jaxpr.invars[1:]]
+        super().__init__(graph, (Level.STATE, *forcing))
         (self.state, *self.forcing), (self.output,) = self.inputs, self.outputs
 
     def _equation(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:
@@ -81,7 +82,8 @@ class Unrolled(FlatGraph):
         fixed, carry, stacked = args[: places.start], args[places.start : places.stop], []
         order = slice(None, None, -1 if scan.params[REVERSE] else 1)
         for at in range(length)[order]:
-            results = self._call(body, [*fixed, *carry, *(self._rows(xs)[at] for xs in args[places.stop :])])
+            row = [self._rows(xs)[at] for xs in args[places.stop :]]
+            results = self._call(body, fixed + carry + row)
             carry = results[: len(places)]
             stacked.append(results[len(places) :])
         outputs = zip(*stacked[order], strict=True)
