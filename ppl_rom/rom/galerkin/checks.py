@@ -159,7 +159,8 @@ class StepChecks:
         return self._error(self.exact)
 
     def _error(self, dynamics: GalerkinDynamics) -> float:
-        return _figure(self.assessment.rollout_figures(dynamics, lambda _: self.forcing), "rollout_error")
+        forcing: tuple[dict, dict] = self.forcing
+        return _figure(self.assessment.rollout_figures(dynamics, lambda _: forcing), "rollout_error")
 
 
 def _bounds(values: np.ndarray, margin: Scalar) -> np.ndarray:
