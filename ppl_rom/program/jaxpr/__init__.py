@@ -1,1 +1,1 @@
-"""The toolkit for jaxprs, JAX's graphs of operations: trace, hash, evaluate, rewrite and prove linear."""
+"""The one toolkit for traced functions: tracing, hashing, rewriting, evaluating and proving linearity."""

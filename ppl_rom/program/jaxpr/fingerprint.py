@@ -12,7 +12,6 @@ from functools import lru_cache
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from ppl_rom.internals import of_jax
 from ppl_rom.internals.of_jax import CALLBACK, CALLS, COND, SCAN, ClosedJaxpr, Jaxpr, JaxprEqn, Literal
@@ -22,10 +21,11 @@ _SMALL = 64  # an array of up to this many entries may hold numbers of quite dif
 _type_text = lru_cache(maxsize=4096)(repr)
 
 
-def as_array(value: ArrayLike) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """Convert a constant of a jaxpr to NumPy. A random key becomes its integers."""
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(value) if is_key else value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    return np.asarray(value)
 
 
 def exact(value: object) -> str:
