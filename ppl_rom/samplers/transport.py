@@ -152,19 +152,19 @@ def _scan_proposals(job: Job, batch: Weighed, ends: np.ndarray, end_log_weights:
     Each chain takes `draws` consecutive rows of `batch.z`, and a rejected row is overwritten by the chain's
     current point. The chains start from `ends` (chains, dim) and `end_log_weights`, which are updated too.
     """
-    x, length, accepted = batch.z, job.settings.draws, 0
+    x, length = batch.z, job.settings.draws
     log_weights = batch.log_weights.tolist()  # Lists are faster to index.
-    sources = list(range(len(x)))
+    sources = {}  # for each rejected row, the row that holds the chain's current point
     exponentials = job.rng.standard_exponential(len(x)).tolist()
     for chain, current in enumerate(end_log_weights.tolist()):
         last = chain * length
         for row in range(last, last + length):
             if accepts(log_weights[row] - current, exponentials[row]):
-                current, last, accepted = log_weights[row], row, accepted + 1
-            elif row == last:  # The chain's first proposal is rejected.
-                x[row] = ends[chain]
+                current, last = log_weights[row], row
+                continue
             sources[row] = last
+            if row == last:  # The chain's first proposal is rejected.
+                x[row] = ends[chain]
         ends[chain], end_log_weights[chain] = x[last], current
-    rejected = np.flatnonzero(sources != np.arange(len(x)))
-    x[rejected] = x[np.take(sources, rejected)]
-    return accepted
+    x[list(sources)] = x[list(sources.values())]
+    return job.settings.total - len(sources)

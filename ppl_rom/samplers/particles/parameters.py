@@ -6,14 +6,15 @@ q^(1-β) (prior · Ẑ)^β from a first proposal q, and is moved by particle mar
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.device import Condition, Generator, either, fusable, fused, loop, namespace
 from ppl_rom.samplers.mcmc import tempering
+from ppl_rom.samplers.mcmc.tempering import Population, Walk
 from ppl_rom.samplers.particles.runs import Filters
-from ppl_rom.samplers.proposal import StudentT as _StudentT
+from ppl_rom.samplers.proposal import StudentT
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.types import Array, PyTree
 
@@ -38,26 +39,19 @@ class ParameterProposal(NamedTuple):
 
     def draw(self, rng: Generator, count: int) -> Array:
         """Draw points (count, dim)."""
-        scales = _StudentT(len(self.mean), _DEGREES).scales(rng, count)
+        scales = StudentT(len(self.mean), _DEGREES).scales(rng, count)
         return self.mean + scales * rng.standard_normal((count, len(self.mean))) @ self.factor.T
 
     def log_prob(self, points: Array) -> Array:
         """Return the log density at `points` (N, dim)."""
         xp = namespace(points)
         whitened = xp.linalg.solve(self.factor, (points - self.mean).T).T
-        return _StudentT(len(self.mean), _DEGREES).log_prob(whitened) - xp.log(xp.diag(self.factor)).sum()
+        return StudentT(len(self.mean), _DEGREES).log_prob(whitened) - xp.log(xp.diag(self.factor)).sum()
 
-    def weigh(self, thetas: Array, log_evidence: Array) -> tempering.Population:
+    def weigh(self, thetas: Array, log_evidence: Array) -> Population:
         """Pair `thetas` (N, dim) with their log densities. Their `log_weights` are log (prior · Ẑ / q)."""
         log_target = log_evidence + standard_normal_log_density(thetas)
-        return tempering.Population(thetas, log_target, self.log_prob(thetas))
-
-
-StudentT = ParameterProposal
-
-
-def log_weights(proposal: ParameterProposal, thetas: Array, log_evidence: Array) -> Array:
-    return proposal.weigh(thetas, log_evidence).log_weights
+        return Population(thetas, log_target, self.log_prob(thetas))
 
 
 def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.ndarray:
@@ -70,21 +64,17 @@ def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.nda
     if not np.isfinite(population.log_weights).any():
         return np.asarray(thetas[:0])
 
-    def renew(args: PyTree, rng: Generator, *rest: PyTree) -> tempering.Walk:
+    def renew(args: PyTree, rng: np.random.Generator, *rest: PyTree) -> Walk:
         return _renew(replace(filters, args=args, rng=rng), particles, *rest)
 
     # An accelerator compiles the function, so it reuses the first one that was made for this program.
     shared = fusable(renew, lambda: filters.space.kernels.once(("renew", particles), lambda: renew))
     move = partial(fused(shared), filters.args, filters.rng, first)
-    tempered = tempering.temper(
-        cast(np.random.Generator, filters.rng), population, move, lambda _: filters.check()
-    )
+    tempered = tempering.temper(filters.rng, population, move, lambda _: filters.check())
     return np.asarray(tempered.walk.population.z)
 
 
-def _renew(
-    filters: Filters, particles: int, first: ParameterProposal, start: tempering.Walk
-) -> tempering.Walk:
+def _renew(filters: Filters, particles: int, first: ParameterProposal, start: Walk) -> Walk:
     """Make one stage's moves, which alternate between independence proposals and a random walk.
 
     The random walk still moves where the posterior is curved or has several modes.
@@ -92,7 +82,7 @@ def _renew(
     xp, rng = namespace(start.population.z), filters.rng
     count, dim = start.population.z.shape
 
-    def move(walk: tempering.Walk) -> tempering.Walk:
+    def move(walk: Walk) -> Walk:
         thetas = walk.population.z
         fitted = ParameterProposal.fit(thetas)
 
@@ -108,7 +98,7 @@ def _renew(
         proposed = first.weigh(trials, filters.log_evidence(trials, particles))
         return walk.accept(rng, proposed, correction)._replace(moves=walk.moves + 1)
 
-    def unfinished(walk: tempering.Walk) -> Condition:
+    def unfinished(walk: Walk) -> Condition:
         renewed = (walk.population.z != start.population.z).any(axis=1)
         return (renewed.mean() <= _RENEWED) & (walk.moves < _MAX_MOVES)
 
