@@ -136,7 +136,8 @@ def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> Pull
 
     outputs = compiled.kernels.once("pulled back", lambda: through_any_map)
     args = experiment.data, (program.constants, fusable(transport, lambda: pad_maps(transport)))
-    density: HostDensity = fusable(PullBack(target, transport), compiled_density)
+    in_numpy: HostDensity = PullBack(target, transport)
+    density = fusable(in_numpy, compiled_density)
     return PulledBack(density, sites, outputs, args, proposal, locate, target.differentiable)
 
 
