@@ -224,6 +224,13 @@ def test_particles_go_on_from_a_file_or_a_copy_as_if_they_had_not_stopped(tmp_pa
         np.testing.assert_array_equal(x_of(other.filtered()), x_of(whole.filtered()))
 
 
+def test_a_record_that_is_smoothed_in_segments_gives_the_same_paths(monkeypatch):
+    online = followed(WELLS, SWITCH)
+    at_once = x_of(online.smoothed())
+    monkeypatch.setattr("ppl_rom.online.bank.bank._HISTORY_BYTES", 1)
+    np.testing.assert_array_equal(x_of(online.smoothed()), at_once)
+
+
 def decay(advance):
     def model(y):
         def step(x, y_t):
