@@ -247,5 +247,5 @@ def _check_linearisation(residuals: _Parts, state: _Parts, updated: Array) -> No
         own = curved - np.square(residuals.even @ shared).sum(axis=1)
         if (curved / variance).max() > _CURVED_SHARE or own.max() > _CURVED_READING:
             raise Lost("the readings are far from linear in the state")
-    if (abs(updated - state.mean) > _LARGEST_SHIFT * state.sd + 1e-5 * np.abs(updated)).any():
+    if (np.abs(updated - state.mean) > _LARGEST_SHIFT * state.sd + 1e-5 * np.abs(updated)).any():
         raise Lost("a reading moved the state far out of its forecast")
