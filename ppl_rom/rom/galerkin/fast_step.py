@@ -86,7 +86,8 @@ class FastStep:
             return self._unmerged.roll_out(starts, known, steps)
         count, times, n_known = known.shape
         compiled = steps * self.calls > (_NUMPY_CALLS_FOR_BATCH if count > 1 else _NUMPY_CALLS_FOR_ONE)
-        packed = np.hstack([starts, known.reshape(count, times * n_known)], dtype=float)  # for one transfer
+        # One array reaches the device sooner than two.
+        packed = np.concatenate([starts, known.reshape(count, times * n_known)], axis=1, dtype=float)
         if compiled and count == 1:
             return _fetch(_compiled_follow()(self._on_device(), packed[0], times, steps))[None]
         run = partial(_compiled_follow(), self._on_device()) if compiled else self._follow
@@ -186,8 +187,8 @@ class FastStep:
 
 def padded_blocks(count: int, size: int) -> list[np.ndarray]:
     """Cut the numbers below `count` into blocks of one size. The last number fills up the last block."""
-    numbers = np.arange(count + -count % size)
-    return list(np.minimum(numbers, count - 1).reshape(-1, size))
+    firsts = range(0, count, size)
+    return [np.minimum(np.arange(first, first + size), count - 1) for first in firsts]
 
 
 def power_of_two_blocks(count: int, most: int) -> list[np.ndarray]:
