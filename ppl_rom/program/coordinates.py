@@ -5,7 +5,9 @@ Where the family allows it, T is chosen so that z is exactly N(0, I) under that 
 only puts the bulk of the prior near z = 0, at a width of about one.
 """
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import ndtr, ndtri
 from numpyro.distributions import constraints, transforms
@@ -15,11 +17,10 @@ from ppl_rom.internals.of_numpyro import FunctionTransform, Message
 from ppl_rom.program.likelihood.distributions import core_of, is_masked, support_of
 from ppl_rom.program.likelihood.imputation import IMPUTED
 from ppl_rom.program.likelihood.quantiles import has_quantiles, quantile_transform
-from ppl_rom.transport.gaussian import LOG_TWO_PI
 
 _LOCATION_SCALE = (dist.Cauchy, dist.Gumbel, dist.Laplace, dist.Logistic, dist.SoftLaplace, dist.StudentT)
 
-_NORMAL_CDF = FunctionTransform(ndtr, ndtri, lambda z, _: -(z**2 + LOG_TWO_PI) / 2)
+_NORMAL_CDF = FunctionTransform(ndtr, ndtri, lambda z, _: -(z**2 + np.log(2 * np.pi)) / 2)
 _CUMULATIVE_SUM = FunctionTransform(
     forward=lambda z: jnp.cumsum(z, axis=-1),
     inverse=lambda x: jnp.diff(x, axis=-1, prepend=0),
@@ -70,13 +71,31 @@ def _from_standard_normal(fn: dist.Distribution) -> list[Transform]:
     if type(fn) is dist.Uniform:
         return [_NORMAL_CDF, AffineTransform(fn.low, fn.high - fn.low)]
     if type(fn) is dist.MultivariateNormal:
-        return [transforms.LowerCholeskyAffine(fn.loc, jnp.tril(fn.scale_tril))]
+        return [_correlate(fn.loc, jnp.tril(fn.scale_tril))]
     if type(fn) is dist.GaussianRandomWalk:
         return [_CUMULATIVE_SUM, AffineTransform(0, jnp.expand_dims(fn.scale, -1))]
     if type(fn) in (dist.LogNormal, dist.LogUniform, dist.TransformedDistribution):
         base = [] if is_masked(fn.base_dist) else _from_standard_normal(fn.base_dist)
         return base and [*base, *fn.transforms]
     return []
+
+
+def _correlate(loc: jax.Array, factor: jax.Array) -> Transform:
+    """Return x = loc + L z, for a lower triangular `factor` L (..., n, n).
+
+    NumPyro's LowerCholeskyAffine does this with other operations, which would change the digests in files.
+    """
+
+    def log_jacobian(z: jax.Array, _: jax.Array) -> jax.Array:
+        diagonal = jnp.diagonal(factor, axis1=-2, axis2=-1)
+        return jnp.zeros(z.shape[:-1]) + jnp.log(abs(diagonal)).sum(-1)
+
+    return FunctionTransform(
+        forward=lambda z: loc + jnp.einsum("...ij,...j->...i", factor, z),
+        inverse=lambda x: jnp.linalg.solve(factor, (x - loc)[..., None])[..., 0],
+        log_jacobian=log_jacobian,
+        domain=constraints.real_vector,
+    )
 
 
 def _to_prior_scale(fn: dist.Distribution) -> list[Transform]:

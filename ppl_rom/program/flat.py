@@ -14,13 +14,13 @@ import numpy as np
 from numpyro.distributions import Uniform
 
 from ppl_rom.device import block_size, jit, precise
-from ppl_rom.internals.of_numpyro import Message, attach, attached, draw_value
+from ppl_rom.internals.of_numpyro import Message, Trace, attach, attached, draw_value
 from ppl_rom.program.cache import Kernels, compiled_once, refresh_constants
 from ppl_rom.program.coordinates import site_transform
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.distributions import latent_penalties
 from ppl_rom.program.likelihood.imputation import impute_gaps
-from ppl_rom.program.pieces import ModelPiece, join, least_squares, split
+from ppl_rom.program.pieces import ModelPiece, join, site_residuals, split
 from ppl_rom.program.running import exclusive
 from ppl_rom.program.scan import limit_steps
 from ppl_rom.program.sites import ModelData, Site, find_sites, of_kind, refuse_discrete
@@ -112,12 +112,12 @@ class Program(BoundModel):
         self.shapes = {site.name: site.shape for site in self.sites}
         self.dim = sum(prod(site.block_shape) for site in self.latents)
         self.dtype = np.dtype(jnp.result_type(float))
-        self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
-        self.constants = jax.device_put(self.graph.constants)
-        self.compiled = compiled_once(Compiled, self.graph, self.dim)
         # Both are (dim,). Where a latent is uniform, its value is linear in Φ(z).
         self.normal_coordinates = self.by_coordinate(lambda site: site.normal)
         self.uniform_coordinates = self.by_coordinate(lambda site: site.normal and site.family is Uniform)
+        self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
+        self.constants = jax.device_put(self.graph.constants)
+        self.compiled = compiled_once(Compiled, self.graph, self.dim)
 
     def run(self, data: ModelData) -> None:
         """Call the model on `data`, and end a `stoppable` scan after ``data[N_STEPS]`` steps."""
@@ -217,6 +217,9 @@ class Program(BoundModel):
 
         That density is Σ log p(latent) + log |d latent / dz| + Σ log p(observation). For a latent that is
         standard normal in z, the first two terms are log N(z; 0, I), which is used in their place.
+
+        Stores and saved Assimilators know a program by a digest of this function's graph. So a change to its
+        outputs, or to the operations behind them, makes today's files count as those of another model.
         """
         piece, blocks = self._whole(data), self.split(z)
         trace = piece.run_at(blocks).trace
@@ -229,12 +232,21 @@ class Program(BoundModel):
             else:
                 priors[site] = [outputs["log_prior"][site.name], attached(message)]
         terms = chain(*priors.values(), outputs["log_likelihood"].values())
-        squares = all(site.normal for site in self.latents)
         outputs["terms"] = join(map(_partial_sums, terms))
         parameters = [site for site in self.latents if not site.in_scan]
         outputs["prior_terms"] = {site.name: sum(map(jnp.sum, priors[site])) for site in parameters}
-        outputs["least_squares"] = least_squares(trace, outputs["log_likelihood"]) if squares else None
+        outputs["least_squares"] = self._least_squares(trace)
         return outputs
+
+    def _least_squares(self, trace: Trace) -> tuple[jax.Array, list[Array]] | None:
+        """If all is Gaussian, write the log-likelihood as -½|r|² + c, and return r and what c depends on."""
+        if self.sites_of("factor") or not self.normal_coordinates.all():
+            return None
+        parts = [site_residuals(trace[site.name]) for site in self.sites_of("observed")]
+        if not parts or not all(parts):
+            return None
+        residuals, scales = zip(*parts, strict=True)
+        return jnp.concatenate([jnp.ravel(part) for part in residuals]), list(scales)
 
 
 def _partial_sums(terms: jax.Array) -> jax.Array:
@@ -259,8 +271,7 @@ class Compiled:
         fitting = min(_BLOCK_ELEMENTS / terms.largest_array(), max(_BLOCK_WORK / work, 32))
         block = block_size(2 ** int(np.log2(np.clip(fitting, 8, 512))), work)
         squares, residuals = graph.select(itemgetter("least_squares")), None
-        # The log-likelihood is least squares if it has residuals, and z changes nothing else in it.
-        if squares.shapes and squares.shapes[0].size and not squares.needs(itemgetter(1))[0]:
+        if squares.shapes and not squares.needs(itemgetter(1))[0]:  # z changes nothing but the residuals
             residuals = with_constants(squares.select(itemgetter(0)))
         self.density = Density(with_constants(terms), dim, block, residuals, heavy=work > _HEAVY_WORK)
         self.evaluate = Batched(self.part("values", "log_likelihood"), block)

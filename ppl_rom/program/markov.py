@@ -21,8 +21,7 @@ from ppl_rom.program.likelihood import distributions
 from ppl_rom.program.likelihood.distributions import latent_penalties, log_prob
 from ppl_rom.program.likelihood.imputation import replace_readings
 from ppl_rom.program.likelihood.missing import is_observation, mask_missing
-from ppl_rom.program.pieces import Blocks, ModelPiece, join, least_squares
-from ppl_rom.program.pieces import site_log_prob as site_log_prob  # to go once no caller is left
+from ppl_rom.program.pieces import Blocks, ModelPiece, join, site_residuals
 from ppl_rom.program.running import intercept
 from ppl_rom.program.scan import reach_scan, run_step, run_to_scan, substituted
 from ppl_rom.program.sites import Site, of_kind
@@ -109,8 +108,8 @@ def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyT
     result, trace = piece.run_at(blocks)
     outputs = piece.outputs(trace)
     likelihood, densities = outputs["log_likelihood"], outputs["log_prior"]
-    residuals, curved = least_squares(trace, likelihood)
     log_prior, log_drawn, edges = jnp.zeros(()), {}, {}
+    residuals, curved = [], []
     for site in of_kind(piece.sites, "latent"):
         message, block = trace[site.name], blocks[site.name]
         fn, value = message["fn"], message["value"]
@@ -125,12 +124,15 @@ def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyT
         log_prior = log_prior + own + change
         log_drawn[site.name] = change + drawn
         curved += [own, block]
-    for name in likelihood:
+    for name, terms in likelihood.items():
+        whitened, rest = site_residuals(trace[name]) or (jnp.zeros(0), terms)
+        residuals.append(whitened)
+        curved.append(rest)
         if bounds := distributions.support_bounds(trace[name]["fn"]):
             edges[name] = [*bounds, trace[name]["value"]]
     kinks = join(_kinks(trace[name]) for name in likelihood)
     outputs.update(log_prior=log_prior, log_priors=densities, log_drawn=log_drawn)
-    outputs.update(residuals=residuals, curved=curved, kinks=kinks, edges=edges)
+    outputs.update(residuals=join(residuals), curved=curved, kinks=kinks, edges=edges)
     return result, outputs
 
 

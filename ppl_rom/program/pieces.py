@@ -3,7 +3,7 @@
 Both the flat density and the state-space form are built from this. All of it is for tracing only.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -101,19 +101,12 @@ def site_log_prob(site: Message) -> Array:
     return score() if scale is None else scale * score()
 
 
-def least_squares(trace: Trace, log_likelihood: Mapping[str, jax.Array]) -> tuple[jax.Array, list[Array]]:
-    """Write the log-likelihood as -½|r|² + c, and return the residuals r and all that c depends on.
+def site_residuals(site: Message) -> PyTree:
+    """For an unscaled Gaussian observation, return r with log p = -½|r|² + c, and what c depends on.
 
-    Gaussian observations go into r. Their scales, and the log densities of all other sites, go into c.
+    For any other site, return None.
     """
-    residuals, remainder = [], []
-    for name, terms in log_likelihood.items():
-        site = trace[name]
-        parts = gaussian_residuals(site["fn"], site["value"]) if site["scale"] is None else None
-        if parts:
-            residuals.append(parts[0])
-        remainder.append(parts[1] if parts else terms)
-    return join(residuals), remainder
+    return gaussian_residuals(site["fn"], site["value"]) if site["scale"] is None else None
 
 
 def split(vector: SameArray, shapes: Shapes) -> dict[str, SameArray]:

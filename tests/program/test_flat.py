@@ -169,3 +169,29 @@ def test_a_density_has_residuals_only_if_it_is_least_squares(other, count):
     program = Program(lambda: other(numpyro.sample("a", dist.Normal())), {}, {})
     residuals = program.compiled.density.residuals
     assert (residuals and residuals(jnp.zeros(1), ({}, program.constants)).size) == count
+
+
+def many_families(y):
+    level = numpyro.sample("level", dist.MultivariateNormal(0, scale_tril=np.tri(2)))
+    width = numpyro.sample("width", dist.Gamma(2.0))
+
+    def step(x, y):
+        x = numpyro.sample("x", dist.Uniform(x - width, x + width))
+        numpyro.sample("y", dist.Laplace(x), obs=y)
+        return x, None
+
+    scan(step, level[0], y)
+
+
+def heavy_tailed_readings(y):
+    numpyro.sample("y", dist.StudentT(4.0, numpyro.sample("a", dist.Normal())), obs=y)
+
+
+def test_the_digests_that_files_hold_stay_the_same():
+    """If these change under the same JAX, users' stores and saved Assimilators pass for another model's."""
+    kept = {"0.10.2": ["96664dd6e395", "cb9112e5d923"], "0.12.2": ["2b039c4c55a3", "cb9112e5d923"]}
+    if jax.__version__ not in kept:
+        pytest.skip("A digest names JAX's primitives, and none is recorded for this version.")
+    data = {"y": np.array([0.5, np.nan, 1.0], np.float32)}
+    found = [Program(model, {}, data).graph.digest()[:12] for model in (many_families, heavy_tailed_readings)]
+    assert found == kept[jax.__version__]
