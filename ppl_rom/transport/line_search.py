@@ -54,6 +54,5 @@ def line_search(
         best, length = choose(better, (point, length), (search.best, shrink * search.length))
         return LineSearch(best, length, search.trials + 1, search.accepted + xp.int32(better))
 
-    return loop(
-        xp, lambda search: is_blank(search) | unfinished(search), step, LineSearch(start, xp.ones(()))
-    )
+    first = LineSearch(start, xp.ones(()))
+    return loop(xp, lambda search: is_blank(search) | unfinished(search), step, first)

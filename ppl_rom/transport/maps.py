@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import Transform
 from ppl_rom.device import namespace, precise
 from ppl_rom.transport.gaussian import Gaussian, standard_normal_log_density
 from ppl_rom.transport.storage import StoredMap
-from ppl_rom.types import Array, FilePath, PyTree, SameArray
+from ppl_rom.types import Array, FilePath, PyTree, SameArray, Scalar
 
 Mapped = tuple[SameArray, SameArray]  # points (..., dim), and the log-determinant (...) of the map at each
 
@@ -27,10 +27,20 @@ class Map(Transform):
 
     def forward(self, x: SameArray) -> Mapped[SameArray]:
         """Give z = T(x) and log |det ∇T(x)|."""
-        raise NotImplementedError
+        return self._checked_apply(x, 1)
 
     def inverse(self, z: SameArray) -> Mapped[SameArray]:
         """Give x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
+        return self._checked_apply(z, -1)
+
+    @precise
+    def _checked_apply(self, points: Array, power: int) -> Mapped:
+        if points.shape[-1:] != (self.dim,):
+            raise ValueError(f"this map takes points of shape (..., {self.dim}), not {points.shape}")
+        return self._apply(points, power)
+
+    def _apply(self, points: Array, power: int) -> Mapped:
+        """Apply T if `power` is 1, or T⁻¹ if it is -1. Each kind of map defines this."""
         raise NotImplementedError
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
@@ -63,10 +73,6 @@ class Map(Transform):
         """Describe this map in the terms of the file format."""
         raise TypeError(f"the file format has no place for a {type(self).__name__}")
 
-    def _check(self, points: Array) -> None:
-        if points.shape[-1:] != (self.dim,):
-            raise ValueError(f"this map takes points of shape (..., {self.dim}), not {points.shape}")
-
     def __call__(self, x: SameArray) -> SameArray:
         return self.forward(x)[0]
 
@@ -96,18 +102,13 @@ class AffineMap(Map):
     def __init__(self, shift: Array, matrix: Array) -> None:
         self.shift, self.matrix, self.dim = shift, matrix, len(matrix)
 
-    @precise
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        self._check(x)
-        log_det = namespace(self.matrix).linalg.slogdet(self.matrix)[1]
-        return _with_log_det(self.shift + x @ self.matrix.T, log_det)
-
-    @precise
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        self._check(z)
+    def _apply(self, points: Array, power: int) -> Mapped:
         linalg = namespace(self.matrix).linalg
-        x = (z - self.shift) @ linalg.inv(self.matrix).T
-        return _with_log_det(x, -linalg.slogdet(self.matrix)[1])
+        if power > 0:
+            images = self.shift + points @ self.matrix.T
+        else:
+            images = (points - self.shift) @ linalg.inv(self.matrix).T
+        return _with_log_det(images, power * linalg.slogdet(self.matrix)[1])
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return gradient @ self.matrix
@@ -124,13 +125,9 @@ class GaussianMap(Map):
     def __init__(self, gaussian: Gaussian) -> None:
         self.gaussian, self.dim = gaussian, gaussian.dim
 
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        self._check(x)
-        return _with_log_det(self.gaussian(x), self.gaussian.log_det)
-
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        self._check(z)
-        return _with_log_det(self.gaussian.inv(z), -self.gaussian.log_det)
+    def _apply(self, points: Array, power: int) -> Mapped:
+        images = self.gaussian(points) if power > 0 else self.gaussian.inv(points)
+        return _with_log_det(images, power * self.gaussian.log_det)
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return self.gaussian.pull(gradient)
@@ -156,18 +153,10 @@ class LazyMap(Map):
             raise ValueError(f"the basis needs {inner.dim} columns, as the inner map has, not {basis.shape}")
         self.basis, self.inner, self.dim = basis, inner, len(basis)
 
-    @precise
-    def _along_basis(self, move: Callable[[Array], Mapped], points: SameArray) -> Mapped[SameArray]:
-        self._check(points)
+    def _apply(self, points: Array, power: int) -> Mapped:
         along = points @ self.basis
-        moved, log_det = move(along)
+        moved, log_det = self.inner.forward(along) if power > 0 else self.inner.inverse(along)
         return points + (moved - along) @ self.basis.T, log_det
-
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        return self._along_basis(self.inner.forward, x)
-
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        return self._along_basis(self.inner.inverse, z)
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
         along = gradient @ self.basis
@@ -190,11 +179,12 @@ class ComposedMap(Map):
         for part in parts:
             self.parts += part.parts if isinstance(part, ComposedMap) else (part,)
 
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        return _in_turn([part.forward for part in self.parts], x)
-
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        return _in_turn([part.inverse for part in reversed(self.parts)], z)
+    def _apply(self, points: Array, power: int) -> Mapped:
+        total: Scalar = 0.0
+        for part in self.parts[::power]:
+            points, log_det = part.forward(points) if power > 0 else part.inverse(points)
+            total = total + log_det
+        return points, total
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
         first, *later = self.parts
@@ -206,15 +196,6 @@ class ComposedMap(Map):
         return StoredMap("composed", {}, [part._stored() for part in self.parts])
 
 
-def _in_turn(moves: Sequence[Callable[[Array], Mapped]], points: SameArray) -> Mapped[SameArray]:
-    """Apply maps one after another, and add up their log-determinants."""
-    points, total = moves[0](points)
-    for move in moves[1:]:
-        points, log_det = move(points)
-        total = total + log_det
-    return points, total
-
-
 class InverseMap(Map):
     """The inverse of the map `inner`."""
 
@@ -223,11 +204,8 @@ class InverseMap(Map):
     def __init__(self, inner: Map) -> None:
         self.inner, self.dim = inner, inner.dim
 
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        return self.inner.inverse(x)
-
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        return self.inner.forward(z)
+    def _apply(self, points: Array, power: int) -> Mapped:
+        return self.inner.inverse(points) if power > 0 else self.inner.forward(points)
 
     def _stored(self) -> StoredMap:
         return StoredMap("inverse", {}, [self.inner._stored()])

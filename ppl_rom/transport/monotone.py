@@ -85,6 +85,5 @@ def _search(h: Array, value: Array) -> Array:
         return iteration + 1, moved, low, high, abs(moved - x)
 
     state = (0, start, xp.minimum(edge, 0), xp.maximum(edge, 0), 2 * radius * inside)
-    return loop(xp, lambda state: (state[0] < _MAX_ITERATIONS) & (state[-1] > tolerance).any(), step, state)[
-        1
-    ]
+    _, root, *_ = loop(xp, lambda at: (at[0] < _MAX_ITERATIONS) & (at[-1] > tolerance).any(), step, state)
+    return root

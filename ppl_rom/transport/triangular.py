@@ -4,13 +4,12 @@ The shifts cₖ and the roots hₖ of the slopes are sums of the Hermite product
 Inside this file points are columns, ``(dim, N)``, so that each variable is contiguous.
 """
 
-from collections.abc import Callable
 from math import sqrt
 
 import jax
 import numpy as np
 
-from ppl_rom.device import namespace, precise, put
+from ppl_rom.device import namespace, put
 from ppl_rom.transport import monotone
 from ppl_rom.transport.maps import Map, Mapped
 from ppl_rom.transport.monotone import MIN_SLOPE, SLOPE_RADIUS, polynomial
@@ -41,42 +40,49 @@ class TriangularMap(Map):
         known = dict(zip(self.terms.terms, self.coefficients.tolist(), strict=True))
         return TriangularMap(terms, np.array([known.get(term, 0.0) for term in terms.terms]))
 
-    @precise
-    def forward(self, x: SameArray) -> Mapped[SameArray]:
-        weights = self.weights(self.terms.slots)
+    def _apply(self, points: Array, power: int) -> Mapped:
+        xp = namespace(points, self.coefficients)
+        rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
+        move = self._forward_columns if power > 0 else self._inverse_columns
+        if xp is np:
+            moved, log_det = xp.empty_like(rows), xp.empty_like(rows[:, 0])
+            block = max(_BLOCK // self.dim, 64) if power > 0 else _BLOCK // 8
+            for start in range(0, len(rows), block):
+                columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
+                moved[start : start + block] = columns.T
+                log_det[start : start + block] = np.log(slopes).sum(axis=0)
+        else:
+            columns, slopes = move(rows.T)
+            moved, log_det = columns.T, xp.log(slopes).sum(axis=0)
+        return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
 
-        def move(x: Array) -> Mapped:
-            parts = _combine(weights, products(self.table(x), self.terms.factors))
-            rise, slope = monotone.integral(parts[1:], x)
-            return parts[0] + rise, slope
+    def _forward_columns(self, x: Array) -> tuple[Array, Array]:
+        """Give T(x) and the diagonal of its Jacobian, for x ``(dim, N)``."""
+        parts = _combine(self.weights(self.terms.slots), products(self.table(x), self.terms.factors))
+        rise, slope = monotone.integral(parts[1:], x)
+        return parts[0] + rise, slope
 
-        return self._on_columns(move, x, max(_BLOCK // self.dim, 64))
-
-    @precise
-    def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        xp = namespace(z, self.coefficients)
-        factors, slots = self.terms.by_component
+    def _inverse_columns(self, z: Array) -> tuple[Array, Array]:
+        """Give T⁻¹(z) and the diagonal of its Jacobian, for z ``(dim, N)``, solving for each xₖ in turn."""
+        xp, (factors, slots) = namespace(z), self.terms.by_component
         factors, weights = xp.asarray(factors), xp.asarray(self.weights(slots))
         own_rows = 1 + self.dim * np.arange(self.terms.table_degree + 1)
 
-        def move(z: Array) -> Mapped:
-            def solve_component(k: int, state: Mapped) -> Mapped:
-                """Solve for xₖ, and add it to the table of the earlier variables' polynomials."""
-                table, slopes = state
-                parts = weights[:, k] @ products(table, factors[k])
-                straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
-                x, slope = monotone.solve(parts[1:2] if straight else parts[1:], z[k] - parts[0])
-                return put(table, own_rows + k, self.table(x[None])[1:]), put(slopes, k, slope)
+        def solve_component(k: int, state: Mapped) -> Mapped:
+            """Solve for xₖ, and add it to the table of the earlier variables' polynomials."""
+            table, slopes = state
+            parts = weights[:, k] @ products(table, factors[k])
+            straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
+            x, slope = monotone.solve(parts[1:2] if straight else parts[1:], z[k] - parts[0])
+            return put(table, own_rows + k, self.table(x[None])[1:]), put(slopes, k, slope)
 
-            state = self.table(xp.zeros_like(z)), xp.ones_like(z)
-            if xp is np:
-                for k in range(self.dim):
-                    state = solve_component(k, state)
-            else:  # unlike `device.loop`, this has a derivative in reverse mode
-                state = jax.lax.fori_loop(0, self.dim, solve_component, state)
-            return state[0][1 : 1 + self.dim], 1 / state[1]
-
-        return self._on_columns(move, z, _BLOCK // 8)
+        state = self.table(xp.zeros_like(z)), xp.ones_like(z)
+        if xp is np:
+            for k in range(self.dim):
+                state = solve_component(k, state)
+        else:  # unlike `device.loop`, this has a derivative in reverse mode
+            state = jax.lax.fori_loop(0, self.dim, solve_component, state)
+        return state[0][1 : 1 + self.dim], 1 / state[1]
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
         return Linearisation(self, x).point_gradient(gradient)
@@ -90,24 +96,6 @@ class TriangularMap(Map):
         xp = namespace(self.coefficients)
         spread = xp.concatenate([self.coefficients, xp.zeros_like(self.coefficients[:1])])[slots]
         return _combine(self.terms.to_powers.astype(spread.dtype), spread)
-
-    def _on_columns(
-        self, move: Callable[[Array], Mapped], points: SameArray, block: int
-    ) -> Mapped[SameArray]:
-        """Apply `move`, which gives new columns and the Jacobian's diagonal, to points ``(..., dim)``."""
-        self._check(points)
-        xp = namespace(points, self.coefficients)
-        rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
-        if xp is np:
-            moved, log_det = xp.empty_like(rows), xp.empty_like(rows[:, 0])
-            for start in range(0, len(rows), block):
-                columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
-                moved[start : start + block] = columns.T
-                log_det[start : start + block] = np.log(slopes).sum(axis=0)
-        else:
-            columns, slopes = move(rows.T)
-            moved, log_det = columns.T, xp.log(slopes).sum(axis=0)
-        return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
 
     def _stored(self) -> StoredMap:
         variables = padded([used for _, used in self.terms.terms], -1)

@@ -31,14 +31,15 @@ _PROBE = 0.25  # the step of gradient differences, in standard deviations of the
 _BATCH_ELEMENTS = 2**21
 _DIAGONAL_PROBES = 64
 
+OfBatch = Callable[[np.ndarray], np.ndarray]  # a log density, from points (N, d) to values (N,)
+_LocalFit = tuple[Gaussian, np.ndarray]  # N(z, H⁻¹), and the gradient at z
+
 
 class NoCurvatureError(ArithmeticError):
     """The density vanishes right beside the point, or its derivatives there aren't finite."""
 
 
-def from_derivatives(
-    target: HostDensity, z: np.ndarray, last: Gaussian | None
-) -> tuple[Gaussian, np.ndarray]:
+def from_derivatives(target: HostDensity, z: np.ndarray, last: Gaussian | None) -> _LocalFit:
     """Fit all of H at z, and give the gradient there too.
 
     If the log density is -½|z|² - ½|r|², for residuals r with the Jacobian J, H is Gauss-Newton's I + JᵀJ.
@@ -57,9 +58,7 @@ def from_derivatives(
     return _widened(z, frame, (whitened + whitened.T) / 2, 1e-3), gradient
 
 
-def from_values(
-    log_density: Callable[[np.ndarray], np.ndarray], z: np.ndarray, value: float, last: Gaussian | None
-) -> tuple[Gaussian, np.ndarray]:
+def from_values(log_density: OfBatch, z: np.ndarray, value: float, last: Gaussian | None) -> _LocalFit:
     """Fit all of H, and the gradient, from d (d + 1) values around the `value` at z.
 
     A central difference along v gives vᵀH v, for v = each axis of the last fit and each sum of two axes. The

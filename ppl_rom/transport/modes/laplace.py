@@ -3,7 +3,7 @@
 Up to `DENSE_LIMIT` dimensions the ascent is by damped Newton steps. Above it, SciPy's L-BFGS ascends.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class LaplaceFit(NamedTuple):
 class DerivativeFree(NamedTuple):
     """A log density that is known only by its values, each of which is costly and may be a little noisy."""
 
-    log_density: Callable[[np.ndarray], np.ndarray]  # (N, dim) -> (N,)
+    log_density: curvature.OfBatch
 
 
 class _Iterate(NamedTuple):

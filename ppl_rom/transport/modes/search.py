@@ -101,7 +101,10 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     mirrored = rows < min(dim, count // 2)
     changed[rows, axes] = np.where(mirrored, -changed[rows, axes], rng.normal(0, 1.5, count))
     held = peaks[: min(len(_heavy(fits)), MOST_MODES)]
-    swapped = [_swapped(held, *pair) for pair in combinations(landscape.axes, 2)]
+    swapped = []
+    for first, second in combinations(landscape.axes, 2):
+        swapped.append(held.copy())
+        swapped[-1][:, [first, second]] = held[:, [second, first]]
     candidates = np.vstack([changed, *swapped, rng.standard_normal(changed.shape)])
     distances = [np.linalg.norm(fit.gaussian.inv(candidates), axis=-1) for fit in fits]
     nearest: np.ndarray = peaks[np.argmin(distances, axis=0)]
@@ -111,12 +114,6 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
         parted = np.isfinite(heights[0]) & (heights[1:].min(axis=0) < heights[0] - 1)
     order = np.argsort(-heights[0])
     return candidates[order[parted[order]][:STARTS]]
-
-
-def _swapped(points: np.ndarray, first: int, second: int) -> np.ndarray:
-    swapped = points.copy()
-    swapped[:, [first, second]] = points[:, [second, first]]
-    return swapped
 
 
 @dataclass(eq=False)

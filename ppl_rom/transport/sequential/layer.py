@@ -37,9 +37,8 @@ class Polynomials:
     def __init__(self, dim: int, degree: int, radius: float = RADIUS) -> None:
         self.degree, self.radius = degree, radius
         listed = up_to_order(range(dim), degree)
-        self._factors = padded(
-            [(1 + used[0],) if len(used) == 1 else table_rows(used, dim) for used in listed]
-        )
+        rows = [(1 + used[0],) if len(used) == 1 else table_rows(used, dim) for used in listed]
+        self._factors = padded(rows)
 
     def __len__(self) -> int:
         return len(self._factors)

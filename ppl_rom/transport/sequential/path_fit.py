@@ -24,6 +24,7 @@ from ppl_rom.types import Array, Namespace, PyTree
 _MAX_STEPS = 49
 _TOLERANCE = 1e-2  # of a Gauss-Newton step's squared length, in standard deviations
 
+_Ended = tuple[Array, Moves]  # a path's last state, and the path
 _Pass = Callable[..., PyTree]  # one of `whole_path`'s, with (theta, args) in the place of the chain
 
 
@@ -35,9 +36,9 @@ class PathFit(NamedTuple):
     log_evidence: float = -np.inf  # an approximation; -inf if the fit failed, or is only a start for one
 
 
-def zero_path(chain: ChainSizes, dtype: DTypeLike) -> tuple[np.ndarray, Moves]:
+def zero_path(chain: ChainSizes, dtype: DTypeLike) -> _Ended:
     """Make a last state and a path of a chain's sizes, with everything zero."""
-    zeros: _Pass = partial(np.zeros, dtype=dtype)
+    zeros: Callable[..., PyTree] = partial(np.zeros, dtype=dtype)
     first, length = Visit(zeros(0), zeros(chain.start_dim), zeros(())), chain.length
     steps = Visit(zeros((length, chain.state_dim)), zeros((length, chain.noise_dim)), zeros(length))
     return zeros(chain.state_dim), Moves(first, steps)
@@ -50,9 +51,7 @@ class PathFitter:
     anywhere is exact. `origin` is the chains' `zero_path`.
     """
 
-    def __init__(
-        self, make_chain: Callable[..., Chain], origin: tuple[np.ndarray, Moves], linear: bool
-    ) -> None:
+    def __init__(self, make_chain: Callable[..., Chain], origin: _Ended, linear: bool) -> None:
         def on_chain(function: _Pass) -> _Pass:
             return lambda inputs, *rest: function(make_chain(*inputs), *rest)
 
@@ -65,9 +64,8 @@ class PathFitter:
         self._ascend = fusable(on_host, lambda: jit(partial(_ascend, jnp, plan, follow)))
         self._origin, self.linear = jax.device_put(origin), linear
         points = (np.hstack([visit.noise, visit.before]) for visit in origin[1])
-        self._zero_starts = jax.device_put(
-            Moves(*(ModeGuess(w, np.zeros(w.shape[:-1], bool)) for w in points))
-        )
+        guesses = (ModeGuess(point, np.zeros(point.shape[:-1], bool)) for point in points)
+        self._zero_starts = jax.device_put(Moves(*guesses))
 
     def quick_evidence(self, theta: np.ndarray, args: PyTree) -> float:
         """Estimate the log evidence by the extended Kalman filter; exactly, if it is linear-Gaussian."""
@@ -75,9 +73,7 @@ class PathFitter:
             return self.affine(theta, args).log_evidence
         return float(_total(np, [log_densities(np, self.filtered(theta, args)[1])]))
 
-    def filtered(
-        self, theta: np.ndarray, args: PyTree, starts: Moves | None = None
-    ) -> tuple[jax.Array, Moves]:
+    def filtered(self, theta: np.ndarray, args: PyTree, starts: Moves | None = None) -> _Ended:
         """Run the iterated extended Kalman filter, and give its last state and path. See `filtered_path`."""
         return self._filter((theta, args), starts or self._zero_starts)
 

@@ -43,10 +43,6 @@ class Rule(NamedTuple):
     whitening: jax.Array | None = None  # takes s - s̄ to about N(0, I), for T
     coefficients: jax.Array | None = None  # of T, which is otherwise the identity
 
-    @property
-    def scale(self) -> jax.Array:
-        return self.shear * jnp.exp(self.log_scale)
-
     def affine(self, before: jax.Array, x: jax.Array) -> jax.Array:
         """Find the noise for the reference point x, without the polynomials T."""
         return self.noise + self.gain @ (before - self.before) + self.shear @ (jnp.exp(self.log_scale) * x)
@@ -174,9 +170,7 @@ def plan_ahead(chain: Chain, last: jax.Array, path: Moves[Visit]) -> tuple[Moves
     return tuple(map(Moves, *outputs))
 
 
-def follow(
-    chain: Chain, rules: Moves[Rule], path: Moves[Visit], length: jax.Array
-) -> tuple[jax.Array, Moves]:
+def follow(chain: Chain, rules: Moves, path: Moves, length: jax.Array) -> tuple[jax.Array, Moves[Visit]]:
     """Go the share `length` of the way from `path` to the centre of `rules`. Give the last state and path."""
 
     def visit(transition: Transition, before: jax.Array, rule: Rule, old: Visit) -> PyTree:
