@@ -134,10 +134,8 @@ def varying_arguments(groups: Groups, draws: Trajectories) -> dict[str, int]:
 def experiment_means(values: Arrays, draws: Trajectories) -> Arrays:
     """Average the trajectories' values (P, ...) within each of the D experiments, by weight, to (D, ...)."""
     members = np.argsort(draws.experiment, kind="stable").reshape(draws.n_experiments, -1)
-    return {
-        name: np.stack([np.average(array[rows], axis=0, weights=draws.weights[rows]) for rows in members])
-        for name, array in values.items()
-    }
+    shares = draws.weights[members] * draws.n_experiments  # (D, draws of each)
+    return {name: np.einsum("dp,dp...->d...", shares, array[members]) for name, array in values.items()}
 
 
 def _find(groups: Groups, draws: Trajectories, name: str, option: str) -> xr.DataArray:

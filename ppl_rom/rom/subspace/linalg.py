@@ -38,7 +38,7 @@ def add_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     """Do ``out += left @ right`` without a temporary of the size of `out`."""
     for columns in panels(max(left.shape), out.shape[1], out, right):
         panel = out[:, columns]
-        panel += np.matmul(left, right[:, columns], out=np.empty_like(panel))
+        panel += _product_like(panel, left, right[:, columns])
 
 
 def inner_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -90,7 +90,7 @@ def orthonormalise(
         whitening = (axes[:, kept] / lengths).T
         for columns in panels(len(vectors), vectors.shape[1], vectors):
             panel = vectors[: len(whitening), columns]
-            panel[...] = np.matmul(whitening, vectors[:, columns], out=np.empty_like(panel))
+            panel[...] = _product_like(panel, whitening, vectors[:, columns])
         vectors = vectors[: len(whitening)]
         if sweep > 0 and (values[kept] > 0.1).all():
             break
@@ -123,3 +123,9 @@ def compress_blocks(blocks: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
     if len(parts) == 1:
         return parts[0]
     return compress_rows(*map(np.vstack, zip(*parts, strict=True)))
+
+
+def _product_like(panel: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Compute ``left @ right`` in the memory order of `panel`, so that it is quick to write there."""
+    out = np.empty_like(panel)
+    return np.matmul(left, right, out=out)
