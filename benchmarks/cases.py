@@ -142,7 +142,8 @@ def map_points(ours):
     yield "`forward`, 10,000 points", lambda _: (transport.forward if ours else transport.evaluate)(x)
     yield "`inverse`, 1 point", lambda _: transport.inverse(x[:1])
     if ours:
-        from ppl_rom.transport import load_map, storage  # noqa: F401
+        from ppl_rom import formats  # noqa: F401  (imports aren't timed)
+        from ppl_rom.transport import load_map
 
         yield "`inverse`, 10,000 points", lambda _: transport.inverse(x)
         yield "`save` and `load_map`", lambda _: (transport.save("map.nc"), load_map("map.nc"))

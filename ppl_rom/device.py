@@ -17,9 +17,8 @@ from jax.typing import DTypeLike
 
 from ppl_rom.deadlocks import prevent_deadlocks
 from ppl_rom.threads import CORES
-from ppl_rom.types import Namespace, PyTree, Scalar
+from ppl_rom.types import Array, Namespace, PyTree, Scalar
 
-Array = Any  # NumPy's or JAX's
 _Class = TypeVar("_Class", bound=type)
 _State = TypeVar("_State")
 _Arguments = ParamSpec("_Arguments")
@@ -130,7 +129,7 @@ def block_size(on_cpu: int, work: int) -> int:
     return 2 ** int(np.log2(fitting))
 
 
-def namespace(*arrays: Array) -> Namespace:
+def namespace(*arrays: Scalar) -> Namespace:
     """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
@@ -150,7 +149,7 @@ def loop(
     if not isinstance(rng, Random):
         return jax.lax.while_loop(unfinished, step, state)
 
-    def with_key(carry: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
+    def with_key(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         rng.key = carry[1]
         return step(carry[0]), rng.key
 
@@ -232,7 +231,7 @@ class Random:
 
     def _next(self) -> jax.Array:
         self.key = self.key + np.array([0, 1], np.uint32)  # any two keys give independent streams
-        return jax.random.wrap_key_data(self.key, impl="threefry2x32")
+        return jax.random.wrap_key_data(jnp.asarray(self.key), impl="threefry2x32")
 
     def standard_normal(self, size: _Size) -> jax.Array:
         return jax.random.normal(self._next(), _shape(size))

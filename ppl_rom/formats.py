@@ -30,7 +30,7 @@ class Format(NamedTuple):
 
 
 ROM_FORMAT = Format("ROM", 3)  # its owner is rom/storage.py
-MAP_FORMAT = Format("transport map", 1)  # transport/storage.py
+MAP_FORMAT = Format("transport map", 1)  # transport/storage.py and transport/loading.py
 ASSIMILATOR_FORMAT = Format("Assimilator", 3)  # online/checkpoint.py
 RESULTS_FORMAT = Format("result", 2)  # results/write.py and results/read.py; ArviZ writes the file
 STORE_FORMAT = Format("Zarr store", 2)  # results/store_writer.py and results/store.py
