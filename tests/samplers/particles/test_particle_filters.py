@@ -1,5 +1,6 @@
 """The filters themselves, whole and online."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from ppl_rom.diagnostics import weights
 from ppl_rom.models import hidden_markov, linear_gaussian, local_level
 from ppl_rom.program.flat import Program
 from ppl_rom.program.statespace import StateSpace
+from ppl_rom.samplers.particles.forward import random_bits
 from ppl_rom.samplers.particles.pool import FilterPool
 from ppl_rom.samplers.particles.runs import Filters, unpack
 from ppl_rom.samplers.particles.twisting import fit_twists
@@ -91,3 +93,9 @@ def test_backward_sampling_keeps_early_times_apart():
     with pytest.raises(ValueError, match="collapses the particles"):
         online.update(y=np.float32(1000 + 50 * 123))
     assert online.steps == len(y)
+
+
+@given(st.integers(0, 2**31 - 1))
+def test_the_random_bits_are_jaxs_own(seed):
+    key = jax.random.fold_in(jax.random.key(0), seed)
+    np.testing.assert_array_equal(random_bits(key, 7), jax.random.bits(key, (7,), "uint32"))
