@@ -7,5 +7,5 @@ There is an entry for each caller: `records` for `sample`, `batches` for `Assimi
 - `axes` finds the time and experiment axes by `names` and labels, and `probe` by trying the model.
 - `sensors` puts the other axes in one order, and `rows` gives each of the model's steps one row.
 - `dates` knows the forms of time labels, `steps` the step between them, and `timeline` whether it is even.
-- `joining` stacks a list of experiments, and pads the short ones.
+- `joining` stacks a list of experiments, and pads the short ones; `padding` finds the NaN that others added.
 """

@@ -61,8 +61,14 @@ def dates_along(coords: Coords, dim: Hashable) -> dict[Hashable, xr.Variable]:
     return {
         name: coord.to_base_variable().transpose(..., dim)
         for name, coord in coords.items()
-        if dim in coord.dims and set(coord.dims) <= {EXPERIMENT, dim} and dates.is_dated(coord.values)
+        if set(coord.dims) - {EXPERIMENT} == {dim} and _holds_dates(coord)
     }
+
+
+def _holds_dates(coord: xr.Variable) -> bool:
+    return coord.dtype.kind == "M" or dates.is_dated(
+        coord.values
+    )  # pandas warns at the values of zoned dates
 
 
 def clock_along(coords: Coords, dim: Hashable, step: StatedStep | None) -> Hashable | None:

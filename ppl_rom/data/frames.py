@@ -42,7 +42,13 @@ def indexed(table: Table, roles: Roles, wanted: Collection[str] = ()) -> Table:
     if not moved:
         return table
     table = table[table.notna().any(axis=1)]  # without a spreadsheet's empty rows
-    return table.set_index(moved, append=levels != [None])
+    has_times = any(_may_be_time(table[name], roles) for name in moved)
+    if levels == [None] and not has_times and _holds_times(table.index):
+        table = table.rename_axis(TIME)
+    index, table = table.index, table.set_index(moved, append=True)
+    # An unnamed index only numbers the rows. So does the last level that pd.concat(keys=) makes of it.
+    only_counts = index.nlevels == 1 or (has_times and index.is_unique)
+    return table.droplevel(index.nlevels - 1) if index.names[-1] is None and only_counts else table
 
 
 def _time_column(frame: pd.DataFrame, runs: list[Hashable], wanted: Collection[str]) -> list[Hashable]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 EXPERIMENT, TIME = "experiment", "time"  # what the two axes are called, once they are found
+# Dimensions that count trajectories. ArviZ's `extract` stacks chain and draw as "sample".
+BATCH_DIMS = ("chain", "draw", "sample", EXPERIMENT)
 STEP_TIMES = "step_times"  # a coordinate (experiment, time), where experiments run on different clocks
 LENGTH = "n_steps"  # a variable (experiment): the number of steps that count, where lengths differ
 STATIC = "static"  # an attribute: 1 where an argument is a plain Python number or string
@@ -25,6 +27,11 @@ def as_list(given: str | Sequence[str]) -> list[str]:
 def means_experiment(name: object) -> bool:
     """Return True for a name such as "run", "trial" or "member", which usually counts experiments."""
     return bool(_EXPERIMENT.fullmatch(str(name)))
+
+
+def may_mean_part(name: object) -> bool:
+    """Return True for those names of experiments that may also name an axis of a state."""
+    return str(name).lower().startswith(("member", "case"))
 
 
 def means_time(name: object) -> bool:

@@ -15,7 +15,7 @@ from ppl_rom.data.names import EXPERIMENT, TIME
 from ppl_rom.data.probe import ArrangementSearch, DimOrder, Probe, Use
 from ppl_rom.data.sensors import aligned
 from ppl_rom.data.steps import ROW, StatedStep
-from ppl_rom.data.tables import Labels
+from ppl_rom.data.tables import AxisLabels
 from ppl_rom.data.timeline import Timeline, step_attrs
 from ppl_rom.types import Arrays, Model
 
@@ -26,7 +26,7 @@ class Reader:
 
     model: Model
     dims: Dims
-    coords: dict[Hashable, Labels]  # the user's coords=, by the dimensions' present names
+    coords: dict[Hashable, AxisLabels]  # the user's coords=, by the dimensions' present names
     roles: axes.Roles
     step: StatedStep | None
     names: dict[Hashable, str] = field(default_factory=dict)  # the role of each dimension that was renamed

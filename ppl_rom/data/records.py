@@ -14,7 +14,7 @@ from ppl_rom.data.joining import join
 from ppl_rom.data.names import EXPERIMENT, STEP_TIMES, TIME, as_list
 from ppl_rom.data.reading import Reader
 from ppl_rom.data.steps import GivenStep, step_name
-from ppl_rom.data.tables import Labels, plain_labels
+from ppl_rom.data.tables import AxisLabels, plain_labels
 from ppl_rom.types import Arrays, Model
 
 
@@ -85,7 +85,7 @@ def read_data(
     model: Model,
     data: object,
     dims: Dims,
-    coords: Mapping[str, Labels],
+    coords: Mapping[str, AxisLabels],
     lengths: ArrayLike | None = None,
     *,
     experiment_dim: str | None = None,

@@ -14,8 +14,11 @@ from ppl_rom import cf
 from ppl_rom.data import dates
 
 Table: TypeAlias = pd.Series | pd.DataFrame
-Labels: TypeAlias = Sequence[Hashable] | np.ndarray | pd.Index | xr.DataArray  # along one dimension
-Orders: TypeAlias = Mapping[Hashable, Labels]  # each dimension's labels in the model's order, as in coords=
+AxisLabels: TypeAlias = Sequence[Hashable] | np.ndarray | pd.Index | xr.DataArray  # along one dimension
+Orders: TypeAlias = Mapping[
+    Hashable, AxisLabels
+]  # each dimension's labels in the model's order, as in coords=
+Labels = AxisLabels  # until assimilator.py and sample.py have switched
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 _NUMERAL = re.compile(r"\W*\d")

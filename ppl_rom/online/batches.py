@@ -20,7 +20,7 @@ from ppl_rom.types import Arrays, Model
 
 
 def read_constants(
-    model: Model, data: object, dims: Dims, coords: Mapping[str, tables.Labels]
+    model: Model, data: object, dims: Dims, coords: Mapping[str, tables.AxisLabels]
 ) -> tuple[dict[str, object], xr.Dataset]:
     """Read the arguments that stay the same at every step, and the labels that later data must follow."""
     given, plain, labelled = arguments_of(model, data, {}), {}, {}

@@ -13,13 +13,14 @@ import xarray as xr
 
 from ppl_rom import cf, formats
 from ppl_rom.data import axes, dates
+from ppl_rom.data.names import BATCH_DIMS, as_list
 from ppl_rom.data.trajectories import read_trajectories
 from ppl_rom.diagnostics.weights import normalise
 from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.results import layout
 from ppl_rom.results.decoding import decoded, unpacked
 from ppl_rom.results.store import open_store
-from ppl_rom.results.variables import BATCH_DIMS, choose_variables, timed_variables
+from ppl_rom.results.variables import choose_variables, timed_variables
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -75,16 +76,22 @@ class Trajectories:
 
 
 @contextmanager
-def open_groups(idata: object, source: str = "posterior", time_dim: str | None = None) -> Iterator[Groups]:
+def open_groups(
+    idata: object,
+    source: str = "posterior",
+    time_dim: str | None = None,
+    var_names: str | Sequence[str] | None = None,
+) -> Iterator[Groups]:
     """Open the groups of InferenceData, a DataTree, netCDF or Zarr. Plain trajectories become the posterior.
 
-    It warns if the draws that will be read, `source`, failed their checks. `time_dim` names the time
-    dimension of plain trajectories, if it can't be found.
+    It warns if the draws that will be read, `source`, failed their checks. `time_dim` and `var_names` are
+    the user's, and tell where plain trajectories start and end.
     """
     with ExitStack() as stack:
         if isinstance(idata, str | os.PathLike):
             idata = _open_path(Path(idata).expanduser(), stack)
-        groups = {name: unpacked(group) for name, group in _groups_of(idata, time_dim).items()}
+        stored = _groups_of(idata, time_dim, [] if var_names is None else as_list(var_names))
+        groups = {name: unpacked(group) for name, group in stored.items()}
         for group in groups.values():
             formats.require_format("This result", group.attrs.get(layout.VERSION, 1), formats.RESULTS_FORMAT)
         if not str(source).startswith("prior") and (doubt := _doubt(groups)):
@@ -112,7 +119,7 @@ def _doubt(groups: Groups) -> str:
     return f"{said or 'Some draws are unreliable.'} See sample_stats.{layout.RELIABLE}."
 
 
-def _groups_of(idata: object, time_dim: str | None) -> Groups:
+def _groups_of(idata: object, time_dim: str | None, var_names: Sequence[str]) -> Groups:
     if isinstance(idata, xr.DataTree):
         if kind := idata.attrs.get("ppl_rom_kind"):
             raise ValueError(f"This file holds a saved {kind}, not draws. A ROM is opened by load_rom.")
@@ -121,7 +128,7 @@ def _groups_of(idata: object, time_dim: str | None) -> Groups:
         idata = idata.to_dataset()
     if callable(names := getattr(idata, "groups", None)):  # InferenceData before ArviZ 1
         return {name: getattr(idata, name) for name in names()}
-    return {"posterior": read_trajectories(idata, time_dim)}
+    return {"posterior": read_trajectories(idata, time_dim, var_names)}
 
 
 def group_name(groups: Groups, source: str) -> str:

@@ -8,13 +8,10 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom.data.axes import time_axis
-from ppl_rom.data.names import as_list
+from ppl_rom.data.names import BATCH_DIMS, as_list
 from ppl_rom.results import layout
 
 logger = logging.getLogger(__name__)
-
-# Dimensions that count trajectories. ArviZ's `extract` stacks chain and draw as "sample".
-BATCH_DIMS = (layout.CHAIN, layout.DRAW, "sample", layout.EXPERIMENT)
 
 
 def choose_variables(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from ppl_rom.data.names import as_list
+from ppl_rom.data.names import BATCH_DIMS, as_list, means_experiment
 from ppl_rom.results.quality import experiment_figures
 from ppl_rom.results.read import Groups, Trajectories, open_groups, read_draws
 from ppl_rom.rom.clock import Clock
@@ -82,7 +82,8 @@ def build_rom(
     options = MethodOptions(method, model, cutoff, *needs, stable, refine, of_means=source == "mean")
     check_options(options)
     _check_size(rank, energy)
-    with client.as_current() if client else nullcontext(), open_groups(idata, source, time_dim) as stored:
+    on_cluster = client.as_current() if client else nullcontext()
+    with on_cluster, open_groups(idata, source, time_dim, var_names) as stored:
         groups = with_omitted(stored, model)
         selection = (groups, "posterior" if source == "mean" else source, var_names, time_dim)
         projection = None
@@ -128,12 +129,20 @@ def _warn_of_ignored_inputs(groups: Groups, draws: Trajectories, method: str) ->
 
 def _check_times(draws: Trajectories, clock: Clock, method: str) -> None:
     """Raise ValueError unless the times suit the method: even to learn dynamics, in order for Galerkin."""
+    if method == "pod":
+        return
+    levels = list(draws.group.get_index(draws.time_dim).names)
+    if len(levels) > 1 and any(name in BATCH_DIMS or means_experiment(name) for name in levels):
+        raise ValueError(
+            f"{clock.dim!r} stacks {levels}, so it runs from one trajectory into the next. Use "
+            f".unstack({clock.dim!r})."
+        )
     if method == "galerkin":
         for labels in draws.clocks:
             clock.require_order(labels, "the draws")
-    elif method != "pod":
-        if draws.lengths.max() < 2:
-            raise ValueError(
-                f"method={method!r} needs two or more times, and {clock.dim!r} has one. Use method='pod'."
-            )
+    elif draws.lengths.max() < 2:
+        raise ValueError(
+            f"method={method!r} needs two or more times, and {clock.dim!r} has one. Use method='pod'."
+        )
+    else:
         clock.require_even_steps(draws.clocks)

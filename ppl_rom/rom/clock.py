@@ -92,7 +92,8 @@ class Clock:
             if not timeline.by_row and (jump := timeline.jump(times)):
                 raise ValueError(
                     f"Dynamics fitted to draws need even, increasing time steps, but {self.dim!r} goes "
-                    f"{jump}. Resample or sort it, or use method='pod' or 'galerkin'."
+                    f"{jump}. Resample or sort it, or use method='pod' or 'galerkin'. If separate runs are "
+                    "laid end to end, pass them as a list."
                 )
 
     def require_order(self, labels: np.ndarray | pd.Index, owner: str) -> None:
