@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Collection
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from threading import Event, Lock
 from typing import TYPE_CHECKING
@@ -79,10 +79,9 @@ def _run_on_cluster(
     import cloudpickle
     from distributed import as_completed
 
-    request = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name != "experiments"}
-    request["data"] = replace(plan.data, templates={})
+    untraced = replace(plan, experiments=[], data=replace(plan.data, templates={}))
     try:
-        packed = cloudpickle.dumps((request, model_digests(plan.experiments)))
+        packed = cloudpickle.dumps((untraced, model_digests(plan.experiments)))
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"client= sends the model to the workers, but it can't be pickled: {error}"
@@ -111,11 +110,12 @@ def _run_on_worker(packed: bytes, x64: bool, task: int) -> _Outcome:
 @lru_cache(maxsize=2)
 def _unpack(packed: bytes, x64: bool) -> Plan:
     """Rebuild the plan on a worker, once for each precision, and check that the model is the same."""
-    request, expected = pickle.loads(packed)
-    experiments = read_experiments(request["model"], request["data"])
-    if not all(map(agree, model_digests(experiments), expected)):
+    plan, expected = pickle.loads(packed)
+    plan.experiments = read_experiments(plan.model, plan.data)
+    if not all(map(agree, model_digests(plan.experiments), expected)):
         raise ValueError(
             f"A worker differs from the caller in its {MODEL}. Workers import the model afresh: give them "
             "the same code and packages, and pass what you change at run time as data."
         )
-    return Plan(experiments, **request)
+    plan.prepare()
+    return plan

@@ -29,6 +29,8 @@ Choose = Callable[[list[Experiment]], tuple[str, Sampler]]
 class Plan:
     """One call to `sample`. Of its fields only `experiments` is traced, so the rest can go to a worker.
 
+    Making one costs nothing, so that `require_memory` can refuse it at once. `prepare` sets the attributes.
+
     Attributes:
         first_method: the name of the sampler that is tried first.
         tasks: the experiments that each task samples: one, or all of them if they share sites.
@@ -44,12 +46,8 @@ class Plan:
     omit: list[str]
     prior_draws: int
 
-    def __post_init__(self) -> None:
-        computed = [site.name for site in self.experiments[0].program.sites_of("deterministic")]
-        if unknown := [name for name in self.omit if name not in computed]:
-            raise ValueError(
-                f"omit= names {unknown}, but only deterministic sites can be recomputed: here, {computed}."
-            )
+    def prepare(self) -> None:
+        """Divide the work into tasks, and choose their sampler. This may trace and compile the program."""
         self._replay = Replay(self.model, self.data.others, self.omit)
         everyone = list(range(len(self.experiments)))
         self._joint = Joint(self.experiments, self.shared, self.data) if self.shared else None
@@ -95,9 +93,8 @@ class Plan:
         ways = {}
         if not stored:
             ways["store=path, which keeps finished experiments on disk"] = size(True, self.omit)
-        if sites := [
-            site for site in largest.program.sites_of("deterministic") if site.name not in self.omit
-        ]:
+        computed = largest.program.sites_of("deterministic")
+        if sites := [site for site in computed if site.name not in self.omit]:
             omit = [*self.omit, max(sites, key=lambda site: prod(site.shape)).name]
             ways[f"omit={omit}, which build_rom(..., model=) recomputes"] = size(stored, omit)
             if not stored:

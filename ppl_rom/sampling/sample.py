@@ -111,8 +111,10 @@ def sample(
     shared, omit = _as_list(shared), _as_list(omit)
     labels = replace(label_results(given, experiments, dims, attrs or {}), shared=shared)
     settings = Settings(chains, draws, warmup, particles, _checked_init(init or {}, experiments[0]))
+    _check_omit(omit, experiments[0])
     plan = Plan(experiments, model, given, method, settings, streams, shared, omit, prior_draws)
     plan.require_memory(stored=store is not None, remote=client is not None)
+    plan.prepare()
     run = partial(run_plan, plan, client, progress)
     if store is None:
         records: dict[int, write.ExperimentResults] = {}
@@ -210,6 +212,14 @@ def _check_scaling(store: object, client: object) -> None:
 
         if not isinstance(client, Client):
             raise TypeError(f"client= must be a dask.distributed.Client, not a {type(client).__name__}.")
+
+
+def _check_omit(omit: list[str], experiment: Experiment) -> None:
+    computed = [site.name for site in experiment.program.sites_of("deterministic")]
+    if unknown := [name for name in omit if name not in computed]:
+        raise ValueError(
+            f"omit= names {unknown}, but only deterministic sites can be recomputed: here, {computed}."
+        )
 
 
 def _checked_init(init: Mapping[str, ArrayLike], experiment: Experiment) -> Arrays:

@@ -371,6 +371,12 @@ def test_the_memory_refusal_counts_the_ways_out(monkeypatch):
         ppl_rom.sample(field, data, draws=25_000)
 
 
+@pytest.mark.parametrize("shared", [(), "start"])
+def test_too_large_a_job_is_refused_before_a_sampler_is_chosen(shared):
+    with pytest.raises(MemoryError, match="fewer draws"):
+        run(draws=10**12, shared=shared, method=lambda _: pytest.fail("The choice may compile the program."))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
