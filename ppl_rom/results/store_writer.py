@@ -114,6 +114,10 @@ class StoreWriter:
         if not self.notes:  # what a call left before it finished anything
             for group in DRAW_GROUPS:
                 shutil.rmtree(self.path / group, ignore_errors=True)
+        elif self.labels.split and not finished and (self.path / "prior").exists():
+            for name in self.labels.shared:  # their prior draws need the axes (chain, draw, experiment)
+                if self._open("prior", name).ndim < 3 + len(self.labels.dims[name]):
+                    raise self.refusal(f"by an earlier ppl_rom, which overwrote the prior draws of {name!r}")
 
     def refusal(self, how: str) -> ValueError:
         """Make the error for a store that was made `how`, and not by this call."""

@@ -28,6 +28,7 @@ from ppl_rom.data.records import read_data
 from ppl_rom.formats import STORE_FORMAT
 from ppl_rom.internals.of_xarray import in_memory
 from ppl_rom.results import store, store_writer, write
+from ppl_rom.results.labels import Labels
 from ppl_rom.results.read import open_groups
 from ppl_rom.samplers.auto import choose_sampler
 from ppl_rom.samplers.experiment import read_experiments
@@ -210,6 +211,21 @@ def test_with_shared_sites_any_experiments_data_binds_all(tmp_path, monkeypatch)
         run(store=tmp_path, shared="start")
     with pytest.raises(ValueError, match="number 0 differs in its data"):
         run(DATA.assign(noise=DATA.noise * [1, 1, 2]), store=tmp_path, shared="start")
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_shared_sites_resume_unless_an_earlier_version_lost_their_prior_draws(earlier, tmp_path, monkeypatch):
+    options = {"shared": "start", "prior_draws": 3}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(store_writer.StoreWriter, "finish", lambda *_: 1 / 0)
+        if earlier:  # it wrote each experiment's draws of "start" over the last one's
+            patch.setattr(Labels, "varies", lambda self, group, name: name not in self.shared)
+        run(store=tmp_path, **options)
+    if earlier:
+        with pytest.raises(ValueError, match="overwrote the prior draws of 'start'"):
+            run(store=tmp_path, **options)
+    else:
+        assert_same(run(store=tmp_path, **options), run(**options))
 
 
 def test_attributes_change_no_stored_value(tmp_path):
