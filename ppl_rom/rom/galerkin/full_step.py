@@ -49,7 +49,8 @@ class FullStep:
         self.specs = [spec for _, _, spec in known_specs(transition)]
         self.sizes = np.array([prod(spec.shape) for spec in self.specs], int)
         self.batched = jax.jit(jax.vmap(precise(self._single), in_axes=(0, 0, None)))
-        self._checked = jax.jit(checkify.checkify(self._single, checkify.index_checks))
+        checked = checkify.checkify(self._single, checkify.index_checks)
+        self._index_errors = jax.jit(lambda *given: checked(*given)[0])  # so the step itself isn't computed
         self._graphs: dict[tuple[np.dtype, ...], Graph] = {}  # by the types of their arguments
         self._source = Hasher().describe(transition.model)
         self._pinned: tuple[ReferenceStep, str | None] | None = None
@@ -144,18 +145,20 @@ class FullStep:
         if not counters or not inputs[counters[0]].size:
             return
         first = jax.tree.map(lambda values: values[0], own).at_step(0)
+        common = shared.at_step(0)
 
         def overruns(values: np.ndarray) -> bool:
             now = Forcing(first.params, first.inputs | dict(zip(counters, values, strict=True)))
-            return self._checked(state, now, shared.at_step(0))[0].get() is not None
+            return self._index_errors(state, now, common).get() is not None
 
         table = np.stack(np.broadcast_arrays(*(inputs[name] for name in counters)), axis=-1)
         distinct = np.unique(table.reshape(-1, len(counters)), axis=0)
         beyond = next(filter(overruns, distinct), None)
         if beyond is not None and not overruns(0 * beyond):  # otherwise the counters aren't the cause
+            where = dict(zip(counters, beyond.tolist(), strict=True))
             raise ValueError(
-                f"At the inputs {dict(zip(counters, beyond.tolist(), strict=True))}, the program's step "
-                "indexes an array past its end. Predict fewer steps, or pass it through the scan's xs."
+                f"At the inputs {where}, the program's step indexes an array past its end. Predict fewer "
+                "steps, or pass that array through the scan's xs."
             )
 
     def _single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
