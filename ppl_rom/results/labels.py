@@ -159,7 +159,8 @@ def _site_dims(
     if given is None and template is not None:
         own = [str(dim) for dim in template.dims if dim != EXPERIMENT]
         shape = tuple(template.sizes[dim] for dim in own)
-        if shape == site.shape or (time and TIME in own and shape[1:] == site.shape[1:]):
+        fits_but_for_time = time and TIME in own and shape[1:] == site.shape[1:]
+        if shape == site.shape or fits_but_for_time:
             given = [time, *own[1:]] if time and (site.in_scan or TIME in own) else own
     given = [dim for dim in given or () if dim not in (CHAIN, DRAW, EXPERIMENT)]
     if len(given) > len(site.shape):

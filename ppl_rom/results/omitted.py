@@ -66,8 +66,9 @@ class _Recomputed:
         experiments = range(self.batch.get(EXPERIMENT, 1))[index.pop(EXPERIMENT, slice(None))]
         for rows, experiment in zip(result.reshape(len(experiments), -1), experiments, strict=True):
             values = self._run(experiment, index)[name]
-            values = padded(values, (len(values), *shape[n_batch:]))[:, *slices[n_batch:]]
-            rows.reshape(values.shape)[...] = values
+            whole = padded(values, (len(values), *shape[n_batch:]))
+            part = whole[:, *slices[n_batch:]]
+            rows.reshape(part.shape)[...] = part
         return result
 
     def _run(self, experiment: int, index: dict[Hashable, slice]) -> Arrays:

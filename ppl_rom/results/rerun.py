@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -23,6 +23,7 @@ class Rerun:
     With `replicate`, observed sites are drawn anew.
 
     Attributes:
+        replay: the program as a function of its latents. Each process traces its own.
         sizes: the sizes of the dimensions that count one experiment's draws, such as chain and draw.
         padding: by how many steps each experiment falls short of the time axis.
     """
@@ -30,20 +31,15 @@ class Rerun:
     def __init__(
         self, model: Model, groups: Groups, group: xr.Dataset, names: Sequence[str], replicate: bool = False
     ) -> None:
-        self.model, self.names, self.replicate = model, names, replicate
         self.latents, self.sizes = latents_of(group), draw_sizes(group)
         self.padding = _padding(groups, group)
         self.arguments = stored_arguments(groups, group, inspect.signature(model).parameters)
         floats = [name for name, value in self.arguments.static.items() if isinstance(value, float)]
         self.arguments.make_arrays(floats)  # they are traced, as they were in sampling
+        self.replay = Replay(model, self.arguments.static, names, replicate)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "replay"}
-
-    @cached_property
-    def replay(self) -> Replay:
-        """The program as a function of its latents. Each process traces its own."""
-        return Replay(self.model, self.arguments.static, self.names, self.replicate)
+        return vars(self) | {"replay": replace(self.replay)}  # a copy, which has no traces
 
     def draws(
         self, experiment: int, index: Mapping[Hashable, slice], rng: np.random.Generator | None = None
@@ -64,7 +60,7 @@ class Rerun:
         for name, array in self.arguments.arrays.items():
             arrays[name] = array.variable.isel(own, missing_dims="ignore").values
         try:
-            inspect.signature(self.model).bind(**self.arguments.static, **arrays)
+            inspect.signature(self.replay.model).bind(**self.arguments.static, **arrays)
         except TypeError as error:
             raise ValueError(
                 f"The model doesn't take the data that is stored with the draws: {error}. Pass the program "

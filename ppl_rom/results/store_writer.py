@@ -135,8 +135,9 @@ class StoreWriter:
                     self._write_draws(group, name, index, values)
                 disk.sync_folder(self.path / group)
             disk.sync_folder(self.path)
+            waiting = {f"{part}/{name}": parts[part][name] for part in _WAITING for name in parts[part]}
             with disk.replacing(self._folder / f"{index}.npz") as file:
-                np.savez(file, **{f"{part}/{k}": v for part in _WAITING for k, v in parts[part].items()})
+                np.savez(file, **waiting)
             names = {part: list(values) for part, values in parts.items()}
             points = {name: (v.shape, v.dtype.str) for name, v in record.log_likelihood.items()}
             self.write_note(index, {"doubts": record.failed_checks, "names": names, "points": points})
@@ -200,7 +201,8 @@ class StoreWriter:
         record = ExperimentResults(failed_checks=note["doubts"])
         with np.load(file) as saved:
             for part in _WAITING[1:]:
-                setattr(record, part, {name: saved[f"{part}/{name}"] for name in note["names"][part]})
+                for name in note["names"][part]:
+                    getattr(record, part)[name] = saved[f"{part}/{name}"]
         for name, (shape, dtype) in note["points"].items():
             points = dask.delayed(_load)(file, f"log_likelihood/{name}")
             record.log_likelihood[name] = dask.array.from_delayed(points, tuple(shape), dtype)

@@ -86,17 +86,21 @@ class Summary:
         return self.data[[name for name in self.data if dim in self.data[name].dims]].to_dataframe()
 
     def __repr__(self) -> str:
-        notes = "".join(f"\n{name}: {text}" for name, text in self.notes.items())
+        heading = "\n".join([self._title(), *self._note_lines()])
         tables = [table.to_string(**_FORMAT) for table in self._tables()]
-        return "\n\n".join([self._title() + notes, *tables])
+        return "\n\n".join([heading, *tables])
 
     def _repr_html_(self) -> str:
         return self.to_html(self._title())
 
     def to_html(self, title: str, brief: bool = False) -> str:
-        notes = "".join(f"<br>{escape(name)}: {escape(text)}" for name, text in self.notes.items())
-        tables = self._tables()[: 1 if brief else None]
-        return f"<p><b>{escape(title)}</b>{notes}</p>" + "".join(table.to_html(**_FORMAT) for table in tables)
+        """Give the notes and the tables under `title`. If `brief`, the only table is that of `figures`."""
+        heading = "<br>".join([f"<b>{escape(title)}</b>", *map(escape, self._note_lines())])
+        tables = [self.figures] if brief else self._tables()
+        return f"<p>{heading}</p>" + "".join(table.to_html(**_FORMAT) for table in tables)
+
+    def _note_lines(self) -> list[str]:
+        return [f"{name}: {text}" for name, text in self.notes.items()]
 
     def _title(self) -> str:
         attrs = self.data.attrs

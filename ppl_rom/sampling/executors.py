@@ -54,17 +54,16 @@ def run_plan(
             keep(index, records.pop(index))
 
     done = total - len(tasks)
-    with tqdm(
-        total=total, initial=done, desc=plan.first_method, disable=not progress, bar_format=_BAR
-    ) as bar:
-        if client is not None:
-            _run_on_cluster(client, plan, tasks, collect, advance)
-            return errors
-        try:
+    bar = tqdm(total=total, initial=done, desc=plan.first_method, disable=not progress, bar_format=_BAR)
+    try:
+        if client is None:
             with one_blas_thread():
                 thread_map(lambda task: collect(task, partial(plan.run, task, advance)), tasks)
-        finally:
-            stopped.set()
+        else:
+            _run_on_cluster(client, plan, tasks, collect, advance)
+    finally:
+        stopped.set()
+        bar.close()
     return errors
 
 

@@ -71,15 +71,15 @@ def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups)
     # Chaos and sharp readings magnify rounding. A nudge to the latents shows by how much.
     eps, nudged = np.finfo(experiment.program.dtype).eps, {}
     for site in experiment.program.latents:
-        size = 100 * eps if site.dtype.kind == "f" else 0
-        nudged[site.name] = draws[site.name] * (1 + size * rng.normal(size=draws[site.name].shape))
+        values, size = draws[site.name], 100 * eps if site.dtype.kind == "f" else 0
+        nudged[site.name] = values * rng.normal(1, size, values.shape)
     found, moved = (replay_sites(experiment, replay, each) for each in (draws, nudged))
     for name in found:
         if name in draws:
             expected = draws[name].astype(float)
             drift = abs(_finite(moved[name]) - _finite(found[name].astype(float))).max(0)
-            sizes = _finite(expected)
-            rounding = eps**0.5 * sizes.std(0) + 100 * eps * abs(sizes).max(initial=0)
+            spread, largest = _finite(expected).std(0), abs(_finite(expected)).max(initial=0)
+            rounding = eps**0.5 * spread + 100 * eps * largest
             same = np.allclose(found[name], expected, 0, rounding + 10 * drift, equal_nan=True)
         else:  # an omitted site
             same = reproduces(found[name][0], examples[variable_name(name)].values, found[name].dtype)
@@ -97,12 +97,14 @@ def _sampled_difference(
     """
     stats, latents = groups["sample_stats"], [site.name for site in experiment.program.latents]
     for name in {layout.LOG_EVIDENCE, layout.JOINT_EVIDENCE} & {*stats} & {*fresh.stats}:
-        gap, error = abs(float(stats[name]) - fresh.stats[name]), f"{name}_se"
-        if np.isfinite(gap) and gap > _SIGMAS * np.hypot(float(stats[error]), fresh.stats[error]):
+        gap = abs(float(stats[name]) - fresh.stats[name])
+        error = np.hypot(float(stats[f"{name}_se"]), fresh.stats[f"{name}_se"])
+        if np.isfinite(gap) and gap > _SIGMAS * error:
             return f"its log evidence, by {gap:.3g}"
     old = _values(experiment, groups["posterior"][list(map(variable_name, latents))], leading=2)
     both = {name: np.concatenate([*old[name], *fresh.posterior[name]]) for name in latents}
-    chains, both = len(old[latents[0]]), both | replay_sites(experiment, prior, both)
+    both |= replay_sites(experiment, prior, both)
+    chains = groups["posterior"].sizes[layout.CHAIN]
     for name, values in both.items():
         # Ranks, and their distances from the middle, compare locations and spreads whatever the tails.
         ranks = rankdata(values.reshape(len(values), -1), axis=0)

@@ -30,13 +30,15 @@ def label_results(
                 if all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
                     observed.setdefault(site.name, name)
     labels = label_sites(program.sites, steps, data, observed, dims, attrs)
+    if not steps:
+        return labels
     # If an axis is one longer than the scan, find out whether its extra entry is the first or the last.
     in_front = None
-    if steps and data.size(layout.TIME) == steps + 1:
+    if data.size(layout.TIME) == steps + 1:
         in_front = _first_entry_unobserved(longest, data)
-    elif steps and any(site.shape[:1] == (steps + 1,) and site.after_scan for site in program.sites):
+    elif any(site.shape[:1] == (steps + 1,) and site.after_scan for site in program.sites):
         in_front = observes_after_advancing(program.model, longest.arguments)
-    return with_both_clocks(labels, steps, in_front) if steps and in_front is not None else labels
+    return labels if in_front is None else with_both_clocks(labels, steps, in_front)
 
 
 def _first_entry_unobserved(experiment: Experiment, data: Records) -> bool | None:
@@ -136,7 +138,8 @@ def _log_likelihoods(experiment: Experiment, by_site: Arrays, count: int) -> tup
     for name, terms in experiment.crop(observed, leading=1).items():
         pointwise[name] = terms = terms.reshape(count, -1)
         if name in experiment.observations and terms.size:
-            missing = np.isnan(experiment.observations[name].reshape(terms.shape[1], -1)).all(axis=1)
+            by_point = experiment.observations[name].reshape(terms.shape[1], -1)
+            missing = np.isnan(by_point).all(axis=1)
             pointwise[name] = terms.compress(~missing, axis=1) if missing.any() else terms
     return pointwise, total
 

@@ -186,10 +186,12 @@ def _describe_outcome(
 def _describe_errors(errors: Mapping[int, Exception], experiments: list[Experiment], stored: bool) -> str:
     """Say which experiments failed, why the first one did, and what is left of the others."""
     first, *others = sorted(errors)
-    message = f"Sampling failed{experiments[first].where}: {type(errors[first]).__name__}: {errors[first]}\n"
+    where, error = experiments[first].where, errors[first]
+    message = f"Sampling failed{where}: {type(error).__name__}: {error}\n"
     if others:
-        places = ",".join(experiments[index].where for index in others[:5])
-        message += f"It failed in {len(others)} more too:{places}{', …' if len(others) > 5 else ''}. "
+        places = [experiments[index].where for index in others]
+        shown = places if len(places) <= 5 else [*places[:5], " …"]
+        message += f"It failed in {len(others)} more too:{','.join(shown)}. "
     message += "This error's .idata has the other experiments."
     if stored:
         message += " The same call tries only the failed ones again, and their data may be mended."

@@ -38,12 +38,13 @@ class Joint:
         self.index[:, ~is_shared] = common + np.arange(count * own).reshape(count, own)
         self.dim = common + count * own
         varying = {layout.EXPERIMENT} if records.lengths is None else {layout.EXPERIMENT, layout.TIME}
-        self.split = {N_STEPS, *(name for name, each in records.arrays.items() if varying & set(each.dims))}
+        self.split = {name for name, each in records.arrays.items() if varying & set(each.dims)}
+        self.split.add(N_STEPS)
         data = {}
-        for name, value in experiments[0].data.items():  # the prefix keeps N_STEPS an ordinary argument
-            data[f"_{name}"] = (
-                np.stack([part.data[name] for part in experiments]) if name in self.split else value
-            )
+        for name, value in experiments[0].data.items():
+            if name in self.split:
+                value = np.stack([part.data[name] for part in experiments])
+            data[f"_{name}"] = value  # the prefix keeps N_STEPS an ordinary argument
         # Residuals can't rule out a negative scale, which a latent that depends on others may get.
         independent = not any(site.dependent for site in self.program.latents)
         self.residuals = self.program.compiled.density.residuals if independent else None
@@ -105,7 +106,8 @@ class Joint:
         first = program.inspect(z, self.parts[0].data)
         others = [program.inspect(np.where(is_shared, z, moved), part.data) for part in self.parts]
         for name, key in product(self.names, ("values", "prior_terms")):
-            if not all(np.allclose(first[key][name], other[key][name], atol=0) for other in others):
+            expected = first[key][name]
+            if not all(np.allclose(expected, other[key][name], atol=0) for other in others):
                 raise ValueError(
                     f"The prior of {name!r} depends on a latent that isn't shared, or on data that differs "
                     "between experiments. Share that latent too, or give the prior fixed values."

@@ -97,20 +97,17 @@ class StepChecks:
         (reduced, known), basis, integrator = fresh, self.exact.basis, function.integrator
         states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
         values = function(states, known)
-        stepped = (
-            integrator.advance(lambda stage: function(np.asarray(stage), known), states)
-            if integrator
-            else values
-        )
+        found = candidate.step.evaluate(reduced.T, known.T).T
+        if integrator:
+            stepped = integrator.advance(lambda stage: function(np.asarray(stage), known), states)
+            gap = _gap(found, values @ basis.encoder.T)
+        else:
+            stepped = values
+            gap = _gap(found, basis.encode(values), reduced if candidate.cells else 0)
         actual = np.array(list(map(self.exact.full_step.successor, states, known)))
         same_change = _gap(stepped, actual, states) <= rounding
         if not (same_change or _gap(stepped, actual) <= 100 * function.rounding):
             return "what was read of it doesn't repeat the program's step on fresh points"
-        found = candidate.step.evaluate(reduced.T, known.T).T
-        if integrator:
-            gap = _gap(found, values @ basis.encoder.T)
-        else:
-            gap = _gap(found, basis.encode(values), reduced if candidate.cells else 0)
         allowed = max(rounding, INTERPOLATION_ERROR if candidate.cells else 0)
         return "" if gap <= allowed else f"its reduced operators are off by {gap:.2g} on fresh points"
 
@@ -178,7 +175,8 @@ def _spectral_radius(step: FastStep, states: np.ndarray, knowns: np.ndarray) -> 
     rank, nudge = states.shape[1], 1e-6 * np.abs(states).max()
     shifts, radius = nudge * np.eye(rank, rank + 1), 0.0
     for reduced, known in zip(states, knowns, strict=True):
-        rates = step.evaluate(reduced[:, None] + shifts, np.outer(known, np.ones(rank + 1)))
+        repeated = np.outer(known, np.ones(rank + 1))
+        rates = step.evaluate(reduced[:, None] + shifts, repeated)
         jacobian = (rates[:, :-1] - rates[:, -1:]) / nudge
         if not np.isfinite(jacobian).all():
             return np.inf

@@ -100,7 +100,8 @@ class FastStep:
     def truncate(self, rank: int) -> "FastStep":
         """Keep the first `rank` modes, with the later ones held at zero."""
         table, kept = truncate_table(self.table, len(self.weights), rank)
-        reads = np.delete(self.reads, np.s_[1 + rank : 1 + len(self.weights)], axis=1)
+        dropped = 1 + np.arange(rank, len(self.weights))  # variable 0 is the constant
+        reads = np.delete(self.reads, dropped, axis=1)
         return replace(self, weights=self.weights[:rank, kept], table=table, reads=reads)
 
     def to_dataset(self) -> xr.Dataset:

@@ -76,11 +76,9 @@ class FullStep:
             return self._run_program(state, given)
 
         shapes = [(self.layout.size,), *(spec.shape for spec in self.specs)]
+        arguments = [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes]
         with marking(True):
-            graph = Graph.trace(
-                step, *(jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes)
-            )
-        return graph.select()  # without the observations
+            return Graph.trace(step, *arguments).select()  # without the observations
 
     def _by_name(self, values: Iterable[Array]) -> Forcing:
         """Name the known values, which come in the order of `specs`."""

@@ -49,9 +49,8 @@ class Candidate(NamedTuple):
     step: FastStep
     degree: int  # in the state, of the polynomial part
     cells: int  # at which nonlinear terms are evaluated
-    interpolated_in: (
-        np.ndarray | None
-    )  # (K,): the known values that interpolated terms take, if there are any
+    # (K,): which known values the interpolated terms take. None if there are no such terms.
+    interpolated_in: np.ndarray | None
 
 
 class Projected:
@@ -122,7 +121,8 @@ def candidates(
                 "a nonlinear term is zero or not finite on all draws, so they can't show its form"
             )
     for cells in (each * rank for each in CELLS_PER_MODE):
-        yield expansion.project(basis, {term: deim.interpolate(each[:cells]) for term, each in modes.items()})
+        interpolants = {term: deim.interpolate(modes[term][:cells]) for term in modes}
+        yield expansion.project(basis, interpolants)
         if all(len(each) <= cells for each in modes.values()):
             return
 
@@ -178,7 +178,8 @@ class _Expansion:
         def projected(variables: jax.Array, arrays: PyTree) -> jax.Array:
             """Give the function on the basis (k,), followed by the values that e is computed from."""
             center, modes, encoder, lifts = arrays
-            given = function.leaves(center + product(variables[1 : 1 + rank], modes), variables[1 + rank :])
+            reduced, known = variables[1 : 1 + rank], variables[1 + rank :]
+            given = function.leaves(center + product(reduced, modes), known)
             for factor, at in _ranges(n_affine, self.factors, sizes).items():
                 values, lift = variables[at.start : at.stop], lifts.get(factor.number)
                 given[factor] = values if lift is None else product(values, lift)

@@ -27,6 +27,8 @@ from ppl_rom.rom.subsample import subsample
 from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.types import Array, Model
 
+_MARK_IT = "If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl_rom.right_hand_side."
+
 
 class Projection:
     """A program, tied to the draws of the variables that make up its scan's carry. It knows no basis.
@@ -57,17 +59,15 @@ class Projection:
         example = int(np.lexsort((draws.weights, draws.lengths * (draws.weights > 0)))[-1])
         experiment = draws.experiment[example]
         draw = draws.group[names].isel(draws.position(example), missing_dims="ignore")
-        series = {
-            name: draw[name].transpose(time_dimension(draw[name], time_dim), ...).values for name in names
-        }
+        times = {name: time_dimension(draw[name], time_dim) for name in names}
+        series = {name: draw[name].transpose(times[name], ...).values for name in names}
         refresh_constants(model)
         keywords = arguments.static | arguments.of_experiment(experiment)
         require_arguments(model, keywords)
         self.observed = find_observed(model, keywords, draws.n_times)
         arguments.observed.update(self.observed.arguments)
-        arguments.make_arrays(
-            self.observed.arguments
-        )  # or the ROM would store them, as it does plain numbers
+        # The ROM stores plain numbers, so readings must not stay among them.
+        arguments.make_arrays(self.observed.arguments)
         arrays, sites = arguments.of_experiment(experiment), sites_of(draws, example, site_names(draws))
         given = Example(arguments.static, arrays, arguments.observed, arguments.split, sites, series)
         self.arguments, self.reading = arguments, read_transition(model, given, use_all=var_names is not None)
@@ -110,8 +110,7 @@ class Projector:
 
     def __init__(self, projection: Projection, snapshots: Snapshots) -> None:
         self.projection, reading = projection, projection.reading
-        self.of_means = snapshots.draws is not projection.draws
-        self.forcing = partial(projection.forcing, of_means=self.of_means)
+        self.forcing = partial(projection.forcing, of_means=snapshots.draws is not projection.draws)
         fills = np.concatenate([reading.fills[name] for name in snapshots.layout.fields])
         self.full_step = FullStep(reading.transition, snapshots.layout, fills)
         # Whether each parameter and input is computed from readings, in the order of `full_step.specs`.
@@ -139,7 +138,7 @@ class Projector:
         exact = GalerkinDynamics(basis, {"closure": closure}, self.full_step, reference)
         dynamics, kind, note = self._choose(StepChecks(exact, assessment, chosen, forcing))
         figures: dict = {"projection": kind, "projection_note": note}
-        if self._inputs_are_arguments(chosen[0], forcing):
+        if self._inputs_are_arguments(assessment.draws.experiment[chosen[0]], forcing):
             figures["input_lead"] = self.projection.reading.offset
         return dynamics, figures
 
@@ -160,20 +159,17 @@ class Projector:
                 reasons.append(f"for {what}, reading it raised {error!r:.300}")
         note = f"Each step calls the program. There is no fast form: {'; '.join(reasons)}."
         if len(reasons) == 1:
-            note += (
-                " If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl_rom.right_hand_side."
-            )
+            note = f"{note} {_MARK_IT}"
         return checks.exact, "exact", note
 
-    def _inputs_are_arguments(self, first: int, forcing: Forcing) -> bool:
-        """Tell whether the scan takes the program's arguments row for row, in the trajectory `first`.
+    def _inputs_are_arguments(self, experiment: int, forcing: Forcing) -> bool:
+        """Tell whether the scan takes the program's arguments row for row.
 
+        It is tried on the first trajectory of `forcing`, which belongs to `experiment`.
         If the program shifts an argument before the scan, that argument's time labels mean other steps.
         """
-        projection, offset = self.projection, self.projection.reading.offset
-        arrays = projection.arguments.of_experiment(
-            first if self.of_means else projection.draws.experiment[first]
-        )
+        offset = self.projection.reading.offset
+        arrays = self.projection.arguments.of_experiment(experiment)
         names = [name for name, each in self.full_step.transition.inputs.items() if each.path is not None]
         for name in names:
             taken = forcing.inputs[name][0]
