@@ -152,7 +152,7 @@ def _stacked(parts: Sequence[Arrays], labels: Labels) -> Arrays:
 
 def _labelled(stacked: Arrays, labels: Labels, group: str) -> _Variables:
     """Label arrays (experiment, [chain, draw], *site's shape), and put them in the order of the sites."""
-    variables = {}
+    variables: _Variables = {}
     for name in dict.fromkeys([*labels.sites, *stacked]):
         if name in stacked:
             own = labels.dims.get(name, ())

@@ -328,6 +328,13 @@ def test_a_failed_experiment_is_named_and_costs_no_other(stored, plain, tmp_path
         assert ran == [1]
 
 
+@pytest.mark.parametrize(("count", "ending"), [(6, r"'g'\. This"), (7, r"'g', …\. This")])
+def test_only_a_few_of_many_failed_experiments_are_named(count, ending):
+    data = BROKEN.isel(experiment=[0] + [1] * count).assign_coords(experiment=list("abcdefgh")[: count + 1])
+    with pytest.raises(ppl_rom.SamplingError, match=f"{count - 1} more too: in experiment 'c', .*{ending}"):
+        run(data)
+
+
 def test_the_longest_experiment_may_fail():
     with pytest.raises(ppl_rom.SamplingError) as error:
         run(BROKEN, lengths=[2, 4, 3])

@@ -186,7 +186,7 @@ def _spectral_radius(step: FastStep, states: np.ndarray, knowns: np.ndarray) -> 
 
 def _gap(found: Array, expected: Array, origin: Scalar = 0) -> float:
     """Give ‖found - expected‖ / ‖expected - origin‖ over the rows where the program's values are finite."""
-    finite = np.isfinite(expected).all(axis=1)
+    finite = np.isfinite(np.asarray(expected)).all(axis=1)
     if finite.mean() < 0.5:
         return np.inf
     error = np.linalg.norm((found - expected)[finite])

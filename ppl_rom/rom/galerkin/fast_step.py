@@ -143,7 +143,7 @@ class FastStep:
             raise ValueError("its monomials name variables that it lacks")
         if not all(0 <= at < len(self.steps) for at, _ in self.outputs):
             raise ValueError("its nonlinear terms name operations that it lacks")
-        if not all(np.isfinite(each).all() for each in (self.weights, self.reads)):
+        if not np.isfinite(np.append(self.weights, self.reads)).all():
             raise ValueError("its operators are not finite")
         if self.integrator:
             finite = np.isfinite(np.concatenate(self.integrator.rows)).all()
