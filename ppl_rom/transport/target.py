@@ -56,18 +56,19 @@ def _with_jacobian(residuals: _OfPoint, z: jax.Array, args: PyTree) -> tuple[jax
     return jax.vmap(along, out_axes=(None, 0))((jnp.eye(len(z), dtype=z.dtype),))
 
 
-@pytree("_device_args", "baseline", static=("density",))
+@pytree("_device_args", "level", static=("density",))
 @dataclass(frozen=True)
 class Target:
     """An unnormalised density on R^dim, with its data. Where its log isn't finite, it counts as zero.
 
-    Under a JAX trace there may be no float64 in which to add up the log density's terms. There, `baseline` is
-    subtracted from them first, so that what is left is small, and the values are lower by its sum, `offset`.
+    Under a JAX trace there may be no float64 in which to add up the log density's terms. There, `level`,
+    the terms at a typical point, is subtracted from them first. So what is left is small, and the values are
+    lower by its sum, `offset`.
     """
 
     density: Density
     args: PyTree = None
-    baseline: Scalar = 0.0
+    level: Scalar = 0.0
 
     @classmethod
     def of(cls, log_density: Callable[[jax.Array], jax.Array], dim: int, block: int = 256) -> "Target":
@@ -80,16 +81,16 @@ class Target:
 
     @property
     def offset(self) -> float:
-        return float(np.sum(self.baseline, dtype=np.float64))
+        return float(np.sum(self.level, dtype=np.float64))
 
     def near(self, z: np.ndarray) -> "Target":
-        """Take the terms at the typical point z as the `baseline`, if loops will run on an accelerator."""
+        """Take the terms at the typical point z as the `level`, if loops will run on an accelerator."""
 
-        def with_baseline() -> Target:
+        def levelled() -> Target:
             terms = self.density.terms(z[None], self._device_args)[0]
-            return replace(self, baseline=np.where(np.isfinite(terms), terms, 0))
+            return replace(self, level=np.where(np.isfinite(terms), terms, 0))
 
-        return fusable(self, with_baseline)
+        return fusable(self, levelled)
 
     @cached_property
     def _device_args(self) -> PyTree:
@@ -137,5 +138,5 @@ class Target:
         """Add up each point's terms ``(N, m)``, giving -inf where the sum isn't finite."""
         xp = namespace(terms)
         with np.errstate(invalid="ignore"):
-            total = xp.sum(terms if xp is np else terms - self.baseline, axis=-1, dtype=float)
+            total = xp.sum(terms if xp is np else terms - self.level, axis=-1, dtype=float)
         return xp.where(xp.isfinite(total), total, -np.inf)
