@@ -4,6 +4,7 @@ The shifts cₖ and the roots hₖ of the slopes are sums of the Hermite product
 Inside this file points are columns, ``(dim, N)``, so that each variable is contiguous.
 """
 
+from functools import partial
 from math import sqrt
 
 import jax
@@ -43,10 +44,14 @@ class TriangularMap(Map):
     def _apply(self, points: Array, power: int) -> Mapped:
         xp = namespace(points, self.coefficients)
         rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
-        move = self._forward_columns if power > 0 else self._inverse_columns
+        if power > 0:
+            move = partial(self._forward_columns, self.weights(self.terms.slots))
+            block = max(_BLOCK // self.dim, 64)
+        else:
+            move = partial(self._inverse_columns, self.weights(self.terms.by_component[1]))
+            block = _BLOCK // 8
         if xp is np:
             moved, log_det = xp.empty_like(rows), xp.empty_like(rows[:, 0])
-            block = max(_BLOCK // self.dim, 64) if power > 0 else _BLOCK // 8
             for start in range(0, len(rows), block):
                 columns, slopes = move(np.ascontiguousarray(rows[start : start + block].T))
                 moved[start : start + block] = columns.T
@@ -56,16 +61,16 @@ class TriangularMap(Map):
             moved, log_det = columns.T, xp.log(slopes).sum(axis=0)
         return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
 
-    def _forward_columns(self, x: Array) -> tuple[Array, Array]:
+    def _forward_columns(self, weights: Array, x: Array) -> tuple[Array, Array]:
         """Give T(x) and the diagonal of its Jacobian, for x ``(dim, N)``."""
-        parts = _combine(self.weights(self.terms.slots), products(self.table(x), self.terms.factors))
+        parts = _combine(weights, products(self.table(x), self.terms.factors))
         rise, slope = monotone.integral(parts[1:], x)
         return parts[0] + rise, slope
 
-    def _inverse_columns(self, z: Array) -> tuple[Array, Array]:
+    def _inverse_columns(self, weights: Array, z: Array) -> tuple[Array, Array]:
         """Give T⁻¹(z) and the diagonal of its Jacobian, for z ``(dim, N)``, solving for each xₖ in turn."""
-        xp, (factors, slots) = namespace(z), self.terms.by_component
-        factors, weights = xp.asarray(factors), xp.asarray(self.weights(slots))
+        xp = namespace(z)
+        factors, weights = xp.asarray(self.terms.by_component[0]), xp.asarray(weights)
         own_rows = 1 + self.dim * np.arange(self.terms.table_degree + 1)
 
         def solve_component(k: int, state: Mapped) -> Mapped:
