@@ -176,17 +176,30 @@ def _quasi_newton_ascent(target: HostDensity, at: _Iterate, fit: Gaussian) -> It
 def _lbfgs(target: HostDensity, fit: Gaussian, value: float) -> tuple[_Iterate, float]:
     """Run L-BFGS from the mean of `fit`, whose log density is `value`, in the coordinates that `fit` whitens.
 
-    Returns the point where it stops, and the squared length of the gradient there in those coordinates.
+    Returns the highest point that it met, and the squared length of the gradient there in those coordinates.
     """
     from scipy.optimize import minimize  # slow to import
 
-    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
-        (reached,), (gradient,) = target.value_and_grad(fit(u)[None])
-        # SciPy would stop at an infinite loss. From one that is just worse than the start's, it backs off.
-        return (value - reached if reached > -np.inf else 1.0), -fit.pull(gradient)
+    best, decrement, passed = _Iterate(fit.mean, value, fit), np.inf, value
+    unit = np.sqrt(fit.dim)  # SciPy's first step has length 1: make that a standard deviation along each axis
 
-    # Its test for convergence is on the gain of a step, as a share of the gain so far if that is over 1.
-    options = {"maxiter": MAX_STEPS, "maxcor": 12, "ftol": _LEAST_GAIN / 1000, "gtol": 0}
-    end = minimize(loss, np.zeros(fit.dim), jac=True, method="L-BFGS-B", options=options).x
-    fall, gradient = loss(end)  # after a failed line search, SciPy's own figures may be a rejected point's
-    return _Iterate(fit(end), value - fall, fit), float(gradient @ gradient)
+    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, decrement
+        z = fit(unit * u)
+        (reached,), (gradient,) = target.value_and_grad(z[None])
+        gradient = fit.pull(gradient)
+        if reached >= best.value:  # SciPy forgets the gains of a line search that fails, as at a wall
+            best, decrement = _Iterate(z, reached, fit), gradient @ gradient
+        # SciPy would stop at an infinite loss. From one that is just worse than the start's, it backs off.
+        return (-reached if reached > -np.inf else 1 - value), -unit * gradient
+
+    def stop_if_stalled(_: np.ndarray) -> None:
+        """Test a step's gain itself. SciPy's test is relative, and would stop far below a steep mode."""
+        nonlocal passed
+        if best.value - passed < _LEAST_GAIN:
+            raise StopIteration
+        passed = best.value
+
+    options = {"maxiter": MAX_STEPS, "maxcor": 12, "ftol": 0, "gtol": 0}
+    minimize(loss, np.zeros(fit.dim), jac=True, method="L-BFGS-B", callback=stop_if_stalled, options=options)
+    return best, decrement

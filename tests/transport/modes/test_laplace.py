@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ppl_rom
+from ppl_rom.threads import thread_map
 from ppl_rom.transport import Gaussian, GaussianMap, load_map
 from ppl_rom.transport.modes.laplace import DENSE_LIMIT, DerivativeFree, laplace_fits
 from ppl_rom.transport.target import Density, Target
@@ -102,6 +103,25 @@ def test_many_dimensions_are_ascended_past_steps_that_leave_the_support():
     start = np.zeros((1, LARGE))
     (fit,) = laplace_fits(Target.of(log_density, LARGE, 8), start)
     assert fit.gaussian.mean[0] == pytest.approx((20.5 - np.sqrt(19.5**2 + 4)) / 2, abs=0.01)
+
+
+def test_many_dimensions_are_ascended_all_the_way_from_starts_of_minute_density():
+    dim, rng = DENSE_LIMIT + 40, np.random.default_rng(0)
+    sensors, counts = 25 * rng.normal(size=(12, dim)) / dim**0.5, rng.poisson(5, 12)
+    target = Target.of(lambda z: -z @ z / 2 + counts @ (sensors @ z) - jnp.exp(sensors @ z).sum(), dim, 8)
+    starts = np.random.default_rng(1).normal(size=(4, dim))
+    assert target.log_density(starts).min() < -1e15
+    assert [fit.reached for fit in laplace_fits(target, starts)] == [4]  # the log density is concave
+
+
+def test_ascents_in_threads_end_where_they_do_alone():
+    target = Target.of(lambda z: -z @ z / 2 - 20 * ((z[:2] ** 2 - 1) ** 2).sum(), LARGE, 8)
+
+    def mode(start):
+        return laplace_fits(target, start)[0].gaussian.mean
+
+    starts = np.random.default_rng(0).normal(size=(4, 1, LARGE))
+    np.testing.assert_allclose(thread_map(mode, starts), list(map(mode, starts)), atol=1e-6)
 
 
 def test_a_target_without_derivatives_has_no_fit():
