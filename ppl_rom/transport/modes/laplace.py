@@ -110,14 +110,16 @@ def _ascent(target: HostDensity | DerivativeFree, at: _Iterate, guess: Gaussian)
         last = at
         if isinstance(target, DerivativeFree):
             fit, gradient = curvature.from_values(target.log_density, at.z, at.value, at.fit)
-            at, tolerance = _halved_step(target, at, fit, gradient), 0.1
+            at = _halved_step(target, at, fit, gradient)
+            tolerance, factor = 0.1, 1.5  # differences of values depend more on the size of the probes
         else:
             fit, gradient = curvature.from_derivatives(target, at.z, at.fit)
-            at, tolerance = _damped_step(target, at, fit, gradient), 0.01
+            at = _damped_step(target, at, fit, gradient)
+            tolerance, factor = 0.01, 2.0
         yield at
         decrement = np.square(fit.stretch(gradient)).sum()
         arrived = decrement < tolerance or at.value - last.value < _LEAST_GAIN
-        if arrived and (least_squares or (last.fit and _alike(last.fit, fit))):
+        if arrived and (least_squares or (last.fit and _alike(last.fit, fit, factor))):
             return
 
 
@@ -152,10 +154,10 @@ def _halved_step(target: DerivativeFree, at: _Iterate, fit: Gaussian, gradient: 
     return search.best._replace(fit=fit)
 
 
-def _alike(first: Gaussian, second: Gaussian) -> bool:
-    """True if two Gaussians' widths agree to a factor of two, along each direction of the second."""
+def _alike(first: Gaussian, second: Gaussian, factor: float) -> bool:
+    """True if two Gaussians' widths agree to this `factor`, along each direction of the second."""
     ratios = np.linalg.norm(first.stretch(second.directions.T, -1), axis=-1) * second.scales
-    return bool(abs(np.log(ratios)).max() < np.log(2))
+    return bool(abs(np.log(ratios)).max() < np.log(factor))
 
 
 def _quasi_newton_ascent(target: HostDensity, at: _Iterate, fit: Gaussian) -> Iterator[_Iterate]:
