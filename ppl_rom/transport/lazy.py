@@ -151,4 +151,5 @@ def separating_rotation(section: HostDensity, rng: np.random.Generator) -> np.nd
         turn = np.triu(np.arctan2(sines, cosines), 1) / 16
         turn -= turn.T
         rotation = rotation @ np.linalg.solve(np.eye(rank) - turn, np.eye(rank) + turn)
-    return rotation[:, np.argsort(-np.square(hessians @ rotation).sum(axis=(0, 1)))]
+    departures = np.square(hessians @ rotation).sum(axis=(0, 1))
+    return rotation[:, np.argsort(-departures)]

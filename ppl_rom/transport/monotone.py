@@ -9,7 +9,7 @@ from functools import cache
 import jax
 import numpy as np
 
-from ppl_rom.device import loop, namespace
+from ppl_rom.device import Condition, loop, namespace
 from ppl_rom.types import Array, PyTree, Scalar
 
 # Both are part of the file format.
@@ -54,7 +54,8 @@ def solve(h: Array, value: Array) -> tuple[Array, Array]:
         return value / slope, slope
     # The search isn't differentiated. Two Newton steps from its result reach full precision, and carry the
     # root's derivatives up to the third.
-    x = _search(h, value) if namespace(h, value) is np else _search(*jax.lax.stop_gradient((h, value)))
+    fixed = (h, value) if namespace(h, value) is np else jax.lax.stop_gradient((h, value))
+    x = _search(*fixed)
     for _ in range(2):
         reached, slope = integral(h, x)
         x = x - (reached - value) / slope
@@ -74,6 +75,10 @@ def _search(h: Array, value: Array) -> Array:
     inside = xp.abs(value) < xp.abs(at_edge)
     start = xp.where(inside, edge * value / at_edge, edge + (value - at_edge) / edge_slope)
 
+    def unfinished(state: PyTree) -> Condition:
+        iteration, *_, last_move = state
+        return (iteration < _MAX_ITERATIONS) & (last_move > tolerance).any()
+
     def step(state: PyTree) -> PyTree:
         iteration, x, low, high, last_move = state
         reached, slope = integral(h, x)
@@ -85,5 +90,5 @@ def _search(h: Array, value: Array) -> Array:
         return iteration + 1, moved, low, high, abs(moved - x)
 
     state = (0, start, xp.minimum(edge, 0), xp.maximum(edge, 0), 2 * radius * inside)
-    _, root, *_ = loop(xp, lambda at: (at[0] < _MAX_ITERATIONS) & (at[-1] > tolerance).any(), step, state)
+    _, root, *_ = loop(xp, unfinished, step, state)
     return root

@@ -44,7 +44,8 @@ class PaddedTerms:
 
         def widened(factors: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             features = standard_size(slots.shape[-1], _LEAST_FEATURES)
-            slots = fill(np.where(slots < len(terms), slots, size), (order + 1, terms.dim, features), size)
+            slots = np.where(slots < len(terms), slots, size)  # the new index of "no term"
+            slots = fill(slots, (order + 1, terms.dim, features), size)
             return fill(factors, (*factors.shape[:-2], features, order)), slots
 
         self.factors, self.slots = widened(terms.factors, terms.slots)

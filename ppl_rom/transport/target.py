@@ -126,7 +126,8 @@ class Target:
         """
         terms, grad = self.density.terms_and_grad(z, self._device_args)
         xp = namespace(terms)
-        value = xp.where(xp.isfinite(grad).all(axis=-1), self._total(terms), -np.inf)
+        has_gradient = xp.isfinite(grad).all(axis=-1)
+        value = xp.where(has_gradient, self._total(terms), -np.inf)
         return value, xp.where(xp.isfinite(value)[:, None], grad, 0).astype(float)
 
     def linearise(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -38,13 +38,20 @@ def hermite_table(x: SameArray, degree: int, radius: float = RADIUS) -> SameArra
     xp = namespace(x)
     psi = [1.0, xp.clip(x, -radius, radius)]
     for n in range(1, degree):
-        psi.append((psi[1] * psi[n] - sqrt(n) * psi[n - 1]) * (1 / sqrt(n + 1)))
+        lower, current = psi[-2:]
+        scale = 1 / sqrt(n + 1)
+        psi.append((psi[1] * current - sqrt(n) * lower) * scale)
     return xp.concatenate([xp.ones_like(x[:1]), x, *psi[1 : degree + 1]])
 
 
 def table_rows(variables: Sequence[int], dim: int) -> tuple[int, ...]:
     """List the rows of `hermite_table` whose product is the Hermite product of `variables`."""
     return tuple(1 + variables.count(j) * dim + j for j in dict.fromkeys(variables))
+
+
+def shift_rows(variables: Sequence[int], dim: int) -> tuple[int, ...]:
+    """Do as `table_rows` does, but leave a lone variable unclipped, so that it goes on into the tails."""
+    return (1 + variables[0],) if len(variables) == 1 else table_rows(variables, dim)
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> np.ndarray:
@@ -93,8 +100,7 @@ class Terms:
         for k, variables in self.terms:
             part = variables.count(k)
             earlier = variables[: len(variables) - part]
-            # Linear shifts take x unclipped, so that they go on into the tails.
-            rows = (1 + earlier[0],) if len(earlier) == 1 and not part else table_rows(earlier, dim)
+            rows = table_rows(earlier, dim) if part else shift_rows(earlier, dim)
             layout.append((part, k, features.setdefault(rows, len(features))))
         self.part, self.component, self.feature = np.array(layout).T
         self.factors = padded(list(features))
@@ -110,10 +116,9 @@ class Terms:
             raise ValueError(f"the order of a map is at least 1, not {order}")
         if sparsity is not None and np.shape(sparsity) != (dim, dim):
             raise ValueError(f"sparsity must have the shape {(dim, dim)}, not {np.shape(sparsity)}")
-        inputs: list[Sequence[int]] = [
-            range(k + 1) if sparsity is None else [*np.flatnonzero(sparsity[k][:k]).tolist(), k]
-            for k in range(dim)
-        ]
+        inputs: list[Sequence[int]] = [range(k + 1) for k in range(dim)]
+        if sparsity is not None:
+            inputs = [[*np.flatnonzero(row[:k]).tolist(), k] for k, row in enumerate(sparsity)]
         if (count := sum(comb(len(used) + order, order) for used in inputs)) > MAX_TERMS:
             raise ValueError(_TOO_LARGE.format(count, dim))
         return cls(dim, ((k, variables) for k in range(dim) for variables in up_to_order(inputs[k], order)))
@@ -141,14 +146,16 @@ class Terms:
         is_used = self.slots.min(axis=0) < len(self)
         used = padded([np.flatnonzero(row).tolist() for row in is_used], -1)
         slots = np.take_along_axis(self.slots, used[None], axis=-1)
-        return self.factors[used] * (used >= 0)[..., None], np.where(used >= 0, slots, len(self))
+        real = used >= 0
+        return self.factors[used] * real[..., None], np.where(real, slots, len(self))
 
     @cached_property
     def to_powers(self) -> np.ndarray:
         """The matrix ``(parts, parts)`` that takes h's coefficients of ψₙ(t) to those of tⁿ. Shifts stay."""
         matrix = np.eye(self.parts)
         for n in range(self.parts - 1):
-            matrix[1 : n + 2, n + 1] = herme2poly(np.eye(n + 1)[n]) / sqrt(factorial(n))
+            powers = herme2poly(np.eye(n + 1)[n])  # of Heₙ
+            matrix[1 : n + 2, n + 1] = powers / sqrt(factorial(n))
         return matrix
 
     def __len__(self) -> int:

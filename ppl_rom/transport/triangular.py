@@ -78,8 +78,10 @@ class TriangularMap(Map):
             table, slopes = state
             parts = weights[:, k] @ products(table, factors[k])
             straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
-            x, slope = monotone.solve(parts[1:2] if straight else parts[1:], z[k] - parts[0])
-            return put(table, own_rows + k, self.table(x[None])[1:]), put(slopes, k, slope)
+            h = parts[1:2] if straight else parts[1:]
+            x, slope = monotone.solve(h, z[k] - parts[0])
+            table = put(table, own_rows + k, self.table(x[None])[1:])
+            return table, put(slopes, k, slope)
 
         state = self.table(xp.zeros_like(z)), xp.ones_like(z)
         if xp is np:
@@ -169,11 +171,13 @@ class Linearisation:
         xp, terms, x, h = self._xp, self._terms, self._x, self._h
         result = gradient.T * self.slope
         if len(h) > 1:
-            h_prime = polynomial(h[1:] * xp.arange(1, len(h))[:, None, None], self._edge)
+            powers = xp.arange(1, len(h))[:, None, None]
+            h_prime = polynomial(h[1:] * powers, self._edge)
             result += 2 * polynomial(h, self._edge) * h_prime / self.slope * (x == self._edge)
 
         # The table's derivative, by ψₙ' = √n ψₙ₋₁.
-        lower = [xp.ones_like(x), *self._table[1:].reshape(-1, *x.shape)[1:]]
+        _, *psi = self._table[1:].reshape(-1, *x.shape)
+        lower = [xp.ones_like(x), *psi]
         inside = xp.abs(x) < RADIUS
         slopes = [sqrt(n + 1) * lower[n] * inside for n in range(terms.table_degree)]
         derivatives = xp.concatenate([xp.zeros_like(x[:1]), lower[0], *slopes])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_rom.device import loop, namespace
+from ppl_rom.device import Condition, loop, namespace
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
 from ppl_rom.types import PyTree
@@ -60,11 +60,16 @@ class TailPenalty:
 
         # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
         def sweep(state: PyTree) -> PyTree:
-            correction = (local.point_gradient(state[1]) + self._x) / local.slope.T
-            return state[0] + 1, state[1] - correction, abs(correction).max()
+            sweeps, score, _ = state
+            correction = (local.point_gradient(score) + self._x) / local.slope.T
+            return sweeps + 1, score - correction, abs(correction).max()
+
+        def unsettled(state: PyTree) -> Condition:
+            sweeps, _, change = state
+            return (sweeps < self._map.dim) & (change >= 1e-3)
 
         start = 0, -self._x / local.slope.T, np.inf
-        score = loop(xp, lambda state: (state[0] < self._map.dim) & (state[2] >= 1e-3), sweep, start)[1]
+        _, score, _ = loop(xp, unsettled, sweep, start)
         return xp.where(self._missed, local.coefficient_gradient(score), 0)
 
     def gradient(self) -> np.ndarray:

@@ -72,7 +72,8 @@ def _wide_draws(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
 
 def _weighted(x: np.ndarray) -> Points:
     """Give the points from `_wide_draws` the importance weights with which they stand for N(0, I)."""
-    ratios = np.exp(x**2 * (1 - _WIDE_SCALE**-2) / 2).mean(axis=1) / _WIDE_SCALE
+    exponents = x**2 * (1 - _WIDE_SCALE**-2) / 2
+    ratios = np.exp(exponents).mean(axis=1) / _WIDE_SCALE
     weights = 1 / (1 - _WIDE_SHARE + _WIDE_SHARE * ratios)
     return Points(x, weights / weights.sum())
 
@@ -103,14 +104,17 @@ def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: boo
     ranked = sorted(gains, key=lambda term: -gains[term])
     wanted = 2 * terms.dim if lenient else len(terms)
     room = min(max(wanted, 24), MAX_NEW_TERMS + 2 * terms.dim - len(terms))
-    chosen = [term for term in ranked[: max(room, 0)] if gains[term] > tolerance / (10 * len(terms))]
+    least_gain = tolerance / (10 * len(terms))
+    chosen = [term for term in ranked[: max(room, 0)] if gains[term] > least_gain]
     # Off centre, a power needs the one below it, which the larger term hides for now.
     return chosen + [(k, used[1:]) for k, used in chosen if len(set(used)) == 1]
 
 
 def _tamed_residuals(trial: TrialMap) -> np.ndarray:
-    """Centre and weight the log weights' gradients ``(N, dim)``. One wild point would hide every signal, so
-    they are clipped too."""
+    """Centre and weight the log weights' gradients ``(N, dim)``.
+
+    One wild point would hide every signal, so they are clipped too.
+    """
     residuals = trial.residuals()
     residuals -= trial.weights @ residuals
     cap = 4 * np.median(np.abs(residuals), axis=0)
@@ -128,7 +132,8 @@ def _moments(
     base, repeated = np.split(weighted, [len(parents)])
     # A new variable only multiplies the parent's product; a repeated one changes a factor.
     x = table[1 : k + 2].T
-    means, squares = base @ x / len(x), base**2 @ x**2 / len(x)
+    means = base @ x / len(x)
+    squares = base**2 @ x**2 / len(x)
     if repeats:
         index = tuple(np.transpose(repeats))
         means[index] = repeated.mean(axis=1)
@@ -141,7 +146,8 @@ def _pruned(trial: TrialMap, tolerance: float) -> TriangularMap:
     transport, terms = trial.map, trial.map.terms
     curvatures = trial.jacobian**2 @ trial.weights + np.diag(trial.penalty.curvature())
     effects = curvatures * transport.coefficients**2 / 2
-    least = max(tolerance / (100 * len(terms)), 3 * min(trial.divergence, 1) / len(trial.weights))
+    noise = 3 * min(trial.divergence, 1) / len(trial.weights)
+    least = max(tolerance / (100 * len(terms)), noise)
     pairs = zip(terms.terms, effects < least, strict=True)
     kept = [(k, used) for (k, used), idle in pairs if not idle or used in [(), (k,)]]
     return transport.with_terms(Terms(terms.dim, kept))

@@ -44,7 +44,8 @@ def fit_samples(
     mean = points.weights @ points.x
     centred = (points.x - mean) * np.sqrt(points.weights)[:, None]
     spread = np.linalg.norm(centred, axis=0)
-    if not (spread > 1e-14 * np.abs(mean)).all() or np.linalg.matrix_rank(centred / spread) < len(mean):
+    varies = spread > 1e-14 * np.abs(mean)
+    if not varies.all() or np.linalg.matrix_rank(centred / spread) < len(mean):
         raise ValueError("the samples lie in a subspace, so they have no density: drop redundant variables")
     # Given terms keep their meaning only if the variables aren't mixed.
     frame = AffineMap(mean, np.diag(spread) if terms else np.linalg.cholesky(centred.T @ centred))

@@ -66,7 +66,8 @@ class TrialMap:
         values, gradient = problem.target.value_and_grad(self._local.z)
         self._values, self.inside = values, xp.isfinite(values)
         # Points outside stand for the flow across the support's edge, with about the map's own score.
-        self._gradient = xp.where(self.inside[:, None], gradient, -points.x / self._local.slope.T)
+        own_score = -points.x / self._local.slope.T
+        self._gradient = xp.where(self.inside[:, None], gradient, own_score)
         share = points.weights @ self.inside
         self._all_weights = points.weights / choose(share > 0, share, 1.0)
         self.weights = self.inside * self._all_weights
@@ -140,7 +141,8 @@ class TrialMap:
         xp = namespace(self.errors)
         errors = xp.where(self.errors == 0, 1e-20, self.errors)
         weights = self.weights * xp.expm1(errors) / errors
-        scaled = (self.jacobian - (self.jacobian @ weights / weights.sum())[:, None]) * xp.sqrt(weights)
+        mean = self.jacobian @ weights / weights.sum()
+        scaled = (self.jacobian - mean[:, None]) * xp.sqrt(weights)
         return share * (scaled @ scaled.T) + self.penalty.curvature()
 
     def _block_curvature(self) -> np.ndarray:
@@ -217,13 +219,15 @@ def _descend(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[Tr
     def iterate(state: _Descent) -> _Descent:
         trial, trust = state.trial, state.trial.trust
         gradient, coefficients, loss = trial.gradient(trust), trial.map.coefficients, trial.loss(trust)
-        pair = xp.stack([coefficients - state.before[0], trial.gradient(state.before[2]) - state.before[1]])
+        last_coefficients, last_gradient, last_trust = state.before
+        pair = xp.stack([coefficients - last_coefficients, trial.gradient(last_trust) - last_gradient])
         longer = xp.concatenate([state.secants[:, 1:], pair[:, None]], axis=1)
         secants = choose(pair[0] @ pair[1] > 0, longer, state.secants)
         step = -_solve(trial.curvature(trust), secants * (trust < _SECANT_LIMIT), gradient)
         precision = choose(trial.divergence < limits.tolerance, 0.25, limits.precision)
         worthwhile = -gradient @ step / 2 >= precision * xp.minimum(trial.divergence, 1)
-        allowed = worthwhile * choose(trust > 0, 3, 6)
+        most_trials = choose(trust > 0, 3, 6)
+        allowed = choose(worthwhile, most_trials, 0)
         step /= xp.maximum(1, abs(step * (start.terms.part > 0)).max() / _MAX_SLOPE_STEP)
 
         def attempt(_: TrialMap, length: Array) -> StepOutcome:
@@ -251,6 +255,9 @@ def _solve(curvature: np.ndarray, secants: np.ndarray, vector: np.ndarray) -> np
     used = xp.diag(products) > 0
     upper = products + xp.diag(1.0 - used)
     shares = xp.linalg.solve(upper, steps @ vector)
-    result, reply = xp.linalg.solve(curvature, xp.stack([vector - shares @ changes, changes[-1]], axis=1)).T
-    result = result * either(used[-1], lambda: products[-1, -1] / (changes[-1] @ reply), lambda: 1.0)
-    return result + xp.linalg.solve(upper.T, xp.diag(products) * shares - changes @ result) @ steps
+    latest, latest_product = changes[-1], products[-1, -1]
+    sides = xp.stack([vector - shares @ changes, latest], axis=1)
+    result, reply = xp.linalg.solve(curvature, sides).T
+    result = result * either(used[-1], lambda: latest_product / (latest @ reply), lambda: 1.0)
+    misses = xp.diag(products) * shares - changes @ result
+    return result + xp.linalg.solve(upper.T, misses) @ steps

@@ -51,7 +51,8 @@ def from_derivatives(target: HostDensity, z: np.ndarray, last: Gaussian | None) 
         if not np.isfinite(gram).all():
             raise NoCurvatureError
         information, directions = np.linalg.eigh(gram)
-        return Gaussian(z, directions, (1 + information.clip(0)) ** -0.5), -z - jacobian @ residuals
+        scales = (1 + information.clip(0)) ** -0.5
+        return Gaussian(z, directions, scales), -z - jacobian @ residuals
     frame = last.stretch(np.eye(len(z))) if last else np.eye(len(z)) / 10
     products, gradient = _hessian_times(target, z, frame)
     whitened = frame @ products.T
@@ -113,7 +114,8 @@ def mismatch(target: HostDensity, fit: Gaussian) -> float:
         products, _ = _hessian_times(target, fit.mean, fit.stretch(probes))
     except NoCurvatureError:
         return np.inf
-    return float(np.square(fit.pull(products) - probes).sum(axis=1).mean() * fit.dim / 4)
+    misses = np.square(fit.pull(products) - probes).sum(axis=1)
+    return float(misses.mean() * fit.dim / 4)
 
 
 def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian:
@@ -136,7 +138,8 @@ def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian, bool]:
     # Beside the prior, a flat direction means a poor point; beside a diagonal, a shared unknown.
     floor = 1e-8 if fit.factor else 1e-2
     while True:
-        images = np.vstack([fit.directions.T, rng.standard_normal((width - len(fit.scales), len(z)))])
+        fresh = rng.standard_normal((width - len(fit.scales), len(z)))
+        images = np.vstack([fit.directions.T, fresh])
         for _ in range(2):
             basis = np.linalg.qr(images.T)[0].T
             probes = outer.stretch(basis)

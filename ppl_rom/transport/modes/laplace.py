@@ -129,7 +129,8 @@ def _damped_step(target: HostDensity, at: _Iterate, fit: Gaussian, gradient: np.
     A compiled block evaluates them all for the price of one.
     """
     precisions = fit.scales**-2.0
-    dampings = np.geomspace(precisions.min(initial=1), 100 * precisions.max(initial=1), 9)[:, None]
+    least, most = precisions.min(initial=1), precisions.max(initial=1)
+    dampings = np.geomspace(least, 100 * most, 9)[:, None]
     levenberg = (gradient @ fit.directions / (precisions + dampings)) @ fit.directions.T
     newton = np.outer([2, 1, 0.6, 0.3, 0.1, 0.02, 0.002], fit.stretch(gradient, 2))
     trials = at.z + np.vstack([newton, levenberg])

@@ -99,7 +99,8 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     changed, rows = peaks[rng.integers(len(peaks), size=count)], np.arange(count)
     axes = np.resize(rng.permutation(dim), count)
     mirrored = rows < min(dim, count // 2)
-    changed[rows, axes] = np.where(mirrored, -changed[rows, axes], rng.normal(0, 1.5, count))
+    fresh = rng.normal(0, 1.5, count)
+    changed[rows, axes] = np.where(mirrored, -changed[rows, axes], fresh)
     held = peaks[: min(len(_heavy(fits)), MOST_MODES)]
     swapped = []
     for first, second in combinations(landscape.axes, 2):
@@ -110,9 +111,10 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     nearest: np.ndarray = peaks[np.argmin(distances, axis=0)]
     ways = candidates + np.multiply.outer(_WAY, nearest - candidates)
     heights = landscape.log_density(ways.reshape(-1, dim)).reshape(len(_WAY), -1)
+    own, lowest = heights[0], heights[1:].min(axis=0)
     with np.errstate(invalid="ignore"):
-        parted = np.isfinite(heights[0]) & (heights[1:].min(axis=0) < heights[0] - 1)
-    order = np.argsort(-heights[0])
+        parted = np.isfinite(own) & (lowest < own - 1)
+    order = np.argsort(-own)
     return candidates[order[parted[order]][:STARTS]]
 
 
@@ -194,7 +196,8 @@ def _scan(landscape: Landscape, known: dict, fits: list[LaplaceFit]) -> tuple[np
             highest = np.sort(heights)[-MOST_MODES:]
             conclusive &= bool(fits[0].log_peak - highest[-1] > np.ptp(highest))
     found.sort(key=lambda peak: -peak[0])
-    return np.reshape([point for _, point in found[:STARTS]], (-1, len(centre))), conclusive
+    starts = [point for _, point in found[:STARTS]]
+    return np.reshape(starts, (-1, len(centre))), conclusive
 
 
 def _grid(intervals: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.line_search import LineSearch, StepOutcome, line_search
 from ppl_rom.transport.maps import Mapped
 from ppl_rom.transport.points import quasi_monte_carlo
-from ppl_rom.transport.terms import RADIUS, Terms, hermite_table, padded, products, table_rows, up_to_order
+from ppl_rom.transport.terms import RADIUS, Terms, hermite_table, padded, products, shift_rows, up_to_order
 from ppl_rom.transport.triangular import Linearisation, TriangularMap
 from ppl_rom.types import Array, Namespace, PyTree, SameArray
 
@@ -36,8 +36,7 @@ class Polynomials:
 
     def __init__(self, dim: int, degree: int, radius: float = RADIUS) -> None:
         self.degree, self.radius = degree, radius
-        listed = up_to_order(range(dim), degree)
-        rows = [(1 + used[0],) if len(used) == 1 else table_rows(used, dim) for used in listed]
+        rows = [shift_rows(used, dim) for used in up_to_order(range(dim), degree)]
         self._factors = padded(rows)
 
     def __len__(self) -> int:
@@ -109,7 +108,8 @@ class Layer:
             # Higher orders wait for the quadratic terms: they would chase the square of a large first step.
             low = fitted[known:] * self._quadratic
             excess = xp.where(low @ self._gram @ low / 2 > _SAFE_GAIN, low, fitted[known:])
-            correction = self._shifts.T @ (xp.pad(-excess, (self.given, 0))[:, None] * self._owner)
+            change = xp.pad(-excess, (self.given, 0))  # of each coefficient, near the identity
+            correction = self._shifts.T @ (change[:, None] * self._owner)
             step = ((self._projection @ carry_along(correction)[0]) * self._owner).sum(axis=1)
             fit = LayerFit(coefficients, fitted[:known] + constant * log_weights[0])
             gain = excess @ self._gram @ excess / 2
@@ -130,7 +130,12 @@ def _linearise(fn: Callable[[Array], Mapped], x: Array) -> tuple[Mapped, Callabl
     if not isinstance(x, np.ndarray):
         return jax.linearize(fn, x)
     at = fn(x)
-    return at, lambda tangent: [(b - a) / 1e-7 for a, b in zip(at, fn(x + 1e-7 * tangent), strict=True)]
+
+    def derivative(tangent: Array) -> PyTree:
+        ahead = fn(x + 1e-7 * tangent)
+        return [(new - old) / 1e-7 for old, new in zip(at, ahead, strict=True)]
+
+    return at, derivative
 
 
 @lru_cache(maxsize=16)

@@ -66,8 +66,10 @@ class Nodes:
 
     def __init__(self, dim: int, degree: int, max_order: int) -> None:
         self.polynomials = Polynomials(dim, degree, _RADIUS)
-        half = quasi_monte_carlo(dim, max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)).x
-        half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T  # exact second moments
+        count = max(len(self.polynomials) * (degree + 3) // 4, 2 * degree)
+        half = quasi_monte_carlo(dim, count).x
+        root = np.linalg.cholesky(half.T @ half / len(half))
+        half = half @ np.linalg.inv(root).T  # exact second moments
         self.points = _SPREAD * np.vstack([half, -half])
         squares = np.square(self.points).sum(axis=1)
         self._log_shares = np.log(normalise(squares * (_SPREAD**-2 - 1) / 2))
@@ -85,7 +87,8 @@ class Nodes:
         Where a few nodes have all the weight, the weights are flattened, so that the frame moves by stages.
         """
         xp, log_weights = namespace(log_density), self.log_weights(frame, log_density)
-        weights = xp.exp(0.5 ** np.arange(40)[:, None] * (log_weights - log_weights.max()))
+        powers = 0.5 ** np.arange(40)[:, None]
+        weights = xp.exp(powers * (log_weights - log_weights.max()))
         weights = weights / weights.sum(axis=1, keepdims=True)
         enough = 1 / (weights**2).sum(axis=1) >= 0.4 * xp.isfinite(log_weights).sum()
         weights = weights[xp.argmax(enough)]
@@ -104,7 +107,8 @@ class Nodes:
         xp, tilt = namespace(log_density), log_density - frame.log_prob(self.points)
         valid = xp.isfinite(tilt)
         typical = xp.nanmedian(xp.where(valid, tilt, xp.nan))
-        weights = xp.where(valid, 1 / (1 + (xp.maximum(typical - tilt, 0) / 2) ** 2), 0)
+        depth = xp.maximum(typical - tilt, 0)
+        weights = xp.where(valid, 1 / (1 + (depth / 2) ** 2), 0)
         regression = xp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
 
         def coefficients(leaf: jax.Array) -> jax.Array:
@@ -136,5 +140,6 @@ class Nodes:
 @lru_cache(maxsize=16)
 def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_POLYNOMIALS) -> Nodes:
     """Make the nodes for `dim` parameters, of the highest degree that needs at most `budget` polynomials."""
-    fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= min(budget, _MAX_POLYNOMIALS))
+    budget = min(budget, _MAX_POLYNOMIALS)
+    fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= budget)
     return Nodes(dim, max(fitting, default=1), max_order)

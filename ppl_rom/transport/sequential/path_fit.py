@@ -120,7 +120,8 @@ def _ascend(xp: Namespace, plan: _Pass, follow: _Pass, inputs: PyTree, rules: Mo
         new, old = log_densities(xp, path), log_densities(xp, best[1])
         # Differences first: a long path's total is too coarse in float32.
         gains = _total(xp, [new - old]) > 0
-        better = xp.where(_total(xp, [old]) > -np.inf, gains, _total(xp, [new]) > -np.inf)
+        was_finite = _total(xp, [old]) > -np.inf
+        better = xp.where(was_finite, gains, _total(xp, [new]) > -np.inf)
         return StepOutcome(either(better, lambda: planned(last, path), lambda: best), better, one)
 
     def unfinished(search: LineSearch) -> Condition:

@@ -20,6 +20,7 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.chain import Chain
 from ppl_rom.transport.sequential.parameters import Frame, Nodes
 from ppl_rom.transport.sequential.whole_path import Moves, Rule, Visit, transport
+from ppl_rom.types import PyTree
 
 MODE_SPACING = 16.0  # between the centres: local moves never meet the jump from one map to the next
 
@@ -51,8 +52,12 @@ class PathMap(NamedTuple):
     @classmethod
     def mix(cls, maps: list["PathMap"]) -> "PathMap":
         """Make the mixture of affine `maps`, one for each mode."""
-        rules = jax.tree.map(lambda *leaves: np.stack(leaves, axis=-1), *(each.rules for each in maps))
-        frame, coefficients = jax.tree.map(lambda *leaves: np.stack(leaves), *(each[1:3] for each in maps))
+
+        def stacked(trees: list[PyTree], axis: int) -> PyTree:
+            return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
+
+        rules = stacked([each.rules for each in maps], -1)
+        frame, coefficients = stacked([(each.frame, each.coefficients) for each in maps], 0)
         return cls(rules, frame, coefficients, MODE_SPACING * jnp.arange(len(maps)))
 
     def draw(self, make_chain: Callable[[jax.Array], Chain], nodes: Nodes | None, x: jax.Array) -> DrawnPath:

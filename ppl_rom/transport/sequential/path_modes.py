@@ -173,7 +173,8 @@ def _log_volumes(fit: PathFit) -> np.ndarray:
 def _same_track(path: Moves, other: Moves) -> bool:
     """True if two runs of the filter agree, to a small part of the noise and of each state's range."""
     with np.errstate(invalid="ignore"):
-        close = abs(path.steps.before - other.steps.before) <= 0.01 * np.ptp(other.steps.before, axis=0)
+        ranges = np.ptp(other.steps.before, axis=0)
+        close = abs(path.steps.before - other.steps.before) <= 0.01 * ranges
         gaps = np.append(path.first.noise - other.first.noise, path.steps.noise - other.steps.noise)
         return bool(close.all() and np.all(abs(gaps) < 0.1))
 
@@ -181,8 +182,11 @@ def _same_track(path: Moves, other: Moves) -> bool:
 def _splice(base: PathFit, donor: PathFit, moves: np.ndarray) -> PathFit:
     """Make a start for a fit from `base`, with the donor's rules and path at the chosen `moves`."""
 
+    def by_step(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        return np.where(moves[1:], theirs.T, ours.T).T
+
     def mixed(ours: Moves, theirs: Moves) -> Moves:
-        steps = jax.tree.map(lambda a, b: np.where(moves[1:], b.T, a.T).T, ours.steps, theirs.steps)
+        steps = jax.tree.map(by_step, ours.steps, theirs.steps)
         return Moves(theirs.first if moves[0] else ours.first, steps)
 
     return PathFit(mixed(base.rules, donor.rules), mixed(base.path, donor.path))

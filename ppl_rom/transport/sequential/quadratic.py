@@ -60,9 +60,10 @@ def maximise(parts: list[Quadratic], size: int) -> Maximum:
     factor = upper_root(jnp.vstack([jnp.column_stack([part.root, part.residuals]) for part in parts]))
     head, tail = factor[:size], factor[size : len(gradient)]
     scale = solve_triangular(head[:, :size], jnp.eye(size))
-    whitened = gradient[:size] @ scale - head[:, -1]
+    by_a, by_b = gradient[:size], gradient[size:]
+    whitened = by_a @ scale - head[:, -1]
     gain = -scale @ head[:, size:-1]
-    rest = Quadratic(gradient[size:] + gradient[:size] @ gain, tail[:, size:-1], tail[:, -1])
+    rest = Quadratic(by_b + by_a @ gain, tail[:, size:-1], tail[:, -1])
     return Maximum(scale @ whitened, gain, scale, rest, whitened @ whitened)
 
 
@@ -134,7 +135,8 @@ def find_mode(
         value = near.log_weight - w @ w / 2
         step = jnp.where(best.decrement < TRUSTED_STEP, best.step, 0)
         state, spread = near.state + near.jacobian @ step, near.jacobian @ best.scale
-        value = jnp.where(jnp.isfinite(state.sum() + spread.sum() + best.decrement), value, jnp.nan)
+        works = jnp.isfinite(state.sum() + spread.sum() + best.decrement)
+        value = jnp.where(works, value, jnp.nan)
         gain = jnp.minimum(best.decrement, TRUSTED_STEP) - ignored
         log_evidence = value + gain / 2 + jnp.log(jnp.diag(best.scale)).sum()
         mode = Mode(w + step, best.scale, state, spread, log_evidence)
@@ -155,7 +157,8 @@ def find_mode(
     blank = zeros_like(jax.eval_shape(linearise, jnp.zeros(size)))
     if start is not None:
         first = move(start)
-        blank = blank._replace(at=jnp.where(jnp.isfinite(first.log_weight + first.state.sum()), start, 0))
+        usable = jnp.isfinite(first.log_weight + first.state.sum())
+        blank = blank._replace(at=jnp.where(usable, start, 0))
     return line_search(jnp, attempt, blank, unfinished, blank_start=True).best.mode
 
 
@@ -194,21 +197,25 @@ def informed_directions(change: Quadratic, rank: int) -> jax.Array:
 def lower_root(matrix: SameArray, columns: int = 0) -> SameArray:
     """For a matrix M, find the lower trapezoidal L with L Lᵀ = M Mᵀ. Zeros pad it to `columns` columns."""
     root = upper_root(matrix.T).T
-    return namespace(root).pad(root, ((0, 0), (0, max(columns - root.shape[1], 0))))
+    missing = max(columns - root.shape[1], 0)
+    return namespace(root).pad(root, ((0, 0), (0, missing)))
 
 
 def positive_root(matrix: jax.Array) -> jax.Array:
     """Find R with RᵀR = M by Cholesky's method. If M isn't positive semi-definite, drop its negative part."""
+    if not len(matrix):
+        return matrix
     index = jnp.arange(len(matrix))
     floor = 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
         usable = rest[k, k] > floor[k]
         bound = jnp.sqrt(jnp.maximum(jnp.diag(rest), 0))
-        row = jnp.where(usable & (index >= k), jnp.clip(rest[k] / bound[k], -bound, bound), 0)
+        row = jnp.clip(rest[k] / bound[k], -bound, bound)
+        row = jnp.where(usable & (index >= k), row, 0)
         return rest - jnp.outer(row, row), row
 
-    return jax.lax.scan(eliminate, matrix, index, unroll=len(matrix) <= 4)[1] if len(matrix) else matrix
+    return jax.lax.scan(eliminate, matrix, index, unroll=len(matrix) <= 4)[1]
 
 
 def zeros_like(tree: PyTree) -> PyTree:

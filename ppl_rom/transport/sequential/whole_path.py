@@ -45,7 +45,8 @@ class Rule(NamedTuple):
 
     def affine(self, before: jax.Array, x: jax.Array) -> jax.Array:
         """Find the noise for the reference point x, without the polynomials T."""
-        return self.noise + self.gain @ (before - self.before) + self.shear @ (jnp.exp(self.log_scale) * x)
+        centre = self.noise + self.gain @ (before - self.before)
+        return centre + self.shear @ (jnp.exp(self.log_scale) * x)
 
     def affine_log_density(self, before: jax.Array, noise: jax.Array) -> jax.Array:
         """Evaluate the log density of `noise`, were it drawn by `affine` from x ~ N(0, I)."""
@@ -146,7 +147,8 @@ def filtered_path(chain: Chain, starts: Moves[ModeGuess]) -> tuple[jax.Array, Mo
         lagged = Visit(mean + factor @ mode.mean[noise_dim:], mode.mean[:noise_dim], mode.log_evidence)
         return (mode.state, lower_root(mode.spread, chain.state_dim)), lagged
 
-    (last, _), path = _sweep(chain, visit, (jnp.zeros(0), jnp.zeros((0, 0))), starts)
+    no_state = jnp.zeros(0), jnp.zeros((0, 0))
+    (last, _), path = _sweep(chain, visit, no_state, starts)
     return last, path
 
 
@@ -252,7 +254,8 @@ def _whiten(spread: jax.Array) -> tuple[jax.Array, jax.Array]:
     deviations = jnp.linalg.norm(spread, axis=1)
     varies = deviations > 0
     wider = lower_root(jnp.hstack([spread, jnp.diag(jnp.where(varies, 0.01 * deviations, 1))]))
-    return wider * varies[:, None], solve_triangular(wider, jnp.eye(len(wider)), lower=True) * varies
+    inverse = solve_triangular(wider, jnp.eye(len(wider)), lower=True)
+    return wider * varies[:, None], inverse * varies
 
 
 def _log_density(move: Move, noise: jax.Array) -> jax.Array:
