@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ppl_rom
-from ppl_rom.threads import thread_map
+from ppl_rom.threads import one_blas_thread, thread_map
 from ppl_rom.transport import Gaussian, GaussianMap, load_map
 from ppl_rom.transport.modes.laplace import DENSE_LIMIT, DerivativeFree, laplace_fits
 from ppl_rom.transport.target import Density, Target
@@ -111,7 +111,9 @@ def test_many_dimensions_are_ascended_all_the_way_from_starts_of_minute_density(
     target = Target.of(lambda z: -z @ z / 2 + counts @ (sensors @ z) - jnp.exp(sensors @ z).sum(), dim, 8)
     starts = np.random.default_rng(1).normal(size=(4, dim))
     assert target.log_density(starts).min() < -1e15
-    assert [fit.reached for fit in laplace_fits(target, starts)] == [4]  # the log density is concave
+    with one_blas_thread():
+        fits = laplace_fits(target, starts)
+    assert [fit.reached for fit in fits] == [4]  # the log density is concave
 
 
 def test_ascents_in_threads_end_where_they_do_alone():
