@@ -19,7 +19,8 @@ FIRST_SD, PROCESS_SD, NOISE_SD = 5**0.5, 10**0.5, 1.0
 
 def drift(x: Array, forcing: Scalar) -> Array:
     """The mean of the next state, given the state x."""
-    return x / 2 + 25 * x / (1 + x**2) + forcing
+    saturation = 1 + x**2
+    return x / 2 + 25 * x / saturation + forcing
 
 
 def model(forcing: ArrayLike, y: ArrayLike | None = None) -> None:

@@ -49,7 +49,8 @@ class HiddenMarkov:
         k = [rng.choice(size, p=self.first)]
         for _ in range(length):
             k.append(rng.choice(size, p=self.transition[k[-1]]))
-        y = np.where(rng.random(length) < missing, np.nan, rng.poisson(self.rates[k[1:]]))
+        is_missing, rates = rng.random(length) < missing, self.rates[k[1:]]
+        y = np.where(is_missing, np.nan, rng.poisson(rates))
         return xr.Dataset({"y": ("time", y), "k": ("time", k[1:])}, {"time": np.arange(length)})
 
     def exact(self, y: ArrayLike) -> Exact:

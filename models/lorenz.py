@@ -99,7 +99,9 @@ class Lorenz:
             k1 = self.tendency(x)
             k2 = self.tendency(x + h / 2 * k1)
             k3 = self.tendency(x + h / 2 * k2)
-            x = x + h / 6 * (k1 + 2 * k2 + 2 * k3 + self.tendency(x + h * k3))
+            k4 = self.tendency(x + h * k3)
+            slopes = k1 + 2 * k2 + 2 * k3 + k4
+            x = x + h / 6 * slopes
             path.append(x)
         return np.array(path[::_SUBSTEPS])
 
@@ -109,8 +111,10 @@ def lorenz63() -> Lorenz:
 
     def tendency(state: Array) -> Array:
         x, y, z = state[..., 0], state[..., 1], state[..., 2]
-        rates = [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
-        return state.__array_namespace__().stack(rates, axis=-1)
+        x_rate = 10 * (y - x)
+        y_rate = x * (28 - z) - y
+        z_rate = x * y - 8 / 3 * z
+        return state.__array_namespace__().stack([x_rate, y_rate, z_rate], axis=-1)
 
     return Lorenz(tendency, 3, 0.01, 1000, slice(1, None), 8, 2.0, 2.0, (1.5089, -1.5313, 25.4609))
 

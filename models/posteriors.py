@@ -36,10 +36,10 @@ def lynx_hare(y: Array, steps_per_year: int = 5) -> None:
     sigma = numpyro.sample("sigma", dist.LogNormal(-1, 1).expand([2]))
     h = 1 / steps_per_year
 
-    def rate(z: Array) -> Array:
+    def rate(z: jax.Array) -> jax.Array:
         return z * jnp.stack([growth - predation * z[1], feeding * z[0] - death])
 
-    def step(z: Array, _: None) -> tuple[Array, Array]:
+    def step(z: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         k1 = rate(z)
         k2 = rate(z + h / 2 * k1)
         k3 = rate(z + h / 2 * k2)
@@ -61,17 +61,18 @@ def eight_schools(y: Array, sigma: Array) -> None:
 def garch(y: Array, sigma1: float) -> None:
     """GARCH(1, 1), with a flat prior on the triangle alpha1 + beta1 < 1: one support depends on a latent."""
 
-    def flat(name: str, support: constraints.Constraint) -> Array:
+    def flat(name: str, support: constraints.Constraint) -> jax.Array:
         return numpyro.sample(name, dist.ImproperUniform(support, (), ()))
 
     mu, alpha0 = flat("mu", constraints.real), flat("alpha0", constraints.positive)
     alpha1 = flat("alpha1", constraints.unit_interval)
     beta1 = flat("beta1", constraints.interval(0, 1 - alpha1))
 
-    def step(variance: Array, y_t: Array) -> tuple[Array, Array]:
-        return alpha0 + alpha1 * (y_t - mu) ** 2 + beta1 * variance, variance
+    def step(variance: jax.Array, y_t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        shock = (y_t - mu) ** 2
+        return alpha0 + alpha1 * shock + beta1 * variance, variance
 
-    first: Array = jnp.square(sigma1)
+    first = jnp.square(sigma1)
     _, variances = jax.lax.scan(step, first, y)
     numpyro.sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=y)
 

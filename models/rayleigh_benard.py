@@ -191,7 +191,9 @@ class Convection:
         tau_1, tau_2, tau_laplacian = self._derivatives(tau)
         b_rate = psi_1 * b_2 - psi_2 * b_1
         if self.prandtl:
-            b_rate = b_rate + self.prandtl * (b_laplacian + (FIXED_RAYLEIGH if nu is None else nu) * tau_1)
+            buoyancy = (FIXED_RAYLEIGH if nu is None else nu) * tau_1
+            forces = b_laplacian + buoyancy
+            b_rate = b_rate + self.prandtl * forces
         return b_rate, psi_1 * tau_2 - psi_2 * tau_1 + tau_laplacian + psi_1
 
     def _derivatives(self, f: Array) -> tuple[Array, Array, Array]:

@@ -106,7 +106,10 @@ class ReactionDiffusion:
     def rate(self, u: Array, r: Array) -> Array:
         """The right-hand side ∂u/∂t, at the growth rate r."""
         around = sum(u.__array_namespace__().roll(u, by, axis) for by in (-1, 1) for axis in (-2, -1))
-        return DIFFUSIVITY * self.grid**2 * (around - 4 * u) + r * u / (1 + u) - u / 2
+        laplacian = around - 4 * u
+        spread = DIFFUSIVITY * self.grid**2 * laplacian
+        growth = r * u / (1 + u)
+        return spread + growth - u / 2
 
     @cached_property
     def modes(self) -> np.ndarray:

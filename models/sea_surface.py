@@ -75,13 +75,15 @@ def load(seed: int = 0, sensors: int = 120, missing: float = 0.2) -> SeaSurface:
     j, i = np.indices(WAVES)
     scales = 1 / (1 + (i / 12) ** 2 + j**2)
     variance = latitude_waves**2 @ scales**2 @ longitude_waves.T**2
+    at_sensors = latitude_waves[rows, :, None] * longitude_waves[columns, None, :]
+    typical = np.sqrt(variance[sea].mean())
     return SeaSurface(
         records=records,
         latitude_waves=latitude_waves,
         longitude_waves=longitude_waves,
         sea=sea,
-        sensor_modes=(latitude_waves[rows, :, None] * longitude_waves[columns, None, :]).reshape(sensors, -1),
-        scales=scales.ravel() / np.sqrt(variance[sea].mean()),
+        sensor_modes=at_sensors.reshape(sensors, -1),
+        scales=scales.ravel() / typical,
     )
 
 

@@ -23,10 +23,10 @@ def _slowest(z: np.ndarray) -> np.ndarray:
     """Keep the coordinates with the largest lag-1 autocorrelation, since thousands of ESSs take seconds."""
     if z.shape[-1] > _SCREENED:
         mean_square = z.mean(axis=0) ** 2
-        lagged, square = (
-            np.einsum("nd,nd->d", z[lag:], z[: len(z) - lag]) / (len(z) - lag) for lag in (1, 0)
-        )
-        z = z[:, np.argsort((lagged - mean_square) / (square - mean_square))[-_SCREENED:]]
+        autocovariance = np.einsum("nd,nd->d", z[1:], z[:-1]) / (len(z) - 1) - mean_square
+        variance = np.einsum("nd,nd->d", z, z) / len(z) - mean_square
+        slowest = np.argsort(autocovariance / variance)[-_SCREENED:]
+        z = z[:, slowest]
     return z.astype(np.float64)
 
 
