@@ -183,6 +183,12 @@ def in_order_of(array: Labelled, wanted: Mapping[Hashable, pd.Index], owner: str
     return array
 
 
+def at_labels(array: xr.DataArray, dims: Collection[Hashable], coords: Mapping) -> xr.DataArray:
+    """Select the entries of `array` that `coords` label, in their order, along the `dims` that both have."""
+    wanted = {dim: coords[dim].values for dim in dims if dim in coords and dim in array.indexes}
+    return array.sel({dim: at for dim, at in wanted.items() if not np.array_equal(at, array[dim].values)})
+
+
 def listed(labels: pd.Index) -> str:
     """Write the first few labels for a message."""
     more = ", …" if len(labels) > 6 else ""

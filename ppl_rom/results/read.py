@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom import cf, formats
-from ppl_rom.data import axes, dates
+from ppl_rom.data import axes, dates, tables
 from ppl_rom.data.names import BATCH_DIMS, as_list
 from ppl_rom.data.trajectories import read_trajectories
 from ppl_rom.diagnostics.weights import normalise
@@ -242,9 +242,7 @@ def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
 
 def for_draws(values: xr.DataArray, group: xr.Dataset) -> xr.DataArray:
     """Select the entries of another group's variable that go with `group`, which may be thinned or sorted."""
-    shared = [dim for dim in BATCH_DIMS if dim in values.indexes and dim in group.coords]
-    changed = [dim for dim in shared if not values[dim].variable.equals(group[dim].variable)]
-    return values.sel({dim: group[dim].values for dim in changed})
+    return tables.at_labels(values, BATCH_DIMS, group.coords)
 
 
 def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:

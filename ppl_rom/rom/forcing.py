@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_rom import cf
+from ppl_rom.data.tables import at_labels
 from ppl_rom.internals import of_jax
 from ppl_rom.program.dynamics import Input, ProgramStep, Spec
 from ppl_rom.results.labels import variable_name
@@ -117,13 +118,6 @@ def refuse_missing(transition: ProgramStep, params: object, inputs: object) -> N
                 )
 
 
-def in_batch_order(value: xr.DataArray, batch: BatchLabels) -> xr.DataArray:
-    """Select the entries of `value` that have the batch's labels, in the batch's order."""
-    shared = [dim for dim in batch.dims if dim in batch.coords and dim in value.indexes]
-    labels = {dim: batch.coords[dim].values for dim in shared}
-    return value.sel({dim: at for dim, at in labels.items() if not np.array_equal(at, value[dim].values)})
-
-
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
@@ -135,7 +129,7 @@ def _batch_first(value: xr.DataArray, batch: BatchLabels) -> np.ndarray:
         value = value.copy(False, cf.unpacked(value.variable).values)
     if not set(value.dims) & set(batch.dims):
         return value.values
-    value = in_batch_order(value, batch)
+    value = at_labels(value, batch.dims, batch.coords)
     absent = [dim for dim in batch.dims if dim not in value.dims]
     return value.expand_dims(absent).transpose(*batch.dims, ...).values
 

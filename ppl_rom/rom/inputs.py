@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from ppl_rom.data import axes, dates
-from ppl_rom.data.tables import Table
+from ppl_rom.data.tables import Table, at_labels
 from ppl_rom.program.dynamics import Input
 from ppl_rom.results.layout import PATH_TIME
 from ppl_rom.rom.clock import Clock, StartTimes, is_ordered
-from ppl_rom.rom.forcing import in_batch_order, inputs_by_name
+from ppl_rom.rom.forcing import inputs_by_name
 from ppl_rom.rom.states import BatchLabels
 
 _STEP = "_step"  # the picked rows' dim, since the batch may have one called time
@@ -53,7 +53,7 @@ class Timetable:
         array = value.drop_vars([key for key, coord in value.coords.items() if dim in coord.dims])
         array = array.rename({dim: _STEP})
         if rows is not None:
-            array = in_batch_order(array, self.batch).isel({_STEP: rows})
+            array = at_labels(array, self.batch.dims, self.batch.coords).isel({_STEP: rows})
         return array.transpose(..., _STEP, *own[max(len(own) - ndim, 0) :])
 
     def _from_table(self, table: Table, ndim: int) -> Table | xr.DataArray:

@@ -176,4 +176,5 @@ def _unindexed(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _storable(value: object) -> bool:
-    return isinstance(value, str) or (np.ndim(value) <= 1 and np.asarray(value).dtype.kind in "fiu")
+    array = np.asarray(value)
+    return isinstance(value, str) or (array.ndim <= 1 and array.dtype.kind in "fiu")
