@@ -73,7 +73,7 @@ def garch(y: Array, sigma1: float) -> None:
         return alpha0 + alpha1 * shock + beta1 * variance, variance
 
     first = jnp.square(sigma1)
-    _, variances = jax.lax.scan(step, first, y)
+    _, variances = jax.lax.scan(step, first, jnp.asarray(y))
     numpyro.sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=y)
 
 
