@@ -69,6 +69,11 @@ def value_shape(site: Message) -> tuple[int, ...]:
     return site["fn"].shape(site["kwargs"]["sample_shape"])
 
 
+def replace_distribution(site: Message, fn: Distribution) -> None:
+    """Give a sample site a distribution that has its value's whole shape, so no ``sample_shape=`` is left."""
+    site["fn"], site["kwargs"] = fn, site["kwargs"] | {"sample_shape": ()}
+
+
 def draw_value(site: Message, key: jax.Array) -> jax.Array:
     """Draw a value for a sample site from its distribution."""
     return site["fn"].sample(key, site["kwargs"]["sample_shape"])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
+from ppl_rom.internals import of_numpyro
 from ppl_rom.internals.of_jax import get_opaque_trace_state
 from ppl_rom.internals.of_numpyro import Message, Messenger, is_latent, scan_call, substitutions, wrap_bodies
 from ppl_rom.program.likelihood.distributions import is_masked, per_step
@@ -54,7 +55,8 @@ class set_latents(handlers.substitute):
             site["infer"] = {IMPUTED: self._made_by_obs_mask(site), **site["infer"], KEY: key}
             value = self.choose(key, site, body.by_key.get(key))
         if len(self.bodies) > 1:
-            site["fn"] = per_step(site["fn"], site["value"] if value is None else value)
+            stackable = per_step(site["fn"], site["value"] if value is None else value)
+            of_numpyro.replace_distribution(site, stackable)
         self.previous_name = site["name"]
         return value
 

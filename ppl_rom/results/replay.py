@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
-from ppl_rom.internals.of_numpyro import Message, value_shape
+from ppl_rom.internals.of_numpyro import Message, replace_distribution, value_shape
 from ppl_rom.program.cache import compiled_once
 from ppl_rom.program.flat import NEEDS_VALUES, BoundModel, with_constants
 from ppl_rom.program.jaxpr.fingerprint import chirp
@@ -133,7 +133,7 @@ def _replicate(site: Message) -> jax.Array | None:
         return None
     fn, given = site["fn"], site["value"]
     shape = jnp.broadcast_shapes(jnp.shape(given), fn.shape())
-    site["fn"] = fn.expand(shape[: len(shape) - fn.event_dim])
+    replace_distribution(site, fn.expand(shape[: len(shape) - fn.event_dim]))
     value = site["fn"].sample(numpyro.prng_key())
     return value.astype(jnp.result_type(given, value))
 

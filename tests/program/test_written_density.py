@@ -189,6 +189,36 @@ def test_each_sub_step_of_nested_scans_has_its_own_noise():
     assert_moments(idata["posterior"]["kick"].values[..., 0, 2], 0.5, 0.75**0.5)
 
 
+@pytest.mark.parametrize("method", ["smc", "transport"])
+def test_a_site_in_a_scan_may_have_a_sample_shape(method):
+    def model(y):
+        def step(x, y_t):
+            x += numpyro.sample("kick", dist.Normal(), sample_shape=(3,)).sum()
+            numpyro.sample("y", dist.Normal(numpyro.deterministic("x", x)), obs=y_t, sample_shape=(2,))
+            return x, None
+
+        scan(step, 0.0, y)
+
+    idata = sample(model, {"y": np.array([[2.0, 1.5], [np.nan, np.nan]])}, method=method)
+    assert idata["posterior"]["kick"].shape[2:] == (2, 3)
+    assert_moments(idata["posterior"]["x"].values[..., 0], 1.5, (3 / 7) ** 0.5)
+    replicas = ppl_rom.posterior_predictive(model, idata)["posterior_predictive"]["y"].values
+    assert_moments(replicas[..., 0, 0] - replicas[..., 0, 1], 0, 2**0.5)
+
+
+def test_sampling_is_hidden_from_the_callers_own_handlers():
+    data = {"y": np.array([[0.5, 3.0], [1.0, np.nan]])}
+
+    def draws():
+        idata = ppl_rom.sample(local_level, data, dims={"y": ["experiment", "time"]}, progress=False)
+        return ppl_rom.posterior_predictive(local_level, idata)["posterior_predictive"]["y"].values
+
+    with handlers.trace() as trace, handlers.scale(scale=9.0), handlers.substitute(data={"drift": 5.0}):
+        inside = draws()
+    assert not trace
+    np.testing.assert_array_equal(inside, draws())
+
+
 def local_level(y):
     spread = numpyro.param("spread", 0.5)
 
