@@ -1,6 +1,6 @@
 """A program run again at stored values of its latents, and sketches by which to check the result."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -11,17 +11,17 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
+from ppl_rom.data.containers import jax_dtype
 from ppl_rom.internals.of_numpyro import Message, replace_distribution, value_shape
 from ppl_rom.program.cache import compiled_once
 from ppl_rom.program.flat import NEEDS_VALUES, BoundModel, with_constants
 from ppl_rom.program.jaxpr.fingerprint import chirp
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.latents import set_latents
 from ppl_rom.program.likelihood.imputation import UNOBSERVED
-from ppl_rom.program.likelihood.missing import is_observation, mask_missing
-from ppl_rom.program.pieces import site_log_prob, split
-from ppl_rom.program.running import exclusive, run_model
-from ppl_rom.program.sites import ModelData
+from ppl_rom.program.likelihood.missing import is_observation
+from ppl_rom.program.pieces import ModelPiece, site_log_prob, split
+from ppl_rom.program.running import exclusive
+from ppl_rom.program.sites import ModelData, Site
 from ppl_rom.results.labels import variable_name
 from ppl_rom.transport.batching import Batched
 from ppl_rom.types import Arrays, Model
@@ -55,7 +55,7 @@ class Replay:
 
     def __call__(self, latents: Arrays, arrays: Arrays, rng: np.random.Generator | None = None) -> Arrays:
         """Return values (N, *shape) by site. `latents`, named as in the results, may be padded at the end."""
-        arrays = {name: np.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)) for name, a in arrays.items()}
+        arrays = {name: np.asarray(array, jax_dtype(array.dtype)) for name, array in arrays.items()}
         traced, data = self._traced(arrays, latents)
         columns = []
         for site in traced.latents:
@@ -75,28 +75,27 @@ class Replay:
         return traced.batched(points, jax.device_put((data, traced.constants)))
 
     @exclusive
-    def _traced(self, arrays: Arrays, drawn: Container[str]) -> tuple["_Traced", Arrays]:
+    def _traced(self, arrays: Arrays, drawn: Arrays) -> tuple["_Traced", Arrays]:
         """Return a trace for these `arrays`, and those of them that it takes as arguments."""
-
-        def trace(fixed: Mapping[str, object], data: Arrays) -> _Traced:
-            bound = BoundModel(self.model, fixed, data, lambda s: variable_name(s.name + UNOBSERVED) in drawn)
-            return _Traced(self, bound, data)
-
         shapes = tuple(array.shape for array in arrays.values())
         if shapes not in self._by_shape:
             try:
-                self._by_shape[shapes] = trace(self.fixed, arrays)
+                self._by_shape[shapes] = _Traced(self, self.fixed, arrays, drawn)
             except NEEDS_VALUES:
                 self.frozen = False
                 plain = {name: array if array.ndim else array.item() for name, array in arrays.items()}
-                return trace({**self.fixed, **plain}, {}), {}
+                return _Traced(self, {**self.fixed, **plain}, {}, drawn), {}
         return self._by_shape[shapes], arrays
 
 
 class _Traced:
-    """A `Replay` for data of one shape, as a function of points: the latents end to end, and a seed."""
+    """A `Replay` for data of one shape, as a function of points: the latents end to end, and a seed.
 
-    def __init__(self, replay: Replay, bound: BoundModel, data: Arrays) -> None:
+    `drawn` holds the stored latents. They show which readings had latents in their gaps.
+    """
+
+    def __init__(self, replay: Replay, fixed: Mapping[str, object], data: Arrays, drawn: Arrays) -> None:
+        bound = BoundModel(replay.model, fixed, data, lambda s: variable_name(s.name + UNOBSERVED) in drawn)
         self.latents = bound.sites_of("latent")
         known = {variable_name(site.name): site.name for site in bound.sites}
         wanted = [name for name in replay.names if name not in _TOTALS]
@@ -106,13 +105,16 @@ class _Traced:
                 f"{[site.name for site in bound.sites]}. Pass the program that was sampled."
             )
 
+        call = handlers.substitute(bound.call, substitute_fn=_replicate) if replay.replicate else bound.call
+
+        def choose(site: Site, message: Message, value: jax.Array) -> jax.Array:
+            return value.reshape(value_shape(message)).astype(site.dtype)
+
         def outputs(point: jax.Array, data: ModelData) -> dict[str, jax.Array]:
-            blocks = split(point, {site.name: site.shape for site in self.latents})
-            values = {site.key: blocks[site.name].astype(site.dtype) for site in self.latents}
+            values = split(point, {site.name: site.shape for site in self.latents})
             key = jax.random.wrap_key_data(point[-2:].astype(np.uint32), impl="threefry2x32")
-            setter = set_latents(lambda _, site, value: value.reshape(value_shape(site)), values)
-            observe = handlers.substitute(substitute_fn=_replicate) if replay.replicate else mask_missing()
-            trace = run_model(partial(bound.call, data), handlers.seed(rng_seed=key), setter, observe).trace
+            piece = ModelPiece(partial(call, data), bound.sites, [handlers.seed(rng_seed=key)])
+            trace = piece.run_with(choose, values).trace
             found = {name: trace[known[variable_name(name)]]["value"] for name in wanted}
             for total in filter(_TOTALS.get, replay.names):
                 terms = (site_log_prob(trace[site.name]).sum() for site in bound.sites_of(*_TOTALS[total]))

@@ -138,3 +138,19 @@ def test_bad_input(idata):
         posterior_predictive(decay, idata, source="mean")
     with pytest.raises(ValueError, match="samples 'more'"):
         posterior_predictive(lambda y: (numpyro.sample("more", dist.Normal()), decay(y)), idata)
+
+
+def test_float32_data_is_replayed_in_the_precision_that_it_was_sampled_in(x64):
+    def model(y):
+        rate = numpyro.sample("rate", dist.Uniform())
+
+        def step(x, y_t):
+            numpyro.sample("y", dist.Normal(x, 1e-3), obs=y_t)
+            return rate * x, None
+
+        scan(step, y[0], y)
+
+    y = np.float32([1, 0.5, 0.25])
+    idata = ppl_rom.sample(model, {"y": y}, progress=False)
+    predicted = ppl_rom.posterior_predictive(model, idata)["posterior_predictive"]["y"]
+    np.testing.assert_allclose(predicted.mean(["chain", "draw"]), y, atol=1e-3)
