@@ -21,7 +21,8 @@ _SPREADS = (0.1, 1.0)  # of the points' coordinates: one near the centre, and on
 def check_agreement(program: Program, space: StateSpace, data: ModelData) -> None:
     """Raise `NotMarkovError` unless each site's term in the first steps is that of the flat density."""
     both = space.kernels.once("agreement", lambda: jit(partial(_both_forms, program, space)))
-    rng, tolerance = np.random.default_rng(0), 10 * np.finfo(program.dtype).eps ** 0.5
+    rng = np.random.default_rng(0)
+    tolerance = 10 * np.finfo(program.dtype).eps ** 0.5
     for spread in _SPREADS:
         z = rng.normal(0, spread, program.dim).astype(program.dtype)
         by_steps, flat = jax.device_get(both(z, (data, program.constants), space.args(data)))

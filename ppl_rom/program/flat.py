@@ -20,6 +20,7 @@ from ppl_rom.program.coordinates import site_transform
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.distributions import latent_penalties
 from ppl_rom.program.likelihood.imputation import impute_gaps
+from ppl_rom.program.likelihood.missing import holds_nan
 from ppl_rom.program.pieces import ModelPiece, join, site_residuals, split
 from ppl_rom.program.running import exclusive
 from ppl_rom.program.scan import limit_steps
@@ -96,10 +97,12 @@ class Program(BoundModel):
         stoppable: int | None = None,
         gaps: Collection[str] | None = None,
     ) -> None:
+        def may_hold_nan(name: str) -> bool:
+            return holds_nan(data[name]) if gaps is None else name in gaps
+
         def has_gaps(site: Site) -> bool:
-            if not site.arguments:  # its readings are constants, which are known to have gaps
-                return True
-            return any(np.isnan(data[n]).any() if gaps is None else n in gaps for n in site.arguments)
+            # Without arguments, its readings are constants, which are known to have gaps.
+            return not site.arguments or any(map(may_hold_nan, site.arguments))
 
         self.centred, self.stoppable = centred, stoppable
         super().__init__(model, fixed, data, has_gaps)

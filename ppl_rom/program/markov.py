@@ -159,7 +159,7 @@ def draw_move(piece: ModelPiece, blocks: Blocks, key: jax.Array, names: Containe
             keys[site.name] = jax.random.split(jax.random.fold_in(key, number), inner_steps)
 
     def choose(site: Site, message: Message, given: jax.Array) -> Array:
-        transform = site_transform(message)
+        transform = site_transform(message, site.centred)
         try:
             block = transform.inv(draw_value(message, given)) if site.name in keys else given
         except NotImplementedError:

@@ -96,9 +96,11 @@ def site_log_prob(site: Message) -> Array:
     """
     notes, scale = site["infer"], site["scale"]
     score = partial(log_prob, site["fn"], site["value"], inside=KEY in notes)
+    if scale is None:
+        return score(masks=not notes.get(IMPUTED))
     if notes.get(IMPUTED):
-        return score(masks=False) if scale is None else score(masks=False) + (scale - 1) * score()
-    return score() if scale is None else scale * score()
+        return score(masks=False) + (scale - 1) * score()
+    return scale * score()
 
 
 def site_residuals(site: Message) -> PyTree:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from ppl_rom.internals.of_jax import Tracer
 from ppl_rom.internals.of_numpyro import Message, ScanCall, is_replayed, scan_call, value_shape
 from ppl_rom.program.coordinates import ROUNDING, has_flat_entries, has_normal_coordinates, site_transform
 from ppl_rom.program.jaxpr.graph import Graph
@@ -18,7 +17,7 @@ from ppl_rom.program.jaxpr.nodes import tests_for_nan
 from ppl_rom.program.latents import KEY, set_latents
 from ppl_rom.program.likelihood.distributions import broadcasts, core_of, may_vanish, stacked_shape
 from ppl_rom.program.likelihood.imputation import OWN_NAME, UNOBSERVED, replace_readings
-from ppl_rom.program.likelihood.missing import holds_nan, indivisible_dims, is_observation
+from ppl_rom.program.likelihood.missing import holds_nan, indivisible_dims, is_observation, may_have_gaps
 from ppl_rom.program.running import intercept, run_model
 from ppl_rom.types import Array, PyTree
 
@@ -124,8 +123,7 @@ class _Survey:
 
         def add_probe(site: Message) -> Array:
             value = site["value"]
-            may_have_gaps = isinstance(value, Tracer) or holds_nan(value)
-            if may_have_gaps and self.probed in ("", site["name"]):
+            if may_have_gaps(value) and self.probed in ("", site["name"]):
                 return value + probe.astype(jnp.result_type(value))
             return value
 
@@ -134,7 +132,7 @@ class _Survey:
         outputs: dict[str, PyTree] = {_DENSITIES: []}
         for name, site in self.sites.items():
             message = trace[name]
-            outputs[name] = jax.tree.leaves(message["fn"] if site.kind == "latent" else message["value"])
+            outputs[name] = jax.tree.leaves(message["fn" if site.kind == "latent" else "value"])
             if site.kind != "deterministic":
                 reading = message["value"] if message["is_observed"] else ()
                 outputs[_DENSITIES] += jax.tree.leaves((message["fn"], reading))

@@ -246,8 +246,12 @@ class StateSpace:
 
         def both(blocks: Blocks, args: ChainArgs) -> PyTree:
             xs = self._call("xs", blocks, args)
-            steps = jnp.arange(self.length), pick(*self._fed)(blocks)
-            return xs, jax.lax.map(lambda step: self._rows(step[0], xs, blocks, step[1], args), steps)
+
+            def row(step: tuple[jax.Array, Blocks]) -> list[jax.Array]:
+                t, noise = step
+                return self._rows(t, xs, blocks, noise, args)
+
+            return xs, jax.lax.map(row, (jnp.arange(self.length), pick(*self._fed)(blocks)))
 
         shapes = self.parameters | self.initial | self._fed
         point = np.random.default_rng(0).uniform(-1, 1, _size(shapes))
@@ -281,7 +285,6 @@ class StateSpace:
         first, self._carry_tree = jax.tree.flatten(scan.call.init)
         self._carry_shapes = {str(index): jnp.shape(leaf) for index, leaf in enumerate(first)}
         self._carry_dtypes = _real_dtypes(first)
-        returned: list[np.dtype] = []
 
         def piece(carry: PyTree, rows: list[jax.Array]) -> ModelPiece:
             return scan.step(carry, jax.tree.unflatten(xs_tree, rows))
@@ -292,7 +295,7 @@ class StateSpace:
             leaves = jax.tree.leaves(carry)
             triples = zip(first, jax.tree.leaves(given), leaves, strict=True)
             outputs["held"] = [value for value, old, new in triples if old is new]  # passed on unchanged
-            returned[:] = _real_dtypes(leaves)
+            self._carry_dtypes = _real_dtypes(leaves)
             stacks, self._stacked_tree = jax.tree.flatten(stacked)
             return move | {"state": _as_state(leaves), "stacks": stacks}
 
@@ -302,8 +305,7 @@ class StateSpace:
         outputs |= {"state": _as_state(first), "xs": xs, "drawing_closure": []}
         inputs = jnp.zeros_like(outputs["state"]), _zeros(self._own_noise), [leaf[0] for leaf in xs]
         closure = self._trace("step", step, *inputs)
-        if returned != self._carry_dtypes:  # a first carry of 0 that becomes a float
-            self._carry_dtypes = list(returned)
+        if self._carry_dtypes != _real_dtypes(first):  # a first carry of 0 that the step made a float
             closure = self._trace("step", step, *inputs)
         # The step's edges, at any state and noise, show which of them the parameters move.
         outputs["edges"] |= self._graphs["step"].select(itemgetter("edges"))(*inputs, constants=closure)

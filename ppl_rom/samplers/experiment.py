@@ -169,9 +169,10 @@ class _Binder:
         blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
 
         def pad(index: int, arrays: Arrays) -> Experiment:
-            padded: dict[str, PyTree] = {N_STEPS: np.int32(steps - extra[index] if steps else 0)}
+            rows = extra[index]
+            padded: dict[str, PyTree] = {N_STEPS: np.int32(steps - rows if steps else 0)}
             for name, array in arrays.items():
-                widths = [(0, extra[index] if dim == TIME else 0) for dim in _own_dims(self.records, name)]
+                widths = [(0, rows if dim == TIME else 0) for dim in _own_dims(self.records, name)]
                 if not widths:
                     padded[name] = array
                 elif name in blank and array.dtype.kind == "f":
@@ -181,7 +182,7 @@ class _Binder:
             shapes = {}
             for name, shape in program.shapes.items():  # an axis is time if the two programs differ in it
                 sizes = zip(shape, short.shapes.get(name, ()), strict=False)
-                shapes[name] = tuple(size if size == least else size - extra[index] for size, least in sizes)
+                shapes[name] = tuple(size if size == least else size - rows for size, least in sizes)
             return replace(self._bound(index, program), data=padded, shapes=shapes)
 
         # A gap in the probe would hide what padding does to that reading, so gaps get a value seen elsewhere.
@@ -206,11 +207,14 @@ def _same_density(padded: Experiment, short: Program, data: Arrays) -> bool:
     z = np.random.default_rng(0).uniform(-0.5, 0.5, padded.program.dim)
     blocks = padded.program.split(z)
     cut = [blocks[site.name][tuple(map(slice, site.block_shape))].ravel() for site in short.latents]
-    expected, found = short.inspect(np.concatenate(cut), data), padded.program.inspect(z, padded.data)
-    scores = found["log_likelihood"]
-    pairs = [(scores[name].sum(), terms.sum()) for name, terms in expected["log_likelihood"].items()]
+    expected = short.inspect(np.concatenate(cut), data)
+    found = padded.program.inspect(z, padded.data)
+    pairs = []
+    for name, terms in expected["log_likelihood"].items():
+        pairs.append((found["log_likelihood"][name].sum(), terms.sum()))
     for part in ("values", "log_prior"):
-        pairs += [(value, expected[part][name]) for name, value in padded.crop(found[part]).items()]
+        for name, value in padded.crop(found[part]).items():
+            pairs.append((value, expected[part][name]))
     tolerance = 1000 * np.finfo(short.dtype).eps
     for one, other in pairs:
         other = np.asarray(other, float)
@@ -299,7 +303,8 @@ def _spoiling_argument(experiment: Experiment, candidates: Arrays) -> str | None
     filled = {}
     for name, value in candidates.items():
         if (gaps := np.isnan(value)).any():
-            filled[name] = np.where(gaps, np.ones_like(value) if gaps.all() else np.nanmean(value), value)
+            typical = 1 if gaps.all() else np.nanmean(value)
+            filled[name] = np.where(gaps, typical, value)
 
     def spoiled(replaced: Arrays) -> bool:
         z = np.random.default_rng(0).standard_normal((16, experiment.program.dim))

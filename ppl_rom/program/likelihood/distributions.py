@@ -93,7 +93,8 @@ def per_step(fn: Distribution, value: Array | None) -> Distribution:
 def spread_over(fn: Distribution, value: Array | None) -> Distribution:
     """Expand `fn` to the batch axes of `value`, which may repeat it. If their shapes clash, return `fn`."""
     shape = fn.shape() if value is None else jnp.shape(value)
-    return fn.expand(shape[: len(shape) - fn.event_dim]) if broadcasts(fn.shape(), shape) else fn
+    batch_shape = shape[: len(shape) - fn.event_dim]
+    return fn.expand(batch_shape) if broadcasts(fn.shape(), shape) else fn
 
 
 def broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
@@ -111,7 +112,7 @@ def is_floating(array: Scalar) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.floating)
 
 
-def partly_missing(missing: Array, axes: int) -> Array:
+def partly_missing(missing: Array, axes: int) -> Array | np.bool_:
     """Tell whether the mask `missing` covers some but not all of any slice along its last `axes` axes."""
     return (missing.any(_last(axes)) != missing.all(_last(axes))).any()
 

@@ -33,10 +33,9 @@ class mask_missing(Messenger):
         wrap_bodies(msg, _keep_steps_apart)
         if not is_observation(msg) or msg["name"] in self.exempt or isinstance(msg["fn"], Gappy):
             return
-        if is_floating(msg["value"]) and isinstance(msg["value"], Tracer):
-            msg["fn"] = Gappy(msg["fn"])
-        elif holds_nan(msg["value"]):
+        if holds_nan(msg["value"]):
             check_gaps(msg["name"], indivisible_dims(msg["fn"]), msg["value"])
+        if may_have_gaps(msg["value"]):
             msg["fn"] = Gappy(msg["fn"])
 
 
@@ -54,7 +53,14 @@ def _keep_steps_apart(body: Callable[[], PyTree], _: None) -> PyTree:
 
 def holds_nan(array: Array) -> bool:
     """Tell whether an array is known to hold NaN, which a traced one never is."""
-    return is_floating(array) and not isinstance(array, Tracer) and bool(np.isnan(array).any())
+    if isinstance(array, Tracer) or not is_floating(array):
+        return False
+    return bool(np.isnan(np.asarray(array)).any())
+
+
+def may_have_gaps(array: Array) -> bool:
+    """Tell whether an array holds NaN, or is a traced array of floats, which later might."""
+    return is_floating(array) if isinstance(array, Tracer) else holds_nan(array)
 
 
 def is_observation(site: Message) -> bool:
@@ -69,7 +75,7 @@ def indivisible_dims(fn: dist.Distribution) -> int:
 
 def check_gaps(name: str, indivisible: int, value: Array) -> None:
     """Raise if the reading of site `name` is only partly missing over its last `indivisible` axes."""
-    if partly_missing(np.isnan(value), indivisible):
+    if partly_missing(np.isnan(np.asarray(value)), indivisible):
         raise ValueError(
             f"Site {name!r} has partly missing vectors, and its distribution can't be marginalised. Use "
             "independent components or a MultivariateNormal, or set the whole vector to NaN."

@@ -46,10 +46,17 @@ def quantile_transform(fn: Distribution) -> FunctionTransform:
             return jnp.where(short, trial, below), jnp.where(short, above, trial)
 
         bracket = jnp.full(z.shape, start - 1), jnp.full(z.shape, most, int)
-        _, above = jax.lax.while_loop(lambda ends: (ends[1] - ends[0] > 1).any(), narrow, bracket)
+        _, above = jax.lax.while_loop(_is_wide, narrow, bracket)
         return above
 
     def middle(k: jax.Array) -> jax.Array:
-        return ndtri(cdf(fn, jnp.asarray(k, int)) - jnp.exp(fn.log_prob(k)) / 2)
+        up_to_k = cdf(fn, jnp.asarray(k, int))
+        return ndtri(up_to_k - jnp.exp(fn.log_prob(k)) / 2)
 
     return FunctionTransform(quantile, middle, lambda z, k: norm.logpdf(z) - fn.log_prob(k))
+
+
+def _is_wide(bracket: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Tell whether any of the brackets has a whole number strictly inside it."""
+    below, above = bracket
+    return (above - below > 1).any()

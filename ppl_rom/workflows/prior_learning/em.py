@@ -15,6 +15,7 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from ppl_rom.checks import check_counts
+from ppl_rom.data import tables
 from ppl_rom.data.records import Dims, Records, read_data
 from ppl_rom.data.timeline import Timeline
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, RELIABLE, TIME
@@ -93,13 +94,14 @@ def _continued(labels: xr.DataArray, steps: int) -> np.ndarray | None:
     """Cut or continue time labels to `steps` of them. Gives None if they have no regular step."""
     if steps <= len(labels):
         return labels.values[:steps]
-    later = Timeline([labels.values], labels.attrs).following(labels.values[-1], steps - len(labels))
+    timeline = Timeline([labels.values], labels.attrs)
+    later = timeline.following(labels.values[-1], steps - len(labels))
     return None if later is None else np.concatenate([labels.values, later])
 
 
 def learn_prior(
     model: Model,
-    data: Any,
+    data: object,
     *,
     params: str | Sequence[str] | None = None,
     rounds: int = 20,
@@ -107,7 +109,7 @@ def learn_prior(
     draws: int = 100,
     seed: int = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, tables.Labels] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> LearntPrior:
@@ -145,7 +147,8 @@ def learn_prior(
     passed: list[bool] = []  # for each run of `sample`
 
     def sample_at(u: np.ndarray) -> None:
-        idata = sample(with_params(model, free.values(u)), data, seed=int(rng.integers(2**31)), **options)
+        at_u = with_params(model, free.values(u))
+        idata = sample(at_u, data, seed=int(rng.integers(2**31)), **options)
         passed.append(bool(idata["sample_stats"][RELIABLE].all()))
         evidence = idata["sample_stats"].get(LOG_EVIDENCE, np.nan)
         pool.add(u, xr.Dataset(idata["posterior"].data_vars), np.broadcast_to(evidence, count))
@@ -218,11 +221,13 @@ def _round_to_keep(history: pd.DataFrame) -> int:
     """
     best = int(history["total_gain"].argmax())
     if 0 < best < len(history) - 1 and history["sampled"][best]:
-        return best + int(history["held_out_gain"][best + 1] > -2 * history["gain_se"][best + 1])
+        following = history.loc[best + 1]
+        if following["held_out_gain"] > -2 * following["gain_se"]:
+            return best + 1
     return best
 
 
-def _check_settings(rounds: int, anchor: float, seed: int, options: Mapping[str, Any]) -> None:
+def _check_settings(rounds: int, anchor: float, seed: int, options: Mapping[str, object]) -> None:
     check_counts(rounds=(rounds, 1), seed=(seed, 0))
     if not isinstance(anchor, Real) or not 0 <= anchor < np.inf:
         raise ValueError(f"anchor= must be zero or a positive number; got {anchor!r}.")

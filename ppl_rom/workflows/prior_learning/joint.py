@@ -88,7 +88,8 @@ class LogJoint:
             shapes = tuple(value.shape for value in _own_data(experiment).values())
             alike[experiment.program, shapes].append(index)
         self._groups = [_Group(experiments, rows, params) for rows in alike.values()]
-        self._order, self._dtype = np.argsort(np.concatenate(list(alike.values()))), params.dtype
+        self._order = np.argsort(np.concatenate(list(alike.values())))
+        self._dtype = params.dtype
 
     def prepare(self, posterior: xr.Dataset) -> list[tuple["_Group", PyTree]]:
         """Gather what the two methods below need of one run's draws."""
@@ -143,7 +144,8 @@ class _Group:
         for key, (on_params, on_draw, _) in needs.items():
             if key[0] in self.sites:
                 (kept if on_draw and not on_params else moving).append(key)
-        self._moving, constant = self.graph.select(pick(*moving)), self.graph.select(pick(*kept))
+        self._moving = self.graph.select(pick(*moving))
+        constant = self.graph.select(pick(*kept))
         self._keep = jax.jit(_over_draws(partial(self._arrays, constant)))
         self.values = jax.jit(_over_draws(self._log_joint))
         self._backward = jax.jit(current_traces()(jax.grad(self._weighted)))
@@ -154,8 +156,8 @@ class _Group:
         posterior, latents = posterior.isel({EXPERIMENT: self.rows}), {}
         for name, spec in self.specs.items():
             values = posterior[variable_name(name)].transpose(EXPERIMENT, CHAIN, DRAW, ...).values
-            values = values[tuple(map(slice, values.shape[:3] + spec.shape))].astype(spec.dtype)
-            latents[name] = values.reshape(len(values), -1, *spec.shape)
+            unpadded = values[tuple(map(slice, values.shape[:3] + spec.shape))]
+            latents[name] = unpadded.astype(spec.dtype).reshape(len(values), -1, *spec.shape)
         data = jax.tree.map(lambda *each: np.stack(each), *self.data)
         start = self.params.start.astype(self.params.dtype)
         kept = self._keep(start, ((latents, {}), data, self.graph.constants))

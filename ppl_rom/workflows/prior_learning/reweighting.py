@@ -16,6 +16,7 @@ _KEPT_RUNS = 4
 _BRIDGE_ITERATIONS = 30
 _PROBES = 64
 _EXPONENTS = (1.0, 0.9, 0.6, 1e-6)  # the values of t in `Ascent`, from the longest step to EM's
+_LBFGS = {"maxiter": 100, "ftol": 1e-6, "gtol": 1e-2}
 _TRUSTED_SHARE = 0.1  # of one run's draws: the least ESS that a step may rest on
 
 
@@ -81,7 +82,8 @@ class PooledRuns:
         Where the data say nothing, it is the error of an estimate from one exact draw.
         """
         rng, roots = np.random.default_rng(0), np.sqrt(normalise(self.log_weights(u)))
-        probes = [self.gradient(u, roots * rng.choice([-1, 1], roots.shape)) for _ in range(_PROBES)]
+        signs = (rng.choice([-1, 1], roots.shape) for _ in range(_PROBES))
+        probes = [self.gradient(u, roots * each) for each in signs]
         information = np.square(probes).mean(axis=0) / len(roots)
         return np.where(information > 0, information, 1) ** -0.5
 
@@ -124,7 +126,8 @@ class Ascent:
                 break
         # A long series leaves no ESS for long steps. Steps that keep repeating themselves are doubled.
         crawling = (step * self._last > self._last**2 / 2) & (exponent < 1)
-        self._exponent, self._last, self._stride = exponent, step, np.where(crawling, 2 * self._stride, 1)
+        self._exponent, self._last = exponent, step
+        self._stride = np.where(crawling, 2 * self._stride, 1)
         self.u = self.u + self._stride * step
 
     def follow(self, leader: "Ascent", pool: PooledRuns) -> None:
@@ -159,6 +162,6 @@ class Ascent:
             if not trusted():
                 raise StopIteration
 
-        here, limits = (self.u - self.start) / self.widths, {"maxiter": 100, "ftol": 1e-6, "gtol": 1e-2}
-        top = minimize(loss, here, jac=True, method="L-BFGS-B", callback=watch, options=limits).x
+        here = (self.u - self.start) / self.widths
+        top = minimize(loss, here, jac=True, method="L-BFGS-B", callback=watch, options=_LBFGS).x
         return self.widths * (top - here), trusted()
