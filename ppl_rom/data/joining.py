@@ -81,7 +81,8 @@ def _join_coords(coords: Sequence[axes.Coords], time: Hashable) -> xr.Coordinate
     """Experiments on one clock share the longest axis. Otherwise time counts steps, beside `STEP_TIMES`."""
     joined = {name: coord for name, coord in coords[0].items() if coord.dims and time not in coord.dims}
     if all(EXPERIMENT in each for each in coords):
-        joined[EXPERIMENT] = xr.Variable(EXPERIMENT, [each[EXPERIMENT].values[()] for each in coords])
+        labels = [each[EXPERIMENT].values[()] for each in coords]
+        joined[EXPERIMENT] = xr.Variable(EXPERIMENT, labels)
     if all(time in each for each in coords):
         clocks = [each[time].to_base_variable() for each in coords]
         joined[time] = longest = max(clocks, key=len)

@@ -139,7 +139,8 @@ def _arguments_that_tell_time(timeline: Timeline, arguments: Sequence[Arrays]) -
         for part in np.s_[1:, :-1]:  # a row may hold the length of the step to it, or of the step from it
             steps = []
             for values, gap in zip(series, gaps, strict=True):
-                steps.append(values[part] if len(values) > len(gap) else np.resize(values, len(gap)))
+                own = values[part] if len(values) > len(gap) else np.resize(values, len(gap))
+                steps.append(own)
             if _proportional(steps, gaps):
                 lengths.append(name)
         if _proportional([np.diff(each) for each in series], gaps):

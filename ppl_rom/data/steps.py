@@ -46,7 +46,8 @@ class _Span:
     in_hours: bool = False  # or in a finer unit: 24 hours aren't always a day
 
     def counts(self, times: np.ndarray) -> np.ndarray:
-        return intervals(times) / (self.size / DAY if self.size.dtype.kind == "m" else self.size)
+        length = self.size / DAY if self.size.dtype.kind == "m" else self.size
+        return intervals(times) / length
 
     def after(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         spans = self.size * counts

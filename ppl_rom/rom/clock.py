@@ -145,9 +145,10 @@ class Clock:
         """
         if len(self.times) < 2 or dates.kind(start) != dates.kind(self.times):
             return None
-        at = np.flatnonzero(self.times == start)
-        known = self.times[at[0] :][: steps + 1] if len(at) else start[None]
-        if len(known) > steps:
-            return known[1:]
-        later = Timeline([self.times], self.attrs).following(known[-1], steps + 1 - len(known))
-        return None if later is None else np.concatenate([known[1:], later])
+        at: list[int] = np.flatnonzero(self.times == start).tolist()
+        known: np.ndarray = self.times[at[0] :] if at else start[None]
+        own = known[1 : steps + 1]
+        if len(own) == steps:
+            return own
+        later = Timeline([self.times], self.attrs).following(known[-1], steps - len(own))
+        return None if later is None else np.concatenate([own, later])
