@@ -95,7 +95,8 @@ class Spectrum(NamedTuple):
         """
         values, gradients = target.value_and_grad(x)
         finite = np.isfinite(values)
-        weights = finite / max(np.count_nonzero(finite), 1)
+        count = max(int(finite.sum()), 1)
+        weights = finite / count
         if under_target:
             weights = normalise(values - standard_normal_log_density(x))
         factor = (gradients + x) * np.sqrt(weights)[:, None]
@@ -116,7 +117,8 @@ class Spectrum(NamedTuple):
 
     def directions(self, rank: int) -> np.ndarray:
         """Find the leading eigenvectors ``(d, rank)`` of H."""
-        vectors: np.ndarray = self.factor.T @ self.mixtures[:, :rank]
+        leading = self.mixtures[:, :rank]
+        vectors: np.ndarray = self.factor.T @ leading
         return np.linalg.qr(vectors).Q
 
     @property

@@ -58,7 +58,9 @@ def solve(h: Array, value: Array) -> tuple[Array, Array]:
     x = _search(*fixed)
     for _ in range(2):
         reached, slope = integral(h, x)
-        x = x - (reached - value) / slope
+        miss = reached - value
+        step = miss / slope
+        x = x - step
     return x, integral(h, x)[1]
 
 

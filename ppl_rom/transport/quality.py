@@ -46,7 +46,8 @@ class Counted:
         self.count += len(z)
         values, gradients = self.target.value_and_grad(z)
         values = _floored(values)
-        return values, on_rows(values == -np.inf, namespace(z).zeros_like, gradients)
+        zeroed = on_rows(values == -np.inf, namespace(z).zeros_like, gradients)
+        return values, zeroed  # type: ignore[return-value]
 
 
 def add_evaluations(target: HostDensity, count: int) -> None:

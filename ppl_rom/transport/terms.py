@@ -62,9 +62,11 @@ def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> np.ndarray:
 
 def products(table: SameArray, factors: Array) -> SameArray:
     """For each of the M rows of `factors`, multiply the rows of `table` that it names, giving ``(M, N)``."""
-    result = table[factors[:, 0]]
+    first = factors[:, 0]
+    result = table[first]
     for column in range(1, factors.shape[1]):
-        result *= table[factors[:, column]]
+        rows = factors[:, column]
+        result *= table[rows]
     return result  # type: ignore[return-value]
 
 

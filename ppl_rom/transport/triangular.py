@@ -142,7 +142,9 @@ class Linearisation:
         result = [g, *[0.0] * len(h)]
         # L depends on h through its values at the quadrature's nodes, and at the edge.
         nodes = [(node * edge, weight * g * edge) for node, weight in monotone.unit_quadrature(len(h))]
-        for t, weight in [*nodes, (edge, g * (self._x - edge) + 1 / self.slope)]:
+        beyond = self._x - edge
+        edge_weight = g * beyond + 1 / self.slope
+        for t, weight in [*nodes, (edge, edge_weight)]:
             term = 2 * weight * polynomial(h, t)
             for power in range(len(h)):
                 result[1 + power] += term

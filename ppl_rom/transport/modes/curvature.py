@@ -70,8 +70,10 @@ def from_values(log_density: OfBatch, z: np.ndarray, value: float, last: Gaussia
     frame = last.stretch(np.eye(dim)) if last else 0.3 * np.eye(dim)
     for _ in range(10):
         steps = np.vstack([frame, frame[rows] + frame[columns]]) / 2
-        ahead, behind = log_density(z + np.vstack([steps, -steps])).reshape(2, -1)
-        if np.isfinite([ahead, behind]).all():
+        offsets = np.vstack([steps, -steps])
+        values = log_density(z + offsets)
+        if np.isfinite(values).all():
+            ahead, behind = values.reshape(2, -1)
             along = 4 * (2 * value - ahead - behind)
             whitened = np.diag(along[:dim])
             whitened[rows, columns] = (along[dim:] - along[rows] - along[columns]) / 2

@@ -147,7 +147,8 @@ def _halved_step(target: DerivativeFree, at: _Iterate, fit: Gaussian, gradient: 
     shortest = 0.05 / max(abs(fit.stretch(step, -1)).max(), 0.05)
 
     def attempt(start: _Iterate, length: Array) -> StepOutcome:
-        z = start.z + float(length) * step
+        offset = float(length) * step
+        z = start.z + offset
         value = target.log_density(z[None])[0]
         return StepOutcome(_Iterate(z, value), value > start.value)
 

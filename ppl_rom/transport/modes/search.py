@@ -99,8 +99,10 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
     changed, rows = peaks[rng.integers(len(peaks), size=count)], np.arange(count)
     axes = np.resize(rng.permutation(dim), count)
     mirrored = rows < min(dim, count // 2)
+    opposite: np.ndarray = -changed[rows, axes]
     fresh = rng.normal(0, 1.5, count)
-    changed[rows, axes] = np.where(mirrored, -changed[rows, axes], fresh)
+    coordinates = np.where(mirrored, opposite, fresh)
+    changed[rows, axes] = coordinates
     held = peaks[: min(len(_heavy(fits)), MOST_MODES)]
     swapped = []
     for first, second in combinations(landscape.axes, 2):
@@ -151,7 +153,8 @@ class _Line:
     def peaks(self) -> np.ndarray:
         """Index the local maxima that stand above the local minima on both sides. The ends can be peaks."""
         padded: np.ndarray = np.pad(self.heights, 1, constant_values=-np.inf)
-        rising = padded[1:] > padded[:-1]
+        before, after = padded[:-1], padded[1:]
+        rising = after > before
         turns = np.flatnonzero(np.diff(rising, prepend=False, append=True))  # minimum, maximum, minimum, …
         tops, floors = turns[1::2], padded[turns[::2]]
         least: np.ndarray = np.maximum(floors[:-1], floors[1:]) + _PROMINENCE

@@ -132,7 +132,8 @@ def _linearise(fn: Callable[[Array], Mapped], x: Array) -> tuple[Mapped, Callabl
     at = fn(x)
 
     def derivative(tangent: Array) -> PyTree:
-        ahead = fn(x + 1e-7 * tangent)
+        offset = 1e-7 * tangent
+        ahead = fn(x + offset)
         return [(new - old) / 1e-7 for old, new in zip(at, ahead, strict=True)]
 
     return at, derivative

@@ -52,7 +52,7 @@ class Surface(NamedTuple):
     """
 
     frame: Frame
-    tilt: jax.Array  # the log density, less the frame's
+    tilt: Array  # the log density, less the frame's
     ceiling: jax.Array  # the largest tilt at a node; a polynomial that rises above it would invent a mode
     values: PyTree
 
@@ -111,7 +111,7 @@ class Nodes:
         weights = xp.where(valid, 1 / (1 + (depth / 2) ** 2), 0)
         regression = xp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
 
-        def coefficients(leaf: jax.Array) -> jax.Array:
+        def coefficients(leaf: jax.Array) -> Array:
             leaf = xp.moveaxis(leaf, 0, -1)
             base = leaf[..., xp.argmax(weights)]  # so that constants stay exact
             fitted = xp.where(valid, leaf - base[..., None], 0) @ regression.T.astype(leaf.dtype)
