@@ -28,7 +28,7 @@ CALLBACK, LABEL, EXPONENT = "callback", "name", "y"
 
 # The names of primitives.
 SCAN, COND, NAMED, STOP_GRADIENT = "scan", "cond", "name", "stop_gradient"
-DIVIDE, POWER, CONVERT = "div", "pow", "convert_element_type"
+DIVIDE, POWER, CONVERT, SOLVE = "div", "pow", "convert_element_type", "custom_linear_solve"
 WHOLE_POWERS = INTEGER_POWER, SQUARE = "integer_pow", "square"
 IS_FINITE, EQUALITIES = "is_finite", ("eq", "ne")
 CALLS = ("jit", "closed_call", "remat2")  # each only runs its body
@@ -53,7 +53,7 @@ LINEAR = {
     **dict.fromkeys(("add", "add_any", "sub", "neg", "reduce_sum", "reduce_window_sum", "cumsum"), _ALL),
     **dict.fromkeys(("fft", "real", "imag", "conj", "complex", "device_put", CONVERT), _ALL),
     **dict.fromkeys(("scatter-add", "scatter-sub"), _ARRAY_AND_UPDATES),
-    **dict.fromkeys(("triangular_solve", "tridiagonal_solve", "custom_linear_solve"), _LAST),
+    **dict.fromkeys(("triangular_solve", "tridiagonal_solve", SOLVE), _LAST),
     **dict.fromkeys(("bcoo_dot_general", "bcsr_dot_general"), _LAST),
     **dict.fromkeys((DIVIDE, "scatter-mul"), _FIRST),
 }
@@ -83,6 +83,19 @@ def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in inner_jaxprs(eqn.params):
             yield from equations(inner)
+
+
+def operation_name(eqn: JaxprEqn) -> str:
+    """The name of an equation's primitive, or another name where the tables above don't hold for this use.
+
+    ``x.at[i].apply(f)`` is a scatter that computes. A solve that iterates may stop before it has converged,
+    and conjugate gradients are then not linear in the right-hand side.
+    """
+    name = eqn.primitive.name
+    if name == "scatter" and eqn.params["update_jaxpr"] is not None:
+        return "scatter-apply"
+    solver = equations(eqn.params["jaxprs"].solve) if name == SOLVE else ()
+    return "iterative_solve" if any(each.primitive.name in (SCAN, "while") for each in solver) else name
 
 
 def bodies(eqn: JaxprEqn) -> Sequence[Jaxpr | ClosedJaxpr]:

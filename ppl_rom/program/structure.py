@@ -30,11 +30,10 @@ def is_linear_gaussian(make_chain: Callable[..., Chain], theta: Array, args: PyT
         state_and_noise = jnp.full(size + chain.noise_dim, number)
         return first, examine(lambda w: chain.step(0, w[:size], w[size:]), state_and_noise)
 
+    # Even a linear chain may lack derivatives, as when a deterministic site calls back to NumPy.
+    jax.eval_shape(partial(on_moves, expand), 0.0, theta, args)
     graph = Graph.trace(partial(on_moves, _state_and_weight), 0.0, theta, args).select().without_constants()
-    linear = is_affine(FlatGraph(graph, (Level.STATE, Level.CONSTANT, Level.CONSTANT)).outputs)
-    if not linear:
-        jax.eval_shape(partial(on_moves, expand), 0.0, theta, args)
-    return linear
+    return is_affine(FlatGraph(graph, (Level.STATE, Level.CONSTANT, Level.CONSTANT)).outputs)
 
 
 def _state_and_weight(make_move: Callable[[jax.Array], Move], at: jax.Array) -> PyTree:

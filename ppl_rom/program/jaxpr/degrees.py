@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ppl_rom.internals import of_jax
 from ppl_rom.internals.of_jax import BILINEAR, COND, EXPONENT, LENGTH, LINEAR, WHOLE_POWERS, ShapedArray
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.program.jaxpr.nodes import Body, Level, Node, ancestors
+from ppl_rom.program.jaxpr.nodes import Body, FlatGraph, Level, Node, ancestors
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.types import PyTree
 
@@ -77,7 +77,7 @@ def _combine(node: Node, args: list[Monomials], state: Node, degree: int) -> Mon
         return frozenset().union(*branches) if all(branches) else frozenset()
     if not all(each.is_a(jnp.inexact) for each in (node, *node.args) if each.level):
         return frozenset()
-    if node.name == of_jax.CUSTOM_JVP and _has_linear_rule(node):
+    if node.name == of_jax.CUSTOM_JVP and _has_affine_body(node) and _has_constant_slope(node):
         return _CONSTANT.union(*args)
     if node.name in BILINEAR:
         return _multiply(*args)
@@ -111,16 +111,23 @@ def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, de
     return result
 
 
-def _has_linear_rule(node: Node) -> bool:
-    """Tell whether a function with its own derivative rule has the same derivative everywhere, and no jumps.
+def _has_affine_body(node: Node) -> bool:
+    """Tell whether a function with its own derivative rule is affine, provided that its callbacks are.
+
+    The rule can't show this, since it may be a rough one, such as a frozen Jacobian.
+    """
+    (jaxpr,) = of_jax.inner_jaxprs(node.params)
+    graph = Graph(jaxpr, [], jax.tree.structure(node.args), jax.tree.structure(jaxpr.outvars))
+    outputs = FlatGraph(graph, tuple(arg.level for arg in node.args)).outputs
+    callbacks = [each for each in ancestors(outputs) if each.level and of_jax.CALLBACK in each.params]
+    return is_affine([*outputs, *(arg for each in callbacks for arg in each.args)], callbacks)
+
+
+def _has_constant_slope(node: Node) -> bool:
+    """Tell whether a function's own rule gives the same derivative everywhere.
 
     Only that rule can speak for a simulator that runs outside JAX, behind a callback.
     """
-    smooth = {*LINEAR, *BILINEAR, *of_jax.CALLS}
-    for eqn in (eqn for body in of_jax.inner_jaxprs(node.params) for eqn in of_jax.equations(body)):
-        real = all(jnp.issubdtype(of_jax.type_of(var).dtype, jnp.inexact) for var in eqn.outvars)
-        if not real or not (eqn.primitive.name in smooth or of_jax.CALLBACK in eqn.params):
-            return False
     args = {at: jax.ShapeDtypeStruct(arg.aval.shape, arg.aval.dtype) for at, arg in enumerate(node.args)}
     varying = {at: args[at] for at in args if node.args[at].level}
 

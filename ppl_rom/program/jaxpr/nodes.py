@@ -120,7 +120,7 @@ class FlatGraph:
 
     def _equation(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:
         """Give the nodes of an equation's results. Subclasses override this to rewrite operations."""
-        name = eqn.primitive.name
+        name = of_jax.operation_name(eqn)
         if name in of_jax.CALLS:
             return self._call(of_jax.bodies(eqn)[0], args)
         if name in of_jax.IDENTITIES:

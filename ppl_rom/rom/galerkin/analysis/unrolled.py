@@ -62,7 +62,10 @@ class Unrolled(FlatGraph):
         if exponent is not None and not exponent.shape and exponent % 1 == 0:
             power = eqn.replace(primitive=lax.integer_pow_p, params={of_jax.EXPONENT: int(exponent)})
             return super()._equation(power, args[:1])
-        return super()._equation(eqn, args)
+        results = super()._equation(eqn, args)
+        if name == of_jax.SOLVE:  # even an iterative one counts as linear, since the projection is checked
+            results[0].name = name
+        return results
 
     def _traced(self, fn: Callable, *args: Node) -> list[Node]:
         shapes = [jax.ShapeDtypeStruct(arg.aval.shape, arg.aval.dtype) for arg in args]
@@ -72,11 +75,7 @@ class Unrolled(FlatGraph):
         """Only loops around marks are unrolled: a long loop of stencils would take for ever to compile."""
         if scan.primitive.name == COND:
             raise Unsupported(HIDDEN_MARKS)
-        (body,), length, places = (
-            bodies(scan),
-            scan.params[LENGTH],
-            carry_positions(scan),
-        )
+        (body,), length, places = bodies(scan), scan.params[LENGTH], carry_positions(scan)
         if not 0 < length <= MOST_OPERATIONS:
             raise Unsupported(f"it has a loop of {length:,} steps")
         fixed, carry, stacked = args[: places.start], args[places.start : places.stop], []
