@@ -13,6 +13,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
+from jax._src.state.discharge import discharge_state
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, get_opaque_trace_state
 from jax.extend.core import jaxprs_in_params as inner_jaxprs
@@ -34,6 +35,7 @@ IS_FINITE, EQUALITIES = "is_finite", ("eq", "ne")
 CALLS = ("jit", "closed_call", "remat2")  # each only runs its body
 CUSTOM_DERIVATIVES = CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"  # calls with a rule
 IDENTITIES = (NAMED, "copy", "optimization_barrier")
+NEW_REFS = ("new_ref", "empty_ref")  # each makes a mutable array
 BILINEAR = ("mul", "dot_general", "conv_general_dilated")
 FACTORISATIONS = ("cholesky", "eigh", "lu", "svd", "triangular_solve")
 
@@ -122,6 +124,12 @@ def carry_positions(eqn: JaxprEqn) -> range:
     body = eqn.params["jaxpr"].jaxpr
     end = unstacked(eqn.invars, body.invars)
     return range(end - unstacked(eqn.outvars, body.outvars), end)
+
+
+def without_refs(jaxpr: Jaxpr) -> ClosedJaxpr:
+    """A jaxpr of the same constants and inputs, all as inputs, in which each write makes a new array."""
+    constants, inputs = (list(map(type_of, part)) for part in (jaxpr.constvars, jaxpr.invars))
+    return discharge_state(jax.make_jaxpr(partial(eval_jaxpr, jaxpr))(constants, *inputs))
 
 
 def apply_primitive(primitive: Primitive, params: Parameters, *args: Array) -> Sequence[jax.Array]:

@@ -39,7 +39,7 @@ def reverse_rule():
 def test_every_name_in_the_tables_is_a_primitive():
     known = {each.name for each in gc.get_objects() if issubclass(type(each), of_jax.Primitive)}
     tables = of_jax.CALLS, of_jax.IDENTITIES, of_jax.LINEAR, of_jax.FACTORISATIONS, of_jax.LAPACK_WORK
-    names = {name for table in (*tables, OPERATIONS) for name in table} - {"trunc"}  # that one is ours
+    names = {name for table in (*tables, of_jax.NEW_REFS, OPERATIONS) for name in table} - {"trunc"}  # that one is ours
     if jax.__version_info__ >= (0, 12):
         names.remove("closed_call")  # its successor stays opaque, which is safe
     assert sorted(names - known) == []
@@ -129,6 +129,19 @@ def test_linear_primitives_take_their_data_where_the_table_says(fn):
         if moving := {at for at, atom in enumerate(eqn.invars) if id(atom) in reached}:
             assert moving <= set(range(len(eqn.invars))[of_jax.LINEAR[eqn.primitive.name]]), eqn
             reached.update(map(id, eqn.outvars))
+
+
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("scatter", jax.vmap(lambda row: row.at[0].set(1))),
+        ("scatter-apply", lambda x: x.at[0].apply(jnp.sin)),
+        (of_jax.SOLVE, lambda x: jnp.linalg.solve(MATRIX, x)),
+        ("iterative_solve", lambda x: jax.scipy.sparse.linalg.cg(MATRIX, x)),
+    ],
+)
+def test_uses_that_the_tables_do_not_cover_have_other_names(name, fn):
+    assert name in map(of_jax.operation_name, of_jax.equations(jax.make_jaxpr(fn)(MATRIX)))
 
 
 def test_dead_code_is_found_through_calls_and_loops():

@@ -104,6 +104,8 @@ class FlatGraph:
         return self._arrays[key][1]
 
     def _inline(self, jaxpr: Jaxpr, leaves: Sequence[Node]) -> list[Node]:
+        if any(eqn.primitive.name in of_jax.NEW_REFS for eqn in jaxpr.eqns):  # a write has no node of its own
+            return self._call(of_jax.without_refs(jaxpr), leaves)
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], leaves, strict=True))
 
         def read(atom: Var | Literal) -> Node:

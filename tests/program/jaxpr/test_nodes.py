@@ -40,6 +40,18 @@ def test_an_operation_with_several_results_runs_once():
     assert calls == [1]
 
 
+def test_writes_to_a_mutable_array_are_followed():
+    def fn(x):
+        total = jax.new_ref(jnp.zeros(3))
+        total[...] = X * x
+        jax.lax.fori_loop(0, 2, lambda at, _: jax.ref.addupdate(total, at, 1.0), None)
+        return total[...]
+
+    flat = nodes.FlatGraph(graph := Graph.trace(fn, X), nodes.Level.STATE)
+    assert flat.outputs[0].level == nodes.Level.STATE
+    assert_allclose(flat(graph.constants, X), X * X + [1, 1, 0])
+
+
 def in_scan(x, y):
     def step(carry, row):  # the marked value takes two steps to reach the test
         return (row, carry[0], jnp.isnan(carry[1]) * 1.0), None
