@@ -39,7 +39,7 @@ def reverse_rule():
 def test_every_name_in_the_tables_is_a_primitive():
     known = {each.name for each in gc.get_objects() if issubclass(type(each), of_jax.Primitive)}
     tables = of_jax.CALLS, of_jax.IDENTITIES, of_jax.LINEAR, of_jax.FACTORISATIONS, of_jax.LAPACK_WORK
-    names = {name for table in (*tables, of_jax.NEW_REFS, OPERATIONS) for name in table} - {"trunc"}  # that one is ours
+    names = set().union(*tables, of_jax.NEW_REFS, OPERATIONS) - {"trunc"}  # that one is ours
     if jax.__version_info__ >= (0, 12):
         names.remove("closed_call")  # its successor stays opaque, which is safe
     assert sorted(names - known) == []

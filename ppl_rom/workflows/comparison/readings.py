@@ -170,9 +170,9 @@ class Readings:
 
         return device.jit(jax.vmap(replay, (None, 0, 0, 0)))
 
-    def _read(self, trace: Trace) -> dict[str, list[jax.Array]]:
+    def _read(self, trace: Trace) -> dict[str, Sequence[jax.Array]]:
         """Give the mean and the value of each reading that can be hidden. Masked values are NaN."""
-        found = {}
+        found: dict[str, Sequence[jax.Array]] = {}
         for name, site in trace.items():
             if is_observation(site) and variable_name(name) in self._keywords:
                 value = site["value"]

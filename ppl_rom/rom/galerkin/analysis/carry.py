@@ -111,9 +111,8 @@ class _TracedProgram:
         self.absent = {}
         for name in (name for name in self.parameters + self.step_latents if name not in values):
             spec = Spec.of(jnp.asarray((before | inside)[name]["value"]))
-            self.absent[name] = np.ones(
-                (call.length, *spec.shape) if name in inside else spec.shape, spec.dtype
-            )
+            shape = (call.length, *spec.shape) if name in inside else spec.shape
+            self.absent[name] = np.ones(shape, spec.dtype)
         self.paths = _name_slots(call, {name: values[name] for name in self.base.traced})
         self.names = list(self.paths)
 
@@ -234,9 +233,8 @@ class _TracedProgram:
         _, used_values, used_inputs = Graph.trace(mean.step, *_split(mean, self.slots, values)).needed_keys()
 
         inputs = {name: each for name, each in inputs.items() if name in used_inputs}
-        if hidden := [
-            n for n, each in inputs.items() if each.path is None and each.slot not in self.counters
-        ]:
+        carried = [name for name in inputs if inputs[name].path is None]
+        if hidden := [name for name in carried if inputs[name].slot not in self.counters]:
             raise self.mismatch(f"the step also depends on {hidden}, which no variable equals")
         needed = [name for name in values if name in used_values]
         to_store = [name for name in needed if name in self.base.traced and name not in self.private]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import jax
@@ -69,7 +71,7 @@ class RungeKutta:
         for row in self.rows:
             slopes.append(rate(stage))
             changes = [weight * slope for weight, slope in zip(row, slopes, strict=True) if weight]
-            stage = state + sum(changes[1:], changes[0]) if changes else state
+            stage = add(state, reduce(add, changes)) if changes else state
         return stage, slopes
 
     def __str__(self) -> str:
@@ -136,7 +138,8 @@ class _Probe:
     def tableau(self, stages: int) -> RungeKutta:
         """Read the weights of a method with so many stages. Column j is the response to a unit slope j."""
         runs = [self._run(np.zeros(self.size), unit.item, stages) for unit in np.eye(stages)]
-        weights = np.transpose([[stage[0] for stage in run] for run in runs]).tolist()
+        columns = [[stage[0] for stage in run] for run in runs]
+        weights = np.transpose(columns).tolist()
         rows = tuple(tuple(row[: at + 1]) for at, row in enumerate(weights))
         return RungeKutta(rows, len(self.later) // stages)
 
