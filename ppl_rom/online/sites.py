@@ -15,7 +15,7 @@ from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.samplers.particles.forward import Propagator
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.chain import Move
-from ppl_rom.transport.sequential.inverse_step import solve_damped, solve_for_noise
+from ppl_rom.transport.sequential.inverse_step import newton_step, solve_damped
 from ppl_rom.types import Array, Arrays, PyTree
 
 _JACOBIANS = 2**24  # numbers in the Jacobians of the draws whose noise is solved for together
@@ -116,8 +116,8 @@ class SiteSampler:
 def _step_between(mover: Propagator, before: jax.Array, noise: jax.Array, after: jax.Array) -> PyTree:
     """Run one step, with `noise` corrected towards reaching `after`. For additive noise, it does reach it."""
     with if_differentiable():
-        corrected = solve_for_noise(mover.transition, before, after, noise, solve_damped, iterations=1).noise
-        noise = jnp.where(jnp.isfinite(corrected), corrected, noise)
+        change = newton_step(mover.transition, before, after, noise, solve_damped).change
+        noise += jnp.where(jnp.isfinite(change), change, 0)
     return _outputs(noise, mover.transition(before, noise))
 
 

@@ -18,7 +18,12 @@ import jax.numpy as jnp
 from ppl_rom.diagnostics.weights import pick
 from ppl_rom.samplers.particles.forward import Cloud
 from ppl_rom.transport.sequential.chain import Transition
-from ppl_rom.transport.sequential.inverse_step import NOISE_TOLERANCE, NoiseDirections, solve_for_noise
+from ppl_rom.transport.sequential.inverse_step import (
+    NOISE_TOLERANCE,
+    NoiseDirections,
+    newton_step,
+    solve_for_noise,
+)
 
 RIVALS = 3
 
@@ -73,7 +78,8 @@ def choose_parent(
     allowed += 4 * jnp.finfo(after.dtype).eps * abs(after)
 
     def reach(before: jax.Array) -> tuple[jax.Array, jax.Array]:
-        noise, log_volume, *_ = solve_for_noise(step, before, after, guess, directions.solve)
+        last = solve_for_noise(step, before, after, guess, directions.solve)
+        noise, _, log_volume = newton_step(step, before, after, last.noise + last.change, directions.solve)
         move = step(before, noise)
         log_density = move.log_weight - (noise - own) @ (noise + own) / 2 - log_volume
         return noise, jnp.where((abs(move.state - after) <= allowed).all(), log_density, -jnp.inf)

@@ -25,13 +25,20 @@ _MAX_ITERATIONS = 10
 LinearSolver = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]  # (J, miss) -> δ, log volume(J)
 
 
-class NoiseSolution(NamedTuple):
-    """Where Newton's method stands. The caller judges whether it has converged."""
+class NewtonStep(NamedTuple):
+    """One step of Newton's method, from `noise` to ``noise + change``."""
 
     noise: jax.Array  # (noise_dim,)
-    log_volume: jax.Array  # of J, at the start of the last iteration
-    last_change: jax.Array  # the largest in any component of the noise
-    iterations: jax.Array
+    change: jax.Array  # δ (noise_dim,)
+    log_volume: jax.Array  # of J at `noise`
+
+
+def newton_step(
+    step: Transition, before: jax.Array, after: jax.Array, noise: jax.Array, solver: LinearSolver
+) -> NewtonStep:
+    """Linearise the step at `noise`, and find the change in it that would take `before` to `after`."""
+    jacobian, reached = _linearise(step, before, noise)
+    return NewtonStep(noise, *solver(jacobian, after - reached))
 
 
 def solve_for_noise(
@@ -41,24 +48,24 @@ def solve_for_noise(
     guess: jax.Array,
     solver: LinearSolver,
     iterations: int | None = None,
-) -> NoiseSolution:
-    """Find the noise that takes the state `before` to `after`, starting from `guess`.
+) -> NewtonStep:
+    """Take Newton steps from `guess`, and return the last. The caller judges whether it has converged.
 
     By default it stops at `NOISE_TOLERANCE`. A fixed number of `iterations` allows reverse-mode derivatives.
     """
 
-    def iterate(at: NoiseSolution) -> NoiseSolution:
-        jacobian, reached = _linearise(step, before, at.noise)
-        change, log_volume = solver(jacobian, after - reached)
-        return NoiseSolution(at.noise + change, log_volume, abs(change).max(initial=0), at.iterations + 1)
+    def iterate(search: tuple[int, NewtonStep]) -> tuple[int, NewtonStep]:
+        count, last = search
+        return count + 1, newton_step(step, before, after, last.noise + last.change, solver)
 
-    def unfinished(at: NoiseSolution) -> jax.Array:
-        return (at.iterations < _MAX_ITERATIONS) & (at.last_change > NOISE_TOLERANCE)
+    def unfinished(search: tuple[int, NewtonStep]) -> jax.Array:
+        count, last = search
+        return (count == 0) | ((count < _MAX_ITERATIONS) & (abs(last.change) > NOISE_TOLERANCE).any())
 
-    start = NoiseSolution(guess, jnp.zeros(()), jnp.array(jnp.inf, float), jnp.array(0))
+    start = 0, NewtonStep(guess, jnp.zeros_like(guess), jnp.zeros(()))
     if iterations is None:
-        return jax.lax.while_loop(unfinished, iterate, start)
-    return jax.lax.fori_loop(0, iterations, lambda _, at: iterate(at), start)
+        return jax.lax.while_loop(unfinished, iterate, start)[1]
+    return jax.lax.fori_loop(0, iterations, lambda _, search: iterate(search), start)[1]
 
 
 def solve_square(jacobian: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -139,9 +139,9 @@ class Recursion:
         def one(point: jax.Array) -> jax.Array:
             after, z, guess = jnp.split(point, 3)
             before = self.state(belief, z)
-            found = solve_for_noise(transition, before, after, guess, solve_square, _NEWTON_STEPS)
-            log_joint = transition(before, found.noise).log_weight + standard_normal_log_density(found.noise)
-            log_move = jnp.where(found.last_change < 0.01, log_joint - found.log_volume, jnp.nan)
+            last = solve_for_noise(transition, before, after, guess, solve_square, _NEWTON_STEPS)
+            log_joint = transition(before, last.noise).log_weight + standard_normal_log_density(last.noise)
+            log_move = jnp.where(abs(last.change).max() < 0.01, log_joint - last.log_volume, jnp.nan)
             return standard_normal_log_density(z) + log_move
 
         volume = jnp.linalg.slogdet(link.factor[: 2 * self.size])[1]
