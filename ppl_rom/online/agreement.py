@@ -92,7 +92,7 @@ def _behaves_alike(saved: Engine, replayed: Engine) -> bool:
     if len(saved.records) > moves:
         return True
     # No reading has seen the last move yet.
-    return not differ(*(engine.path(0, _DRAWS, rng(0)).states[0] for engine in (saved, replayed)))
+    return not differ(*(engine.last_states(_DRAWS, rng(0)) for engine in (saved, replayed)))
 
 
 def _moves_alike(saved: Engine) -> bool:

@@ -71,6 +71,10 @@ class Engine(ABC):
         """The chain's arguments for move `t`. The first move takes those of step 0."""
         return self.space.args(self.rows[max(t, 0)])
 
+    def last_states(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw the state after the last step, even if that is too rough an approximation for `path`."""
+        return self.path(0, count, rng).states[0]
+
     @abstractmethod
     def advance(self, state: PyTree, t: int) -> tuple[PyTree, PyTree, float]:
         """Assimilate move `t`, and return its state, record and log evidence. At `START`, `state` is None."""

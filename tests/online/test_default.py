@@ -263,6 +263,19 @@ def test_a_file_of_other_dynamics_is_refused(tmp_path, steps, digest):
         Assimilator.load(path, other)
 
 
+def test_a_file_of_another_version_opens_though_its_last_state_is_skewed(tmp_path):
+    """The Gaussian filter goes on at this misfit, but gives no draws."""
+    model = chain(
+        lambda x: dist.Normal(x + 0.2 * x**2, 0.1),
+        lambda x: dist.Normal(x[0], 3),
+        lambda: dist.Normal(jnp.zeros(9)),
+    )
+    followed(model, [0.0]).save(path := tmp_path / "state.nc")
+    with h5py.File(path, "r+") as file:
+        file.attrs["program"] = json.dumps({"versions": {}, "digests": {}})
+    assert Assimilator.load(path, model).steps == 1
+
+
 def test_released_particles_with_heavy_tailed_steps_open_for_their_own_model_alone():
     """The file holds 100 particles of this model after 0.5, -0.2, 0.9 and 1.4, in format 2."""
 

@@ -41,6 +41,7 @@ class Members(Protocol):
     """
 
     random: bool  # whether a member's belief and evidence carry Monte Carlo error
+    approximate: bool  # whether they rest on an approximation, which `misfit` measures
     count: int  # how many to start with, if there are static parameters
     width: int  # about how many numbers a move holds for each member and particle
 

@@ -58,7 +58,7 @@ class _Try(NamedTuple):
 class Particles:
     """A bank's particle filters; see `Members`. A draw's position is a flat index into the `Clouds`."""
 
-    random, count = True, 384
+    random, approximate, count = True, False, 384
 
     def __init__(self, space: StateSpace) -> None:
         self.space = space

@@ -11,6 +11,7 @@ from ppl_rom.online.bank.particles import ROW
 from ppl_rom.online.bank.proposal import Mixture, flattened
 from ppl_rom.online.engine import START, Lost, RecentSteps, refusal
 from ppl_rom.transport.gaussian import standard_normal_log_density
+from ppl_rom.types import Array
 
 _ROUNDS = 12  # of refitting, before the bank grows whether or not the proposal is still moving
 _LARGEST = 16  # times the bank's first count
@@ -30,14 +31,22 @@ class ParameterBank(Bank):
 
     def path(self, length: int, count: int, rng: np.random.Generator) -> RecentSteps:
         # The last state alone needs only the last step to fit, since its check holds all earlier errors.
-        _check_fit(self.records[-1:], 0)
+        self._check_fit(self.records[-1:], 0)
         if length > 1 or self.space.parameter_dim:
-            _check_fit(self.records, _IN_PATHS if length > 1 else _IN_PARAMETERS)
+            self._check_fit(self.records, _IN_PATHS if length > 1 else _IN_PARAMETERS)
         return super().path(length, count, rng)
 
+    def last_states(self, count: int, rng: np.random.Generator) -> Array:
+        return super().path(0, count, rng).states[0]
+
     def history(self, count: int, rng: np.random.Generator) -> Iterator[RecentSteps]:
-        _check_fit(self.records, _IN_PATHS)
+        self._check_fit(self.records, _IN_PATHS)
         return super().history(count, rng)
+
+    def _check_fit(self, records: list[np.ndarray], share: float) -> None:
+        """Raise `Lost` if more than `share` of the steps fit the members' approximation poorly."""
+        if self.members.approximate and np.mean([misfit > _MISFIT for _, misfit in records]) > share:
+            raise Lost("the state isn't near enough to Gaussian")
 
     def _advance(self, state: BankState | None, t: int) -> tuple[BankState, float]:
         if state is None:
@@ -85,12 +94,6 @@ class ParameterBank(Bank):
         thetas = proposal.draw(rng, count).astype(self.space.dtype)
         log_shares = standard_normal_log_density(thetas.astype(float)) - proposal.log_density(thetas)
         return self._start(thetas, log_shares, size, attempt, t)
-
-
-def _check_fit(records: list[np.ndarray], share: float) -> None:
-    """Raise `Lost` if more than `share` of the steps fit the members' approximation poorly."""
-    if np.mean([misfit > _MISFIT for _, misfit in records]) > share:
-        raise Lost("the state isn't near enough to Gaussian")
 
 
 def _ess(state: BankState) -> float:

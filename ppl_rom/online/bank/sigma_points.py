@@ -53,7 +53,7 @@ class Beliefs(NamedTuple):
     @property
     def failed(self) -> np.ndarray:
         """Which members have lost their belief, because the simulator wasn't finite."""
-        return np.logical_not(np.isfinite(self.mean).all(axis=1))
+        return np.logical_not(np.isfinite(np.asarray(self.mean)).all(axis=1))
 
 
 class _Parts(NamedTuple):
@@ -85,15 +85,15 @@ class Gaussians:
 
     def __init__(self, stepper: TracedStep) -> None:
         self.space = space = stepper.space
-        self.linear, self._readings = stepper.linear, count_residuals(stepper)
+        self.approximate, self._readings = not stepper.linear, count_residuals(stepper)
         rows, dim = space.state_dim + max(self._readings), space.state_dim + space.noise_dim
-        columns = (1 if self.linear else 2) * len(self._points(dim)) + max(self._readings)
+        columns = (2 if self.approximate else 1) * len(self._points(dim)) + max(self._readings)
         self.width = 4 * columns * (rows + dim)
         affordable = int(_USUAL_WORK / (rows**2 * columns))
         least = 2 * _BLOCK if space.parameter_dim == 1 else 3 * _BLOCK
         count = np.clip(affordable, least, 8 * _BLOCK) * max(space.parameter_dim / 4, 1)
         self._block, self.count = (_BLOCK, _BLOCK * int(count // _BLOCK)) if space.parameter_dim else (1, 1)
-        self._shadows = 0 if self.linear else max(_SHADOWS // self.count, 8)
+        self._shadows = max(_SHADOWS // self.count, 8) if self.approximate else 0
         heavy = affordable < _BLOCK
         self._moves = [MoveKernel(space, partial(self._move_one, linked), heavy) for linked in (False, True)]
         self._outcomes = MoveKernel(space, self._at_points)
@@ -109,7 +109,7 @@ class Gaussians:
 
     def misfit(self, move: BankMove, after: Beliefs, weights: np.ndarray) -> float:
         """Check the best member's linearisation, and measure how far the shadows are from Gaussian."""
-        if self.linear:
+        if not self.approximate:
             return 0.0
         best = weights.argmax()
         member = tuple(part[best, None] for part in self._before(move)[:3])
@@ -117,9 +117,9 @@ class Gaussians:
         residuals, state = jax.tree.map(lambda leaf: np.asarray(leaf, float)[0], outcomes)
         _check_linearisation(residuals, state, after.mean[best])
         held = weights > 1e-4 / len(weights)
-        mean, shadows, weights = after.mean[held, None], after.shadows[held], weights[held]
+        mean, shadows, weights = np.asarray(after.mean)[held, None], after.shadows[held], weights[held]
         sd = np.linalg.norm(after.factor[held], axis=2)[:, None]
-        varies = (sd > 100 * np.finfo(sd.dtype).eps * abs(mean)).all(axis=(0, 1))
+        varies = (sd > 100 * float(np.finfo(sd.dtype).eps) * abs(mean)).all(axis=(0, 1))
         below = np.array([weights @ (shadows < mean + float(z) * sd).mean(axis=1) for z in _LEVELS])
         gap = float(abs(below - ndtr(_LEVELS)[:, None])[:, varies].max(initial=0))
         count = self._shadows / float(weights @ weights)
@@ -154,7 +154,7 @@ class Gaussians:
 
     def _points(self, dim: int) -> np.ndarray:
         """Sigma points ``(pairs, dim)`` with covariance I. Unlike the axes, dense ones see cross terms."""
-        if self.linear:
+        if not self.approximate:
             return np.eye(max(dim, 1), dim) * dim**0.5
         pairs = max(dim, 2 * self.space.state_dim, 16)
         return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
@@ -180,7 +180,7 @@ class Gaussians:
         w = _Parts(jnp.zeros(half.shape[1]), half.T / len(half) ** 0.5, 0 * half.T)
         parts = [residuals, state, w] if linked else [residuals, state]
         odd, even = jnp.vstack([part.odd for part in parts]), jnp.vstack([part.even for part in parts])
-        spread = [jnp.eye(len(odd), read), odd] + ([] if self.linear else [even])
+        spread = [jnp.eye(len(odd), read), odd] + ([even] if self.approximate else [])
         root = lower_root(jnp.hstack(spread), read + size)
         innovation = root[:read, :read]
         state_rows = root[read : read + size]
