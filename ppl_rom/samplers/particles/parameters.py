@@ -61,7 +61,7 @@ def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.nda
     """
     thetas = first.draw(filters.rng, max(256, 32 * len(first.mean)))
     population = first.weigh(thetas, filters.log_evidence(thetas, particles))
-    if not np.isfinite(population.log_weights).any():
+    if not np.isfinite(np.asarray(population.log_weights)).any():
         return np.asarray(thetas[:0])
 
     def renew(args: PyTree, rng: np.random.Generator, *rest: PyTree) -> Walk:
