@@ -92,9 +92,10 @@ def temper(
     ancestors, stages = np.arange(count), 0
     while walk.beta < 1 and stages < _MAX_STAGES:
         step, give_up = float(1 - walk.beta), correlation > give_up_above
+        log_ratios = np.asarray(walk.population.log_weights)
         if not give_up:
-            step = _next_step(walk.population.log_weights, step)
-        log_weights = step * walk.population.log_weights
+            step = _next_step(log_ratios, step)
+        log_weights = step * log_ratios
         log_mean = float(weights.log_mean_weight(log_weights))
         by_ancestor = np.bincount(ancestors, weights.normalise(log_weights), count)
         chosen = weights.resample(rng, log_weights, count)
@@ -104,7 +105,8 @@ def temper(
         log_evidence += log_mean
         if give_up:
             break
-        walk = move(walk.restart())
+        # An accelerator rounds β to float32, and the evidence needs the steps to add up to exactly 1.
+        walk = move(walk.restart())._replace(beta=walk.beta)
         correlation = max(correlation, float(walk.correlation))
         # The weights' relative variance is also their relative mean after the stage, minus 1. That second
         # estimate can be larger, because the moves reach more of the tails.
@@ -117,7 +119,7 @@ def temper(
     return Tempered(walk, log_evidence, np.sqrt(variance), stages, correlation)
 
 
-def _next_step(log_weights: Array, remaining: float) -> float:
+def _next_step(log_weights: np.ndarray, remaining: float) -> float:
     """Find the rise in β, up to `remaining`, that halves the effective sample size, by bisection in its log.
 
     Particles of zero density are left out, since no step can keep them.

@@ -40,6 +40,23 @@ def test_tempering_reaches_a_narrow_target_and_its_integral():
     assert stats.kstest(tempered.walk.population.z[:, 0], target.cdf).pvalue > 1e-3
 
 
+def test_the_evidence_survives_moves_that_round_beta_as_an_accelerator_does():
+    def log_evidence(constant):
+        rng, target = np.random.default_rng(0), stats.norm(0, 0.01)
+
+        def at(z):
+            return Population(z, target.logpdf(z[:, 0]) + constant, stats.norm.logpdf(z[:, 0]))
+
+        def draw_exactly(walk):
+            scale = (1 - walk.beta + walk.beta / target.var()) ** -0.5
+            population = at(scale * rng.standard_normal((1000, 1)))
+            return walk._replace(population=population, beta=np.float64(np.float32(walk.beta)))
+
+        return temper(rng, at(rng.standard_normal((1000, 1))), draw_exactly, lambda _: None).log_evidence
+
+    assert abs(log_evidence(-1e8) + 1e8 - log_evidence(0)) < 1e-3
+
+
 def test_student_t_has_scipys_density_and_draws():
     rng, student = np.random.default_rng(0), StudentT(dim=3, degrees=5)
     x = student.scales(rng, 2000) * rng.standard_normal((2000, 3))
