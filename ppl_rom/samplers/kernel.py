@@ -125,10 +125,8 @@ class TransportKernel(MCMCKernel):
         # A state resumed on other data would have the wrong map, and a density that could pin it for ever.
         stale = _checksum(data) != checksum
         jax.lax.cond(stale, partial(jax.debug.callback, _refuse_if), lambda _: None, stale)
-        transition = partial(
-            self._transitions[recipe.transition].step, args=(data, constants), proposal=proposal
-        )
-        step = transition if is_single_key(state.rng_key) else jax.vmap(transition)
+        single = partial(self._transitions[recipe.transition].step, args=(data, constants), proposal=proposal)
+        step = single if is_single_key(state.rng_key) else jax.vmap(single)
         return step(state._replace(shared=None))._replace(shared=state.shared)
 
     def get_diagnostics_str(self, state: ChainState) -> str:
@@ -167,7 +165,7 @@ class TransportKernel(MCMCKernel):
                 f"The draws are unreliable: {reason}. ppl_rom.sample has more methods.", stacklevel=2
             )
         move = choose_move(job, pulled, pilot) if self.move == "auto" else self.move
-        if move == "nuts" and not pulled.differentiable:
+        if move == "nuts" and not pulled.differentiable():
             raise ValueError("NUTS needs gradients, and JAX can't differentiate this model. Use move='pcn'.")
         self.diagnostics = {"move": move, **pilot.summary(), **draws.stats}
         transition = MarkovKernel(pulled.outputs, move, warmup, record=True, whitened=True)

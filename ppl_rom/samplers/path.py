@@ -135,12 +135,11 @@ class _PathMaps:
 
         if not self.space.parameter_dim:
             fits = refine(np.zeros(0, self.space.dtype), mode.path)
-            return [
-                PathMap(fit.rules) for fit in fits if np.isfinite(fit.log_evidence)
-            ], mode.path.log_evidence
+            maps = [PathMap(fit.rules) for fit in fits if np.isfinite(fit.log_evidence)]
+            return maps, mode.path.log_evidence
         frame = Frame._make((mode.parameters.mean, mode.parameters.cholesky()))
         for rounds_left in (2, 1, 0):
-            thetas = frame.place(self.nodes.points).astype(self.space.dtype)
+            thetas = np.asarray(frame.place(self.nodes.points), self.space.dtype)
             kinds = list(zip(*thread_map(fit_node, thetas), strict=True))  # the nonlinear and the affine fits
             log_densities = np.array([[fit.log_evidence for fit in fits] for fits in kinds])
             log_densities += standard_normal_log_density(thetas)
@@ -195,12 +194,13 @@ class _PathMaps:
 
         def build() -> tuple[Density, Batched]:
             density = Density(lambda x, args: self._outputs(x, args)["terms"], dim, density_block)
-            return density, Batched(
-                lambda x, args: pick("values", "log_likelihood")(self._outputs(x, args)), sites_block
-            )
+            only_sites = pick("values", "log_likelihood")
+            return density, Batched(lambda x, args: only_sites(self._outputs(x, args)), sites_block)
 
         density, sites = self.space.kernels.once(("path map", signature(path_map)), build)
-        return PulledBack(Target(density, args), partial(sites, args=args), self._outputs, args, proposal)
+        target = Target(density, args)  # The fit needs only forward mode, so this may have no gradient.
+        own_sites = partial(sites, args=args)
+        return PulledBack(target, own_sites, self._outputs, args, proposal, lambda: target.differentiable)
 
     def _outputs(self, x: Array, args: PyTree) -> dict[str, PyTree]:
         """Return the "terms" of the pull-back's log density at x, and the sites of the path it maps to."""

@@ -140,7 +140,7 @@ class Proposal(NamedTuple):
         """Draw `count` points and compute their importance weights for `target`."""
         z, chosen = self.sample(rng, count)
         with np.errstate(all="ignore"):  # The defence's draws can be far enough out to overflow.
-            log_target, parts = target.log_density(z), self._log_parts(z)
+            log_target, parts = np.asarray(target.log_density(z)), self._log_parts(z)
             log_target = np.where(np.isfinite(log_target), log_target, -np.inf)
             own = (log_target - parts[0])[np.isfinite(log_target) & (chosen == 0)]
         return Weighed(np.asarray(z), log_target, np.logaddexp.reduce(parts), own)

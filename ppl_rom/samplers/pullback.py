@@ -44,6 +44,7 @@ class PulledBack:
             for all experiments of a program, so that compilations are shared.
         args: what `outputs` takes: the experiment's data, and a pytree of the constants and the map.
         proposal: an independence proposal for x.
+        differentiable: says whether `density` has a gradient. It is called late, since that traces one.
         locate: finds x in JAX, from the latents' values and `args`. It is None if the map has no inverse.
         complete: False if the posterior has modes that the map lacks, so that no sampler can be trusted.
         covers: False if the posterior is known to have a tail that the proposal misses.
@@ -57,8 +58,8 @@ class PulledBack:
     outputs: Outputs
     args: tuple[ModelData, PyTree]
     proposal: Proposal
+    differentiable: Callable[[], bool]
     locate: Callable[[Arrays, PyTree], Array] | None = None
-    differentiable: bool = True
     complete: bool = True
     covers: bool = True
     merit: float = 2.0
@@ -66,7 +67,7 @@ class PulledBack:
 
     def mixer(self, rng: np.random.Generator) -> Mixer:
         """Set up MCMC moves for a population of points x."""
-        return Mixer(Setup(self.density, self.proposal, rng), lambda: self.differentiable)
+        return Mixer(Setup(self.density, self.proposal, rng), self.differentiable)
 
 
 def fit_flat(job: Job) -> PulledBack:
@@ -138,7 +139,7 @@ def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> Pull
     args = experiment.data, (program.constants, fusable(transport, lambda: pad_maps(transport)))
     in_numpy: HostDensity = PullBack(target, transport)
     density = fusable(in_numpy, compiled_density)
-    return PulledBack(density, sites, outputs, args, proposal, locate, target.differentiable)
+    return PulledBack(density, sites, outputs, args, proposal, lambda: target.differentiable, locate)
 
 
 def _check_tails(job: Job, gaussian: Gaussian, transport: Map) -> tuple[bool, float]:

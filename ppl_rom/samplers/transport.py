@@ -58,8 +58,8 @@ def through_map(pulled: PulledBack, draws: Draws) -> Draws:
     """Attach a map to draws of its reference point x, with what its fit found out about the modes."""
     if not pulled.complete:
         draws.fail("the posterior has more modes than were found, or than a map can hold; try method='smc'")
-    main, *others = pulled.proposal.gaussians
-    multimodal = not pulled.complete or any((other.mean != main.mean).any() for other in others)
+    means = [gaussian.mean for gaussian in pulled.proposal.gaussians]
+    multimodal = not pulled.complete or any((mean != means[0]).any() for mean in means)
     return replace(draws, sites=pulled.sites, multimodal=multimodal, cross_check=filters_find_more)
 
 
@@ -95,13 +95,14 @@ def choose_move(job: Job, pulled: PulledBack, pilot: Weighed) -> str:
     A doubtful tail gets a longer trial run, which costs far less than the local moves would.
     """
     promising = pulled.covers and pilot.efficiency > weights.GOOD_SHARE
-    if promising and _independence_chains(job, pulled, pilot, _MOST_PILOTS)[0]:
+    light_tail = weights.well_covered(pilot.log_weights, 0.7)
+    if promising and (light_tail or _independence_chains(job, pulled, pilot, _MOST_PILOTS)[0]):
         return "independent"
     return _local_move(pulled, pilot)
 
 
 def _local_move(pulled: PulledBack, pilot: Weighed) -> str:
-    move = "nuts" if pulled.differentiable else "pcn"
+    move = "nuts" if pulled.differentiable() else "pcn"
     logger.info("Moves on the pull-back are %r, after a pilot with %s.", move, pilot.summary())
     return move
 
@@ -154,17 +155,15 @@ def _scan_proposals(job: Job, batch: Weighed, ends: np.ndarray, end_log_weights:
     """
     x, length = batch.z, job.settings.draws
     log_weights = batch.log_weights.tolist()  # Lists are faster to index.
-    sources = {}  # for each rejected row, the row that holds the chain's current point
     exponentials = job.rng.standard_exponential(len(x)).tolist()
+    accepted = job.settings.total
     for chain, current in enumerate(end_log_weights.tolist()):
-        last = chain * length
-        for row in range(last, last + length):
+        first = chain * length
+        for row in range(first, first + length):
             if accepts(log_weights[row] - current, exponentials[row]):
-                current, last = log_weights[row], row
-                continue
-            sources[row] = last
-            if row == last:  # The chain's first proposal is rejected.
-                x[row] = ends[chain]
-        ends[chain], end_log_weights[chain] = x[last], current
-    x[list(sources)] = x[list(sources.values())]
-    return job.settings.total - len(sources)
+                current = log_weights[row]
+            else:
+                x[row] = x[row - 1] if row > first else ends[chain]
+                accepted -= 1
+        ends[chain], end_log_weights[chain] = x[row], current
+    return accepted

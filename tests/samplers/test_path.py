@@ -30,9 +30,7 @@ def test_the_map_is_exact_for_linear_gaussian_experiments_of_unequal_length(prec
 
 
 def test_counts_match_a_grid(counts, misfit, monkeypatch):
-    monkeypatch.setattr(
-        "ppl_rom.samplers.path.POOR_DIAGNOSTIC", 0
-    )  # so that the affine map is tried too, and loses
+    monkeypatch.setattr("ppl_rom.samplers.path.POOR_DIAGNOSTIC", 0)  # The affine map is tried too, and loses.
     idata = sample(counts.model, {"y": counts.y}, draws=2000)
     stats = idata.sample_stats
     assert stats["variance_diagnostic"] < 0.03  # 0.27 without the polynomial terms

@@ -21,7 +21,6 @@ from ppl_rom.samplers.particles.runs import Filters, unpack
 from ppl_rom.samplers.path import path_fitter
 from ppl_rom.transport.derivatives import if_differentiable
 from ppl_rom.transport.sequential.path_modes import search_paths
-from ppl_rom.types import Array
 
 _MAX_NOISE = 8  # With more noise components in a step, bootstrap filters collapse.
 _PARTICLES, _PATHS, _FILTERS = 512, 16, 8
@@ -88,7 +87,7 @@ def search_finds_more(job: Job, draws: Draws) -> bool:
         return False
     log_evidence = np.array([mode.log_evidence for mode in modes])
     states = np.array([mode.path.steps.before for mode in modes])
-    far = _outside(own.states[:, :-1], states).any(axis=1)
+    far = _outside(np.asarray(own.states[:, :-1]), states).any(axis=1)
     # Without parameters, the filters' evidence also counts the mass that the search didn't find.
     found = np.logaddexp.reduce(log_evidence)
     total = found if space.parameter_dim else np.fmax(found, draws.stats[layout.LOG_EVIDENCE])
@@ -109,7 +108,7 @@ def is_linear(space: StateSpace, args: ChainArgs) -> bool:
     return False
 
 
-def _outside(own: Array, other: np.ndarray) -> np.ndarray:
+def _outside(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Mark the entries (draws, entries) where the `other` draws lie well outside the range of `own`."""
     low, high = own.min(axis=0), own.max(axis=0)
     reach = 1.2 * (high - low) + 1e-4 * abs(high)  # An entry without noise still has rounding errors.
