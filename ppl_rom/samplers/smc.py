@@ -42,7 +42,7 @@ def sample_smc(job: Job) -> Draws:
     covered = len(found.fits) <= 2 and weights.well_covered(weighed.log_weights, 0.7)
     draws = None
     if not found.complete or (several and not covered):
-        draws = _temper_prior(job)
+        draws = _temper_prior(job, found.fits[0].gaussian.mean)
         if draws.stats[layout.LOG_EVIDENCE] < found.fits[0].log_evidence - 3:
             draws.fail("tempering missed a narrow mode that the optimiser found; raise particles=")
     if draws is None or (draws.failed_checks and found.complete):
@@ -70,12 +70,13 @@ def _temper_fits(job: Job, found: Modes, proposal: Proposal, weighed: Weighed) -
     return temper_draws(job, Mixer(setup, lambda: target.differentiable), weighed)
 
 
-def _temper_prior(job: Job) -> Draws:
+def _temper_prior(job: Job, mode: np.ndarray) -> Draws:
     """Pool independent runs, each tempered from the prior, in proportion to the evidence that each found.
 
     Moves seldom cross between modes, so only the runs' agreement shows whether the modes' weights are right.
+    An accelerator measures the log density from its value at the main `mode`, to keep float32's precision.
     """
-    total = job.settings.total
+    total, target = job.settings.total, job.experiment.target.near(mode)
     particles = 4 * max(job.settings.particles, 1000)
     settings = replace(job.settings, chains=1, draws=total, particles=particles)
     each = replace(job.without_progress(), settings=settings)
@@ -83,7 +84,7 @@ def _temper_prior(job: Job) -> Draws:
     for count in _RUNS:
         while len(runs) < count:
             prior, weighed = draw_around(each, [])
-            mixer = Mixer(Setup(job.experiment.target, prior, job.rng), rugged=True)
+            mixer = Mixer(Setup(target, prior, job.rng), rugged=True)
             runs.append(temper_draws(each, mixer, weighed))
         evidence = np.array([run.stats[layout.LOG_EVIDENCE] for run in runs])
         z = np.concatenate([run.z for run in runs])

@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import ppl_rom
+from ppl_rom import device
 from ppl_rom.samplers import auto
 
 
@@ -40,6 +41,17 @@ def test_thirty_two_modes_get_their_weights():
     np.testing.assert_allclose((idata.posterior.x > 0).mean(("chain", "draw")), positive, atol=0.05)
     exact, found = 5 * (logsumexp(log_density) + np.log(grid[1] - grid[0])), idata.sample_stats
     assert abs(found.log_marginal_likelihood - exact) < 5 * found.log_marginal_likelihood_se
+
+
+def test_a_huge_constant_in_the_density_only_shifts_the_evidence_on_an_accelerator(monkeypatch):
+    def model(constant):
+        x = numpyro.sample("x", dist.Normal(0.3, 1).expand([2]))
+        numpyro.sample("y", dist.Normal(x**2, 0.2), obs=np.full(2, 1.5))
+        numpyro.factor("constant", constant)
+
+    monkeypatch.setenv(device.FORCE, "1")
+    plain, shifted = (run(model, {"constant": constant}).sample_stats for constant in (0.0, -(2.0**25)))
+    assert abs(shifted.log_marginal_likelihood + 2.0**25 - plain.log_marginal_likelihood) < 0.01
 
 
 def level(y):
