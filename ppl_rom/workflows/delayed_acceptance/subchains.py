@@ -114,13 +114,11 @@ class Subchain:
         """
         points, log_densities = [], []
         for _ in range(count or ceil(_PILOT_WALKS / len(self.starts))):
-            ends, densities, accepted = zip(
-                *(self.walk(self._rng, z, self.length) for z in self.starts), strict=True
-            )
-            self.starts = np.array(ends, np.float64)
+            ends = [self.walk(self._rng, z, self.length) for z in self.starts]
+            self.starts = np.array([end.z for end in ends], np.float64)
             points.append(self.starts)
-            log_densities.append([at_end for _, at_end in densities])
-            rate = np.mean(accepted) / self.length
+            log_densities.append([end.log_densities[1] for end in ends])
+            rate = np.mean([end.accepted for end in ends]) / self.length
             self.moves = self.moves._replace(angle=tune_angle(self.moves.angle, (rate - _ACCEPTANCE) / 2))
         return np.array(points), np.array(log_densities)
 
