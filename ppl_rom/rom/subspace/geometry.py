@@ -10,13 +10,13 @@ from scipy import sparse
 
 from ppl_rom.data import tables
 from ppl_rom.rom.states import Field, StateLayout
-from ppl_rom.types import Array
 
 CellWeights: TypeAlias = ArrayLike | xr.DataArray | sparse.sparray  # or a mass matrix
 InnerProduct: TypeAlias = CellWeights | Mapping[str, CellWeights] | None
 
 # As shares of a variable's largest cell weight. In float32, cos(latitude) at a pole is -4e-8.
 ROUNDING_BELOW_ZERO, LEAST_WEIGHT = 1e-6, 1e-16
+FILL_RATIO = 1e6  # at the least weight, a value this many times the other cells' counts as 1% of theirs
 
 
 class Geometry(NamedTuple):
@@ -33,8 +33,8 @@ class Geometry(NamedTuple):
     def is_identity(self) -> bool:
         return self.center is None and self.stretch is None
 
-    def working(self, states: Array) -> Array:
-        """Convert states (B, n) to working coordinates in float64. They are copied only if they change."""
+    def working(self, states: np.ndarray) -> np.ndarray:
+        """Convert NumPy or JAX states (B, n) to working coordinates in float64, copying only if need be."""
         vectors = states.astype(np.float64, copy=not self.is_identity)
         if self.center is not None:
             vectors -= self.center
@@ -86,8 +86,13 @@ def checked_scales(layout: StateLayout, scales: Mapping[str, float] | None) -> d
     return {name: float(scale) for name, scale in scales.items()}
 
 
-def mass_matrix(layout: StateLayout, inner_product: InnerProduct) -> sparse.csr_array | None:
-    """Check the option `inner_product`, and give its matrix (n, n) over the cells that aren't masked."""
+def mass_matrix(
+    layout: StateLayout, inner_product: InnerProduct, first: Mapping[str, xr.DataArray]
+) -> sparse.csr_array | None:
+    """Check the option `inner_product`, and give its matrix (n, n) over the cells that aren't masked.
+
+    The `first` snapshot shows whether cells of zero weight hold fill values.
+    """
     if inner_product is None:
         return None
     fields = layout.fields
@@ -97,11 +102,12 @@ def mass_matrix(layout: StateLayout, inner_product: InnerProduct) -> sparse.csr_
             raise ValueError(
                 f"inner_product has keys {list(inner_product)}, but the state is {list(fields)}."
             )
-        blocks = [_variable_matrix(field, inner_product.get(name, 1.0)) for name, field in fields.items()]
+        weights = dict.fromkeys(fields, 1.0) | dict(inner_product)
+        blocks = [_variable_matrix(field, weights[name], first[name]) for name, field in fields.items()]
     elif sparse.issparse(inner_product) and np.shape(inner_product) == (live.size, live.size):
         blocks = [inner_product]
     else:
-        blocks = [_variable_matrix(field, inner_product) for field in fields.values()]
+        blocks = [_variable_matrix(field, inner_product, first[name]) for name, field in fields.items()]
     mass = sparse.csr_array(sparse.block_diag(blocks, dtype=np.float64))[live][:, live]
     if not np.isfinite(mass.data).all() or (mass.diagonal() <= 0).any():
         raise ValueError(
@@ -113,11 +119,12 @@ def mass_matrix(layout: StateLayout, inner_product: InnerProduct) -> sparse.csr_
     return (mass + mass.T) / 2
 
 
-def _variable_matrix(field: Field, weights: CellWeights) -> sparse.sparray:
+def _variable_matrix(field: Field, weights: CellWeights, first: xr.DataArray) -> sparse.sparray:
     """Give one variable's inner product over all its cells, from a matrix or from cell weights.
 
     A weight of zero, as at a pole, becomes a negligible positive one. That cell then has no say in the modes,
-    but they still have values there, so it is reconstructed and forecast like the others.
+    but they still have values there, so it is reconstructed and forecast like the others. Its value in the
+    `first` snapshot must not be so large as to make up for that weight.
     """
     template = field.template
     if isinstance(weights, xr.DataArray):
@@ -135,4 +142,10 @@ def _variable_matrix(field: Field, weights: CellWeights) -> sparse.sparray:
         ) from error
     largest = diagonal[field.live].max()
     is_zero = (diagonal <= 0) & (diagonal >= -ROUNDING_BELOW_ZERO * largest)
+    sizes = np.nan_to_num(np.abs(first.values.ravel(), dtype=np.float64))
+    if largest > 0 and (fill := sizes[is_zero].max(initial=0)) > FILL_RATIO * (sizes[~is_zero].max() or 1):
+        raise ValueError(
+            f"{template.name!r} reaches {fill:.3g} in cells of zero weight, which would swamp the others. "
+            "If that is a fill value, mask those cells with NaN, as .where(weights > 0) does."
+        )
     return sparse.diags_array(np.where(is_zero, LEAST_WEIGHT * largest, diagonal))

@@ -38,7 +38,8 @@ class Snapshots:
         self._first = int(np.argmax(self.weights > 0))
         self._variables = {name: draws.group.variables[name] for name in draws.names}
         self.in_memory = all(map(in_memory, self._variables.values()))
-        templates = [self._template(name) for name in draws.names]
+        self.first = {name: self._read_first(name) for name in draws.names}  # the first snapshot that counts
+        templates = [_template(each) for each in self.first.values()]
         self.layout = StateLayout(templates)
         self.shape = len(self.weights), self.layout.size
         self.precision = max(float(np.finfo(each.dtype).eps) for each in templates)
@@ -156,28 +157,34 @@ class Snapshots:
                     return self._not_finite(name, int(rows[np.argmax(broken)]))
         return ValueError("The draws are too large to square in float64. Rescale them.")
 
-    def _template(self, name: str) -> xr.DataArray:
-        """Read a variable's labels, precision and mask from the first snapshot, leaving its values out."""
+    def _read_first(self, name: str) -> xr.DataArray:
+        """Read a variable's first snapshot that counts, with the labels of its cells alone."""
         trajectory, time = divmod(self._first, self.draws.n_times)
         variable = self.draws.group[name]
         labels = {key for key, coord in variable.coords.items() if set(coord.dims) & set(self._dims)}
         variable = variable.drop_vars({*labels, *self._dims, EXPERIMENT}, errors="ignore")
         position = {**self.draws.position(trajectory), self.draws.time_dim: time}
         snapshot = variable.isel(position).compute(scheduler=self._client).drop_encoding()
-        masked = np.isnan(snapshot.values)
-        if masked.all():
+        if np.isnan(snapshot.values).all():
             raise self._not_finite(name, self._first)
-        dtype = np.float32 if variable.dtype.kind == "f" and variable.dtype.itemsize <= 4 else np.float64
-        template = snapshot.copy(data=np.where(masked, np.nan, 0).astype(dtype))
-        template.attrs = {key: value for key, value in variable.attrs.items() if key not in _NOT_KEPT}
-        return template
+        return snapshot
 
     def _not_finite(self, name: str, row: int) -> ValueError:
         return ValueError(
             f"{name!r} is not finite at {self.draws.describe(*divmod(row, self.draws.n_times))}. "
             "NaN may only mark cells that are masked in every snapshot. Did the simulator blow up? "
-            "If the experiment had ended, pass a list with an array for each experiment."
+            "If the experiment had ended, give the experiments' lengths in a variable 'n_steps', or pass a "
+            "list with an array for each experiment."
         )
+
+
+def _template(snapshot: xr.DataArray) -> xr.DataArray:
+    """Keep a snapshot's labels, precision and mask, and leave its values out."""
+    dtype = np.float32 if snapshot.dtype.kind == "f" and snapshot.dtype.itemsize <= 4 else np.float64
+    masked = np.isnan(snapshot.values)
+    template = snapshot.copy(data=np.where(masked, np.nan, 0).astype(dtype))
+    template.attrs = {key: value for key, value in snapshot.attrs.items() if key not in _NOT_KEPT}
+    return template
 
 
 def averaging_matrix(draws: Trajectories) -> sparse.csc_array:

@@ -274,7 +274,7 @@ def span(
     """
     snapshots = Snapshots(draws, client)
     layout, shares = snapshots.layout, snapshots.weights / snapshots.weights.sum()
-    scales, mass = checked_scales(layout, scales), mass_matrix(layout, inner_product)
+    scales, mass = checked_scales(layout, scales), mass_matrix(layout, inner_product, snapshots.first)
     lacks_scale = len(layout.fields) > max(len(scales), 1)
     mean = snapshots.mix(shares[:, None])[0] if center or lacks_scale else None
     if lacks_scale and mean is not None:

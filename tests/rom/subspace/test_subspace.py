@@ -50,3 +50,15 @@ def test_a_pole_has_no_say_in_the_modes_but_is_forecast(at_pole):
 def test_weights_that_are_all_zero_are_refused():
     with pytest.raises(ValueError, match="positive on every cell"):
         build_rom(xr.DataArray(np.eye(4), dims=("time", "lat")), inner_product=np.zeros(4))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_weight_of_zero_does_not_pass_for_a_mask(dtype):
+    x = xr.DataArray(np.random.default_rng(0).standard_normal((20, 4)).astype(dtype), dims=("time", "cell"))
+    weights = np.array([1.0, 2, 1, 0])
+    with pytest.raises(ValueError, match="cells of zero weight"):
+        build_rom(x.where(x.cell < 3, 1e20), inner_product=weights)
+    expected = build_rom(x[:, :3], rank=2, inner_product=weights[:3]).predict(x[0, :3], 3)
+    for filled in (x.where(x.cell < 3), x.where(x.cell < 3, -9999)):
+        rom = build_rom(filled, rank=2, inner_product=weights)
+        assert_allclose(rom.predict(filled[0], 3)[:, :3], expected, atol=1e-5)
