@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from math import ceil
 from numbers import Integral
@@ -17,7 +17,7 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.errors import relative_error
 from ppl_rom.diagnostics.resampling import jackknife_error
 from ppl_rom.results.layout import EXPERIMENT
-from ppl_rom.results.read import Groups, group_name, open_groups, read_draws
+from ppl_rom.results.read import Groups, for_draws, group_name, open_groups, read_draws
 from ppl_rom.rom.build import build_rom
 from ppl_rom.rom.model import ROM
 from ppl_rom.rom.opinf.covariates import varying_arguments
@@ -101,7 +101,8 @@ def compare_roms(
     recipes = _recipes(methods, model)
     used_methods = {recipe["method"] for recipe in recipes.values()}
     with ExitStack() as files:
-        groups = with_omitted(files.enter_context(open_groups(idata, time_dim=time_dim)), model)
+        stored = files.enter_context(open_groups(idata, "posterior", time_dim, var_names))
+        groups = tested = with_omitted(stored, model)
         project = partial(_project, model, time_dim=time_dim)
         projection = project(groups, var_names) if on_readings or "galerkin" in used_methods else None
         draws = projection.draws if projection else read_draws(groups, "posterior", var_names, time_dim)
@@ -113,8 +114,9 @@ def compare_roms(
             ranks = [ceil(highest * at / DEFAULT_RANKS) for at in range(1, DEFAULT_RANKS + 1)]
         ranks = _checked_ranks(ranks)
 
-        named = on.rename(draws.names[0]) if isinstance(on, xr.DataArray) else on
-        tested = groups if held_out else files.enter_context(open_groups(named, time_dim=time_dim))
+        if not held_out:
+            truth = _named(on, draws.names[0])
+            tested = files.enter_context(open_groups(truth, "posterior", time_dim, draws.names))
         starts = read_draws(tested, "posterior", draws.names, time_dim)
         if not isinstance(methods, Mapping):
             _add_inputs(recipes, varying_arguments(groups, draws), tested)
@@ -129,7 +131,8 @@ def compare_roms(
             readings = Readings(model, groups, projection)
             tested = readings.without(windows, sampling or {})
             starts = read_draws(tested, "posterior", draws.names, time_dim)
-        trials = HeldOutDraws(tested, starts, subspace.snapshots, partial(project, var_names=draws.names))
+        project_tested = cache(partial(project, tested, draws.names))
+        trials = HeldOutDraws(tested, starts, subspace.snapshots, project_tested)
 
         splits = [experiments]
         if held_out and len(experiments) == 1:
@@ -144,7 +147,8 @@ def compare_roms(
         scores, cases = [], list(product(sources, recipes.values()))
         with tqdm(total=len(splits) * len(cases), desc="building ROMs", disable=not progress) as bar:
             for fold in splits:
-                tree, roms = _tree(groups, without=fold if len(splits) > 1 else None), []
+                training = _without(groups, fold, draws.group) if len(splits) > 1 else groups
+                tree, roms = xr.DataTree.from_dict(training), []
                 for source, recipe in cases:
                     roms += _at_ranks(partial(build, tree, source=source), recipe, ranks)
                     bar.update()
@@ -211,13 +215,21 @@ def _project(
         raise
 
 
-def _tree(groups: Groups, without: np.ndarray | None) -> xr.DataTree:
-    """Give the groups as `build_rom` takes them, without the experiments of these numbers."""
+def _named(truth: object, name: str) -> object:
+    """Give a lone array of true trajectories, or each one in a list, the `name` of the draws' state."""
+    if isinstance(truth, list | tuple):
+        return [_named(each, name) for each in truth]
+    return truth.rename(name) if isinstance(truth, xr.DataArray) else truth
+
+
+def _without(groups: Groups, fold: np.ndarray, posterior: xr.Dataset) -> Groups:
+    """Drop the experiments that have the numbers `fold` in the `posterior`, which may be sorted or a part."""
     kept = dict(groups)
     for name, group in groups.items():
-        if without is not None and EXPERIMENT in group.dims:
-            kept[name] = group.drop_isel({EXPERIMENT: without})
-    return xr.DataTree.from_dict(kept)
+        if EXPERIMENT in group.dims:
+            numbers = group[EXPERIMENT].copy(data=np.arange(group.sizes[EXPERIMENT]))
+            kept[name] = group.isel({EXPERIMENT: np.delete(for_draws(numbers, posterior).values, fold)})
+    return kept
 
 
 def _at_ranks(build: Callable[..., ROM], recipe: dict[str, object], ranks: list[int]) -> list[ROM]:

@@ -5,7 +5,6 @@ A *window* is a start, at the snapshot called its origin, and the snapshots that
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -36,16 +35,24 @@ def require_same_step(draws: Trajectories, truth: Trajectories) -> None:
 
     Only time labels of one kind can be compared.
     """
-    clocks = [Clock.of(each.group[each.time_dim][: each.lengths.max()]) for each in (draws, truth)]
-    own, other = (Timeline([clock.times], clock.attrs) for clock in clocks)
-    same_kind = dates.kind(clocks[0].times) == dates.kind(clocks[1].times)
+    own, other = _timeline(draws), _timeline(truth)
+    same_kind = dates.kind(own.series[0]) == dates.kind(other.series[0])
     if not same_kind or own.by_row or other.by_row or own.step is None:
         return
-    if jump := own.jump(clocks[1].times):
-        raise ValueError(
-            f"The trajectories in on= go {jump}, which is not the draws' time step. "
-            f"Resample them, or if a row is one step, use .drop_vars({clocks[1].dim!r})."
-        )
+    for times in other.series:
+        if jump := own.jump(times):
+            raise ValueError(
+                f"The trajectories in on= go {jump}, which is not the draws' time step. "
+                f"Resample them, or if a row is one step, use .drop_vars({truth.time_dim!r})."
+            )
+
+
+def _timeline(draws: Trajectories) -> Timeline:
+    """Give the draws' time labels. Where experiments have their own, the time axis only counts steps."""
+    if layout.STEP_TIMES in draws.group.coords:
+        return Timeline(draws.clocks, dates.text_attrs(draws.group[layout.STEP_TIMES].attrs))
+    clock = Clock.of_draws(draws)
+    return Timeline([clock.times], clock.attrs)
 
 
 def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: bool) -> list[np.ndarray]:
@@ -101,7 +108,7 @@ class HeldOutDraws:
     groups: Groups
     draws: Trajectories
     snapshots: Snapshots  # that ROMs are built from, which lay out and measure a state
-    project: Callable[[Groups], "Projection"]
+    projection: Callable[[], "Projection"]  # ties the program to these draws, if a Galerkin model asks
 
     def of(self, experiment: int, windows: np.ndarray) -> HeldOutExperiment:
         """Read a sample of one experiment's draws into memory."""
@@ -156,14 +163,10 @@ class HeldOutDraws:
         norms = by_window(np.zeros(1))
         return lambda forecast: np.stack([by_window(working(forecast)), norms])
 
-    def _forcing(self, rom: ROM, chosen: np.ndarray) -> tuple[Arrays, Arrays]:
+    def _forcing(self, rom: ROM, chosen: np.ndarray) -> tuple[dict, dict]:
         """Give the params (B, ...) and inputs (B, T - 1, ...) that `rom` takes for the chosen draws."""
         if rom.method == "galerkin" and rom.inputs:  # the program may compute them
-            return self._projection.forcing(chosen)
+            return self.projection().forcing(chosen)
         lead = int(rom.summary().data.get("input_lead", 0))
         inputs = read_inputs(self.groups, self.draws, rom.inputs, [lead])[lead]
         return select(read_params(self.groups, self.draws, rom.parameters), chosen), select(inputs, chosen)
-
-    @cached_property
-    def _projection(self) -> "Projection":
-        return self.project(self.groups)

@@ -305,6 +305,47 @@ def test_true_trajectories_must_have_the_draws_time_step():
     xr.testing.assert_allclose(compare(paths, ranks=2, on=later), compare(paths, ranks=2, on=bare))
 
 
+def test_each_experiment_with_times_of_its_own_must_have_that_step_too():
+    paths = noisy_paths(4, 9)
+
+    def runs(*steps):
+        clocks = [100 * at + step * np.arange(9) for at, step in enumerate(steps)]
+        return [path.assign_coords(time=clock) for path, clock in zip(paths, clocks, strict=True)]
+
+    expected = compare(paths, ranks=2, on=paths)
+    for draws in (paths.assign_coords(time=0.5 * np.arange(9)), runs(0.5, 0.5, 0.5, 0.5)):
+        xr.testing.assert_allclose(compare(draws, ranks=2, on=runs(0.5, 0.5, 0.5, 0.5)), expected)
+        for wrong in (runs(1, 1, 1, 1), runs(0.5, 0.5, 0.5, 1)):
+            with pytest.raises(ValueError, match="not the draws' time step"):
+                compare(draws, ranks=2, on=wrong)
+
+
+def test_a_list_of_true_arrays_needs_no_name():
+    paths = noisy_paths(4, 9).rename("height")
+    listed = compare(paths, ranks=2, on=list(paths.rename(None)))
+    xr.testing.assert_allclose(listed, compare(paths, ranks=2, on=paths))
+
+
+def test_gaps_in_another_variable_leave_the_state_whole():
+    paths = noisy_paths(4, 9)
+    other = paths.rename(cell="probe").expand_dims(depth=2, axis=-1)
+    data = xr.Dataset({"x": paths, "other": other.where(paths.time < 5 + paths.experiment)})
+    xr.testing.assert_allclose(compare(data, ranks=2, var_names="x"), compare(paths, ranks=2))
+    xr.testing.assert_allclose(compare(paths, ranks=2, on=data), compare(paths, ranks=2, on=paths))
+
+
+def test_a_fold_is_the_same_experiments_in_every_group():
+    paths = noisy_paths(6, 9).assign_coords(experiment=list("abcdef"))
+    lengths = paths.experiment.copy(data=[9, 8, 7, 9, 6, 5]).to_dataset(name="n_steps")
+    chosen = {"experiment": list("fdba")}
+
+    def scores(constants):
+        groups = {"posterior": paths.sel(chosen).to_dataset(), "constant_data": constants}
+        return compare(xr.DataTree.from_dict(groups), ranks=2, folds=2)
+
+    xr.testing.assert_allclose(scores(lengths), scores(lengths.sel(chosen)))
+
+
 def test_an_input_with_no_first_value_drives_the_step_to_its_time():
     push = xr.DataArray(np.random.default_rng(0).normal(size=(6, 9)), dims=DIMS[:2])
     truth = xr.Dataset({"x": push.cumsum("time").expand_dims(cell=1, axis=-1), "push": push})
