@@ -80,7 +80,7 @@ def fit_rom(method: RomMethod, subspace: Subspace, rank: int | None, energy: flo
     can_hold_out = draws.lengths.max() > 1 and step_folds(draws).max() > 0
     by_held_out = can_hold_out and rank is None and energy is None
     with one_blas_thread() if prod(subspace.snapshots.shape) < SMALL_DRAWS else nullcontext():
-        subspace, rank = resolve_rank(subspace, rank, energy)
+        subspace, rank = resolve_rank(subspace, rank, energy, stacklevel=4)
         if by_held_out:
             # Held-out draws need more modes than those that the modes came from.
             highest = max(3 * rank // 2, rank + 8)

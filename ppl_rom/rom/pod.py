@@ -16,10 +16,13 @@ NEAR_BEST = 1.1  # of squared errors: 5% of the error
 SPACING = 1.5  # between the ranks that are tried first
 
 
-def resolve_rank(subspace: Subspace, rank: int | None, energy: float | None = None) -> tuple[Subspace, int]:
+def resolve_rank(
+    subspace: Subspace, rank: int | None, energy: float | None = None, stacklevel: int = 3
+) -> tuple[Subspace, int]:
     """Return the subspace grown to resolve the POD modes that are kept, and their number.
 
     That is `rank`; or else enough to capture the share `energy`; or else enough to miss only `DEFAULT_LOSS`.
+    `stacklevel` takes its warnings to the user's call.
     """
 
     def needed(grown: Subspace) -> int:
@@ -39,13 +42,14 @@ def resolve_rank(subspace: Subspace, rank: int | None, energy: float | None = No
         )
     if rank is not None and rank > available:
         warnings.warn(
-            f"rank={rank} is above the draws' numerical rank, so the ROM has rank {available}.", stacklevel=4
+            f"rank={rank} is above the draws' numerical rank, so the ROM has rank {available}.",
+            stacklevel=stacklevel,
         )
     elif rank is None and energy is None and needed(subspace) > DEFAULT_MOST:
         warnings.warn(
             f"The spectrum falls slowly: {DEFAULT_MOST} modes miss more than {DEFAULT_LOSS:.1%} of the "
             "variance. The ROM keeps at most that many; choose with rank= or energy=.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
     return subspace, min(wanted(subspace), available)
 

@@ -19,6 +19,7 @@ from ppl_rom.checks import check_counts
 from ppl_rom.diagnostics.resampling import draw_batches, jackknife_error
 from ppl_rom.results.read import Trajectories, open_groups, read_draws
 from ppl_rom.rom.states import NO_BATCH, State
+from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.subspace.subspace import Subspace, span
@@ -38,7 +39,7 @@ def uninformed_directions(
     var_names: str | Sequence[str] | None = None,
     time_dim: str | None = None,
     scales: Mapping[str, float] | None = None,
-    inner_product: Any = None,
+    inner_product: InnerProduct = None,
 ) -> State:
     """Split the prior's variation into fields, from the least informed to the most.
 

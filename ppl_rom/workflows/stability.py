@@ -1,7 +1,6 @@
 """How far a POD basis would move with other draws, or other experiments."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,6 +10,7 @@ from ppl_rom.diagnostics.resampling import bootstrap_weights, draw_batches
 from ppl_rom.memory import require_memory
 from ppl_rom.results.read import Trajectories, open_groups, read_draws
 from ppl_rom.rom.pod import resolve_rank
+from ppl_rom.rom.subspace.geometry import InnerProduct
 from ppl_rom.rom.subspace.recompute import with_omitted
 from ppl_rom.rom.subspace.subspace import Subspace, span
 from ppl_rom.types import FilePath, InferenceData, Model
@@ -32,7 +32,7 @@ def basis_stability(
     time_dim: str | None = None,
     center: bool = False,
     scales: Mapping[str, float] | None = None,
-    inner_product: Any = None,
+    inner_product: InnerProduct = None,
 ) -> xr.Dataset:
     """Bootstrap the POD basis at ranks 1 to `rank`, or at 30 of them.
 
@@ -48,7 +48,7 @@ def basis_stability(
         standard errors from the finite number of replicates.
     """
     check_counts(rank=(1 if rank is None else rank, 1), replicates=(replicates, 2))
-    with open_groups(idata) as groups:
+    with open_groups(idata, source, time_dim, var_names) as groups:
         draws = read_draws(with_omitted(groups, model), source, var_names, time_dim)
         schemes = dict(_schemes(draws))
         if not schemes:

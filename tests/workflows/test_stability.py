@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 from scipy.linalg import subspace_angles
 
-from ppl_rom import basis_stability
+from ppl_rom import basis_stability, build_rom
 
 VARIANCES = np.array([9, 4, 1, 0.25])
 
@@ -77,3 +77,17 @@ def test_bad_input_is_named():
         basis_stability(gaussian(("time",), 1))
     with pytest.raises(ValueError, match="replicates="):
         basis_stability(gaussian(("time",), 9), replicates=1)
+
+
+def test_a_list_may_name_its_time_axis():
+    paths = gaussian(("experiment", "time"), 6, 5)
+    listed = basis_stability(list(paths.rename(time="tick")), 2, time_dim="tick", replicates=5)
+    xr.testing.assert_allclose(listed, basis_stability(paths, 2, replicates=5))
+
+
+def test_the_warning_about_the_rank_points_at_the_call():
+    paths = gaussian(("experiment", "time"), 6, 5)
+    with pytest.warns(UserWarning, match="numerical rank") as caught:
+        basis_stability(paths, 9, replicates=2)
+        build_rom(paths, rank=9)
+    assert [each.filename for each in caught] == [__file__, __file__]
