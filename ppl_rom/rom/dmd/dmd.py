@@ -5,14 +5,14 @@ minimises ‖b - u a‖ is u = p pᵀ b a⁺, where p holds the k leading left s
 pseudo-inverse a⁺ leaves out the singular values of a below a cut-off. The code holds snapshots in rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl_rom.rom.dmd.dynamics import powers
-from ppl_rom.rom.subspace.linalg import complement, compress_blocks, compress_rows, row_blocks
+from ppl_rom.rom.subspace.linalg import complement, compress_blocks, row_blocks
 from ppl_rom.rom.subspace.subspace import Subspace
 from ppl_rom.rom.validation.folds import counted_steps, fold_steps, without_each
 from ppl_rom.rom.validation.windows import Windows
@@ -37,9 +37,9 @@ class LowRankMap(NamedTuple):
 class Regression:
     """The least-squares problem b ≈ a uᵀ for pairs of rows, held in the singular coordinates of a."""
 
-    def __init__(self, parts: Sequence[Sequence[np.ndarray]], noise_floor: float) -> None:
+    def __init__(self, parts: Iterable[Sequence[np.ndarray]], noise_floor: float) -> None:
         """`parts` are blocks of rows (a, b)."""
-        a, b = compress_rows(*map(np.vstack, zip(*parts, strict=True)))
+        a, b = compress_blocks(parts)
         left, self.singular_values, self.axes = np.linalg.svd(a, full_matrices=False)
         self._explained = left.T @ b  # its first r rows are what r directions of a can predict
         self._noise_floor = noise_floor
@@ -97,7 +97,7 @@ def fit_dmd(pairs: Pairs, rank: int, cutoff: float) -> tuple[Subspace, LowRankMa
         # What a predicts of b may be weak among the snapshots, and so outside. Take it in exactly.
         subspace = subspace.extend(_predicted_mixing(subspace, steps, regression.axes[:count]))
         subspace = subspace.measure_outside()
-        regression = Regression([compress_blocks(_pair_blocks(subspace, steps))], subspace.noise_floor)
+        regression = Regression(_pair_blocks(subspace, steps), subspace.noise_floor)
         count = regression.directions(cutoff)
         fit = regression.solve(rank, count)
     if missing := rank - len(fit.basis):  # the cut-off left u a lower rank, so add the POD of what it misses

@@ -120,8 +120,6 @@ def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
 def compress_blocks(blocks: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
     """Do as `compress_rows` does, for matrices that come one block of rows at a time."""
     parts = [compress_rows(*block) for block in blocks]
-    if len(parts) == 1:
-        return parts[0]
     return compress_rows(*map(np.vstack, zip(*parts, strict=True)))
 
 

@@ -28,9 +28,8 @@ class HeldOutModel(Protocol):
         """Give the reduced states (W, H, k) that follow the windows' first snapshots (W, l)."""
 
 
-HeldOutModels = (
-    Sequence[HeldOutModel] | Mapping[int, HeldOutModel]
-)  # by the fold that each was fitted without
+# By the fold that each was fitted without.
+HeldOutModels = Sequence[HeldOutModel] | Mapping[int, HeldOutModel]
 
 
 class Trials:
