@@ -185,21 +185,42 @@ class _Binder:
                 shapes[name] = tuple(size if size == least else size - rows for size, least in sizes)
             return replace(self._bound(index, program), data=padded, shapes=shapes)
 
-        # A gap in the probe would hide what padding does to that reading, so gaps get a value seen elsewhere.
-        whole = {}
-        for name, array in self.own[probed].items():
-            largest = np.fmax.reduce(self.records.arrays[name].values, None)
-            whole[name] = np.where(np.isnan(array), largest, array).astype(array.dtype)
-        probe = pad(probed, whole)
-        if probe.shapes == short.shapes and _same_density(probe, short, whole):
-            return [pad(index, arrays) for index, arrays in enumerate(self.own)]
+        # Invalid data says nothing about padding, so another experiment's stands in for it. Otherwise mending
+        # that data would change the program of all experiments, and a store would refuse to resume.
+        for source in [probed, *range(len(self.own))]:
+            whole = self._without_gaps(source, lengths[probed])
+            probe = pad(probed, whole)
+            if probe.shapes != short.shapes:
+                break
+            if _same_density(probe, short, whole):
+                return [pad(index, arrays) for index, arrays in enumerate(self.own)]
+            if _has_density(short, whole):
+                break
         logger.info("Padding would change this model's density, so it is compiled once for each length.")
         return []
+
+    def _without_gaps(self, index: int, length: int) -> Arrays:
+        """Return an experiment's data at `length` steps, with a value seen elsewhere in each gap.
+
+        A gap would hide what padding does to that reading.
+        """
+        records, whole = replace(self.records, lengths=np.full(len(self.own), length)), {}
+        for name, array in records.experiment(index).items():
+            largest = np.fmax.reduce(records.arrays[name].values, None)
+            whole[name] = np.where(np.isnan(array), largest, array).astype(array.dtype)
+        return whole
 
 
 def _own_dims(records: Records, name: str) -> list:
     """Return the dimensions that one experiment's argument `name` has."""
     return [dim for dim in records.arrays[name].dims if dim != EXPERIMENT]
+
+
+def _has_density(program: Program, data: Arrays) -> bool:
+    """Tell whether the density is positive at the prior's centre, or at any of some random points."""
+    points = np.random.default_rng(0).standard_normal((16, program.dim))
+    points[0] = 0
+    return any(np.isfinite(program.inspect(z, data)["terms"]).all() for z in points)
 
 
 def _same_density(padded: Experiment, short: Program, data: Arrays) -> bool:

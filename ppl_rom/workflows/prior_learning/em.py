@@ -15,8 +15,8 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from ppl_rom.checks import check_counts
-from ppl_rom.data import tables
 from ppl_rom.data.records import Dims, Records, read_data
+from ppl_rom.data.tables import AxisLabels
 from ppl_rom.data.timeline import Timeline
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, RELIABLE, TIME
 from ppl_rom.rom.validation.folds import FOLDS
@@ -109,7 +109,7 @@ def learn_prior(
     draws: int = 100,
     seed: int = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, tables.Labels] | None = None,
+    coords: Mapping[str, AxisLabels] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> LearntPrior:
