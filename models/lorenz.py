@@ -96,10 +96,10 @@ class Lorenz:
         """`x` and the `steps` noise-free states after it, by the classical Runge-Kutta method."""
         path, h = [x], self.dt / _SUBSTEPS
         for _ in range(steps * _SUBSTEPS):
-            k1 = self.tendency(x)
-            k2 = self.tendency(x + h / 2 * k1)
-            k3 = self.tendency(x + h / 2 * k2)
-            k4 = self.tendency(x + h * k3)
+            k1 = np.asarray(self.tendency(x))
+            k2 = np.asarray(self.tendency(x + h / 2 * k1))
+            k3 = np.asarray(self.tendency(x + h / 2 * k2))
+            k4 = np.asarray(self.tendency(x + h * k3))
             slopes = k1 + 2 * k2 + 2 * k3 + k4
             x = x + h / 6 * slopes
             path.append(x)

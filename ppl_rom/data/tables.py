@@ -18,7 +18,6 @@ AxisLabels: TypeAlias = Sequence[Hashable] | np.ndarray | pd.Index | xr.DataArra
 Orders: TypeAlias = Mapping[
     Hashable, AxisLabels
 ]  # each dimension's labels in the model's order, as in coords=
-Labels = AxisLabels  # until assimilator.py and sample.py have switched
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 _NUMERAL = re.compile(r"\W*\d")

@@ -159,6 +159,8 @@ def _joined(runs: list[xr.Dataset], state: Hashable, time: Hashable) -> xr.Datas
     joined = xr.Dataset(arrays, coords).set_coords(covariates)
     if time != TIME:  # its labels may now only count steps, and no longer show that it is time
         joined[time].attrs["axis"] = "T"
+    elif not any(time in coord.dims for run in runs for coord in run.coords.values()):
+        joined = joined.drop_vars([time])  # the row numbers that stood in for labels say nothing of the step
     return joined if lengths is None else joined.assign({LENGTH: (EXPERIMENT, lengths)})
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 from ppl_rom.checks import check_counts
 from ppl_rom.data.steps import GivenStep, step_name
-from ppl_rom.data.tables import Labels
+from ppl_rom.data.tables import AxisLabels
 from ppl_rom.data.timeline import step_attrs
 from ppl_rom.online import checkpoint
 from ppl_rom.online.agreement import resume
@@ -48,7 +48,7 @@ class Assimilator:
         method: str = "auto",
         seed: int = 0,
         dims: Mapping[str, Sequence[str]] | None = None,
-        coords: Mapping[str, Labels] | None = None,
+        coords: Mapping[str, AxisLabels] | None = None,
         attrs: Mapping[str, Mapping[str, object]] | None = None,
         time_dim: str | None = None,
         time_step: GivenStep | None = None,

@@ -138,16 +138,16 @@ class Reporter:
             logger.info("The Assimilator runs `sample` on its record, since %s.", reason)
             whole, log_evidence = resort() if resort else ladder.sampled(self.draws, self.seed)
             values = {name: _end(whole[name], shapes[name]) for name in shapes if name in whole}
-            method, doubt = "sample", ""
+            method, failure = "sample", ""
         else:
             method, log_evidence = ladder.engine.name, ladder.log_evidence
-            doubt = self._doubt(values, draw_from) if ladder.needs_check else ""
+            failure = self._failed_check(values, draw_from) if ladder.needs_check else ""
         results = write.ExperimentResults({name: value[None] for name, value in values.items()})
         results.stats[layout.LOG_EVIDENCE] = np.asarray(log_evidence)
         attrs = {"method": f"online {method}"}
-        if doubt:
+        if failure:
             advice = "Leave out method= and its options."
-            attrs[layout.UNRELIABLE] = f"The draws of method={method!r} are unreliable: {doubt}. {advice}"
+            attrs[layout.UNRELIABLE] = f"The draws of method={method!r} are unreliable: {failure}. {advice}"
             results.failed_checks.append(attrs[layout.UNRELIABLE])
             warnings.warn(attrs[layout.UNRELIABLE], stacklevel=4)
 
@@ -160,7 +160,7 @@ class Reporter:
                 results.observations[name] = rows[name]
         return write.to_inference_data([results], labels, attrs)
 
-    def _doubt(self, values: Arrays, draw_from: Callable[[Engine, int], Arrays]) -> str:
+    def _failed_check(self, values: Arrays, draw_from: Callable[[Engine, int], Arrays]) -> str:
         """Compare a named method's draws with the default's. Says what is wrong, or nothing if they agree."""
         default = self.ladder.default
         try:

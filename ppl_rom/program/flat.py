@@ -118,7 +118,7 @@ class Program(BoundModel):
         # Both are (dim,). Where a latent is uniform, its value is linear in Φ(z).
         self.normal_coordinates = self.by_coordinate(lambda site: site.normal)
         self.uniform_coordinates = self.by_coordinate(lambda site: site.normal and site.family is Uniform)
-        self.graph = Graph.trace(self._everything, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
+        self.graph = Graph.trace(self.outputs_at, jax.ShapeDtypeStruct((self.dim,), self.dtype), data)
         self.constants = jax.device_put(self.graph.constants)
         self.compiled = compiled_once(Compiled, self.graph, self.dim)
 
@@ -215,7 +215,7 @@ class Program(BoundModel):
     def _whole(self, data: ModelData) -> ModelPiece:
         return ModelPiece(partial(self.run, data), self.sites)
 
-    def _everything(self, z: jax.Array, data: ModelData) -> dict[str, PyTree]:
+    def outputs_at(self, z: jax.Array, data: ModelData) -> dict[str, PyTree]:
         """Run the program at `z`, and return `ModelPiece.outputs` with the terms of the log density added.
 
         That density is Σ log p(latent) + log |d latent / dz| + Σ log p(observation). For a latent that is

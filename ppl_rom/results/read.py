@@ -94,8 +94,8 @@ def open_groups(
         groups = {name: unpacked(group) for name, group in stored.items()}
         for group in groups.values():
             formats.require_format("This result", group.attrs.get(layout.VERSION, 1), formats.RESULTS_FORMAT)
-        if not str(source).startswith("prior") and (doubt := _doubt(groups)):
-            warnings.warn(doubt, stacklevel=4)
+        if not str(source).startswith("prior") and (warning := _unreliable(groups)):
+            warnings.warn(warning, stacklevel=4)
         yield groups
 
 
@@ -108,7 +108,7 @@ def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
         return decoded(stack.enter_context(xr.open_datatree(path, cache=False, **cf.UNDECODED)))
 
 
-def _doubt(groups: Groups) -> str:
+def _unreliable(groups: Groups) -> str:
     """Say why the posterior can't be trusted, or return "". Only the experiments that it still has count."""
     posterior, stats = (groups.get(name, xr.Dataset()) for name in ("posterior", "sample_stats"))
     said = posterior.attrs.get(layout.UNRELIABLE, "")

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ppl_rom.types import Array, SameArray
 def product(left: SameArray, right: Array) -> SameArray:
     """Compute ``left @ right`` in NumPy or in JAX, where an accelerator would otherwise round the factors."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
-        return left @ right
+        return cast(SameArray, left @ right)
     from ppl_rom.device import precise
 
     return precise(operator.matmul)(left, right)
@@ -30,11 +31,11 @@ class Basis:
 
     def encode(self, states: SameArray) -> SameArray:
         """Reduce flat states (..., n) to (..., k)."""
-        return product(states - self.center, self.encoder.T)
+        return cast(SameArray, product(states - self.center, self.encoder.T))
 
     def decode(self, reduced: SameArray) -> SameArray:
         """Give the flat states (..., n) that reduced ones (..., k) stand for."""
-        return product(reduced, self.modes) + self.center
+        return cast(SameArray, product(reduced, self.modes) + self.center)
 
     def truncate(self, rank: int) -> "Basis":
         """Keep the first `rank` modes."""

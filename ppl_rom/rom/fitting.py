@@ -60,6 +60,7 @@ class RomMethod(Protocol):
         That is a squared error as a share of the snapshots' squared norm, as `Trials.error_share` gives it.
         A method with no dynamics returns None, and its rank then goes by the basis alone.
         """
+        return None
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
         """Fit all the draws. `subspace` resolves at least `rank` POD modes."""

@@ -41,7 +41,7 @@ def sample(
     chains: int = 4,
     seed: Seed = 0,
     dims: Dims | None = None,
-    coords: Mapping[str, tables.Labels] | None = None,
+    coords: Mapping[str, tables.AxisLabels] | None = None,
     attrs: Mapping[str, Mapping[str, object]] | None = None,
     lengths: Sequence[int] | None = None,
     experiment_dim: str | None = None,

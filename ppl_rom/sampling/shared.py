@@ -87,7 +87,8 @@ class Joint:
             return 0.0
         gap = standard_normal_log_density(z) - self.experiment.target.log_density(z)
         for part, index in zip(self.parts, self.index, strict=True):
-            gap += part.target.log_density(z[:, index]) - standard_normal_log_density(z[:, index])
+            own = z[:, index]
+            gap += part.target.log_density(own) - standard_normal_log_density(own)
         return gap.item()
 
     def _check(self, is_shared: np.ndarray) -> None:

@@ -108,7 +108,8 @@ def _resampled_moments(
         for first in range(0, len(members), 64):
             some = slice(first, first + 64)
             moments = np.array([moments_of(rows) for rows in members[some]])
-            total += np.tensordot(factors[:, some], moments, 1)
+            weighted = np.tensordot(factors[:, some], moments, 1)
+            total += weighted
     return total
 
 

@@ -75,7 +75,9 @@ class Islands(Bank):
                 raise refusal(t)
             start = state.origin if disagreements > 2 else state.marks[0]
             size = state.sizes[-1, 1] * (1 if disagreements == 3 else _GROWTH)
-            sizes = np.vstack([state.sizes[state.sizes[:, 0] < start.t], [start.t, size]])
+            is_earlier = state.sizes[:, 0] < start.t
+            earlier = state.sizes[is_earlier]
+            sizes = np.append(earlier, [[start.t, size]], axis=0)
             try:
                 state = self._redo(state, start, sizes, t)
             except Lost as reason:

@@ -42,8 +42,9 @@ class Mixture(NamedTuple):
         whitened = np.linalg.solve(factor, (points - mean).T).T
         order = whitened[:, 0].argsort()
         for share, size in ((0.135, len(points) // 8), (0.085, max(len(points) // 32, 4 * dim))):
-            centres = order[pick(weights[order], (rng.random() + np.arange(_CENTRES)) / _CENTRES)]
-            offsets: np.ndarray = whitened - whitened[centres, None]
+            picked = pick(weights[order], (rng.random() + np.arange(_CENTRES)) / _CENTRES)
+            centres = whitened[order][picked, None]
+            offsets = whitened - centres
             near = np.square(offsets).sum(axis=2).argsort(axis=1)[:, :size]
             means, factors = moments(points[near], normalise(log_weights[near]))
             parts.append(cls(np.full(_CENTRES, share / _CENTRES), means, (1 + 0.7 / dim**0.5) * factors))
@@ -58,7 +59,8 @@ class Mixture(NamedTuple):
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The mixture's log density at `points` ``(N, dim)``."""
-        whitened = (points - self.means[:, None]) @ np.linalg.inv(self.factors).mT
+        means, whitening = self.means[:, None], np.linalg.inv(self.factors).mT
+        whitened = (points - means) @ whitening
         log_heights = np.log(self.shares) - np.log(np.linalg.diagonal(self.factors)).sum(axis=1)
         return np.logaddexp.reduce(log_heights[:, None] + standard_normal_log_density(whitened), axis=0)
 

@@ -90,8 +90,8 @@ def _fold_scorer(pairs: Pairs, fold: int, rank: int) -> Callable[[float], float]
     subspace, regression = pairs.subspace, pairs.without_each_fold[fold]
     windows = cut_windows(subspace.snapshots.draws, pairs.folds[fold], HORIZON, WINDOWS, overlap=True)
     rows, leading = windows.rows(subspace.snapshots.draws), _leading(rank)
-    starts = subspace.coordinates[rows[:, 0]]
-    truth = subspace.coordinates[rows[:, 1:], :leading]
+    first, later = rows[:, 0], rows[:, 1:]
+    starts, truth = subspace.coordinates[first], subspace.coordinates[later, :leading]
 
     @cache
     def error(directions: int) -> float:

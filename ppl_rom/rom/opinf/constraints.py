@@ -24,8 +24,8 @@ def _work_terms(terms: ModelTerms) -> np.ndarray:
     pairs = terms.table[:, terms.table[1] > 0]
     factors = np.broadcast_arrays(modes[:, None], *pairs)
     triples = np.sort(factors, axis=0)
-    _, numbers = np.unique(triples.reshape(3, -1), axis=1, return_inverse=True)
-    numbers = numbers.reshape(terms.rank, -1)
+    _, flat = np.unique(triples.reshape(3, -1), axis=1, return_inverse=True)
+    numbers = flat.reshape(terms.rank, -1)
     return np.hstack([numbers + block * (numbers.max() + 1) for block in range(1 + terms.n_params)])
 
 

@@ -44,8 +44,6 @@ class OperatorInference(RomMethod):
         readings, first = reading_names(groups), self._series[min(self._series)]
         self._params = Covariates.of(self._values, weights[:, 0], readings)
         self._inputs = Covariates.of(first, weights[:, 1:], readings)
-        counts = {"n_params": self._params.size, "n_inputs": self._inputs.size}
-        self._terms = partial(ModelTerms, quadratic=options.name == "opinf", **counts)
         ranks = range(1, MOST_FEATURES + 1)
         self.most_rank = bisect_right(ranks, MOST_FEATURES, key=lambda rank: self._terms(rank).size)
         self._require_size(1)
@@ -75,7 +73,8 @@ class OperatorInference(RomMethod):
             search.try_conserving()
         assessment, forcing = Assessment(subspace, np.eye(rank, subspace.size)), partial(self._forcing, lead)
         training = Training(scaled, terms, assessment.axes, counted_steps(assessment.draws), thorough=True)
-        setting, figures = search.ranked()[0], {}
+        setting = search.ranked()[0]
+        figures: dict[str, float] = {}
         if terms.quadratic:
             template, runs = replace(self._model(training, setting), trap=None), LongRuns(assessment, forcing)
             setting, figures = search.best_in_long_runs(training, template, runs, prefer_bounded)
@@ -92,6 +91,9 @@ class OperatorInference(RomMethod):
         dynamics, held_out = self._model(training, setting), self._held_out(search, setting)
         return polish(Fit(assessment, dynamics, figures, held_out, forcing), self._options.refine, without)
 
+    def _terms(self, rank: int) -> ModelTerms:
+        return ModelTerms(rank, self._params.size, self._inputs.size, self._options.name == "opinf")
+
     def _forcing(self, lead: int, chosen: np.ndarray) -> tuple[Arrays, Arrays]:
         return select(self._values, chosen), select(self._series[lead], chosen)
 
@@ -102,7 +104,8 @@ class OperatorInference(RomMethod):
         """
         count, times = subspace.snapshots.draws.snapshot_weights.shape
         p = np.insert(self._params.standardise(self._values, (count,)), 0, 1, axis=1)
-        u = {lead: self._inputs.standardise(each, (count, times - 1)) for lead, each in self._series.items()}
+        steps = count, times - 1
+        u = {lead: np.asarray(self._inputs.standardise(each, steps)) for lead, each in self._series.items()}
         spread, lead = subspace.spread(centred=self._terms(1).constant), min(u)
         scaled = ScaledDraws(subspace, spread, held_out_axes(subspace), p, u[lead], self._options.cutoff)
         if len(u) > 1:

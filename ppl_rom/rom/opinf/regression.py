@@ -83,7 +83,8 @@ class NormalEquations(NamedTuple):
 
     def penalised(self, linear: float, quadratic: float, anchored: bool) -> tuple[np.ndarray, np.ndarray]:
         """Give `gram` and `cross` under two ridge penalties, which pull f to zero, or if `anchored`, to y."""
-        roots = np.sqrt(np.where(self.terms.degrees == 2, quadratic, linear))
+        penalties = np.where(self.terms.degrees == 2, quadratic, linear)
+        roots = np.sqrt(penalties)
         if self.terms.constant:
             roots[0] = 0
         gram = self.roughness * roots
@@ -103,7 +104,7 @@ def _slope_products(terms: ModelTerms, gram: np.ndarray) -> np.ndarray:
     modes = np.where(terms.table <= terms.rank, terms.table, 0)  # an input counts as the constant, 0
     places = np.append(0, terms.linear)
     moments = gram[np.ix_(places, places)]  # of (1, y)
-    products = np.diag(np.where(modes[0] == 0, 1.0, 0.0))
+    products = np.diag(modes[0] == 0).astype(float)
     for (i, j), (m, n) in product((modes, modes[::-1]), repeat=2):  # ∂(yᵢyⱼ)/∂yᵢ · ∂(yₘyₙ)/∂yₘ
         products += ((i[:, None] == m) & (m > 0)) * moments[j][:, n]
     return np.kron(np.eye(1 + terms.n_params), products)

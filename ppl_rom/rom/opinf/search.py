@@ -14,6 +14,7 @@ from ppl_rom.rom.subspace.linalg import slices
 from ppl_rom.rom.validation.folds import counted_steps, fold_steps
 from ppl_rom.rom.validation.longrun import BLOWN_UP, STARTS, UNBOUNDED, LongRuns
 from ppl_rom.rom.validation.windows import cut_windows, squared_errors
+from ppl_rom.types import Array
 
 PENALTIES = [10.0**decade for decade in range(-16, 3, 2)]
 DAMPING_DECADES = np.arange(-9, -3, 0.5)  # where a map's long runs change from one penalty to the next
@@ -150,7 +151,7 @@ class Search:
         new = [each for each in dict.fromkeys(settings) if each not in self.errors]
         for batch in _batches(new, self.terms.size * weights[:, 0].size):
             operators = np.array([[fit.weights(each) for fit in fits] for each in batch])
-            y = np.broadcast_to(states[:, 0], (len(batch), *states[:, 0].shape))
+            y: Array = np.broadcast_to(states[:, 0], (len(batch), *states[:, 0].shape))
             sums = np.empty((len(batch), weights.shape[1]))
             for step in range(weights.shape[1]):
                 y = self.terms.advance(operators, batch[0].continuous, y, p, u[:, step])

@@ -52,7 +52,9 @@ class ModelTerms:
     def features(self, y: np.ndarray, p: np.ndarray, u: np.ndarray) -> np.ndarray:
         """Evaluate the features (F, B) at the states y (k, B), with p (1 + q, B) and u (m, B)."""
         plain = monomials(np.concatenate([p[:1], y, u]), self.table)
-        return (p[:, None] * plain).reshape(self.size, -1) if self.n_params else plain
+        if self.n_params:
+            plain = p[:, None] * plain
+        return np.reshape(plain, (self.size, -1))
 
     def advance(self, weights: Array, continuous: bool, y: Array, p: Array, u: Array) -> Array:
         """Give the next state: f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with u held.

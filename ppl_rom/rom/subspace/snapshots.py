@@ -68,7 +68,8 @@ class Snapshots:
         self._sum(passes.squared_deviations, [squares], shares[:, None], [mean[None]])
         scales = {}
         for name, field in self.layout.fields.items():
-            deviation = np.sqrt(np.average(squares[0, field.columns], weights=cell_weights[field.columns]))
+            variances, weights = squares[0, field.columns], cell_weights[field.columns]
+            deviation = float(np.average(variances, weights=weights)) ** 0.5
             size = np.abs(mean[field.columns]).max()
             scales[name] = float(deviation if deviation > 100 * self.precision * size else size or 1)
         return scales

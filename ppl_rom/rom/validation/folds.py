@@ -30,7 +30,7 @@ def step_folds(draws: Trajectories) -> np.ndarray:
     trajectory, time = np.nonzero(draws.snapshot_weights > 0)
     unit = draws.experiment[trajectory]
     if np.ptp(unit) == 0:
-        step = np.minimum(time, max(time.max() - 1, 0))
+        step = np.minimum(time, max(int(time.max()) - 1, 0))
         unit = step if step.max() + 1 >= FOLDS or np.ptp(trajectory) == 0 else trajectory
     units, number = np.unique(unit, return_inverse=True)
     folds = np.full((len(draws.weights), draws.n_times), -1)

@@ -157,8 +157,9 @@ class _Line:
         rising = after > before
         turns = np.flatnonzero(np.diff(rising, prepend=False, append=True))  # minimum, maximum, minimum, …
         tops, floors = turns[1::2], padded[turns[::2]]
-        least: np.ndarray = np.maximum(floors[:-1], floors[1:]) + _PROMINENCE
-        return tops[padded[tops] > least] - 1
+        left, right = floors[:-1], floors[1:]
+        is_prominent = padded[tops] > np.maximum(left, right) + _PROMINENCE
+        return tops[is_prominent] - 1
 
     def new_peaks(self, fits: list[LaplaceFit]) -> tuple[np.ndarray, np.ndarray]:
         """Give the heights and the points of those peaks that have none of `fits` within a grid step."""

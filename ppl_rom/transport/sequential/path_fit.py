@@ -98,7 +98,7 @@ class PathFitter:
         value = _total(np, [log_densities(np, path)])
         return PathFit(rules, path, float(value + min(decrement, TRUSTED_STEP) / 2 + volume))
 
-    def bent(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> PathFit:
+    def with_polynomials(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> PathFit:
         """Add polynomial terms to the rules of an `affine` fit, for a posterior that isn't Gaussian."""
         rules, terms = self._add_polynomials((theta, args), fit.rules)
         return PathFit(rules, fit.path, float(_total(np, terms)))

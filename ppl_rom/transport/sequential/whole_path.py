@@ -192,7 +192,7 @@ class ChainSizes(Protocol):
     noise_dim: int
 
 
-def can_bend(chain: ChainSizes) -> bool:
+def allows_polynomials(chain: ChainSizes) -> bool:
     """True if a chain's state and noise are small enough for its rules to have polynomial terms."""
     return max(chain.state_dim + chain.noise_dim, chain.start_dim) <= _LAYER_LIMIT
 
