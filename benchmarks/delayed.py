@@ -21,7 +21,7 @@ from scipy.special import ndtr, ndtri
 import ppl_rom
 from ppl_rom.data.records import read_data
 from ppl_rom.models import rayleigh_benard
-from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.sample import sample_prior
 from ppl_rom.threads import one_blas_thread, thread_map
 from ppl_rom.transport.gaussian import Gaussian

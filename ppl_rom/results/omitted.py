@@ -13,8 +13,8 @@ from ppl_rom.results import layout
 from ppl_rom.results.arguments import in_experiment
 from ppl_rom.results.layout import EXPERIMENT
 from ppl_rom.results.read import Groups, for_draws
-from ppl_rom.results.replay import reproduces
 from ppl_rom.results.rerun import Rerun, draw_sizes, latents_of
+from ppl_rom.results.sketches import reproduces
 from ppl_rom.results.write import chunk_shape, padded
 from ppl_rom.types import Arrays, Model
 

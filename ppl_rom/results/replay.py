@@ -1,4 +1,4 @@
-"""A program run again at stored values of its latents, and sketches by which to check the result."""
+"""A program run again at stored values of its latents."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,6 @@ from ppl_rom.data.containers import jax_dtype
 from ppl_rom.internals.of_numpyro import Message, replace_distribution, value_shape
 from ppl_rom.program.cache import compiled_once
 from ppl_rom.program.flat import NEEDS_VALUES, BoundModel, with_constants
-from ppl_rom.program.jaxpr.fingerprint import chirp
 from ppl_rom.program.jaxpr.graph import Graph
 from ppl_rom.program.likelihood.imputation import UNOBSERVED
 from ppl_rom.program.likelihood.missing import is_observation
@@ -32,7 +31,6 @@ _TOTALS = {LOG_LIKELIHOOD: ("observed", "factor"), LOG_PRIOR: ("latent",)}
 
 _BLOCK_ELEMENTS = 2**18  # in the largest array of a block of draws that are run together
 _SEED_BITS = 24  # two such numbers ride along with each draw's latents, exactly in float32
-_PROJECTIONS = 7
 
 
 @dataclass
@@ -143,47 +141,3 @@ def _replicate(site: Message) -> jax.Array | None:
 def _batched(graph: Graph) -> Batched:
     block = 2 ** int(np.log2(np.clip(_BLOCK_ELEMENTS / graph.largest_array(), 1, 64)))
     return Batched(with_constants(graph), block)
-
-
-def sketch(values: np.ndarray) -> np.ndarray:
-    """Sum up an array in a few numbers: its norm, its norm about the mean, and some fixed projections.
-
-    NaN and inf count as 0.
-    """
-    entries = _entries(values)
-    weighted = entries * chirp(entries.size)
-    projections = [weighted[start::_PROJECTIONS].sum() for start in range(_PROJECTIONS)]
-    return np.array([*_sizes(entries), *projections])
-
-
-def reproduces(values: np.ndarray, expected: np.ndarray, dtype: np.dtype | str) -> bool:
-    """Tell whether `values` has, but for rounding, the `sketch` `expected` of an array of `dtype`."""
-    tolerance = _tolerance(expected[0], expected[1], dtype, values.dtype)
-    return bool(np.linalg.norm(sketch(values) - expected) <= tolerance)
-
-
-def differing(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Return a mask (N,) of the draws, in two arrays (N, *shape), that differ by more than rounding."""
-    differs = (found != expected).any(axis=tuple(range(1, found.ndim)))
-    for at in np.flatnonzero(differs):
-        entries = _entries(expected[at])
-        tolerance = _tolerance(*_sizes(entries), found.dtype, expected.dtype)
-        differs[at] = np.linalg.norm(_entries(found[at]) - entries) > tolerance
-    return differs
-
-
-def _entries(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(values), values, 0).astype(np.float64).ravel()
-
-
-def _sizes(entries: np.ndarray) -> tuple[float, float]:
-    """Return the norm of a vector, and its norm about the mean."""
-    spread = entries.std() * entries.size**0.5 if entries.size else 0
-    return float(np.linalg.norm(entries)), float(spread)
-
-
-def _tolerance(norm: float, spread: float, *dtypes: np.dtype | str) -> float:
-    """Return how far rounding may move an array of that `norm`, and of that `spread` about its mean."""
-    floats = [dtype for dtype in dtypes if np.dtype(dtype).kind == "f"]
-    eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
-    return max(eps**0.5, 1e-6) * spread + 100 * eps * norm

@@ -103,7 +103,7 @@ class _PathMaps:
         args = jax.device_put(space.args(job.experiment.data))
         modes, complete = find_chain_modes(job, space, self.fitter, args)
         modes = modes if complete else modes[:1]
-        nonlinear = len(modes) == 1 and whole_path.can_bend(space) and not self.fitter.linear
+        nonlinear = len(modes) == 1 and whole_path.allows_polynomials(space) and not self.fitter.linear
         fits = [self._fit_mode(job, args, mode, nonlinear) for mode in modes]
         if not (fits := [(maps, log_evidence) for maps, log_evidence in fits if maps]):
             logger.info("The filter found no path of finite density, so the program is fitted as a whole.")
@@ -127,7 +127,7 @@ class _PathMaps:
         """
 
         def refine(theta: np.ndarray, affine: PathFit) -> list[PathFit]:
-            return [self.fitter.bent(theta, args, affine), affine] if nonlinear else [affine]
+            return [self.fitter.with_polynomials(theta, args, affine), affine] if nonlinear else [affine]
 
         def fit_node(theta: np.ndarray) -> list[PathFit]:
             job.advance(0)

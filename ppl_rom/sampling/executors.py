@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ppl_rom.results.store import agree
 from ppl_rom.results.write import ExperimentResults
-from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.identity import MODEL, model_digests
 from ppl_rom.sampling.plan import Plan
 from ppl_rom.threads import one_blas_thread, thread_map

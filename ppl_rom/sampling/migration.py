@@ -15,7 +15,8 @@ from ppl_rom.diagnostics.chains import worst_ess
 from ppl_rom.results import layout
 from ppl_rom.results.labels import variable_name
 from ppl_rom.results.read import Groups
-from ppl_rom.results.replay import LOG_LIKELIHOOD, LOG_PRIOR, Replay, reproduces
+from ppl_rom.results.replay import LOG_LIKELIHOOD, LOG_PRIOR, Replay
+from ppl_rom.results.sketches import reproduces
 from ppl_rom.results.store import is_finished
 from ppl_rom.results.store_writer import StoreWriter
 from ppl_rom.results.write import ExperimentResults

@@ -9,7 +9,8 @@ from ppl_rom.data.records import Dims, Records
 from ppl_rom.program.markov import observes_after_advancing
 from ppl_rom.results import layout
 from ppl_rom.results.labels import Labels, label_sites, variable_name, with_both_clocks
-from ppl_rom.results.replay import Replay, differing, sketch
+from ppl_rom.results.replay import Replay
+from ppl_rom.results.sketches import differing, sketch
 from ppl_rom.results.write import ExperimentResults
 from ppl_rom.samplers.experiment import Experiment, draws_per_slice
 from ppl_rom.samplers.job import Draws

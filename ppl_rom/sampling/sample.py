@@ -18,8 +18,9 @@ from ppl_rom.memory import require_memory
 from ppl_rom.results import layout, write
 from ppl_rom.results.store import require_extra
 from ppl_rom.samplers.auto import METHODS, SamplingError
-from ppl_rom.samplers.experiment import Experiment, bytes_per_draw, read_experiments
+from ppl_rom.samplers.experiment import Experiment, bytes_per_draw
 from ppl_rom.samplers.job import Settings
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.executors import run_plan
 from ppl_rom.sampling.identity import identities
 from ppl_rom.sampling.outputs import draw_prior, label_results

@@ -17,7 +17,7 @@ from numpyro.contrib.control_flow import scan
 
 import ppl_rom
 from ppl_rom.data.records import read_data
-from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.binding import read_experiments
 
 SENSORS = ["s2", "s10", "s1"]  # in no order that sorting would find
 HOURS = pd.date_range("2021-03-27 22:00", periods=6, freq="h")

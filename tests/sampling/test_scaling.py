@@ -31,7 +31,7 @@ from ppl_rom.results import store, store_writer, write
 from ppl_rom.results.labels import Labels
 from ppl_rom.results.read import open_groups
 from ppl_rom.samplers.auto import choose_sampler
-from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.identity import model_digests
 from ppl_rom.sampling.plan import Plan
 

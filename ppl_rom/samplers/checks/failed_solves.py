@@ -67,7 +67,8 @@ def _random_steps(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     first, second = rng.integers(len(z), size=(2, count))
     continuous = (z[:64] != np.round(z[:64])).any(axis=0)
     rows = np.resize(rng.permutation(len(z)), count)
-    return rows, (z[first] - z[second]) * continuous / np.sqrt(2)
+    differences = z[first] - z[second]
+    return rows, differences * continuous / np.sqrt(2)
 
 
 def _share_failing(experiment: Experiment, draws: Draws) -> float:

@@ -105,9 +105,11 @@ def _around(fit: Gaussian) -> np.ndarray:
 def _compare_precisions(experiment: Experiment, exact: Target, z: np.ndarray) -> None:
     """Raise if the float32 density is lost or noisy at the points z, compared with the `exact` one."""
     errors = _rounding_errors(experiment, exact, z)
-    if (lost := np.isinf(errors)).mean() > 0.05:
+    lost = np.isinf(errors)
+    finite = errors[~lost]
+    if lost.mean() > 0.05:
         what = f"is NaN or zero in float32 at {lost.mean():.0%} of the posterior's points, and not in float64"
-    elif (noise := np.ptp(np.quantile(errors[~lost], [0.16, 0.84])) / 2) > _NOISE:
+    elif (noise := np.ptp(np.quantile(finite, [0.16, 0.84])) / 2) > _NOISE:
         what = f"has rounding errors of {noise:.2g} in its logarithm in float32"
     else:
         return
@@ -120,10 +122,10 @@ def _rounding_errors(experiment: Experiment, exact: Target, z: np.ndarray) -> np
 
     The result is zero where rounding z or the final sum explains the difference, as in a chaotic model.
     """
-    rounded = experiment.target.log_density(z)
+    rounded, nudge = experiment.target.log_density(z), 1e-7 * z[::-1]
     with jax.enable_x64(True):
         values = exact.log_density(z)
-        nudged = exact.log_density(z + 1e-7 * z[::-1])
+        nudged = exact.log_density(z + nudge)
     with np.errstate(invalid="ignore"):
         errors = rounded - values
         explained = 30 * abs(nudged - values) + 1e-6 * abs(values)
@@ -146,7 +148,7 @@ def _trace_in_float64(program: Program, data: Arrays) -> Target | None:
     try:
         with jax.enable_x64(True):
             point = jax.ShapeDtypeStruct((program.dim,), np.float64)
-            graph = Graph.trace(lambda z, data: program._everything(z, data)["terms"], point, data)
+            graph = Graph.trace(lambda z, data: program.outputs_at(z, data)["terms"], point, data)
     except TypeError:  # This happens if a scan's carry starts from a float32 array.
         return None
     finally:

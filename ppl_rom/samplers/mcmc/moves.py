@@ -80,12 +80,13 @@ def hamiltonian(setup: Setup, walk: Walk) -> Walk:
     z, beta, surrogate = walk.population.z, walk.beta, setup.surrogate
     xp, frame = namespace(z), _preconditioner(setup.proposal, z)
 
+    def tempered(gradient: Array, z: Array) -> Array:
+        of_proposal = (1 - beta) * setup.proposal.score(z)
+        return beta * gradient + of_proposal
+
     def value_and_force(z: Array) -> tuple[Array, Array]:
         value, gradient = (surrogate or setup.target).value_and_grad(z)
-        tempered = either(
-            beta < 1, lambda: beta * gradient + (1 - beta) * setup.proposal.score(z), lambda: gradient
-        )
-        return value, frame.pull(tempered)
+        return value, frame.pull(either(beta < 1, lambda: tempered(gradient, z), lambda: gradient))
 
     def leapfrog(state: tuple) -> tuple:
         z, momentum, _, force = state

@@ -53,7 +53,8 @@ class Walk(NamedTuple):
         """
         current = self.population
         log_odds = proposed.log_proposal - current.log_proposal + correction
-        log_odds += self.beta * (proposed.log_weights - current.log_weights)
+        weight_gain = proposed.log_weights - current.log_weights
+        log_odds += self.beta * weight_gain
         log_odds = namespace(log_odds).where(log_odds < np.inf, log_odds, -np.inf)  # overflow is rejected
         population, accepted = metropolis(
             log_odds, rng.standard_exponential(len(log_odds)), proposed, current

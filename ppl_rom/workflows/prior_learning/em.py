@@ -20,7 +20,7 @@ from ppl_rom.data.tables import AxisLabels
 from ppl_rom.data.timeline import Timeline
 from ppl_rom.results.layout import EXPERIMENT, LOG_EVIDENCE, RELIABLE, TIME
 from ppl_rom.rom.validation.folds import FOLDS
-from ppl_rom.samplers.experiment import read_experiments
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.sample import sample, sample_prior
 from ppl_rom.threads import one_blas_thread
 from ppl_rom.types import InferenceData, Model, Seed

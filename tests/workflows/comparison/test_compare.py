@@ -351,3 +351,9 @@ def test_an_input_with_no_first_value_drives_the_step_to_its_time():
     truth = xr.Dataset({"x": push.cumsum("time").expand_dims(cell=1, axis=-1), "push": push})
     draws, driven = truth.assign(push=push.where(push.time > 0)), {"driven": {"inputs": "push"}}
     assert compare(draws, on=truth, var_names="x", ranks=1, methods=driven)["error"].item() < 1e-5
+
+
+def test_a_list_of_unlabelled_true_runs_takes_the_draws_step():
+    paths = noisy_paths(4, 9).drop_vars("time", errors="ignore")
+    draws = paths.assign_coords(time=0.1 * np.arange(9))
+    xr.testing.assert_allclose(compare(draws, ranks=2, on=list(paths)), compare(draws, ranks=2, on=draws))

@@ -17,8 +17,8 @@ from scipy import stats
 import ppl_rom
 from ppl_rom.data.records import read_data
 from ppl_rom.program.jaxpr.graph import Graph
-from ppl_rom.samplers.experiment import read_experiments
 from ppl_rom.samplers.job import Draws, Settings
+from ppl_rom.sampling.binding import read_experiments
 from ppl_rom.sampling.sample import sample_prior
 from ppl_rom.transport.gaussian import Factor, Gaussian
 from ppl_rom.workflows.delayed_acceptance import sampler as delayed
