@@ -86,7 +86,8 @@ class OperatorInference(RomMethod):
             figures["input_lead"] = lead
 
         def without(fold: int) -> Arrays:
-            return self._model(replace(training, steps=search.trainings[fold].steps), setting).operators
+            model = self._model(replace(training, steps=search.trainings[fold].steps), setting)
+            return {name: np.asarray(operator) for name, operator in model.operators.items()}
 
         dynamics, held_out = self._model(training, setting), self._held_out(search, setting)
         return polish(Fit(assessment, dynamics, figures, held_out, forcing), self._options.refine, without)
