@@ -88,7 +88,7 @@ def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
 
 
 def operation_name(eqn: JaxprEqn) -> str:
-    """The name of an equation's primitive, or another name where the tables above don't hold for this use.
+    """The name of an equation's primitive, or a distinct name for a nonlinear use of a linear primitive.
 
     ``x.at[i].apply(f)`` is a scatter that computes. A solve that iterates may stop before it has converged,
     and conjugate gradients are then not linear in the right-hand side.
@@ -170,6 +170,7 @@ def rewrite_on_cpu(names: Container[str], rewrite: Callable[..., Callable[..., P
     """
 
     def lower(primitive: Primitive, rule: Callable, ctx: Any, *operands: Any, **params: object) -> list:
+        """Lower one call of a primitive by its rewritten function, if any, or else by JAX's own rule."""
         shapes = [aval.shape for aval in ctx.avals_in]
         symbolic = not all(isinstance(size, int) for shape in shapes for size in shape)
         plain = not symbolic and not any(any(aval.sharding.spec) for aval in ctx.avals_in)

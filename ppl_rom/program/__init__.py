@@ -1,1 +1,1 @@
-"""Reads a NumPyro program: its flat density, the Markov pieces of its scan, and its missing data."""
+"""Reading a NumPyro program as a density over one vector or as a state-space model, with missing data."""

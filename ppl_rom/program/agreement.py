@@ -14,12 +14,15 @@ from ppl_rom.program.sites import ModelData
 from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.types import PyTree
 
-_STEPS = 3  # over more of them, chaos could part two correct forms
-_SPREADS = (0.1, 1.0)  # of the points' coordinates: one near the centre, and one that may leave a support
+_STEPS = 3  # time steps to compare; over more, chaos could make two correct forms diverge
+_SPREADS = (0.1, 1.0)  # standard deviations of the test points: one is central, and one may leave a support
 
 
 def check_agreement(program: Program, space: StateSpace, data: ModelData) -> None:
-    """Raise `NotMarkovError` unless each site's term in the first steps is that of the flat density."""
+    """Raise `NotMarkovError` if the state-space form and the whole program disagree on the log density.
+
+    They are compared site by site over the first few time steps, at two random values of the latents.
+    """
     both = space.kernels.once("agreement", lambda: jit(partial(_both_forms, program, space)))
     rng = np.random.default_rng(0)
     tolerance = 10 * np.finfo(program.dtype).eps ** 0.5
@@ -36,7 +39,11 @@ def check_agreement(program: Program, space: StateSpace, data: ModelData) -> Non
 
 
 def _both_forms(program: Program, space: StateSpace, z: jax.Array, whole: PyTree, args: ChainArgs) -> PyTree:
-    """Return, by site, its log density in each of the first steps: in the chain, and in the flat form."""
+    """Return each site's log density in the first few time steps, computed in two ways.
+
+    The first result comes from the state-space form, a step at a time, and the second from the whole program.
+    `z` (dim,) holds the latents' unconstrained coordinates, and `whole` is the program's (data, constants).
+    """
     count, blocks = min(_STEPS, space.length), program.split(z)
     chain = space.chain(join(blocks[name] for name in space.parameters), args)
 

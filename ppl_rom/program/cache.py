@@ -1,4 +1,4 @@
-"""The one compile cache. It keeps the graphs that were used last, each with what was compiled for it."""
+"""The one compile cache. It keeps the most recently used traced functions, with their compiled code."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -29,7 +29,7 @@ _lock = Lock()
 
 
 class Kernels:
-    """The compiled functions, and other costly things, of one graph. They serve any data and constants."""
+    """A cache of compiled functions and other costly results for one traced program, whatever its data."""
 
     def __init__(self) -> None:
         self._built: dict[Hashable, Any] = {}
@@ -38,7 +38,10 @@ class Kernels:
         return key in self._built
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Return ``build()``, or its earlier result. `key` must name all it depends on, but the graph."""
+        """Return ``build()``, or the result that an earlier call stored under `key`.
+
+        `key` must cover all that the result depends on, apart from the program that this cache belongs to.
+        """
         if key not in self:
             self._built.setdefault(key, build())  # of threads that build at once, all get the first result
         return self._built[key]

@@ -1,4 +1,4 @@
-"""The value that a latent takes when its noise is turned off."""
+"""A latent's central value (its mean, or else its location or median), used to turn its noise off."""
 
 from contextlib import suppress
 
@@ -12,7 +12,7 @@ from ppl_rom.types import Scalar
 
 
 def centre(fn: dist.Distribution) -> Scalar:
-    """Return the mean of `fn`, or where it has none, its location or median.
+    """Return the mean of the distribution `fn`, or where it has none, its location or median.
 
     The result broadcasts to ``fn.shape()``. Raises `NotImplementedError` if `fn` gives none of them.
     """
@@ -31,7 +31,11 @@ def centre(fn: dist.Distribution) -> Scalar:
 
 
 def _middle(fn: dist.Distribution) -> Scalar:
-    """Stand in for a missing mean, by a transformed centre, a mixture of centres, or the median."""
+    """Return a central value for a distribution that has no mean.
+
+    For a transformed distribution it is the transform of the base's central value, and for a mixture the
+    weighted average of its components' central values. For any other it is the median.
+    """
     if isinstance(fn, dist.TransformedDistribution):
         value = jnp.broadcast_to(centre(fn.base_dist), fn.base_dist.shape())
         return dist.transforms.ComposeTransform(fn.transforms)(value)

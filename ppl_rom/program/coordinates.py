@@ -35,7 +35,7 @@ ROUNDING = FunctionTransform(  # a discrete latent's coordinates are its values,
 
 
 def site_transform(site: Message, centred: bool = False) -> Transform:
-    """Return the transform from a latent's coordinates to its value.
+    """Return the transform from a latent's unconstrained coordinates to its value.
 
     With `centred`, it is the plain map onto the support that NumPyro's own samplers use.
     """
@@ -58,7 +58,7 @@ def has_flat_entries(site: Message) -> bool:
 
 
 def _is_missing_count(site: Message) -> bool:
-    """Tell whether a latent stands for missing discrete readings, and has quantiles to be drawn by."""
+    """Tell whether a latent stands for missing discrete observations, and can be drawn by its inverse CDF."""
     discrete = support_of(site["fn"]).is_discrete
     return bool(discrete and site["infer"].get(IMPUTED) and has_quantiles(core_of(site["fn"])))
 

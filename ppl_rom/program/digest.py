@@ -12,11 +12,12 @@ from ppl_rom.types import Arrays
 
 
 def digests(runs: Sequence[tuple[Program, Arrays]]) -> list[dict[str, str]]:
-    """Give two digests for each program with its real data. Programs are the same if either digest is.
+    """Give two hashes for each program with its real data. Programs are the same if either hash matches.
 
-    "exact" has every bit of the constants. "rounded" allows for a BLAS on more or fewer threads, so it misses
-    a change in entries that are tiny beside their array's largest. It makes up for that with the program's
-    answers at one point. If there are callbacks, which may read files, both have those answers.
+    "exact" covers every bit of the constants. "rounded" allows for a BLAS on more or fewer threads, so it
+    misses a change in entries that are tiny beside their array's largest. To make up for that, it also covers
+    the sites' values and the log density at one point. If the program has callbacks, which may read files,
+    both hashes cover those values.
     """
     by_program, found = {}, []
     for program, data in runs:

@@ -45,7 +45,10 @@ class Spec(NamedTuple):
 
 
 class Input(NamedTuple):
-    """A known value that changes from step to step: a leaf of the scan's xs, or a counter in its carry."""
+    """A known value that changes from step to step: a leaf of the scan's xs, or a counter in its carry.
+
+    `slot` is its position among the arrays that a step receives: the carry's leaves, then one row of xs.
+    """
 
     slot: int
     spec: Spec
@@ -105,7 +108,10 @@ class ProgramStep:
         return {name: jnp.reshape(carry[slot], jnp.shape(state[name])) for name, slot in self.states.items()}
 
     def schedule(self, values: NamedArrays) -> dict[str, jax.Array]:
-        """Compute the `inputs` of every step of one run of the program, time first. For use under `jit`."""
+        """Compute the step's time-varying inputs over a whole run, time first. For use under `jit`.
+
+        `values` gives the run's parameters and array arguments by name.
+        """
         call, _ = self.reach_scan(values)
 
         def step(carry: list, x: list) -> tuple[list, dict]:
@@ -147,14 +153,20 @@ def first_slots(call: ScanCall) -> list[jax.Array]:
 
 
 def advance(call: ScanCall, slots: list, noise: NamedArrays | None = None) -> tuple[list, Trace]:
-    """Run one step, for the next carry's leaves and the sites. Latents not in `noise` take their mean."""
+    """Run one step of a scan, and return the next carry's leaves and the trace of the step's sites.
+
+    `slots` holds the carry's leaves and then those of one row of xs. Latents not in `noise` take their mean.
+    """
     carry, x = jax.tree.unflatten(jax.tree.structure((call.init, call.xs)), slots)
     carry, _, trace = run_step(call, carry, x, noise or {})
     return jax.tree.leaves(carry), trace
 
 
 def advance_to(call: ScanCall, slots: list, noise: NamedArrays, after: dict, read: Callable) -> PyTree:
-    """Run one step as if it reached the carry leaves `after`, by slot. Give the carry and ``read(sites)``.
+    """Run one step of a scan as if it had computed the next carry's leaves given in `after`, by position.
+
+    `slots` holds the carry's leaves and then those of one row of xs. Returns the next carry's leaves, and
+    `read` applied to the trace of the step's sites.
 
     A step that advances and then observes reads a state that no site or handler can reach. Here it observes
     `after` instead, so its simulator drops out. A leaf that the step only passes on is left as it is.

@@ -1,4 +1,7 @@
-"""A program as one density on R^d, with its data as arguments so that one compilation serves all data."""
+"""A NumPyro program as one density over a real vector, which holds all of its latents.
+
+The data are arguments of that density, so one compilation serves all data of the same shapes.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
@@ -42,8 +45,9 @@ _HEAVY_WORK = 2**18  # elements computed for one point, from which optimised com
 class BoundModel:
     """``model(**fixed, **data)`` for data of one shape, with a description of its sites.
 
-    If a reading feeds other sites and ``has_gaps(site)``, its gaps become latents. `model` is then the
-    program that has them, and `imputed` names those readings. For the other arguments, see `Program`.
+    If other sites use an observed value and ``has_gaps(site)`` is true, its missing entries become latents.
+    `model` is then the program with those latents, and `imputed` names those observed sites. `fixed` holds
+    the arguments that are part of the program, and `data` is an example of its array arguments.
     """
 
     def __init__(
@@ -79,8 +83,8 @@ class Program(BoundModel):
         fixed: arguments that are part of the program.
         data: an example of the array arguments. Any others of the same shapes can be used later.
         stoppable: the length of a scan that ``data[N_STEPS]`` may end early.
-        gaps: the arguments that may hold NaN; by default, those that do in `data`. Where such a reading
-            feeds other sites, its gaps are latents, and `model` is the program that has them.
+        gaps: the arguments that may hold NaN; by default, those that do in `data`. Where other sites use such
+            an observed value, its missing entries are latents, and `model` is the program that has them.
 
     Attributes:
         graph: the traced function of (z, data) that everything is compiled from.
@@ -129,19 +133,26 @@ class Program(BoundModel):
 
     @property
     def steps(self) -> int | None:
-        """The length of the scan that observes, or else of one that has sites, or else of the last one."""
+        """The number of time steps, or None if the program has no scan.
+
+        It is the length of the first scan with observations, or else the first with any site, or else the
+        last.
+        """
         for site in [*self.sites_of("observed"), *self.sites]:
             if site.in_scan:
                 return site.shape[0]
         return self.scan_lengths[-1] if self.scan_lengths else None
 
     def target(self, data: ModelData) -> Target:
-        """Return the joint density of z and `data`. Its integral over z is the evidence."""
+        """Return the joint density of `data` and the latents' unconstrained coordinates.
+
+        Its integral over those coordinates is the evidence. Raises `ValueError` if a latent is discrete.
+        """
         refuse_discrete(self.latents)
         return Target(self.compiled.density, (data, self.constants))
 
     def evaluate(self, z: np.ndarray, data: ModelData) -> dict[str, Arrays]:
-        """Evaluate the sites at the points `z` (N, dim).
+        """Evaluate the sites at N points `z` (N, dim) in the latents' unconstrained coordinates.
 
         Returns the "values" of latent and deterministic sites, and the pointwise "log_likelihood" of
         observations and factors, each by site name.
@@ -149,10 +160,11 @@ class Program(BoundModel):
         return self.compiled.evaluate(z, jax.device_put((data, self.constants)))
 
     def inspect(self, z: np.ndarray, data: ModelData) -> dict[str, PyTree]:
-        """Return what `evaluate` does for one point `z` (dim,), and the parts of the log density.
+        """Evaluate the sites and the log density's parts at one point `z` (dim,) of latent coordinates.
 
-        Those are the "log_prior" of latents that aren't standard normal in z, the "terms" whose sum is the
-        log density, and the "prior_terms": the share of that sum for each latent outside the scan.
+        The result has the sites' "values" and pointwise "log_likelihood"; the "log_prior" of latents whose
+        coordinates aren't standard normal; the "terms" whose sum is the log density; and the "prior_terms",
+        which are the share of that sum for each latent outside the scan.
         """
         return jax.device_get(self.compiled.inspect(z.astype(self.dtype), (data, self.constants)))
 
@@ -178,15 +190,19 @@ class Program(BoundModel):
         return split(z, {site.name: site.block_shape for site in self.latents})
 
     def locate(self, noise: np.ndarray, values: Mapping[str, Array], data: ModelData) -> np.ndarray:
-        """Find the points z (N, dim) at which the latents named in `values` have those values.
+        """Find unconstrained coordinates (N, dim) at which the latents named in `values` have those values.
 
-        The other latents are where the non-centred coordinates `noise` (N, dim) put them.
+        The other latents take the values given by `noise` (N, dim), which holds non-centred coordinates.
         """
         return np.asarray(self.traceable_locate(noise.astype(self.dtype), values, data), np.float64)
 
     @cached_property
     def traceable_locate(self) -> Callable[..., jax.Array]:
-        """A JAX function of (noise, values, data) that finds the points z where latents have `values`."""
+        """A JAX function of (noise, values, data) that finds coordinates at which latents have `values`.
+
+        The other latents take the values given by the non-centred coordinates `noise`. Both `noise` and the
+        result, which holds unconstrained coordinates, are (N, dim).
+        """
 
         def locate(noise: jax.Array, values: Mapping[str, Array], data: ModelData) -> jax.Array:
             def choose(site: Site, message: Message, given: jax.Array) -> jax.Array:
@@ -205,6 +221,7 @@ class Program(BoundModel):
         return jax.device_get(self.derived.once("prior", partial(jit, draw_all))(keys, data))
 
     def _draw_once(self, key: jax.Array, data: ModelData) -> dict[str, jax.Array]:
+        """Draw the latent and deterministic sites from the prior once, and return their values by name."""
         keys = {
             site.name: jax.random.split(jax.random.fold_in(key, number), site.steps)
             for number, site in enumerate(self.latents)
@@ -216,7 +233,10 @@ class Program(BoundModel):
         return ModelPiece(partial(self.run, data), self.sites)
 
     def outputs_at(self, z: jax.Array, data: ModelData) -> dict[str, PyTree]:
-        """Run the program at `z`, and return `ModelPiece.outputs` with the terms of the log density added.
+        """Run the program at the unconstrained coordinates `z` (dim,), and score its sites.
+
+        The result is `ModelPiece.outputs` (the sites' values and log densities), with the terms of the joint
+        log density added.
 
         That density is Σ log p(latent) + log |d latent / dz| + Σ log p(observation). For a latent that is
         standard normal in z, the first two terms are log N(z; 0, I), which is used in their place.
@@ -242,7 +262,11 @@ class Program(BoundModel):
         return outputs
 
     def _least_squares(self, trace: Trace) -> tuple[jax.Array, list[Array]] | None:
-        """If all is Gaussian, write the log-likelihood as -½|r|² + c, and return r and what c depends on."""
+        """Write the log-likelihood as -½|r|² + c, and return the residuals r and the arrays c depends on.
+
+        Returns None unless the latents' coordinates are all standard normal, there are observations and all
+        are Gaussian and unscaled, and the program has no factor sites.
+        """
         if self.sites_of("factor") or not self.normal_coordinates.all():
             return None
         parts = [site_residuals(trace[site.name]) for site in self.sites_of("observed")]
@@ -262,9 +286,10 @@ def _partial_sums(terms: jax.Array) -> jax.Array:
 
 
 class Compiled:
-    """The functions of one program's graph, each compiled when first called.
+    """The log density and other functions of one traced program, each compiled when first called.
 
-    They take ``(z, (data, constants))``, so programs that differ only in their arrays' values share them.
+    They take ``(z, (data, constants))``, where z holds the latents' unconstrained coordinates. So programs
+    that differ only in their arrays' values share them.
     """
 
     def __init__(self, graph: Graph, dim: int) -> None:
@@ -284,7 +309,7 @@ class Compiled:
         self.kernels = Kernels()  # what samplers compile for this density
 
     def part(self, *names: str) -> Callable[[jax.Array, PyTree], dict[str, PyTree]]:
-        """Return a function that computes only the outputs `names`."""
+        """Return a function of (coordinates, (data, constants)) that computes only the outputs `names`."""
         return with_constants(self.graph.select(pick(*names)))
 
 

@@ -25,8 +25,9 @@ OUTSIDE, FIRST_SCAN = "0", "0.scan1"  # the places outside all control flow, and
 class set_latents(handlers.substitute):
     """A handler that gives each latent site the value ``choose(key, site, given)``.
 
-    `given` is the entry of `by_key` for that site, or None. Inside a scan, it is one step's slice of that.
-    The model is taken to run at `place`.
+    `key` identifies the site by its name and by the scans and conds around it. `given` is ``by_key[key]``, or
+    None if there is no such entry. Inside a scan, it is one step's slice of that. `place` says where in the
+    whole program the wrapped code runs: by default, outside all scans and conds.
     """
 
     def __init__(
@@ -47,6 +48,10 @@ class set_latents(handlers.substitute):
         super().process_message(msg)
 
     def _value(self, site: Message) -> Array | None:
+        """Return the chosen value for a latent site that has none yet, and None for any other site.
+
+        Inside a scan or a cond, also wrap each sample site's distribution so that scans can stack it safely.
+        """
         if site["type"] != "sample":
             return None
         value, body = None, self.bodies[-1]
@@ -71,7 +76,11 @@ def _indexable(value: PyTree) -> PyTree:
 
 
 class _Body(Messenger):
-    """One run of the program, or of the body of a scan or a cond. It hands `by_key` to those inside it."""
+    """A handler around one run of the program, or of the body of a scan or a cond.
+
+    It numbers the scans and conds inside it, and gives each one the entries of `by_key` for its own latents.
+    It raises `ValueError` for a site inside a JAX transformation, where NumPyro can't record it.
+    """
 
     def __init__(self, running: list["_Body"], place: str, by_key: Mapping[str, PyTree]) -> None:
         super().__init__()
@@ -98,6 +107,7 @@ class _Body(Messenger):
             wrap_bodies(msg, partial(self._run_inner, place), inner)
 
     def _run_inner(self, place: str, run: Callable[[], PyTree], by_key: Mapping[str, PyTree]) -> PyTree:
+        """Call `run`, the body of the scan or cond at `place`, under a new handler of this class."""
         self.running.append(_Body(self.running, place, by_key))
         try:
             with self.running[-1]:

@@ -1,7 +1,8 @@
-"""The moves of a program in Markov form: p(θ) Π p(step t | carry, θ).
+"""Running and scoring a program one time step at a time, for filters and other sequential methods.
 
-The code before the scan is the first move, and each step of the scan is another. This module runs a step on
-its own, as it runs inside the whole program, and weighs a move.
+The program's density must factor as p(θ) Π p(step t | carry, θ), where θ holds the latents before its scan.
+The code before the scan is called the first *move*, and each step of the scan is another. This module runs a
+step on its own, as it runs inside the whole program, and computes a move's log weight.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -38,7 +39,10 @@ class NotMarkovError(ValueError):
 
 
 class Scan:
-    """The scan at which ``run()`` stops, with the sites `sites` inside it.
+    """A program's first scan, captured by calling ``run()`` up to it, so that its steps can run one by one.
+
+    `sites` are the sites inside it. Raises `NotMarkovError` if it is inside other control flow, runs in
+    reverse, or is under a replay handler.
 
     Attributes:
         xs: the scan's own inputs, and the series that handlers around it hold, all with the time axis first.
@@ -89,7 +93,10 @@ def _refuse_series(name: str) -> None:
 
 
 def _weigh_step(handler: Messenger, row: jax.Array, msg: Message) -> None:
-    """Apply a `mask` or `scale` handler to one step. Its array is a series for sites with fewer axes."""
+    """Apply a `mask` or `scale` handler, whose array has a row for each time step, to a site in one step.
+
+    A site with fewer batch axes than that array gets this step's `row`. Any other gets the whole array.
+    """
     if msg["type"] == "sample":
         if row.ndim >= len(msg["fn"].batch_shape):
             handler = type(handler)(None, row)
@@ -97,11 +104,14 @@ def _weigh_step(handler: Messenger, row: jax.Array, msg: Message) -> None:
 
 
 def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyTree]]:
-    """Run one move at the coordinates `blocks`. Returns its result, and `ModelPiece.outputs` with these:
+    """Run one scan step, or the code before the scan, at the latent coordinates `blocks`, and score it.
+
+    Returns what the code returned, and its sites' values and log densities (`ModelPiece.outputs`) with these:
 
     - "log_prior": log p(blocks) - log N(blocks; 0, I). The densities by site move to "log_priors".
     - "log_drawn": for each latent that isn't standard normal, that ratio for a draw from its distribution.
-    - "residuals": r, and "curved": all that makes the log weight differ from -½|r|² plus a constant.
+    - "residuals": the standardised residuals r of the Gaussian observations.
+    - "curved": all that makes the log prior and log-likelihood differ from -½|r|² plus a constant.
     - "kinks": stand-ins for the curvature of Laplace observations.
     - "edges": for each observation with a bounded support, the bounds and the value that must keep to them.
     """
@@ -114,7 +124,8 @@ def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyT
         message, block = trace[site.name], blocks[site.name]
         fn, value = message["fn"], message["value"]
         if site.normal:
-            # NaN before the scan reaches its state; testing for it there would tie fed noise to the start.
+            # A NaN before the scan reaches its state anyway. Testing for it there would make the initial
+            # weight depend on step noise that is drawn before the scan.
             log_prior += sum(latent_penalties(fn, value, may_fail=site.dependent and site.in_scan))
             continue
         own = densities[site.name].sum()
@@ -137,7 +148,11 @@ def weigh_move(piece: ModelPiece, blocks: Blocks) -> tuple[PyTree, dict[str, PyT
 
 
 def _kinks(site: Message) -> jax.Array:
-    """For a Laplace observation, which has no curvature, return its location over its standard deviation."""
+    """Return a Laplace observation's location over its standard deviation; for other sites, an empty array.
+
+    A Laplace log density has no second derivative to give its curvature. That of -½|result|² stands in for
+    it.
+    """
     fn, core = site["fn"], distributions.core_of(site["fn"])
     kinked = isinstance(core, dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile)
     if not kinked or distributions.stacked_shape(fn):
@@ -179,6 +194,7 @@ def observes_after_advancing(model: Model, arguments: Mapping[str, object]) -> b
     answers: list[bool] = []
 
     def inspect() -> None:
+        """Trace the scan's first step, and append to `answers` if it is clear which carry it observes."""
         call, _ = run_to_scan(model, arguments, {})
         if call is None:
             return

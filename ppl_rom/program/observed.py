@@ -19,7 +19,7 @@ SitePart = tuple[str, str]  # the name of an observed site or a factor, and "val
 
 
 class Observed(NamedTuple):
-    """Where a program gets its readings from. A ROM must store none of these."""
+    """The arguments and constants that hold a program's observed data. A ROM must store none of these."""
 
     arguments: set[str]
     constants: list[np.ndarray]  # series that the program closes over
@@ -50,7 +50,7 @@ def find_observed(model: Model, arguments: Mapping[str, PyTree], steps: int) -> 
 
 
 def _sources_of_sites(model: Model, arguments: Mapping[str, PyTree]) -> tuple[Graph, dict[SitePart, set]]:
-    """Trace the observed sites, and find the numeric arguments that each part of each one depends on."""
+    """Trace the observed sites, and find the numeric arguments that each value and distribution uses."""
     numeric = [name for name, value in arguments.items() if np.asarray(value).dtype.kind in "fiuc"]
     traced = {name: arguments[name] for name in numeric if not isinstance(arguments[name], int)}
     try:
@@ -72,6 +72,8 @@ def _sources_of_sites(model: Model, arguments: Mapping[str, PyTree]) -> tuple[Gr
 
 
 def _trace(model: Model, arguments: Mapping[str, PyTree], traced: Mapping[str, PyTree]) -> Graph:
+    """Trace the observed sites' values and distributions as functions of the arguments in `traced`."""
+
     def parts(traced: Mapping[str, PyTree]) -> dict[SitePart, list]:
         stack = handlers.seed(rng_seed=0), handlers.substitute(substitute_fn=_zeros_for_latent)
         trace = run_model(lambda: model(**{**arguments, **traced}), *stack).trace
@@ -82,10 +84,12 @@ def _trace(model: Model, arguments: Mapping[str, PyTree], traced: Mapping[str, P
 
 
 def _zeros_for_latent(site: Message) -> jax.Array | None:
+    """Return zeros for a latent site that has no value yet, and None for any other site."""
     if not is_latent(site) or site["value"] is not None:
         return None
     return jnp.zeros(value_shape(site), int if getattr(site["fn"].support, "is_discrete", False) else float)
 
 
 def _digests(graph: Graph) -> set[tuple[SitePart, str]]:
+    """Hash how each observed site's value and distribution are computed, constants included."""
     return {(part, graph.select(itemgetter(part)).digest()) for part in graph.shapes}

@@ -41,7 +41,9 @@ class ModelPiece:
     place: str = OUTSIDE
 
     def run_with(self, choose: Callable[[Site, Message, PyTree], Array], given: PyTree) -> ModelRun:
-        """Run with each latent at ``choose(site, message, given[site.name])``, and with gaps left out.
+        """Run the code with each latent at ``choose(site, message, given[site.name])``.
+
+        NaN observations are left out as missing, unless they depend on latents.
 
         Inside a scan, `choose` gets one step's slice of what is given.
         """
@@ -53,7 +55,7 @@ class ModelPiece:
         return run_model(self.run, mask_missing(exempt=exempt), *self.around, setter)
 
     def run_at(self, blocks: Blocks) -> ModelRun:
-        """Run with the latents at the coordinates `blocks`.
+        """Run the code with its latents at the unconstrained coordinates `blocks`, which are by site name.
 
         A latent whose coordinates aren't standard normal has log |d value / d coordinates| attached to it.
         """
@@ -92,7 +94,8 @@ class ModelPiece:
 def site_log_prob(site: Message) -> Array:
     """Return the pointwise log density of a sample site, masked and scaled as NumPyro does it.
 
-    The unused entries of a latent that fills gaps keep their density, so that they integrate to one.
+    A latent that fills in missing observations keeps the density of its unused entries, so that they
+    integrate to one.
     """
     notes, scale = site["infer"], site["scale"]
     score = partial(log_prob, site["fn"], site["value"], inside=KEY in notes)
@@ -104,9 +107,9 @@ def site_log_prob(site: Message) -> Array:
 
 
 def site_residuals(site: Message) -> PyTree:
-    """For an unscaled Gaussian observation, return r with log p = -½|r|² + c, and what c depends on.
+    """Write a Gaussian observation's log density as -½|r|² + c. Return residuals r, and what c depends on.
 
-    For any other site, return None.
+    Returns None if the site isn't Gaussian, or if a handler scales it.
     """
     return gaussian_residuals(site["fn"], site["value"]) if site["scale"] is None else None
 

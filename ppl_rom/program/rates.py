@@ -1,4 +1,4 @@
-"""Marking a program's right-hand side, so that Galerkin projection can find it inside an integrator."""
+"""Marking the dx/dt of a program's ODE, so that Galerkin projection can find it inside an integrator."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -39,6 +39,7 @@ def right_hand_side(f: Callable[_Arguments, PyTree]) -> Callable[_Arguments, PyT
 
 
 def _call(f: Callable, args: tuple, kwargs: dict[str, object]) -> PyTree:
+    """Call the right-hand side `f`. While `marking` is on, label its state and its result in the jaxpr."""
     if not marking.value:
         return f(*args, **kwargs)
     try:
@@ -57,5 +58,6 @@ def has_marks(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
 
 
 def _named(tree: PyTree, name: str) -> PyTree:
+    """Return `tree` with the same values, passed as one vector through an operation labelled `name`."""
     flat, restore = ravel_pytree(tree)
     return restore(checkpoint_name(flat, name))

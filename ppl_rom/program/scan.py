@@ -65,7 +65,8 @@ def run_to_scan(
 ) -> tuple[ScanCall | None, Trace]:
     """Run the code before the first scan, with latents at `values` or else at their centre. Traceable.
 
-    Returns the scan's call (None if the program has none) and the sites passed on the way.
+    A latent's centre is its mean, or if it has none, its location or median. Returns the scan's call (None if
+    the program has none) and the sites passed on the way.
     """
     reached, trace = run_model(lambda: reach_scan(partial(model, **arguments)), _given_or_centre(values))
     if reached is None:
@@ -75,7 +76,9 @@ def run_to_scan(
 
 
 def run_step(call: ScanCall, carry: PyTree, x: PyTree, values: PyTree) -> tuple[PyTree, PyTree, Trace]:
-    """Run one step on the input `x`, with latents at `values` (by name) or else at their centre. Traceable.
+    """Run one scan step on the input `x`, with latents at `values` or else at their mean or median.
+
+    `values` is by site name. This function is traceable.
 
     Returns the next carry, the output that the scan would stack, and the step's sites.
     """
@@ -84,6 +87,8 @@ def run_step(call: ScanCall, carry: PyTree, x: PyTree, values: PyTree) -> tuple[
 
 
 def _given_or_centre(values: Mapping[str, Array]) -> Messenger:
+    """Return a handler that sets each latent to its entry in `values`, or else to its mean or median."""
+
     def choose(site: Message) -> Array | None:
         if not of_numpyro.is_latent(site) or site["value"] is not None:
             return None
@@ -112,6 +117,7 @@ def limit_steps(length: int, n_steps: Scalar) -> Messenger:
 
 
 def _step_if(call: ScanCall, carry: PyTree, inputs: PyTree) -> PyTree:
+    """Run a scan step on ``inputs = (active, x)``. If inactive, it keeps the carry and observes nothing."""
     active, x = inputs
 
     def mask(msg: Message) -> None:

@@ -23,7 +23,7 @@ from ppl_rom.types import Array, PyTree
 
 ModelData = Mapping[str, Array]  # a model's traced arguments, by name
 
-_DENSITIES = "ppl_rom_densities"  # the output of a survey's graph with all that the log density depends on
+_DENSITIES = "ppl_rom_densities"  # names the traced output that holds all that the log density depends on
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Site:
     in_scan: bool
     after_scan: bool  # whether a scan has started by the time that the site is reached
     # Latents:
-    key: str = ""  # its place and its name there; see `latents`
+    key: str = ""  # the scans and conds around it and its name there, such as "0.scan1/x"; see `latents`
     block_shape: tuple[int, ...] = ()  # of its block of unconstrained coordinates
     steps: tuple[int, ...] = ()  # the lengths of the scans around it, outermost first
     masked: bool = False  # whether a mask leaves entries of it without a density
@@ -90,12 +90,13 @@ def find_sites(run: Callable[[ModelData], object], data: ModelData) -> tuple[lis
 
 
 class _Survey:
-    """One abstract run of the program ``run(data)``, which describes its sites as they pass.
+    """One trace of the program ``run(data)`` on shapes alone, which records a `Site` for each site.
 
     Attributes:
-        graph: a function of one number that stands for all latents, the data, and a probe. The probe is added
-            to what `sample` returns for the reading named `probed`, or by default for all readings. The
-            outputs are, by site, the arrays in a latent's distribution or else the site's value.
+        graph: a function of one number that stands for all latents, the data, and a probe. The probe is a
+            number added to what `sample` returns for the observed site `probed` (by default, for all), to
+            reveal what uses that value. The outputs are, by site, the arrays in a latent's distribution or
+            else the site's value.
         sites: by name, as yet without their dependencies. Every real-valued reading is marked with `feeds`.
         control_flow: the call of each outermost scan, and None for each outermost cond.
     """
@@ -109,12 +110,21 @@ class _Survey:
         self.graph = Graph.trace(self._outputs, number, data, number)
 
     def uses_probe(self) -> bool:
-        """Tell whether a density uses the probed reading. If it is tested for NaN, its gaps are handled."""
+        """Tell whether any site's density uses the value that `sample` returns for the site `probed`.
+
+        A program that tests that value for NaN handles missing entries itself, so the answer is then False.
+        """
         graph = self.graph.select(itemgetter(_DENSITIES))
         *others, used = jax.tree.leaves(graph.needs())
         return used and not tests_for_nan(graph, [False] * len(others) + [True])
 
     def _outputs(self, latent: jax.Array, data: ModelData, probe: jax.Array) -> dict[str, PyTree]:
+        """Run the program with all latent coordinates equal to `latent`, and `probe` added to observations.
+
+        Returns, by site name, the arrays in a latent's distribution or else the site's value. One more entry
+        holds all the arrays that the log density depends on.
+        """
+
         def choose(key: str, site: Message, _: None) -> jax.Array:
             transform = site_transform(site)
             shape = transform.inverse_shape(value_shape(site))
@@ -139,12 +149,14 @@ class _Survey:
         return outputs
 
     def _note(self, msg: Message) -> None:
+        """Record the scan, cond or site that a NumPyro message announces."""
         if msg["type"] == "control_flow":
             self.control_flow.append(scan_call(msg))
         elif msg["type"] in ("sample", "deterministic"):
             self.sites[msg["name"]] = self._describe(msg)
 
     def _describe(self, msg: Message) -> Site:
+        """Make the `Site` record for a sample or deterministic message, as yet without its dependencies."""
         name, value = msg["name"], msg["value"]
         if not jax.tree_util.all_leaves([value]):
             raise ValueError(
@@ -180,7 +192,10 @@ def _listed(support: constraints.Constraint) -> range | None:
 
 
 def _check_shape(site: Site, expected: tuple[int, ...]) -> None:
-    """Refuse data that broadcasting would repeat. Data may repeat its distribution, of shape `expected`."""
+    """Raise if observed data would have to be broadcast to their distribution's shape, `expected`.
+
+    The reverse is allowed: the distribution may be broadcast to the data's shape.
+    """
     if not broadcasts(expected, (1,) * len(expected) + site.shape):
         each, start = (" at each step", 1) if site.in_scan else ("", 0)
         raise ValueError(

@@ -6,7 +6,7 @@ The program is traced in pieces, each into a graph of its latents' coordinates:
   closes over;
 - the *step*, from a state, the step's noise and a row of `xs`;
 - the *closing*, if there are deterministic sites after the scan;
-- the *draws* of the first move's and of a step's noise, where that isn't standard normal.
+- the *draws* of the initial state's noise and of a step's noise, where that isn't standard normal.
 
 *Fed noise* is a latent with a row for each step, which is drawn before the scan and passed to it in `xs`.
 """
@@ -46,16 +46,18 @@ _KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class StateSpace:
-    """`program` as a `Chain` for each value of its static parameters θ. Raises `NotMarkovError` otherwise.
+    """A program with one scan as a state-space model: a `Chain` for each value of its static parameters θ.
 
-    θ, the first move's noise and each step's noise are the latents' non-centred coordinates, laid end to end.
-    The joint density is N(θ; 0, I) times the chain's. The state is the scan's carry, flattened.
+    Raises `NotMarkovError` if the program doesn't have that form.
+
+    θ, the initial state's noise and each step's noise are the latents' non-centred coordinates, laid end to
+    end. The joint density is N(θ; 0, I) times the chain's. The state is the scan's carry, flattened.
 
     Attributes:
         parameters: coordinate shapes, by site, of the latents before the scan that its steps use.
         initial: of those that only make the first carry.
         noise: of one step's latents. That includes noise that is drawn before the scan and fed to it by rows.
-        carried: the latents that ride in the carry unchanged.
+        carried: the latents that the step passes on unchanged in the carry.
         uses_length: whether any site outside the scan may have a time axis.
         kernels: what has been compiled for this structure, whatever the data.
     """
@@ -84,7 +86,7 @@ class StateSpace:
         self._constants = jax.device_put(constants)
         self.uses_length = bool(self._fed) or "closing" in constants
 
-        # A move's weight is least squares if, given θ, its state and noise change only the residuals.
+        # A log weight is a sum of squares if, given θ, the state and noise change only its residuals.
         state, noise, rows = step.needs(itemgetter("curved"))
         self._step_is_squares = not any([state, *noise.values(), *compress(rows, self._fed_rows)])
         self._start_is_squares = self._latents_behind("curved").isdisjoint(self.initial)
@@ -99,11 +101,11 @@ class StateSpace:
         return data, self._constants
 
     def chain(self, theta: Array, args: ChainArgs) -> Chain:
-        """Return the chain at the parameters `theta` (parameter_dim,). Traceable.
+        """Return the state-space model at the static parameters `theta` (parameter_dim,). Traceable.
 
-        A move's `outputs` hold, by site name, the ``"values"`` of latent and deterministic sites, the
-        pointwise ``"log_likelihood"`` and the ``"observations"``; the ``"log_prior"`` part of its log weight;
-        and for a step, the leaves that the scan ``"stacks"``.
+        Its start and each step return a `Move`. That move's `outputs` hold, by site name, the ``"values"`` of
+        latent and deterministic sites, the pointwise ``"log_likelihood"`` and the ``"observations"``; the
+        ``"log_prior"`` part of its log weight; and for a step, the leaves that the scan ``"stacks"``.
         """
         data, blocks = args[0], self._blocks(theta)
         context = self._call("context", blocks, args)
@@ -117,6 +119,7 @@ class StateSpace:
             return _move(outputs, self._start_is_squares)
 
         def step(t: Scalar, state: jax.Array, noise: jax.Array) -> Move:
+            """Advance `state` through time step `t` with this `noise`, and score the step's observations."""
             inputs = step_inputs(t, split(noise, self.noise))
             outputs = self._graphs["step"](state, *inputs, constants=context["closure"])
             del outputs["curved"], outputs["edges"]
@@ -136,7 +139,7 @@ class StateSpace:
         return Chain(start, step, draw_noise, self.length, self.start_dim, self.state_dim, self.noise_dim)
 
     def draw_first(self, theta: Array, key: jax.Array, args: ChainArgs) -> jax.Array:
-        """Draw the first move's noise (start_dim,) from its prior."""
+        """Draw from the prior the coordinates (start_dim,) of the latents that set the initial state."""
         noise, key_data = _normal_blocks(key, self.initial)
         if "first draw" in self._graphs:
             noise |= self._call("first draw", self._blocks(theta) | noise, args, key_data)
@@ -145,10 +148,10 @@ class StateSpace:
     def sites_along(
         self, theta: Array, first: jax.Array, noise: Array, last: Array, steps: PyTree, args: ChainArgs
     ) -> dict[str, PyTree]:
-        """Return the ``"values"`` and ``"log_likelihood"`` of all sites along one path.
+        """Return the ``"values"`` and ``"log_likelihood"`` of all sites along one trajectory.
 
-        `first` is the first move's noise, `noise` (length, noise_dim) and `steps` the steps' noise and
-        stacked outputs, and `last` the final state.
+        `theta` holds the static parameters, `first` the initial state's noise, `noise` (length, noise_dim)
+        the steps' noise, `steps` their stacked outputs, and `last` the final state.
         """
         rows = jax.vmap(partial(split, shapes=self.noise))(noise)
         blocks = self._blocks(theta) | split(first, self.initial) | pick(*self._fed)(rows)
@@ -159,12 +162,18 @@ class StateSpace:
         return sites
 
     def inputs(self, theta: Array, args: ChainArgs) -> tuple[list[jax.Array], list[jax.Array]]:
-        """Return the arrays that the step closes over, and the leaves of `xs` with fed noise at zero."""
+        """Return the arrays that the scan's step closes over, and the leaves of the scan's inputs `xs`.
+
+        Noise that is drawn before the scan and passed to it in `xs` has its coordinates at zero.
+        """
         context = self._call("context", self._blocks(theta), args)
         return context["closure"], context["xs"]
 
     def parameter_coordinates(self, program: Program, values: Arrays, data: ModelData) -> np.ndarray:
-        """Return the θ at which the parameters have `values`, and any others are at their prior's centre."""
+        """Return the unconstrained coordinates (parameter_dim,) of the static parameters' `values`.
+
+        Parameters that aren't in `values` are put at their prior's centre.
+        """
         if not values:
             return np.zeros(self.parameter_dim)
         (z,) = program.locate(np.zeros((1, program.dim)), values, data)
@@ -173,13 +182,19 @@ class StateSpace:
 
     @current_traces()
     def is_linear_gaussian(self, args: ChainArgs) -> bool:
-        """Tell whether the chain is linear and Gaussian, given θ. Raises if JAX can't differentiate it."""
+        """Tell whether the state-space model is linear and Gaussian once its static parameters are fixed.
+
+        Raises if JAX can't differentiate it.
+        """
         theta = np.zeros(self.parameter_dim, self.dtype)
         return self.kernels.once("linear", partial(is_linear_gaussian, self.chain, theta, args))
 
     @property
     def uniform_readings(self) -> list[str]:
-        """The observed sites whose support has an edge that latents move, where derivatives don't see it."""
+        """The observed sites with a support bound that latents can cross, as in ``Uniform(x - 1, x + 1)``.
+
+        The likelihood jumps at such a bound, and its derivatives don't show that.
+        """
         edges, in_step = (self._graphs[name].select(itemgetter("edges")) for name in ("opening", "step"))
         moved = {name for name in edges.shapes if edges.needed_keys(pick(name))[0]}
         for name in in_step.shapes:
@@ -189,7 +204,10 @@ class StateSpace:
         return sorted(moved)
 
     def sites_needing_the_past(self) -> set[str]:
-        """Name the sites outside the scan whose values depend on the first move's noise, or on fed noise."""
+        """Name the sites outside the scan whose values depend on the initial state's noise or on step noise.
+
+        The step noise that counts is that which is drawn before the scan and passed to it in `xs`.
+        """
         before = self._graphs["opening"].select(itemgetter("values"))
         graphs = filter(None, [before, self._graphs.get("closing")])
         past = {*self.initial, *self._fed}
@@ -200,15 +218,19 @@ class StateSpace:
         return sorted(self._graphs["opening"].needed_keys(pick("closure", *_MOVE))[1])
 
     def has_rows_without_data(self) -> bool:
-        """Tell whether a leaf of the scan's `xs` comes from neither data nor fed noise, as a counter does."""
+        """Tell whether a leaf of the scan's `xs`, such as a counter, uses neither data nor step noise."""
         return any(not data and latents.isdisjoint(self._fed) for latents, data in self._row_sources)
 
     def _latents_behind(self, *outputs: str) -> set[str]:
-        """Name the latents that these outputs of the opening depend on."""
+        """Name the latents that these outputs of the code before the scan depend on."""
         return self._graphs["opening"].needed_keys(pick(*outputs))[0]
 
     def _sort_latents(self, before: Shapes) -> None:
-        """Divide the latents `before` the scan into fed noise, parameters and the first move's noise."""
+        """Divide the latents `before` the scan into initial-state noise, static parameters and step noise.
+
+        One that the steps use only through the first carry, if at all, is initial-state noise. One that has a
+        row for each step and is used only through the scan's `xs` is step noise. The rest are parameters.
+        """
         in_steps = self._latents_behind("closure", "xs")
         outside_rows = self._latents_behind("closure", "state", "log_prior", "log_likelihood")
         self.parameters: Shapes = {}
@@ -234,7 +256,10 @@ class StateSpace:
         return _zeros(self.initial | self._fed) | split(theta, self.parameters)
 
     def _rows(self, t: Scalar, xs: PyTree, blocks: Blocks, noise: Blocks, args: ChainArgs) -> list[jax.Array]:
-        """Return row t of `xs`. Fed noise is repeated along time, which the compiler reduces to one row."""
+        """Return row `t` of the scan's inputs `xs`, with this step's `noise` in the leaves that hold noise.
+
+        To recompute those leaves, the noise is repeated along time, which the compiler reduces to one row.
+        """
         if self._fed:
             repeated = {name: jnp.broadcast_to(noise[name], shape) for name, shape in self._fed.items()}
             noisy = self._call("xs", blocks | repeated, args)
@@ -242,9 +267,13 @@ class StateSpace:
         return [jax.lax.dynamic_index_in_dim(leaf, t, keepdims=False) for leaf in xs]
 
     def _check_fed_noise(self, data: ModelData) -> None:
-        """Raise unless, at a random point, each row of `xs` depends on its own row of the fed noise only."""
+        """Raise unless each row of the scan's `xs` depends only on its own row of the noise passed in `xs`.
+
+        This is tested at one random point.
+        """
 
         def both(blocks: Blocks, args: ChainArgs) -> PyTree:
+            """Compute the scan's `xs` twice: all at once, and each row from its own row of noise alone."""
             xs = self._call("xs", blocks, args)
 
             def row(step: tuple[jax.Array, Blocks]) -> list[jax.Array]:
@@ -261,7 +290,7 @@ class StateSpace:
             raise NotMarkovError(f"a row of its scan's inputs depends on other rows of {list(self._fed)}")
 
     def _call(self, name: str, blocks: Blocks, args: ChainArgs, *more: PyTree) -> PyTree:
-        """Evaluate the graph `name`, one of those that run the code before the scan."""
+        """Evaluate the graph `name`, which runs the code before the scan, at latent coordinates `blocks`."""
         data, constants = args
         own = constants["opening" if name in _OPENING_PARTS else name]
         return self._graphs[name](blocks, data, *more, constants=own)
@@ -273,13 +302,17 @@ class StateSpace:
         return graph.constants
 
     def _before_scan(self, program: Program, data: ModelData) -> ModelPiece:
-        """Return the code before the scan, as a piece that stops there and returns the `Scan`."""
+        """Return the code before the scan, in a form that stops at the scan and returns it as a `Scan`."""
         inside = [site for site in self.sites if site.in_scan]
         before = [site for site in self.sites if not site.after_scan]
         return ModelPiece(partial(Scan, partial(program.call, data), inside), before)
 
     def _open(self, program: Program, blocks: Blocks, data: ModelData) -> dict[str, PyTree]:
-        """Run up to the scan, and trace its step. What the step closes over is among the outputs."""
+        """Run the code before the scan at the latent coordinates `blocks`, and trace the scan's step.
+
+        Returns that code's sites and log densities, the initial "state", the leaves of the scan's "xs", and
+        the "closure": the arrays that the step closes over.
+        """
         scan, outputs = weigh_move(self._before_scan(program, data), blocks)
         xs, xs_tree = jax.tree.flatten(scan.xs)
         first, self._carry_tree = jax.tree.flatten(scan.call.init)
@@ -290,6 +323,7 @@ class StateSpace:
             return scan.step(carry, jax.tree.unflatten(xs_tree, rows))
 
         def step(state: jax.Array, noise: Blocks, rows: list[jax.Array]) -> dict[str, PyTree]:
+            """Run one step from the flat `state`, and return the next state, sites and log densities."""
             given = self._carry(state)
             (carry, stacked), move = weigh_move(piece(given, rows), noise)
             leaves = jax.tree.leaves(carry)
@@ -307,14 +341,14 @@ class StateSpace:
         closure = self._trace("step", step, *inputs)
         if self._carry_dtypes != _real_dtypes(first):  # a first carry of 0 that the step made a float
             closure = self._trace("step", step, *inputs)
-        # The step's edges, at any state and noise, show which of them the parameters move.
+        # The observations' support bounds, at any state and noise, show which of them the parameters move.
         outputs["edges"] |= self._graphs["step"].select(itemgetter("edges"))(*inputs, constants=closure)
         if not all(site.normal for site in scan.sites if site.kind == "latent"):
             outputs["drawing_closure"] = self._trace("step draw", draw, *inputs, _KEY_DATA)
         return outputs | {"closure": closure}
 
     def _draw_initial(self, program: Program, blocks: Blocks, data: ModelData, key: jax.Array) -> Blocks:
-        """Draw the coordinates of those of the first move's latents that aren't standard normal."""
+        """Draw from the prior those coordinates of the initial state's noise that aren't standard normal."""
         return draw_move(self._before_scan(program, data), blocks, key, self.initial)
 
     def _close(self, program: Program, blocks: Blocks, data: ModelData, result: PyTree) -> PyTree:
@@ -367,14 +401,18 @@ def _real_dtypes(carry: Sequence[Scalar]) -> list[np.dtype]:
 
 
 def _move(outputs: dict[str, PyTree], squares: bool) -> Move:
-    """Make a `Move` of what `weigh_move` gave. It has residuals only if its weight is least `squares`."""
+    """Pack the `outputs` of one step, or of the code before the scan, as a `Move`: a state and a log weight.
+
+    Its residuals are kept only if `squares`, which says that the log weight is -½|residuals|² plus a
+    constant.
+    """
     log_weight = outputs["log_prior"] + sum(terms.sum() for terms in outputs["log_likelihood"].values())
     state, residuals, kinks = map(outputs.pop, ("state", "residuals", "kinks"))
     return Move(state, log_weight, residuals if squares else None, outputs, kinks)
 
 
 def _normal_blocks(key: jax.Array, shapes: Shapes) -> tuple[Blocks, jax.Array]:
-    """Draw standard normal blocks, and return the data of a fresh key with them."""
+    """Draw a standard normal array for each of the named `shapes`. Also return a fresh key's raw data."""
     key, other = jax.random.split(key)
     noise = jax.random.normal(key, (_size(shapes),))
     return split(noise, shapes), jax.random.key_data(other)

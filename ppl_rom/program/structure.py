@@ -17,13 +17,15 @@ from ppl_rom.types import Array, PyTree
 def is_linear_gaussian(make_chain: Callable[..., Chain], theta: Array, args: PyTree) -> bool:
     """Tell whether, for fixed parameters θ, the chain ``make_chain(θ, args)`` is provably linear-Gaussian.
 
-    Each move's state must be affine in the state before it and the noise. So must its residuals r, if its log
-    weight is -½|r|² plus a constant, and otherwise the log weight itself.
+    The initial state and each next state must be affine in the state before and the noise. Where a step's log
+    weight (its log-likelihood, plus a correction for non-normal noise) is -½|r|² plus a constant, the
+    residuals r must be affine too. Otherwise the log weight itself must be.
 
     Raises JAX's own error if the chain has no derivatives, so that callers can turn to other methods.
     """
 
     def on_moves(examine: Callable, number: jax.Array, theta: jax.Array, args: PyTree) -> PyTree:
+        """Apply `examine` to the chain's start and first step, at inputs whose entries all equal `number`."""
         chain = make_chain(theta, args)
         size = chain.state_dim
         first = examine(lambda u: chain.start(jnp.zeros(0), u), jnp.full(chain.start_dim, number))
@@ -37,5 +39,6 @@ def is_linear_gaussian(make_chain: Callable[..., Chain], theta: Array, args: PyT
 
 
 def _state_and_weight(make_move: Callable[[jax.Array], Move], at: jax.Array) -> PyTree:
+    """Return the state that ``make_move(at)`` reaches, with its residuals, or else its log weight."""
     move = make_move(at)
     return move.state, move.log_weight if move.residuals is None else move.residuals

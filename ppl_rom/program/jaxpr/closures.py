@@ -140,6 +140,7 @@ class Describer:
         return [*(f"{name}={self(variables[name], usage)}" for name in read), *blanks]
 
     def _function(self, function: FunctionType) -> list[object]:
+        """List what a function's hash is made from: its bytecode, defaults, globals and closure."""
         code = function.__code__
         text, usage, global_names = _read_code(code)
         variables = {name: function.__globals__[name] for name in global_names & function.__globals__.keys()}
@@ -153,6 +154,7 @@ class Describer:
         return [text, defaults, *self._variables(variables, usage)]
 
     def _class(self, kind: type) -> list[object]:
+        """List what a class is hashed by: its name if it is a library's, or else its bases and members."""
         if _in_library(kind.__module__):
             return [kind.__module__, kind.__qualname__]
         members = {
@@ -182,18 +184,23 @@ class Describer:
         return [*parts, *(self(list(each), usage) for each in items if each is not None)]
 
     def _unknown(self, value: object) -> list[object]:
+        """Record an object whose state can't be read, and give its type's name to hash in its place."""
         self.opaque.append(value)
         return [type(value).__qualname__ + self.blank]
 
 
 def _in_library(module: str) -> bool:
+    """Tell whether a module belongs to Python, an installed library or this package, and not to the user."""
     if module in ("__main__", "__mp_main__") or module not in sys.modules:
         return False
     return (vars(sys.modules[module]).get("__file__") or "<frozen").startswith(_LIBRARIES)
 
 
 def _with_methods(kind: type, usage: _Usage) -> _Usage:
-    """Add to `usage` that of each method of a user's class that it may call, directly or not."""
+    """Add to `usage` the names read or changed by the methods of a user's class that the code may call.
+
+    Methods that are called only through other methods count too.
+    """
     if _in_library(kind.__module__):
         return usage
     while True:
@@ -209,7 +216,10 @@ def _with_methods(kind: type, usage: _Usage) -> _Usage:
 
 @lru_cache(maxsize=4096)
 def _read_code(code: CodeType) -> tuple[str, _Usage, frozenset[str]]:
-    """Hash bytecode, apart from its name and its place in a file. Also give its usage and its globals."""
+    """Hash bytecode, apart from its name and its place in a file.
+
+    Also give the names that it reads and changes, and the globals that it loads. Nested functions count too.
+    """
     steps = list(dis.get_instructions(code))
     usage = _Usage(frozenset(code.co_names), frozenset(_written(steps)) - set(code.co_cellvars))
     global_names = frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
@@ -224,7 +234,7 @@ def _read_code(code: CodeType) -> tuple[str, _Usage, frozenset[str]]:
 
 
 def _written(steps: list[dis.Instruction]) -> Iterator[str]:
-    """Yield each x that the code changes, by ``x = ...``, ``x[i] = ...`` or ``x.append(...)``, but locals."""
+    """Yield each non-local name x that bytecode changes, by ``x = ...``, ``x[i] = ...`` or ``x.append()``."""
     last_loaded: dict[object, str] = {}  # by where its expression starts in the source
     for before, step in pairwise(steps):
         start = step.positions and (step.positions.lineno, step.positions.col_offset)

@@ -31,8 +31,9 @@ def expand(
 ) -> dict[Node, Monomials]:
     """Find the monomials, of at most `degree` in the state, that the targets and their ancestors may hold.
 
-    Every leaf at the state's level counts as `state`. The search goes no further back than the nodes whose
-    monomials are `given`.
+    A monomial is a tuple of the nodes that it multiplies. A node that is no such polynomial becomes a factor
+    of its own. Every leaf that depends on the state counts as `state`. The search goes no further back than
+    the nodes whose monomials are `given`.
     """
     found = dict(given)
     for node in ancestors(targets, given):
@@ -52,7 +53,7 @@ def expand(
 def is_affine(targets: Sequence[Node], sources: Sequence[Node] = ()) -> bool:
     """Tell whether each target is provably A x + b, with constant A and b.
 
-    Here x holds the leaves at the state's level, and the `sources`, which are treated as such leaves.
+    Here x holds the graph's inputs that are marked `Level.STATE`, and the `sources`, which are treated alike.
     """
     x = Node(ShapedArray((), jnp.float32), Level.STATE)
     monomials = expand(targets, x, 1, dict.fromkeys(sources, frozenset([(x,)])))
@@ -60,12 +61,16 @@ def is_affine(targets: Sequence[Node], sources: Sequence[Node] = ()) -> bool:
 
 
 def is_interpolated(factor: Node) -> bool:
-    """Tell whether a factor is a computed array that is too large to be evaluated at every cell."""
+    """Tell whether a monomial's factor is a computed array so large that a ROM must interpolate it (DEIM)."""
     return factor.primitive is not None and factor.aval.size > SMALL
 
 
 def data_arguments(node: Node, table: Mapping[str, slice]) -> range:
-    """Give the positions of the arguments that `table` picks for a node, or none if another one varies."""
+    """Give the positions of a node's data arguments, as opposed to others such as indices.
+
+    `table` holds a slice of positions for each operation's name. The range is empty if the operation isn't
+    listed, or if any other argument isn't constant.
+    """
     data = range(len(node.args))[table.get(node.name, slice(0))]
     return range(0) if any(arg.level for at, arg in enumerate(node.args) if at not in data) else data
 
@@ -93,7 +98,7 @@ def _combine(node: Node, args: list[Monomials], state: Node, degree: int) -> Mon
 def _through_body(node: Node, body: Body, args: list[Monomials], state: Node, degree: int) -> Monomials:
     """Find the monomials of a branch, or of a scan by fixed-point iteration on its carry.
 
-    There are none if the body makes factors of its own, since those don't exist outside it.
+    There are none if the body computes a non-polynomial factor, since its node doesn't exist outside it.
     """
     factors = {factor for monomials in args for each in monomials for factor in each}
     operands = args[1:] if node.name == COND else args  # a cond's first argument chooses the branch
@@ -124,7 +129,7 @@ def _has_affine_body(node: Node) -> bool:
 
 
 def _has_constant_slope(node: Node) -> bool:
-    """Tell whether a function's own rule gives the same derivative everywhere.
+    """Tell whether a function's custom derivative rule gives the same derivative everywhere.
 
     Only that rule can speak for a simulator that runs outside JAX, behind a callback.
     """
@@ -144,9 +149,11 @@ def _multiply(left: Monomials, right: Monomials) -> Monomials:
 
 
 def _fits(monomial: Monomial, state: Node, degree: int) -> bool:
-    """Tell whether a monomial is within the limits. If not, its whole node becomes a new factor.
+    """Tell whether a monomial has few enough factors, and at most `degree` in the state.
 
-    An interpolated factor may have coefficients, but its product with another field is interpolated anew.
+    A large nonlinear factor, which a ROM interpolates from a few cells, may be multiplied by coefficients,
+    but not by the state or by another such factor. Where a monomial fails, its whole node becomes a new
+    factor.
     """
     power, interpolated = monomial.count(state), sum(map(is_interpolated, monomial))
     has_one_field = not interpolated or power + interpolated == 1

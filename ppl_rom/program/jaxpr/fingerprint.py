@@ -47,7 +47,7 @@ def rounded(array: np.ndarray) -> str:
     """Hash an array so that rounding errors don't count, as between BLAS runs on more or fewer threads.
 
     A small array's floats count to nine digits each. A large array counts by its largest entry, by its
-    non-finite entries, and by its projection on `chirp`, to nine digits of its norm.
+    non-finite entries, and by its projection on a fixed pseudo-random vector, to nine digits of its norm.
     """
     if array.dtype.kind not in "fc":
         return exact(array)
@@ -64,12 +64,12 @@ def rounded(array: np.ndarray) -> str:
 
 
 def chirp(size: int) -> np.ndarray:
-    """Give the weights cos(k²), which look random to any data and are the same in every version of NumPy."""
+    """Give cos(k²) for k = 1 … `size`: numbers that look random and are the same in every NumPy version."""
     return np.cos(np.arange(1.0, size + 1) ** 2)
 
 
 class Hasher:
-    """One walk through a jaxpr, with its nested jaxprs and their constants, derivative rules and callbacks.
+    """Hashes what a jaxpr computes, including its nested jaxprs, constants, derivative rules and callbacks.
 
     Args:
         array: hashes one array. It is `exact` or `rounded`.
@@ -100,6 +100,7 @@ class Hasher:
         return sha(*inputs, *outputs, *effects)
 
     def _special(self, value: object) -> str | None:
+        """Hash a jaxpr, a tracer, an array type, a pytree structure or an array. Otherwise return None."""
         if isinstance(value, ClosedJaxpr | Jaxpr):
             return self.jaxpr(*self._body(value))
         if isinstance(value, of_jax.Tracer):
@@ -147,7 +148,10 @@ class Hasher:
         return sha(eqn.primitive.name, *options, *operands), list(map(str, range(len(eqn.outvars))))
 
     def _through_body(self, eqn: JaxprEqn, operands: list[str]) -> tuple[str, list[str]]:
-        """Like `_primitive` for a call, scan or cond, whose order of operands and results must not count."""
+        """Hash a call, scan or cond by its body, so that the order of operands and results doesn't count.
+
+        Returns a hash of what all its results depend on, and a text for each result that tells it apart.
+        """
         name, carry = eqn.primitive.name, of_jax.carry_positions(eqn)
         common = [name, *map(eqn.params.get, of_jax.CONTROL_OPTIONS)]
         if name == COND:

@@ -1,4 +1,4 @@
-"""A function traced once, so that its parts can be compiled, and questioned, without running it again."""
+"""A function traced once, so that its parts can be compiled and analysed without running it again."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -108,7 +108,7 @@ class Graph:
 
     @property
     def hasher(self) -> Hasher:
-        """The walk that made the fingerprint, with the callbacks and tracers that it met."""
+        """The `Hasher` that hashed this graph, which records the callbacks and tracers that it met."""
         return self._hashed[1]
 
     @property
@@ -150,6 +150,7 @@ def _sizes(eqn: JaxprEqn) -> list[int]:
 
 
 def _work(jaxpr: Jaxpr) -> int:
+    """Count the array elements that one evaluation of a jaxpr computes, with every step of each scan."""
     total = 0
     for eqn in jaxpr.eqns:
         inner = sum(map(_work, inner_jaxprs(eqn.params)))

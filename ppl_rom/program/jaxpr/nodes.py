@@ -65,11 +65,14 @@ class Node:
 
 
 class FlatGraph:
-    """A `Graph` as nodes. Scans, conds and functions with derivative rules stay whole, as one operation each.
+    """A traced function with its calls inlined, as a graph with one `Node` for each distinct array.
+
+    Scans, conds and functions with custom derivative rules stay whole, as one operation each.
 
     Args:
         graph: the traced function. If it comes without its constants, they are leaves with no value.
-        levels: what each argument depends on, as a tuple with a level, or a pytree of levels, for each.
+        levels: whether each argument counts as constant, forcing or state. It is a tuple with a `Level`, or a
+            pytree of them, for each argument.
 
     Attributes:
         leaves: the nodes of the graph's constants, and then of its arguments.
@@ -95,6 +98,7 @@ class FlatGraph:
         return [self._constant(value, type_of(var)) for var, value in zip_longest(jaxpr.constvars, values)]
 
     def _constant(self, value: Array | None, aval: ShapedArray) -> Node:
+        """Give the leaf node for a constant. Known arrays with equal values share one node."""
         if value is None or jnp.issubdtype(aval.dtype, jax.dtypes.extended):  # a random key has no NumPy form
             return Node(aval, Level.CONSTANT, value=value)
         if (key := (id(value), aval)) not in self._arrays:
@@ -104,6 +108,7 @@ class FlatGraph:
         return self._arrays[key][1]
 
     def _inline(self, jaxpr: Jaxpr, leaves: Sequence[Node]) -> list[Node]:
+        """Add a jaxpr's equations, given the nodes of its constants and inputs, and give its output nodes."""
         if any(eqn.primitive.name in of_jax.NEW_REFS for eqn in jaxpr.eqns):  # a write has no node of its own
             return self._call(of_jax.without_refs(jaxpr), leaves)
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], leaves, strict=True))
@@ -212,6 +217,11 @@ def tests_for_nan(graph: Graph, marked: Sequence[bool]) -> bool:
 
 
 class _NanSearch(FlatGraph):
+    """A flat graph that, as it is built, sets `found` if a state-dependent value is tested for NaN.
+
+    The tests that count are ``isfinite(x)`` and a comparison of x with itself.
+    """
+
     found = False
 
     def _equation(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:

@@ -31,6 +31,7 @@ def without_callbacks(jaxpr: Jaxpr) -> Jaxpr:
     """
 
     def stand_in(part: object) -> object:
+        """Give a callback's equation a function that fills its results from a hash of its inputs."""
         if not (isinstance(part, JaxprEqn) and CALLBACK in part.params):
             return part
         own = Hasher().describe(part.params[CALLBACK])

@@ -27,7 +27,7 @@ _MIXTURES = dist.MixtureSameFamily | dist.MixtureGeneral
 
 
 class _Layer(Distribution):
-    """A wrapper that draws as `base_dist` does, and whose density is the `log_prob` of this module."""
+    """The base of wrappers that draw as `base_dist` does, and enforce its support, masks and missing data."""
 
     pytree_data_fields: tuple[str, ...] = ("base_dist",)
 
@@ -53,8 +53,8 @@ class Gappy(_Layer):
 class PerStep(_Layer):
     """One step's distribution, which is still evaluated a step at a time after scans have stacked it.
 
-    Stacked bare, its scalar parameters could pair the time axis with another, and a user's own class would
-    lose the attributes that it doesn't declare to JAX.
+    Without this wrapper, its stacked scalar parameters could broadcast the time axis against another axis,
+    and a user's own class would lose the attributes that it doesn't declare to JAX.
 
     Attributes:
         steps: zeros, with an axis for each scan that has stacked it.
@@ -85,7 +85,10 @@ def _with_time_axes(fn: PerStep) -> PerStep:
 
 
 def per_step(fn: Distribution, value: Array | None) -> Distribution:
-    """Make the distribution of a site in a scan or a cond, which has that `value`, ready to be stacked."""
+    """Wrap the distribution of a site in a scan or a cond, so that it is scored a step at a time.
+
+    It is first expanded to the batch shape of the site's `value`. One that is already wrapped is left alone.
+    """
     wrapped = any(isinstance(layer, PerStep) for layer in layers(fn))
     return fn if wrapped else PerStep(spread_over(fn, value))
 
@@ -118,7 +121,7 @@ def partly_missing(missing: Array, axes: int) -> Array | np.bool_:
 
 
 def layers(fn: Distribution) -> Iterator[Distribution]:
-    """Yield `fn`, and then what lies under each of its layers, down to its core."""
+    """Yield `fn`, and then the distribution inside each wrapper that expands, masks, stacks or groups it."""
     yield fn
     if isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution | _Layer):
         yield from layers(fn.base_dist)
@@ -173,11 +176,11 @@ def may_vanish(fn: Distribution) -> bool:
 
 
 class _Reading(NamedTuple):
-    """One step's value, with the core of its distribution and what that core's layers said."""
+    """One step's value and its distribution without wrappers, with what they said of masks and gaps."""
 
     core: Distribution
     value: jax.Array
-    kept: Array | bool  # the masks, over the core's batch axes; True if there are none
+    kept: Array | bool  # the masks, over the batch axes of `core`; True if there are none
     # None unless NaN means missing. Then it says whether any vector of any step is partly missing: shared by
     # all steps, it stays a branch under `vmap`.
     gaps: Array | bool | None
@@ -206,7 +209,10 @@ def log_prob(fn: Distribution, value: Array, *, masks: bool = True, inside: bool
 
 
 def gaussian_residuals(fn: Distribution, value: Array) -> tuple[jax.Array, Array] | None:
-    """For a Gaussian observation, return r with log p = -½|r|² + c, and what c depends on. Otherwise None."""
+    """Write a Gaussian's log density at `value` as -½|r|² + c. Return residuals r, and what c depends on.
+
+    Masked and missing entries are left out. Returns None for any other distribution.
+    """
 
     def residuals(reading: _Reading) -> tuple[jax.Array, Array]:
         core, value, _, gaps = reading
@@ -219,9 +225,10 @@ def gaussian_residuals(fn: Distribution, value: Array) -> tuple[jax.Array, Array
 
 
 def latent_penalties(fn: Distribution, value: Array, may_fail: bool) -> list[jax.Array]:
-    """Return what a latent's density adds to that of its standard normal coordinates: scalars, mostly 0.
+    """Return scalar terms, normally 0, that mark a latent's log density as invalid.
 
-    One is -inf if a parameter is out of its range. If its parameters `may_fail`, one is NaN if `value` is.
+    They are for a latent that is scored by its standard normal coordinates, which can't show such faults. One
+    term is -inf if a parameter is out of its range. If its parameters `may_fail`, one is NaN if `value` is.
     """
 
     def total(reading: _Reading) -> list[jax.Array]:
@@ -238,10 +245,14 @@ def _last(count: int) -> tuple[int, ...]:
 
 
 def _on_core(visit: Callable[[_Reading], PyTree], fn: Distribution, value: Array) -> PyTree:
-    """Take the layers off `fn`, and return ``visit(reading)``, stacked over the steps of any scans."""
+    """Call `visit` on the distribution inside the wrappers of `fn`, with `value` and the wrappers' masks.
+
+    If scans have stacked `fn`, it is visited a step at a time, and the results are stacked.
+    """
     own = core_of(fn).event_dim
 
     def unwrap(fn: Distribution, value: Array, kept: PyTree, gaps: PyTree) -> PyTree:
+        """Collect the wrappers' masks and missing-data flag, and then visit the distribution inside them."""
         value = jnp.broadcast_to(jnp.asarray(value), jnp.broadcast_shapes(jnp.shape(value), fn.shape()))
         for layer in layers(fn):
             if gaps is None and isinstance(layer, Gappy):
@@ -253,6 +264,7 @@ def _on_core(visit: Callable[[_Reading], PyTree], fn: Distribution, value: Array
         return visit(_Reading(core_of(fn), value, kept, gaps))
 
     def each_step(fn: PerStep, value: jax.Array, kept: PyTree, gaps: PyTree) -> PyTree:
+        """Visit each time step of a distribution that a scan has stacked, by `vmap`."""
         leaves, tree = jax.tree.flatten(fn)
 
         def one(leaves: list[jax.Array], value: jax.Array, kept: jax.Array | None) -> PyTree:
@@ -266,7 +278,7 @@ def _on_core(visit: Callable[[_Reading], PyTree], fn: Distribution, value: Array
 
 
 def _core_log_prob(reading: _Reading, inside: bool) -> jax.Array:
-    """Return the log density of what is present, with finite gradients whatever the rest holds."""
+    """Return the log density of the unmasked, non-missing entries. The others can't spoil its gradient."""
     fn, value, kept, gaps = reading
     if kept is True and gaps is None:
         return _enforced_log_prob(fn, value, inside)
@@ -283,7 +295,10 @@ def _core_log_prob(reading: _Reading, inside: bool) -> jax.Array:
 
 
 def _enforced_log_prob(fn: Distribution, value: jax.Array, inside: bool) -> jax.Array:
-    """Return NumPyro's log density of a core, made -inf outside its support and its parameters' ranges."""
+    """Return NumPyro's log density, made -inf outside the support or where a parameter is out of range.
+
+    `fn` has no wrappers. `inside` says that `value` is known to lie in the support, which is then not tested.
+    """
     support, indexes = support_of(fn), isinstance(fn, dist.CategoricalLogits | dist.CategoricalProbs)
     terms = _validating(fn, itself=False).log_prob(value.astype(int) if indexes else value)
     # `validate_args=False` is how a program gives fractions to a discrete family.
@@ -354,7 +369,7 @@ def _event_dim(rule: constraints.Constraint) -> int:
 
 
 def _beyond(parameter: Array, rule: constraints.Constraint) -> Iterator[Array]:
-    """For each end of the range that `rule` allows, yield a mask of where `parameter` lies beyond it."""
+    """For each bound of the constraint `rule`, yield a mask of where `parameter` lies beyond it."""
     rule = getattr(rule, "base_constraint", rule)
     if rule is constraints.simplex:
         yield parameter < 0
@@ -383,7 +398,10 @@ def _feasible_like(fn: Distribution, value: jax.Array) -> Scalar:
 
 
 def _finite_in_gaps(fn: Distribution, present: jax.Array) -> Distribution:
-    """Replace parameters that are NaN or 0 under a gap, as its error bar may be. They'd spoil gradients."""
+    """Replace parameters that are 0 or not finite where no value is `present`, to keep gradients finite.
+
+    The error bar of a missing observation may be such a parameter.
+    """
     if isinstance(fn, _MIXTURES) or any(map(_event_dim, fn.arg_constraints.values())):
         return fn
 

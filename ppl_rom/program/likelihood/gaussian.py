@@ -1,4 +1,4 @@
-"""Correlated Gaussians with missing components, from their square roots: no covariance is formed."""
+"""Correlated Gaussians with missing components, using covariance factors without forming the covariance."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ _Whitened = tuple[jax.Array, jax.Array]  # residuals (..., m), and a scalar for 
 
 
 def whiten(fn: dist.Distribution, value: Array, present: Array, partial: Array | bool = True) -> _Whitened:
-    """Find r and c such that the `present` components of `value` (..., n) have the log density c - ½|r|².
+    """Return whitened residuals r and a log normaliser c for the multivariate Gaussian `fn`.
+
+    The marginal log density of the `present` components of `value` (..., n) is c - ½|r|².
 
     `partial` is False if every vector is whole or wholly missing, which saves a factorisation.
     """
@@ -31,8 +33,8 @@ def whiten(fn: dist.Distribution, value: Array, present: Array, partial: Array |
 def condition(fn: dist.Distribution, draw: jax.Array, value: Array) -> jax.Array:
     """Turn a `draw` from `fn` into a draw conditioned on the components of `value` that aren't NaN.
 
-    By Matheron's rule it is x + Σ₊ₒ Σₒₒ⁻¹ (yₒ - xₒ), where x is the draw, y the value, and o stands for
-    those components.
+    By Matheron's rule it is x + Σ₊ₒ Σₒₒ⁻¹ (yₒ - xₒ), where x is the draw, y the value, Σ the covariance,
+    o stands for those components, and + for all of them.
     """
     present = ~jnp.isnan(value)
 
@@ -57,7 +59,10 @@ def _marginal_factor(factor: jax.Array, present: jax.Array, partial: Array | boo
 
 
 def _whiten_low_rank(fn: dist.Distribution, difference: jax.Array, present: jax.Array) -> _Whitened:
-    """Return the residuals r (..., n + rank) and ½ log det Σ, for the covariance Σ = W Wᵀ + D.
+    """Return whitened residuals r (..., n + rank) and ½ log det Σ, for the covariance Σ = W Wᵀ + D.
+
+    W is ``fn.cov_factor`` and D is the diagonal ``fn.cov_diag``, both for the `present` components only.
+    `difference` (..., n) is the value less the mean.
 
     r is the part of the vector (D^-½ difference, 0) that lies outside the range of the matrix (D^-½ W, I).
     """

@@ -1,4 +1,4 @@
-"""Gaps in a reading that the program goes on to use. They become latents, as with NumPyro's ``obs_mask=``."""
+"""Turning missing observations into latents where the program goes on to use them, as ``obs_mask=`` does."""
 
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
@@ -50,6 +50,7 @@ class replace_readings(Messenger):
                 self.replaced.append((given, msg["value"]))
 
     def _run_body(self, body: Callable[[], PyTree], _: None) -> PyTree:
+        """Run a scan's or cond's body with its observed values replaced, also among the values it returns."""
         inner = replace_readings(self.replace, body)
         pairs: list[tuple[Array, Array]] = []
         inner.replaced = pairs
@@ -61,12 +62,15 @@ class replace_readings(Messenger):
 
 
 def impute_gaps(model: Model, names: Collection[str]) -> Model:
-    """Return `model` with latents in the gaps of the readings `names`, which are named as in `Site.feeds`."""
+    """Return `model` with latents in place of the missing (NaN) entries of the observed sites `names`.
+
+    A site inside a scan goes by its name there, before any outer scope renames it.
+    """
     return replace_readings(partial(_impute, names), model)
 
 
 def _impute(names: Collection[str], site: Message) -> Array:
-    """Fill a reading's gaps with a latent from its own distribution, given the components that were read."""
+    """If the site is in `names`, fill its NaN entries with a latent drawn given its observed components."""
     name, reading = site["name"], site["value"]
     if name not in names:
         return reading
@@ -80,7 +84,10 @@ def _impute(names: Collection[str], site: Message) -> Array:
 
 
 def impute_masked(model: Model, keys: Collection[str]) -> Model:
-    """Return `model`, in which the masked entries of the latents with these `Site.key` keep their density."""
+    """Return `model`, changed so that the masked entries of the latents `keys` keep their prior density.
+
+    They then count as imputed observations. Each key is a `Site.key`, such as "0.scan1/x".
+    """
     names = {key.partition("/")[2] for key in keys}
 
     def mark(site: Message) -> None:

@@ -40,7 +40,7 @@ class mask_missing(Messenger):
 
 
 def _keep_steps_apart(body: Callable[[], PyTree], _: None) -> PyTree:
-    """Run the body of a scan or a cond, and wrap the distribution of each reading in it in `PerStep`."""
+    """Run a scan's or cond's body, wrapping each observation's distribution to be scored a step at a time."""
 
     def wrap(msg: Message) -> None:
         wrap_bodies(msg, _keep_steps_apart)

@@ -20,10 +20,11 @@ def has_quantiles(fn: Distribution) -> bool:
 
 
 def quantile_transform(fn: Distribution) -> FunctionTransform:
-    """Return the map from z to the least whole number k with F(k) ≥ Φ(z), where F is the CDF of `fn`.
+    """Return the inverse-CDF map from a standard normal z to a value k of the discrete distribution `fn`.
 
-    Its "Jacobian" φ(z) / p(k) turns the probability p(k) into the standard normal density φ(z). Its inverse
-    gives the z in the middle, by probability, of those that lead to k.
+    k is the least whole number with F(k) ≥ Φ(z), where F is the CDF of `fn` and Φ the standard normal CDF.
+    The map's "Jacobian" φ(z) / p(k) turns the probability p(k) into the standard normal density φ(z). Its
+    inverse gives the z in the middle, by probability, of those that lead to k.
     """
     least = getattr(fn.support, "lower_bound", 0)
     most = getattr(fn.support, "upper_bound", 1 if fn.has_enumerate_support else _LARGEST)
@@ -35,6 +36,7 @@ def quantile_transform(fn: Distribution) -> FunctionTransform:
         return jnp.where(options <= k, jnp.exp(fn.log_prob(options)), 0).sum(0)
 
     def quantile(z: jax.Array) -> jax.Array:
+        """Search for the least whole number whose CDF reaches the standard normal CDF at `z`."""
         level, fixed = jax.lax.stop_gradient((ndtr(z), fn))
         start = jnp.asarray(least, int)
 
@@ -57,6 +59,6 @@ def quantile_transform(fn: Distribution) -> FunctionTransform:
 
 
 def _is_wide(bracket: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """Tell whether any of the brackets has a whole number strictly inside it."""
+    """Tell whether any bisection interval (below, above) still has a whole number strictly inside it."""
     below, above = bracket
     return (above - below > 1).any()

@@ -41,7 +41,7 @@ class Example(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A program's step, and how it lines up with the snapshots of the draws."""
+    """A program's step as `read_transition` found it, and how it lines up with the snapshots of the draws."""
 
     transition: ProgramStep
     offset: int  # the step that leads on from snapshot t is number t + offset
@@ -50,9 +50,10 @@ class Reading(NamedTuple):
 
 
 def read_transition(model: Model, example: Example, *, use_all: bool) -> Reading:
-    """Rerun the draw's first steps, and find its series among the carry's leaves, before or after advancing.
+    """Extract a program's step, by finding which of a draw's time series make up its scan's carry.
 
-    With `use_all` every series must be a leaf; otherwise the state is made of those that are.
+    The draw's first steps are rerun, and compared with its series both before and after advancing. With
+    `use_all` every series must be in the carry; otherwise the state is made of those that are.
     """
     program, matches = _TracedProgram(model, example), []
     for paths, offsets in program.reruns():
@@ -76,7 +77,8 @@ class _TracedProgram:
         base: a step that reaches the scan, with no state or inputs chosen yet.
         values: the draw's parameters, which are the latents before the scan, and the traced arguments.
         noise: the draw's latents inside the scan, for its first few steps.
-        slots: the shape and dtype of each slot. The first `n_carry` are the carry's.
+        slots: the shape and dtype of each array that a step receives: the carry's `n_carry` leaves, and then
+            those of one row of xs. A position in this list is called a slot.
         start_needs: for each slot, the names among `values` that its first value is computed from.
         counters: the slots of the carry that count something, such as the time.
     """
@@ -98,7 +100,7 @@ class _TracedProgram:
         self.counters = set(filter(self._is_counter, range(self.n_carry)))
 
     def _survey(self, values: NamedArrays) -> None:
-        """Trace the program through its first step, to note its latents and its slots."""
+        """Trace the program through its first step, to note its latents and the step's input arrays."""
         call, before = self.base.reach_scan(values)
         series = [name for name in values if name not in before and values[name].shape[:1] == (call.length,)]
         slots = first_slots(call)
@@ -118,6 +120,8 @@ class _TracedProgram:
 
     @cached_property
     def _step(self) -> Graph:
+        """The next carry, as a traced function of a step's arrays, the parameters and data, and the noise."""
+
         def step(slots: list, values: NamedArrays, noise: NamedArrays) -> list:
             return advance(self.base.reach_scan(values)[0], slots, noise)[0]
 
@@ -155,7 +159,10 @@ class _TracedProgram:
         return found
 
     def fill_of(self, name: str, slot: int, leaf: np.ndarray) -> np.ndarray:
-        """Take from a leaf the cells that its variable masks. A ROM stores them, so readings are refused."""
+        """Give the values that the carry's array `leaf` holds in the cells where the variable `name` is NaN.
+
+        A ROM stores them, so this raises `ValueError` if they come from observed data.
+        """
         cells = masked_cells(self.example.series[name])
         fill, used = leaf.ravel()[cells], self.start_needs[slot] & self.example.observed
         if fill.size and used:
@@ -170,9 +177,11 @@ class _TracedProgram:
         return fill
 
     def reruns(self) -> Iterator[tuple[list[np.ndarray], tuple[int, ...]]]:
-        """Yield the carry's leaves over the draw's first steps, time first, with the offsets to try.
+        """Rerun the draw's first steps, and yield the carry's leaves (time first) with time offsets to try.
 
-        A leaf whose start needs an absent site is seeded with a variable's first snapshot, each way in turn.
+        The offset is 0 if the program records its state before advancing, and 1 if after. A leaf whose
+        initial value needs a site that the draws lack is started from a variable's first snapshot instead.
+        There is then a rerun for each pairing of such leaves with variables, up to a limit.
         """
         series, run = self.example.series, jit(self._rerun)
         floats = [slot for slot in range(self.n_carry) if self.slots[slot].dtype.kind == "f"]
@@ -192,6 +201,10 @@ class _TracedProgram:
         return [name for name in series if series[name][0].size == self.slots[slot].size]
 
     def _rerun(self, values: dict, noise: dict, seeds: dict[int, jax.Array], offset: int) -> list:
+        """Run the scan's first few steps, and return each leaf of the carry over time, from its first value.
+
+        `seeds` overwrites leaves, by position, after `offset` steps. Its NaN entries overwrite nothing.
+        """
         call, steps = self.base.reach_scan(values)[0], min(PROBE_STEPS, self.length)
 
         def seeded(carry: list, time: Scalar) -> list:
@@ -221,7 +234,10 @@ class _TracedProgram:
         )
 
     def transition_of(self, states: dict[str, int]) -> ProgramStep:
-        """Make the step of these variables, which asks only for what their next values depend on."""
+        """Make the `ProgramStep` for `states`, which gives each state variable's position in the carry.
+
+        That step asks only for the parameters and inputs that the next state depends on.
+        """
         if counts := [name for name, slot in states.items() if self.slots[slot].dtype.kind != "f"]:
             raise ValueError(f"Galerkin can't project {counts}, which the scan carries as integers.")
         shocks, averaged = self._noise_drawn_in_advance()
@@ -246,7 +262,11 @@ class _TracedProgram:
         return self._forget_unused(replace(mean, stored=stored, required=required, inputs=inputs))
 
     def _input(self, slot: int, shocks: set[str]) -> tuple[str, Input]:
-        """Describe a slot as an input. One derived from parameters is named `xs[i]`, unlike any argument."""
+        """Name and describe the time-varying input at position `slot` among the arrays that a step receives.
+
+        One computed from sampled parameters is named `xs[i]`, to avoid clashing with an argument. `shocks`
+        are the noise sites drawn before the scan, and an input that uses them keeps its usual name.
+        """
         name, spec = self.names[slot], Spec.of(self.slots[slot])
         if slot < self.n_carry:
             return name, Input(slot, spec, None)
@@ -259,7 +279,8 @@ class _TracedProgram:
     def _noise_drawn_in_advance(self) -> tuple[set[str], set[int]]:
         """Find the sites with a value for each step that reach the scan through xs.
 
-        Also find the slots that those sites fill and that stay constant once the sites are at their mean.
+        Also find the step's input arrays, by position, that those sites fill and that stay constant in time
+        once the sites are at their mean.
         """
         per_step = {name for name in self.parameters if self.values[name].shape[:1] == (self.length,)}
         reached = {slot: self.start_needs[slot] & per_step for slot in range(self.n_carry, len(self.slots))}
@@ -281,7 +302,11 @@ class _TracedProgram:
         return [name for name in names if not moves(without_noise, name) and moves(with_noise, name)]
 
     def _forget_unused(self, transition: ProgramStep) -> ProgramStep:
-        """Drop each untraced argument unless zeros in its place change the step, since it may be readings."""
+        """Drop each stored NumPy argument that the step doesn't use, since it may hold observed data.
+
+        An argument counts as used if zeros in its place change the step. Raises `ValueError` if a used one
+        holds observations or differs between experiments.
+        """
         usual = self._probed_step(transition, {})(self.values) if transition.concrete else None
         for name in transition.concrete:
             without = replace(transition, stored={k: v for k, v in transition.stored.items() if k != name})
@@ -300,7 +325,10 @@ class _TracedProgram:
         return transition
 
     def _probed_step(self, transition: ProgramStep, noise: Arrays) -> Callable[[dict], jax.Array]:
-        """Compile the flat next state as a function of `values`, at a fixed state and fixed inputs."""
+        """Compile the flat next state as a function of the parameters and data, to test which ones matter.
+
+        The state and inputs are fixed near their first values, and the user's callbacks are not run.
+        """
 
         def step(values: NamedArrays, first_values: NamedArrays) -> jax.Array:
             slots = [_perturbed(slot) for slot in self._start(first_values)]
@@ -311,7 +339,7 @@ class _TracedProgram:
 
 
 def _name_slots(call: ScanCall, arguments: NamedArrays) -> dict[str, tuple]:
-    """Name each slot, in order, and give the keys that lead to it in the carry or in xs.
+    """Name each array that a scan's step receives, and give the keys that lead to it in the carry or in xs.
 
     Its name is that of the argument that it is, or else its key in a dict or named tuple, or else its place.
     """
@@ -331,13 +359,16 @@ def _plain_key(key: object) -> str | int:
 
 
 def _split(transition: ProgramStep, slots: list, values: NamedArrays) -> tuple[dict, NamedArrays, dict]:
-    """Arrange slots and parameters as the arguments of ``transition.step``."""
+    """Arrange a scan step's arrays (`slots`) and parameters as the arguments of ``transition.step``."""
     state = {name: slots[slot] for name, slot in transition.states.items()}
     return state, values, {name: slots[each.slot] for name, each in transition.inputs.items()}
 
 
 def _at_mean(transition: ProgramStep, shocks: set[str]) -> ProgramStep:
-    """Put these sites at their mean. A site that has no spec gets no value, and so takes its mean."""
+    """Return the step with the noise sites `shocks` at their mean.
+
+    Their entries in `specs` are dropped, so they are given no value, and a site with no value takes its mean.
+    """
     return replace(transition, specs={n: spec for n, spec in transition.specs.items() if n not in shocks})
 
 
@@ -352,7 +383,10 @@ def _differ(first: PyTree, second: PyTree) -> bool:
 
 
 def _perturbed(slot: jax.Array) -> jax.Array:
-    """Give a value near `slot`, since at rest, or at time zero, a dependence could hide."""
+    """Perturb one of a step's input arrays, since at rest, or at time zero, a dependence could hide.
+
+    Floats are shifted slightly, and other types become ones.
+    """
     if jnp.issubdtype(slot.dtype, jnp.floating):
         cells = jnp.arange(slot.size, dtype=slot.dtype).reshape(slot.shape)
         return slot + (0.2 + 0.1 * jnp.cos(cells))
@@ -371,7 +405,10 @@ def require_arguments(model: Model, arguments: Mapping[str, object]) -> None:
 
 
 def _callable_form(model: Model, example: Example) -> ProgramStep:
-    """Make a step that reaches the scan, and that traces every array argument that the program lets it."""
+    """Make a `ProgramStep` that can run the program up to its scan, with no state or inputs chosen yet.
+
+    Each array argument is traced if the program allows that, and is otherwise stored as a NumPy array.
+    """
     arrays = example.arrays
     specs = {name: Spec.of(value) for name, value in {**example.sites, **arrays}.items()}
 

@@ -47,9 +47,10 @@ class RungeKutta:
         return self.repeats * sum(self.rows[-1])
 
     def merged(self, repeats: int) -> "RungeKutta":
-        """Make `repeats` 3-stage steps that agree with this method to third order, its own error included.
+        """Return a 3-stage method that covers the same time in `repeats` steps, and agrees to third order.
 
-        To that order, a method is fixed by Σ b, Σ b c, Σ b c² and Σ b A c, where c holds the stages' times.
+        It reproduces this method's own truncation error to that order. There a method is fixed by Σ b, Σ b c,
+        Σ b c² and Σ b A c, where A and b are its Butcher tableau and c holds the stages' times.
         """
         tableau = np.array([np.pad(row, (0, len(self.rows) - len(row))) for row in ((), *self.rows)])
         a, b = tableau[:-1], tableau[-1]
@@ -66,7 +67,7 @@ class RungeKutta:
         return RungeKutta(tuple(tuple(map(float, row)) for row in rows), repeats)
 
     def sub_step(self, rate: Callable[[Array], Array], state: Array) -> tuple[Array, list[Array]]:
-        """Take one of the repeats, and give its result and the slope at each of its stages."""
+        """Take one Runge-Kutta step of dx/dt = rate(x), and give the new state and each stage's slope."""
         slopes, stage = [], state
         for row in self.rows:
             slopes.append(rate(stage))
@@ -82,7 +83,7 @@ class RungeKutta:
 
 
 class Embedding(NamedTuple):
-    """How the flat state sits in the marked function's argument, which may hold masked cells too."""
+    """Where the flat state (n,) lies in the right-hand side's argument (N,), which may add masked cells."""
 
     cells: np.ndarray  # (n,): where each of the state's cells goes
     background: np.ndarray  # (N,): the argument for a state of zeros
@@ -95,10 +96,11 @@ class Embedding(NamedTuple):
 
 
 def recover_integrator(step: Unrolled) -> tuple[RungeKutta, Embedding]:
-    """Find the integrator of a step whose right-hand sides were cut out, or raise `Unsupported`.
+    """Find the explicit Runge-Kutta method that a program's step applies, or raise `Unsupported`.
 
-    The operations prove that each stage is linear in the state and the slopes. Unit slopes then give the
-    tableau, and random ones test it at every cell of every stage.
+    In `step`, each call of the marked right-hand side has been replaced by an input that stands for its
+    result, a slope. The operations prove that each stage is linear in the state and the slopes. Unit slopes
+    then give the Butcher tableau, and random ones test it at every cell of every stage.
     """
     if not step.rates:
         raise Unsupported(HIDDEN_MARKS)
@@ -117,6 +119,7 @@ def recover_integrator(step: Unrolled) -> tuple[RungeKutta, Embedding]:
 
 
 def _state_leaves(targets: list[Node]) -> set[Node]:
+    """Find the graph's inputs that stand for a state or a slope, and that the `targets` depend on."""
     return {node for node in ancestors(targets) if node.level == Level.STATE and not node.primitive}
 
 
@@ -136,7 +139,10 @@ class _Probe:
             raise Unsupported("the marked function's first argument is not the whole state")
 
     def tableau(self, stages: int) -> RungeKutta:
-        """Read the weights of a method with so many stages. Column j is the response to a unit slope j."""
+        """Read off the Butcher tableau, supposing that the program's method has this many `stages`.
+
+        Column j is the stages' response when call j of the right-hand side returns one and the others zero.
+        """
         runs = [self._run(np.zeros(self.size), unit.item, stages) for unit in np.eye(stages)]
         columns = [[stage[0] for stage in run] for run in runs]
         weights = np.transpose(columns).tolist()
@@ -166,7 +172,7 @@ class _Probe:
         return np.asarray(stage).ravel()
 
     def _run(self, state: np.ndarray, slope: Callable, count: int) -> Iterator[np.ndarray]:
-        """Yield the first `count` of the later stages and the result, as flat states.
+        """Run the integrator from `state`, and yield the flat state after each of its first `count` stages.
 
         ``slope(j)`` stands in for the result of call j of the right-hand side.
         """

@@ -1,4 +1,4 @@
-"""Finding the variables of a draw among the leaves of a scan's carry."""
+"""Matching a posterior draw's recorded variables to the arrays in a scan's carry, to identify the state."""
 
 from collections.abc import Mapping
 
@@ -13,10 +13,11 @@ def masked_cells(series: np.ndarray) -> np.ndarray:
 def match_leaves(
     series: Mapping[str, np.ndarray], leaves: Mapping[int, np.ndarray], offsets: tuple[int, ...]
 ) -> tuple[int, dict[str, int]]:
-    """Find the offset at which most variables equal a leaf of the carry, and the slot of each that does.
+    """Match a draw's recorded variables to arrays of the scan's carry, at the best of the time `offsets`.
 
-    `series` are a draw's variables and `leaves` come from rerunning it, both time first. The offset is 0 if
-    the program records its state before advancing, and 1 if after.
+    `series` are the variables, and `leaves` are the carry's arrays, by position, from rerunning the draw.
+    Both have time first. The offset is 0 if the program records its state before advancing, and 1 if after.
+    Returns the offset at which most variables match, and the position in the carry of each one that does.
     """
     options = []
     for offset in offsets:
@@ -37,7 +38,11 @@ def match_leaves(
 
 
 def _gap(series: np.ndarray, path: np.ndarray) -> float:
-    """Measure how far a variable is from a leaf's path, in units of what rounding could explain."""
+    """Measure how far a recorded variable is from a rerun array of the carry. Both have time first.
+
+    The unit is what rounding could explain, so at most 1 is a match. The result is inf if they can't be the
+    same variable, as when their sizes differ, or a cell that `series` masks changes in the rerun.
+    """
     if series[0].size != path[0].size:
         return np.inf
     times, masked = min(len(series), len(path)), masked_cells(series)

@@ -49,7 +49,11 @@ _ON_INTEGERS = {"add", "sub", "mul", "neg", "square", *_SWITCHES}  # where float
 
 
 def run_steps(steps: Operations, reads: Array, constants: Array, xp: Namespace) -> list[Array]:
-    """Compute every step's value. Cells run along the first axis of `reads` and `constants`."""
+    """Evaluate a list of pointwise operations at a few cells, and return the value of each operation.
+
+    `reads` holds the inputs that are affine in the state and forcing, and `constants` the fixed ones. Cells
+    run along the first axis of both. `xp` is NumPy or `jax.numpy`.
+    """
     values: list[Array] = []
     for name, args in steps:
         if name in ("read", "constant"):
@@ -60,7 +64,10 @@ def run_steps(steps: Operations, reads: Array, constants: Array, xp: Namespace) 
 
 
 def checked_steps(saved: Sequence[Sequence], n_reads: int, n_constants: int) -> Operations:
-    """Read steps from a file. Raises ValueError if one is unknown, or uses a value that isn't there."""
+    """Validate a list of pointwise operations that was read from a ROM's file, and return it as tuples.
+
+    Raises ValueError if one is unknown, or uses a value that isn't there.
+    """
     steps = tuple((str(name), tuple(map(int, args))) for name, args in saved)
     rows = {"read": n_reads, "constant": n_constants}
     if unknown := {name for name, _ in steps} - {*rows, *OPERATIONS}:
@@ -73,9 +80,11 @@ def checked_steps(saved: Sequence[Sequence], n_reads: int, n_constants: int) -> 
 
 
 class CellTracer:
-    """Follows cells back through a graph, until it meets values that are affine in the state and forcing.
+    """Builds the list of pointwise operations, `steps`, that computes a nonlinear term at a few cells.
 
-    Those are the `reads`: whatever linear work lies behind them, stencils or transforms, becomes a matrix.
+    It follows those cells back through the graph, until it meets values that are affine in the state and
+    forcing. Those are the `reads`: whatever linear work lies behind them, stencils or transforms, becomes a
+    matrix.
     """
 
     def __init__(self, monomials: Mapping[Node, Monomials]) -> None:
@@ -88,9 +97,9 @@ class CellTracer:
         self._origins = cache(_origins)
 
     def at(self, node: Node, cells: np.ndarray) -> int:
-        """Add the steps that compute these flat cells of `node`, and give the number of the last.
+        """Add the operations that compute `node` at the flat indices `cells`, and give the last one's index.
 
-        If the cells are all the same, that step computes a single value.
+        If the cells are all the same, that operation computes a single value.
         """
         cells = cells[:1] if (cells == cells[0]).all() else cells
         if (key := (node, cells.tobytes())) not in self._found:
@@ -101,6 +110,10 @@ class CellTracer:
         return self._found[key]
 
     def _derive(self, node: Node, cells: np.ndarray) -> int:
+        """Add the operation that computes `node` at `cells`, after those it needs, and give its index.
+
+        Raises `Unsupported` if the node can't be computed, or interpolated, from a few cells.
+        """
         if node.is_a(jnp.complexfloating):
             raise Unsupported("its nonlinear part takes complex numbers")
         if node.level == Level.CONSTANT:
@@ -143,7 +156,7 @@ class CellTracer:
 
 
 def _operation(node: Node) -> tuple[str, list[int]]:
-    """Give the name under which `OPERATIONS` has a node's work, and any further arguments to it."""
+    """Give the name in `OPERATIONS` of a node's operation, and any extra constant arguments that it takes."""
     if node.name == INTEGER_POWER and not node.is_a(jnp.integer):
         return "pow", [node.params[EXPONENT]]
     if node.name == CONVERT:

@@ -42,6 +42,11 @@ class Unrolled(FlatGraph):
         (self.state, *self.forcing), (self.output,) = self.inputs, self.outputs
 
     def _equation(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:
+        """Give the nodes of an equation's results, rewriting operations that would hide a polynomial.
+
+        Custom derivatives are inlined, a division by a parameter or input becomes a product, and a whole
+        exponent becomes an integer power. If asked, calls of the marked right-hand side are taken out too.
+        """
         name = eqn.primitive.name
         self._operations_met += 1
         if self._operations_met > MOST_OPERATIONS:
@@ -72,7 +77,10 @@ class Unrolled(FlatGraph):
         return self._call(jax.make_jaxpr(fn)(*shapes), args)
 
     def _unroll(self, scan: JaxprEqn, args: list[Node]) -> list[Node]:
-        """Only loops around marks are unrolled: a long loop of stencils would take for ever to compile."""
+        """Inline every iteration of a scan that calls the marked right-hand side. A cond is `Unsupported`.
+
+        Only such loops are unrolled, since a long loop of stencils would take for ever to compile.
+        """
         if scan.primitive.name == COND:
             raise Unsupported(HIDDEN_MARKS)
         (body,), length, places = bodies(scan), scan.params[LENGTH], carry_positions(scan)
@@ -94,7 +102,7 @@ class Unrolled(FlatGraph):
         return [self._constant(row, array.aval.update(shape=row.shape)) for row in array.value]
 
     def _mark(self, label: str, given: Node) -> Node:
-        """Record the argument or the result of a marked call, and give the leaf that takes its place."""
+        """Record an argument or result of the marked right-hand side, and give the leaf that replaces it."""
         if not self.stages:
             self.marked = Node(given.aval, Level.STATE)
         if (given.aval.shape, given.aval.dtype) != (self.marked.aval.shape, self.marked.aval.dtype):
