@@ -18,7 +18,7 @@ class _Change(Protocol):
 
 @dataclass(frozen=True)
 class Arguments:
-    """The arguments of one experiment, or of several along a dimension.
+    """A model's keyword arguments as labelled arrays, for one experiment or for several along a dimension.
 
     Unlike the variables of a Dataset, the arrays may still differ in their labels and lengths.
     """
@@ -27,7 +27,7 @@ class Arguments:
     others: dict[str, object] = field(default_factory=dict)  # what isn't an array of numbers
     labels: xr.Dataset = field(default_factory=xr.Dataset)  # a Dataset's other variables, without values
     filled: frozenset[str] = frozenset()  # the arrays that were given NaN for labels that they lacked
-    where: str = ""  # words that place a message, such as " in experiment 'b'"
+    where: str = ""  # which experiment, for error messages, such as " in experiment 'b'"
 
     @cached_property
     def sizes(self) -> dict[Hashable, int]:

@@ -96,16 +96,17 @@ def clock_along(coords: Coords, dim: Hashable, step: StatedStep | None) -> Hasha
 
 
 def time_labels(data: xr.Dataset, dim: Hashable) -> xr.Variable:
-    """Give the plain times of `dim`: its own labels, the one coordinate that tells the time, or 0, 1, 2, …"""
+    """Return the times along `dim`: its own labels, else the one time coordinate along it, else 0, 1, 2, …"""
     along = {name: coord for name, coord in data.coords.variables.items() if coord.dims == (dim,)}
     clocks = set() if dim in along else {TIME, *dates_along(along, dim)} & along.keys()
     return dates.plain(data[clocks.pop() if len(clocks) == 1 else dim])
 
 
 def time_coordinate(array: xr.DataArray, known: Sequence[Hashable], outer: Collection) -> xr.DataArray | None:
-    """Find the times of a forecast's input: by a `known` name, or as dates along a dim not in `outer`.
+    """Find the coordinate that holds the times of a forecast's input series, or return None.
 
-    Dates beside the time dimension outrank its own labels, which may be absent or only count.
+    It has a `known` name, or holds dates along a dimension that isn't among the batch dimensions `outer`.
+    Dates beside the time dimension outrank its own labels, which may be absent or only number the rows.
     """
     lines = {name: array[name].variable for name in (*array.dims, *array.coords) if array[name].ndim == 1}
     named = [name for name in known if name in lines]

@@ -19,11 +19,11 @@ from ppl_rom.types import Model
 
 @dataclass(frozen=True)
 class Delivery:
-    """The data of some steps."""
+    """The data that an `Assimilator` is given in one call, for one or more time steps."""
 
     rows: dict[str, xr.Variable]  # the arguments that run along time, with that dimension first
     constants: dict[str, xr.Variable]  # labelled arguments that have no time dimension
-    times: xr.Variable | None  # plain labels, which rise
+    times: xr.Variable | None  # rising times, in the form that `dates.plain` gives
     labels: xr.Dataset  # the coordinates, and one step of the other variables, which label sites
     filled: frozenset[str] = frozenset()  # the arrays that were given NaN for labels that they lacked
     selected: bool = False  # whether it is one step of an xarray, whose time xarray gives in UTC with no zone
@@ -35,14 +35,17 @@ class Delivery:
 
 @dataclass(frozen=True)
 class BatchReader:
-    """Reads one step if `single`, and otherwise several, along time or along a plain array's first axis."""
+    """Reads new data for an `Assimilator`, and matches its labels to those of the earlier data.
+
+    If `single`, the data is one time step. Otherwise it is several, along time or a plain array's first axis.
+    """
 
     single: bool
     dims: Dims
     roles: axes.Roles
     step: StatedStep | None  # the user's time_step=
     labels: xr.Dataset  # of the earlier data, which fix the sensors' order
-    row_dims: Mapping[str, Sequence[Hashable]]  # of each earlier series
+    row_dims: Mapping[str, Sequence[Hashable]]  # the dims that each time series had in the earlier data
     time_name: Hashable  # what the user called time in the earlier data
 
     def read(self, model: Model, data: object) -> Delivery:
@@ -126,6 +129,7 @@ class BatchReader:
         return pairs
 
     def _check(self, series: dict[str, xr.Variable]) -> None:
+        """Raise ValueError unless the time series hold real numbers, and have one length that isn't zero."""
         lengths = sorted({len(each) for each in series.values()})
         if len(lengths) > 1:
             raise ValueError(f"The data must have one length along {TIME!r}, not {lengths}.")

@@ -95,6 +95,7 @@ def _on_known_dims(name: str, arrays: Mapping[str, xr.DataArray], orders: Orders
         known |= {dim: labels for dim, labels in other.indexes.items() if dim not in known}
 
     def match(dim: Hashable, own: pd.Index) -> Hashable | None:
+        """Find another array's dimension that has the labels `own`, if `dim` is dated or unnamed."""
         dated = dates.is_dated(own) and dim != TIME
         if dim in orders or not (dated or str(dim).startswith(f"{name}_dim_")):
             return None

@@ -26,7 +26,11 @@ _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "m": "durations", "M":
 
 
 def plain(times: xr.DataArray | xr.Variable) -> xr.Variable:
-    """Convert labels of any shape to their plain form."""
+    """Convert time labels of any shape to types that netCDF can hold, which we call plain labels.
+
+    These are numbers, datetime64, timedelta64 or cftime dates. Times with a zone become UTC, and periods
+    their starts; attributes record the zone or the period.
+    """
     variable, attrs = xr.as_variable(times).to_base_variable(), dict(times.attrs)
     index = pd.Index(variable.data if variable.ndim == 1 else variable.values.ravel(), tupleize_cols=False)
     if isinstance(index, pd.CategoricalIndex) or index.dtype == object:
@@ -41,7 +45,7 @@ def plain(times: xr.DataArray | xr.Variable) -> xr.Variable:
 
 
 def own_form(dim: Hashable, times: np.ndarray, attrs: TimeAttrs) -> xr.DataArray:
-    """Convert plain labels back to the form in which the user gave theirs, as a coordinate along `dim`."""
+    """Restore the user's time zone or period to `times` from `plain`, as a coordinate along `dim`."""
     index: np.ndarray | pd.Index = times
     if times.dtype.kind == "M" and ZONE in attrs:
         index = pd.DatetimeIndex(times, tz="UTC").tz_convert(attrs[ZONE])
@@ -52,7 +56,7 @@ def own_form(dim: Hashable, times: np.ndarray, attrs: TimeAttrs) -> xr.DataArray
 
 
 def kind(times: np.ndarray) -> str:
-    """Say what plain labels are: "numbers", "durations", "dates", "dates of the … calendar", or "text"."""
+    """Classify time labels: "numbers", "durations", "dates", "dates of the … calendar", or "text"."""
     if times.size and (calendar := getattr(times.flat[0], "calendar", None)):
         return f"dates of the {calendar} calendar"
     return _KINDS.get(times.dtype.kind, "text")
@@ -72,7 +76,10 @@ def called(dim: Hashable, attrs: TimeAttrs) -> Hashable:
 
 
 def require_one_kind(clocks: Collection[xr.Variable], owners: str) -> None:
-    """Raise ValueError unless these plain labels are of one kind, and all or none have a time zone."""
+    """Raise ValueError unless these time axes are of one kind, such as dates, and all or none have a zone.
+
+    `owners` says in the message whose they are.
+    """
     kinds = {"dates with a time zone" if ZONE in clock.attrs else kind(clock.values) for clock in clocks}
     if len(kinds) > 1:
         raise ValueError(
@@ -97,7 +104,7 @@ def text_attrs(attrs: TimeAttrs) -> dict[str, str]:
 
 
 def packed(dim: str, times: np.ndarray, attrs: TimeAttrs) -> xr.Variable:
-    """Encode plain labels for a file, in a form that gives back their type, range and resolution.
+    """Encode time labels for a file, in a form that gives back their type, range and resolution.
 
     Their attributes are held as JSON, since xarray would act on "units".
     """
@@ -112,7 +119,7 @@ def packed(dim: str, times: np.ndarray, attrs: TimeAttrs) -> xr.Variable:
 
 
 def unpacked(saved: xr.Variable) -> tuple[np.ndarray, dict[str, str]]:
-    """Decode what `packed` wrote into plain labels and their attributes."""
+    """Decode the time labels that `packed` encoded for a file. Returns them and their attributes."""
     form, attrs = saved.attrs.get("form"), json.loads(saved.attrs.get("attrs", "{}"))
     if not form or form.startswith(("datetime64", "timedelta64")):
         return saved.values.view(form) if form else saved.values, attrs
@@ -122,13 +129,13 @@ def unpacked(saved: xr.Variable) -> tuple[np.ndarray, dict[str, str]]:
 
 
 def shown(time: object, attrs: TimeAttrs) -> str:
-    """Write one plain label for a message, in the user's own time zone or period."""
+    """Write one time label for a message, in the user's own time zone or period."""
     label = own_form("time", np.array([time]), attrs).to_index()[0]
     return str(label).removesuffix(" 00:00:00")
 
 
 def elapsed(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """Subtract plain labels, giving float64: days, unless the labels are numbers."""
+    """Subtract time labels, giving float64: in days, unless the labels are plain numbers."""
     if later.dtype.kind in "fiu":
         exact = np.result_type(later, earlier).kind != "f"
         return np.subtract(later, earlier, dtype=np.int64 if exact else float).astype(float)
@@ -137,7 +144,7 @@ def elapsed(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
 
 
 def intervals(times: np.ndarray) -> np.ndarray:
-    """Give the time between neighbours along the last axis, (..., T - 1), in the unit of `elapsed`."""
+    """Return the time between neighbours along the last axis: in days, unless the labels are numbers."""
     return elapsed(times[..., 1:], times[..., :-1])
 
 

@@ -52,9 +52,13 @@ def indexed(table: Table, roles: Roles, wanted: Collection[str] = ()) -> Table:
 
 
 def _time_column(frame: pd.DataFrame, runs: list[Hashable], wanted: Collection[str]) -> list[Hashable]:
-    """List the one column that holds the times, if any. `runs` starts with the experiments' column."""
+    """Return a list of the one column that holds the times, or an empty list if none does.
+
+    `runs` starts with the column that labels experiments, if any. `wanted` names the model's arguments.
+    """
 
     def counts_time(name: Hashable) -> bool:
+        """Tell whether a column that is named like time also has values like times."""
         # A column such as "t" or "month" may hold anything, so its values must rise or lie on an even grid.
         column = frame[name].dropna()
         if np.all((column.groupby(frame[runs[0]]) if runs else column).is_monotonic_increasing):
@@ -90,9 +94,9 @@ def _may_be_time(labels: pd.Index | pd.Series, roles: Roles) -> bool:
 
 
 def _experiment_level(index: pd.Index, roles: Roles) -> Hashable | None:
-    """Name the level of a long table's index that counts experiments.
+    """Name the level of a table's MultiIndex that labels experiments, or return None.
 
-    A level such as "run" does so only beside a level of times.
+    A level with a name such as "run" counts only if another level holds times.
     """
     has_times = any(_may_be_time(labels, roles) for labels in _levels(index))
     found = [
@@ -121,10 +125,10 @@ def variables(frame: pd.DataFrame, roles: Roles, wanted: Collection[str]) -> tup
 def labelled(
     table: Table, name: str, dims: Sequence[str], orders: Collection[Hashable], roles: Roles, shared: bool
 ) -> xr.DataArray:
-    """Convert the table of one argument to an array with a dimension for each level of its labels.
+    """Convert one argument's pandas table to an array, with a dimension for each level of its labels.
 
-    `dims` names its last axes, and `orders` is as in `tables.from_pandas`. If the table is `shared`, its rows
-    are those of the other arguments, as in the columns of one frame.
+    `dims` names its last axes. `orders` lists the dimensions whose labels will be put in order later. If the
+    table is `shared`, its rows are those of the other arguments, as in the columns of one frame.
     """
     table = indexed(table, roles)
     if isinstance(table, pd.DataFrame) and table.index.nlevels > 1 and table.shape[1] == 1:
@@ -148,9 +152,10 @@ def labelled(
 
 
 def by_experiment(given: Mapping[str, object], roles: Roles) -> tuple[Hashable, dict] | None:
-    """If some arguments are long tables with a level of experiments, cut all arguments by experiment.
+    """Split all arguments by experiment, if some are tables whose index has a level that labels experiments.
 
-    Returns the level's name, and the arguments of each experiment by its label. Each has rows of its own.
+    Returns that level's name and each experiment's arguments by its label, or None if there is no such level.
+    Each experiment has rows of its own.
     """
     tabled = {name: indexed(value, roles) for name, value in given.items() if isinstance(value, Table)}
     levels = (_experiment_level(table.index, roles) for table in tabled.values())
@@ -170,6 +175,7 @@ def by_experiment(given: Mapping[str, object], roles: Roles) -> tuple[Hashable, 
 
 
 def _rows_by_label(table: Table, name: str, level: Hashable) -> dict[Hashable, object]:
+    """Split a table's rows by their label in the index level `level`, and drop that level."""
     if table.index.get_level_values(level).hasnans:
         raise ValueError(f"{name!r} has rows with no {level!r} label. Fill or drop them.")
     is_long = table.index.nlevels > 1

@@ -12,7 +12,7 @@ from ppl_rom.data.timeline import STEP, Timeline
 
 
 def entry_label(records: Sequence[Arguments]) -> Hashable | None:
-    """Name a scalar coordinate such as "run" that has another value in each record, and so labels them."""
+    """Name a scalar coordinate such as "run" that differs in each experiment, and so can label them."""
     for name in axes.experiment_axes(records[0].coords, {}):
         labels = [record.coords[name] for record in records if name in record.coords]
         if len({label.values.item() for label in labels if not label.ndim}) == len(records):
@@ -23,7 +23,7 @@ def entry_label(records: Sequence[Arguments]) -> Hashable | None:
 def join(
     records: Sequence[Arguments], time: Hashable = TIME, shared: Collection[str] = ()
 ) -> tuple[dict[str, xr.Variable], xr.Coordinates, np.ndarray | None]:
-    """Stack the records' arrays as (experiment, ...), but for the `shared` ones, which are kept once.
+    """Stack the experiments' arrays as (experiment, ...), but for the `shared` ones, which are kept once.
 
     Returns the arrays, their coordinates, and each experiment's length if the lengths differ. A short
     experiment's last row is repeated up to the longest one's length.
@@ -57,7 +57,7 @@ def join(
 
 
 def _column(records: Sequence[Arguments], name: str, time: Hashable) -> list[xr.Variable]:
-    """Collect one array from all records. A first axis whose length varies between them is time."""
+    """Collect the array `name` from all experiments. A first axis whose length varies is taken as time."""
     column = [record.arrays[name].variable for record in records]
     if time in column[0].dims or len({array.shape[:1] for array in column}) == 1:
         return column
@@ -65,6 +65,7 @@ def _column(records: Sequence[Arguments], name: str, time: Hashable) -> list[xr.
 
 
 def _stack(name: str, column: list[xr.Variable], time: Hashable) -> xr.Variable:
+    """Stack one array of each experiment, repeating a short one's last row up to the longest length."""
     sizes = [{**array.sizes, time: 0} for array in column]
     if any(each != sizes[0] for each in sizes):
         raise ValueError(
@@ -78,7 +79,11 @@ def _stack(name: str, column: list[xr.Variable], time: Hashable) -> xr.Variable:
 
 
 def _join_coords(coords: Sequence[axes.Coords], time: Hashable) -> xr.Coordinates:
-    """Experiments on one clock share the longest axis. Otherwise time counts steps, beside `STEP_TIMES`."""
+    """Merge the experiments' coordinates into those of their stack.
+
+    If each experiment's times are the first ones of the longest, those label the time axis. Otherwise that
+    axis counts steps, and the coordinate `STEP_TIMES` holds each experiment's own times.
+    """
     joined = {name: coord for name, coord in coords[0].items() if coord.dims and time not in coord.dims}
     if all(EXPERIMENT in each for each in coords):
         labels = [each[EXPERIMENT].values[()] for each in coords]

@@ -30,7 +30,7 @@ def means_experiment(name: object) -> bool:
 
 
 def may_mean_part(name: object) -> bool:
-    """Return True for those names of experiments that may also name an axis of a state."""
+    """Return True for "member" or "case", which may name an axis of the state and not count experiments."""
     return str(name).lower().startswith(("member", "case"))
 
 
@@ -40,7 +40,7 @@ def means_time(name: object) -> bool:
 
 
 def may_mean_time(name: object) -> bool:
-    """Return True also for a name such as "t" or "month", which often means time but need not.
+    """Return True for a name that may mean time: "time" or "date", but also "t" or "month".
 
     A capital "T" is left out, since it is more often a temperature.
     """

@@ -28,32 +28,35 @@ DimOrder: TypeAlias = dict[str, tuple[Hashable, ...]]  # each array's dims, with
 
 
 class Use(NamedTuple):
-    """What a program does with arrays of some shapes."""
+    """What tracing a program showed: its number of time steps, and which arguments it observes."""
 
     steps: int | None  # of the scan that observes, if there is one
     readings: Collection[str]  # the arguments that it observes
     scanned: tuple[str, ...] = ()  # those that it observes in the scan
-    exact: bool = True  # whether no reading has an axis that its distribution lacks
+    exact: bool = True  # whether no observation has an axis that its distribution lacks
 
 
 class Arrangement(NamedTuple):
-    """One way of handing the data to the model."""
+    """One reading of the data's axes: which counts experiments, and in what order the model gets the rest."""
 
     experiment: Hashable | None  # the dimension that counts experiments, if it isn't yet called so
     order: DimOrder
-    exact: bool = True  # as in `Use`
+    exact: bool = True  # whether no observation has an axis that its distribution lacks
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Traces `model` on arrays like those of `record`, in any order of their dimensions."""
+    """Tests which layouts of the data a model accepts, by tracing it without compiling.
+
+    It traces `model` on arrays like those of `record`, in any order of their dimensions.
+    """
 
     model: Model
     record: Arguments
     _known: dict[Hashable, Use | None] = field(default_factory=dict)  # by the arrays' shapes
 
     def given(self, without: Hashable | None = None) -> DimOrder:
-        """Give the arrays' own order of dimensions, less the experiments' and less `without`."""
+        """Return each array's dimensions in the user's order, less the experiment dimension and `without`."""
         dropped = (EXPERIMENT, without)
         return {
             name: tuple(dim for dim in array.dims if dim not in dropped)
@@ -61,7 +64,10 @@ class Probe:
         }
 
     def use(self, order: DimOrder, resized: Mapping[Hashable, int]) -> Use | None:
-        """Trace the model with some dimensions `resized`. Returns None if it fails, or needs the values."""
+        """Trace the model on arrays with their dimensions in this `order`, and some of them `resized`.
+
+        Returns what it observes and how many steps it takes, or None if it fails or needs the data's values.
+        """
         data = {}
         for name, array in self.record.arrays.items():
             shape = [resized.get(dim, array.sizes[dim]) for dim in order[name]]
@@ -74,6 +80,7 @@ class Probe:
         return self._known[key]
 
     def _trace(self, data: PyTree) -> Use:
+        """Trace the model on arrays of these shapes, and report its steps and the arguments it observes."""
         exact: dict[str, bool] = {}
 
         def note(site: Message) -> None:
@@ -116,7 +123,7 @@ class ArrangementSearch:
 
     Args:
         ordered: the arrays whose order the user stated with dims=.
-        split: whether the probe's record is one experiment of several, so that no dimension counts them.
+        split: whether the data is already one experiment of several, so that no dimension counts them.
     """
 
     def __init__(self, probe: Probe, ordered: Collection[str], split: bool) -> None:
@@ -131,7 +138,7 @@ class ArrangementSearch:
         self.usual = axes.experiment_axes(self.candidates, {})  # the candidates whose names suggest it
 
     def settle(self) -> Arrangement:
-        """Return the one arrangement that fits, or raise ValueError if several do.
+        """Return the one layout of the data's axes that the model accepts, or raise ValueError if several do.
 
         If none fits, the data stays as it was given, so that the user sees the model's own error.
         """
@@ -153,10 +160,11 @@ class ArrangementSearch:
         return as_given
 
     def _best(self, resized: dict[Hashable, int]) -> list[Arrangement]:
-        """List the arrangements that fit best.
+        """List the layouts of the data's axes that suit the model best, with some dimensions `resized`.
 
-        NumPyro broadcasts a distribution over a reading's extra axis, so a model may run on several
-        experiments as if they were one. So after an inexact fit, the axis may still count experiments.
+        NumPyro broadcasts a distribution over an observation's extra axis, so a model may run on several
+        experiments as if they were one. So where it runs only by broadcasting, that axis may still count
+        experiments.
         """
         if use := self._use(self.given, resized):
             is_clear = use.exact or (use.steps is None and self.time is None)
@@ -170,7 +178,10 @@ class ArrangementSearch:
         return (exact or whole) + [fit for fit in self._fits(others, resized) if fit.exact]
 
     def _fits(self, experiments: Iterable[Hashable], resized: dict[Hashable, int]) -> list[Arrangement]:
-        """For each choice of the experiments' dimension, try the given order, or else time first."""
+        """List the layouts that the model accepts, taking each of `experiments` as the experiment dimension.
+
+        The other dimensions are tried in the user's order, and if that fails, in the orders with time first.
+        """
         fits = []
         for experiment in experiments:
             given = self.probe.given(experiment)
@@ -202,7 +213,7 @@ class ArrangementSearch:
         return use if abs(use.steps - (self.sizes | resized)[self.time]) <= 1 else None
 
     def _unclear(self, fits: list[Arrangement]) -> ValueError:
-        """Make the error that asks the user to choose between these arrangements."""
+        """Make the error that asks the user to choose between layouts of the data that all suit the model."""
         arrays = self.probe.record.arrays
         name = max(arrays, key=lambda name: (self.time in arrays[name].dims, arrays[name].ndim))
         start = f"{name!r} has dims {arrays[name].dims}"

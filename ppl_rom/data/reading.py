@@ -22,7 +22,7 @@ from ppl_rom.types import Arrays, Model
 
 @dataclass
 class Reader:
-    """Takes the user's data through each stage: its container, its axes, its sensors' order and its times."""
+    """Reads the data given to `sample`: finds its axes, orders its sensors, and gives each step one row."""
 
     model: Model
     dims: Dims
@@ -35,7 +35,11 @@ class Reader:
     _is_long_table: bool = False
 
     def read(self, data: object) -> list[Arguments]:
-        """Return one record for each experiment if `split` is then True, and otherwise one in all."""
+        """Read the user's data into the model's arguments.
+
+        If this sets `split`, the list has an entry for each experiment. Otherwise its one entry holds them
+        all.
+        """
         self.records = self._read(self._containers(data))
         self._name_stated_axes()
         self._refuse_empty()
@@ -49,7 +53,10 @@ class Reader:
         return self.records
 
     def _containers(self, data: object) -> Sequence[object]:
-        """List the data's containers. A Dataset whose times differ between experiments is cut into them."""
+        """List the user's dicts, Datasets or tables: one in all, or one for each experiment.
+
+        A Dataset whose times differ between experiments is cut into them.
+        """
         if isinstance(data, list | tuple):
             self.split, self.takes_lengths = True, False
             return data
@@ -66,7 +73,10 @@ class Reader:
         return [data]
 
     def _read(self, sources: Sequence[object]) -> list[Arguments]:
-        """Take the arguments out of each container. A long table is cut into its experiments."""
+        """Take the model's arguments out of each dict, Dataset or table.
+
+        A table whose rows are labelled by experiment is cut into its experiments.
+        """
         sources = [axes.with_time_labels(source, self.roles, self.names) for source in sources]
         givens = [self._arguments_of(source) for source in sources]
 
@@ -85,6 +95,7 @@ class Reader:
         return [replace(read(parts[key], sources[0]), labels=labels[key]) for key in order]
 
     def _arguments_of(self, source: object) -> dict[str, object]:
+        """Pick the model's arguments from `source`, and raise TypeError unless they fit its signature."""
         given, signature = arguments_of(self.model, source, self.roles), inspect.signature(self.model)
         try:
             signature.bind(**given)
@@ -110,13 +121,13 @@ class Reader:
         self._number_experiments()
 
     def _number_experiments(self) -> None:
-        """Give each experiment the words that place a message in it."""
+        """Give each experiment the phrase that names it in error messages, such as " in experiment 'b'"."""
         for number, record in enumerate(self.records if self.split else ()):
             label = record.coords[EXPERIMENT].values.tolist() if EXPERIMENT in record.coords else number
             self.records[number] = replace(record, where=f" in experiment {label!r}")
 
     def _refuse_empty(self) -> None:
-        """Raise ValueError if a record has no experiments, no times, or no entries in any of its readings."""
+        """Raise ValueError if the data has no experiments, no times, or only empty observations."""
         for record in self.records:
             if not (empty := [dim for dim, size in record.sizes.items() if not size]):
                 continue
@@ -127,6 +138,7 @@ class Reader:
                 raise ValueError(f"The data is empty{record.where}: its dimension {empty[0]!r} has length 0.")
 
     def _rename(self, new: axes.Roles) -> None:
+        """Rename dimensions to "time" or "experiment", in the data and in coords=, and record the change."""
         sizes = self.records[0].sizes
         for dim, name in new.items():
             if dim != name and dim in sizes and name in sizes:
@@ -201,9 +213,9 @@ class Reader:
 
     @cached_property
     def _use(self) -> Use:
-        """What the program does with its arguments.
+        """The model's number of steps and the arguments that it observes, found by tracing it.
 
-        One that needs its data's values can't be traced, and is trusted to observe whatever has gaps.
+        A model that needs its data's values can't be traced, and is trusted to observe whatever has gaps.
         """
         probe = self._probe()
         filled = {name for record in self.records for name in record.filled}
@@ -237,7 +249,10 @@ def _first_experiment(record: Arguments) -> Arrays:
 
 
 def _refuse_late_starts(records: list[Arguments], timeline: Timeline) -> None:
-    """Raise ValueError if an experiment of a long table starts while another runs: it may have lost rows."""
+    """Raise ValueError if, in a table of several experiments, one starts while the earliest still runs.
+
+    Its first rows may have been lost.
+    """
     if dates.kind(timeline.series[0]) == "text":
         return
     first = min(timeline.series, key=lambda labels: labels[0])

@@ -46,14 +46,17 @@ class Records:
         return {name: [self.names.get(dim, dim) for dim in as_list(dims[name])] for name in dims}
 
     def where(self, index: int) -> str:
-        """Give the words that place a message in an experiment, such as " in experiment 'b'"."""
+        """Return the phrase that names an experiment in error messages, such as " in experiment 'b'"."""
         if self.size(EXPERIMENT) is None:
             return ""
         label = self.coords[EXPERIMENT].values.tolist()[index] if EXPERIMENT in self.coords else index
         return f" in experiment {label!r}"
 
     def place(self, name: str, index: int, entry: np.ndarray) -> str:
-        """Give words for an `entry` of one experiment's argument, such as ", first at time=2023-04-06"."""
+        """Return a phrase that locates an array entry in a message, such as ", first at time=2023-04-06".
+
+        `entry` holds its indices in the argument `name` of experiment number `index`.
+        """
         dims = [dim for dim in self.arrays[name].dims if dim != EXPERIMENT]
         labels = dict(self.coords.variables)
         if STEP_TIMES in labels:

@@ -108,7 +108,7 @@ def skips_steps(
     Raises ValueError if the times are repeated or uneven, unless the model is told of them by an argument.
 
     Args:
-        experiments: for each series of `timeline`, the model's arguments and the words that place a message.
+        experiments: for each series of `timeline`, the model's arguments and its name in messages.
         use: tells what the program does with its arguments. It traces, so it is called only if needed.
     """
     counts = np.concatenate([timeline.counts(times) for times in timeline.series])
@@ -159,7 +159,7 @@ def _proportional(values: Sequence[np.ndarray], gaps: Sequence[np.ndarray]) -> b
 
 
 def _uneven(jump: str, timeline: Timeline, counts: np.ndarray) -> ValueError:
-    """Make the error for an uneven `jump`, with the time_step= that would explain it."""
+    """Make the error for uneven times, with the time_step= that would explain them. `jump` says where."""
     step = timeline.step
     if timeline.stated is not None:
         return ValueError(
@@ -191,7 +191,10 @@ def with_all_steps(record: Arguments, dim: Hashable, timeline: Timeline) -> Argu
 
 
 def refuse_filled_inputs(filled: Collection[str], readings: Collection[str], where: str = "") -> None:
-    """Raise ValueError if NaN was filled into an input. NaN means "not observed", so is only for readings."""
+    """Raise ValueError if an argument that was `filled` with NaN isn't among the observed `readings`.
+
+    NaN means "not observed", so it can't stand for a missing value of a known input.
+    """
     if inputs := sorted(set(filled) - set(readings)):
         raise ValueError(
             f"{inputs[0]!r} has no value for some of the times or sensors{where}, and only what the model "

@@ -14,7 +14,9 @@ from ppl_rom.data.tables import listed
 def aligned(
     records: list[Arguments], orders: tables.Orders, time: Hashable | None, source: str = "coords="
 ) -> list[Arguments]:
-    """Reorder each dimension as `orders` says; or else, but for `time`, as the data itself shows.
+    """Put the labels along each dimension, such as sensors, in one order in all arrays and experiments.
+
+    The order is that in `orders`. Any other dimension, except `time`, takes its order from the data.
 
     A label that an array lacks gets NaN. `source` tells in messages where `orders` came from.
     """
@@ -58,7 +60,11 @@ def _own_order(
 def _on_labels(
     record: Arguments, dim: Hashable, labels: xr.Variable, source: str, relabel: bool = False
 ) -> Arguments:
-    """Reindex `record` along `dim`. With `relabel`, the labels 0, 1, 2, … only count, and are replaced."""
+    """Put the arrays on these `labels` along `dim`, and refuse labels that aren't among them.
+
+    With `relabel`, labels 0, 1, 2, … are taken for mere row numbers, and replaced. `source` says in messages
+    where `labels` came from.
+    """
     wanted = labels.to_index()
     for name, item in [*record.arrays.items(), ("the data", record.labels)]:
         given = item.indexes.get(dim) if dim in item.dims else None

@@ -69,12 +69,12 @@ class _Months:
 
     @classmethod
     def fitting(cls, size: int, series: Sequence[np.ndarray]) -> "_Months":
-        """Choose the anchor from which the dates' distance varies least."""
+        """Make a step of `size` months, anchored at the month's start, middle or end to fit the dates."""
         choices = [cls(size, halves) for halves in (0, 2, 1)]
         return min(choices, key=lambda months: months.scatter(series))
 
     def scatter(self, series: Sequence[np.ndarray]) -> float:
-        """Give the range, in days, of the dates' distance from their anchors."""
+        """Return the range, in days, of the dates' offsets from the chosen point in their months."""
         return max(np.ptp(elapsed(times, self._anchors(times))) for times in series)
 
     def counts(self, times: np.ndarray) -> np.ndarray:
@@ -86,6 +86,7 @@ class _Months:
         return self._anchors(starts, self.size * counts) + (starts - self._anchors(starts))
 
     def _anchors(self, times: np.ndarray, ahead: np.ndarray | int = 0) -> np.ndarray:
+        """Return the start, middle or end, as `halves` says, of the month `ahead` months after each date."""
         months = _month_numbers(times) + ahead
         first, following = _month_starts(months, times), _month_starts(months + 1, times)
         return first + (following - first) * self.halves // 2
@@ -174,7 +175,10 @@ def _candidates(series: Sequence[np.ndarray], stated: StatedStep | None) -> list
 
 
 def _usual_span(series: Sequence[np.ndarray]) -> list[TimeStep]:
-    """Average the positive differences near their lower median, which undoes rounding and jitter."""
+    """Estimate a fixed time step, as a list of one, or of none if the times never rise.
+
+    It is the mean of the positive differences near their lower median, which undoes rounding and jitter.
+    """
     if kind(series[0]) == "numbers":
         wide = np.result_type(*series, np.int64)
         series = [times.astype(wide) for times in series]
@@ -190,7 +194,10 @@ def _usual_span(series: Sequence[np.ndarray]) -> list[TimeStep]:
 
 
 def _misfit(step: TimeStep, series: Sequence[np.ndarray]) -> tuple[int, float]:
-    """Count the neighbours that aren't whole steps apart, and sum the errors of the others."""
+    """Score how badly a candidate `step` fits the time labels; lower is better.
+
+    Returns the number of neighbours that aren't whole steps apart, and the summed error of the others.
+    """
     counts = np.concatenate([step.counts(times) for times in series])
     errors = abs(counts - counts.round())
     whole = (errors <= JITTER) & (counts > 0.5)
@@ -223,6 +230,7 @@ def _parse(stated: StatedStep, series: Sequence[np.ndarray]) -> TimeStep:
 
 
 def _month_numbers(times: np.ndarray) -> np.ndarray:
+    """Number each date's month, so that consecutive months differ by one."""
     if times.dtype == object:
         return np.array([12 * time.year + time.month - 1 for time in times])
     return times.astype("M8[M]").astype(int)

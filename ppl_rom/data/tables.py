@@ -117,7 +117,7 @@ def _unstacked(
 
 
 def _ordered_labels(index: pd.MultiIndex, level: int, name: str, orders: Collection[Hashable]) -> pd.Index:
-    """Order a level's labels: categories in their own order, and others as the table lists them.
+    """Order the labels of one MultiIndex level: categories in their own order, others as they are listed.
 
     If the table keeps to no one order, numbers and dates are sorted. Names aren't, since "s10" would come
     before "s2".

@@ -1,4 +1,4 @@
-"""The clock of a record: its step, the one check that its times are even, and the times that follow."""
+"""The time axis of the data: its step, the one check that its times are even, and the times that follow."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,13 +17,16 @@ _SNAP = 0.2  # the share of a step by which a label may be off, where the user h
 
 
 def step_attrs(stated: StatedStep | None) -> dict[str, str]:
-    """Give the attribute by which time labels keep a stated step, which can't always be told from them."""
+    """Return the attribute that records the user's time_step= on time labels, which may not show it."""
     return {} if stated is None else {STEP: str(stated)}
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The plain time labels of one or more experiments, which are meant to share a step."""
+    """The time labels of one or more experiments, and the time step that they are meant to share.
+
+    The labels are in the form that `dates.plain` gives.
+    """
 
     series: Sequence[np.ndarray]
     attrs: dates.TimeAttrs
@@ -36,7 +39,7 @@ class Timeline:
 
     @cached_property
     def step(self) -> TimeStep | None:
-        """The stated step; else the one in the labels' attributes, if it still fits; else the usual one."""
+        """The time step: as the user stated it, else as recorded in `attrs` if that fits, else inferred."""
         if self.stated is None and self._is_stated:
             with suppress(ValueError):  # the labels may have been replaced since, or thinned
                 text = str(self.attrs[STEP])
@@ -54,7 +57,7 @@ class Timeline:
         return self.step is not None and all((self.counts(times) == 1).all() for times in self.series)
 
     def counts(self, times: np.ndarray) -> np.ndarray:
-        """Count the steps between neighbours, (T - 1,), with 0 where that isn't a positive whole number."""
+        """Count the time steps between neighbouring labels; 0 where that isn't a positive whole number."""
         if self.step is None:
             return np.zeros(len(times[1:]), int)
         counts, slack = self.step.counts(times), _SNAP if self._is_stated else JITTER

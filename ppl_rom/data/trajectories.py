@@ -69,7 +69,11 @@ def _as_dataset(data: object, time_dim: Hashable | None) -> xr.Dataset:
 
 
 def _from_table(table: tables.Table, time_dim: Hashable | None) -> xr.DataArray:
-    """Convert a table with a row for each snapshot. Unnamed levels are experiments, time and cells."""
+    """Convert a pandas table that has a row for each snapshot to an array.
+
+    Unnamed axes get default names: the index's last two levels are experiment and time, and columns are
+    cells.
+    """
     # A column with a plural name, such as "cases" or "shots", counts something: it labels no experiments.
     counts = [name for name in getattr(table, "columns", ()) if str(name).lower().endswith("s")]
     table = frames.indexed(table, {} if time_dim is None else {time_dim: TIME}, counts)

@@ -22,7 +22,7 @@ class StoredArguments:
 
     @property
     def split(self) -> set[str]:
-        """The keywords whose values differ between experiments."""
+        """The names of the arguments that have an experiment dimension, and so may differ between them."""
         return {name for name, array in self.arrays.items() if layout.EXPERIMENT in array.dims}
 
     def of_experiment(self, number: int) -> Arrays:
@@ -61,14 +61,17 @@ def in_experiment(array: xr.DataArray, number: int) -> np.ndarray:
 
 
 def sites_of(draws: Trajectories, trajectory: int, names: Collection[str]) -> Arrays:
-    """Give one draw's value of each of the sites `names`."""
+    """Return the value of each of the program's sites `names` in the draw numbered `trajectory`."""
     position = draws.position(trajectory)
     sites = {name: draws.group.variables[variable_name(name)] for name in names}
     return {name: site.isel(position, missing_dims="ignore").values for name, site in sites.items()}
 
 
 def site_names(draws: Trajectories) -> list[str]:
-    """List what the draws' numeric variables may be called in the program, where a scope gives "a/b"."""
+    """List the names that the draws' numeric variables may have as sites of the NumPyro program.
+
+    Results store a scoped site "a/b" as "a.b", so both spellings are listed.
+    """
     names = [str(name) for name, variable in draws.group.items() if variable.dtype.kind in "fiub"]
     return list(dict.fromkeys(names + [name.replace(".", "/") for name in names]))
 

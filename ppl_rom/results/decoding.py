@@ -11,7 +11,10 @@ from ppl_rom.results import layout
 
 
 def decoded(tree: xr.DataTree) -> xr.DataTree:
-    """Decode the dates and packed numbers of a tree that was opened with `cf.UNDECODED`, lazily."""
+    """Lazily decode the dates and the CF-packed numbers of a tree that was opened without decoding.
+
+    Packed numbers are those with attributes such as ``scale_factor``. Open the tree with `cf.UNDECODED`.
+    """
     return xr.DataTree.from_dict({name: _decoded(group) for name, group in tree.to_dict().items()})
 
 
@@ -25,13 +28,17 @@ def unpacked(group: xr.Dataset) -> xr.Dataset:
 
 
 def _decoded(group: xr.Dataset) -> xr.Dataset:
+    """Decode one group's dates and CF-packed numbers, leaving alone the variables that only look so."""
     dates = [name for name in group.variables if _is_date(group, name)]
     packed = [name for name in group.variables if _is_packed(group, name)]
     return cf.restored(cf.decoded(group, dates, packed), but=cf.PACKING)
 
 
 def _is_date(group: xr.Dataset, name: Hashable) -> bool:
-    """Tell whether a variable with units such as "days since 2000" holds dates. A site never does."""
+    """Tell whether a variable with units such as "days since 2000" should be decoded as dates.
+
+    In our own results, the program's sites and arguments are always numbers, whatever their units.
+    """
     variable = group.variables[name]
     attrs = variable.attrs
     if layout.VERSION not in group.attrs:
@@ -43,10 +50,11 @@ def _is_date(group: xr.Dataset, name: Hashable) -> bool:
 
 
 def _is_packed(group: xr.Dataset, name: Hashable) -> bool:
-    """Tell whether a variable's packing attributes are to be applied to its values.
+    """Tell whether a variable's CF packing attributes, such as ``scale_factor``, apply to its values.
 
-    Layout 1 kept the data's packing attributes on values that were already unpacked. There they count only
-    where the user seems to have asked the file's writer for them.
+    They always do, except in results of layout version 1, which kept the data's packing attributes on values
+    that were already unpacked. There they count only where the user seems to have asked the file's writer for
+    them.
     """
     if not np.array_equal(group.attrs.get(layout.VERSION, 0), 1):
         return True

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # POD and DMD read labels, and don't wait for NumPyro to load
 
 @dataclass(frozen=True)
 class Labels:
-    """All that it takes to turn experiments' plain arrays into labelled results."""
+    """The dimension names, coordinates and attributes that turn plain arrays into labelled results."""
 
     sites: dict[str, Site]
     dims: dict[str, tuple[str, ...]]  # of each site's value in one experiment
@@ -29,7 +29,7 @@ class Labels:
     coords: dict[str, xr.Variable]
     arguments: dict[str, xr.Variable]  # the model's arguments, relabelled to match
     observed: dict[str, str]  # for each site that observes an argument unchanged, that argument
-    lengths: np.ndarray | None  # along TIME
+    lengths: np.ndarray | None  # each experiment's number of time steps, where they differ
     shared: Collection[str] = ()  # the sites whose posterior has one value for all experiments
 
     @property
@@ -42,7 +42,11 @@ class Labels:
         return self.split and (name not in self.shared or group in ("prior", layout.OMITTED))
 
     def select(self, kept: list[int]) -> Labels:
-        """Keep the experiments of these numbers. Their coordinate then says which they are."""
+        """Return the labels of just the experiments numbered `kept`.
+
+        If some are dropped, the experiment coordinate tells which remain, by their labels or original
+        numbers.
+        """
         count = max((each.sizes.get(EXPERIMENT, 0) for each in self.arguments.values()), default=0)
         if len(kept) >= count:
             return self
@@ -108,7 +112,11 @@ def label_sites(
 
 
 def with_both_clocks(labels: Labels, steps: int, in_front: bool) -> Labels:
-    """Label TIME and PATH_TIME from each other. PATH_TIME has one more entry, `in_front` or at the end."""
+    """Complete the labels of the two time axes, deriving one from the other.
+
+    `TIME` has an entry for each of the scan's `steps`. `PATH_TIME` labels a whole trajectory and has one
+    more, which comes first if `in_front` and otherwise last. It stays unlabelled if no time step is found.
+    """
     if (path := labels.coords.get(PATH_TIME)) is not None:
         time = xr.Variable(TIME, path.values[in_front:][:steps], path.attrs)
         return replace(labels, coords={TIME: time} | labels.coords)
@@ -137,7 +145,10 @@ def variable_name(site: str) -> str:
 def _time_renames(
     sites: Sequence[Site], steps: int | None, n_times: int | None, dims: Mapping[str, Sequence[Hashable]]
 ) -> dict[Hashable, str]:
-    """Rename the user's dimensions so that TIME is the scan's axis. Their own TIME has `n_times` entries."""
+    """Map the user's dimension names to new ones, so that `TIME` names the axis of the program's scan.
+
+    The scan has `steps` steps, and the data's own time axis, if there is one, has `n_times` entries.
+    """
     if steps is None or n_times == steps:
         return {}
     if n_times is not None:
@@ -173,7 +184,7 @@ def _site_dims(
 
 
 def _layout_attrs(site: Site, dims: tuple[str, ...]) -> dict[str, str]:
-    """Give the attributes that tell a reader the site's time dimension and its role."""
+    """Return the attributes that record a site's time dimension, and its role, such as "parameter"."""
     times = [dim for dim in dims if dim in (TIME, PATH_TIME)]
     attrs = {layout.TIME_DIM: times[0]} if times else {}
     if site.kind == "latent":

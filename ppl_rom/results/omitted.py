@@ -38,9 +38,10 @@ def restore(groups: Groups, name: str, model: Model | None) -> xr.Dataset:
 
 
 class _Recomputed:
-    """The omitted sites of one group of draws.
+    """Recomputes, from one group's stored latents, the sites that `sample` was told to omit.
 
-    Before the program is trusted with an experiment, it must reproduce the example that `sample` kept of it.
+    Before the program is trusted with an experiment, it must reproduce the checksums that `sample` kept of
+    that experiment's first draw.
     """
 
     def __init__(self, model: Model | None, groups: Groups, group: xr.Dataset) -> None:
@@ -58,7 +59,7 @@ class _Recomputed:
         return vars(self) | {"_checked": set(), "_last": (None, {})}  # another process has its own program
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype, slices: list[slice]) -> np.ndarray:
-        """Compute a part of the site `name`, whose whole has this `shape`."""
+        """Recompute the `slices` of the omitted site `name`, whose values in all draws have this `shape`."""
         result = np.empty(np.broadcast_to(0, shape)[*slices].shape, dtype)
         if not result.size:
             return result
@@ -88,6 +89,7 @@ class _Recomputed:
         return values
 
     def _check(self, rerun: Rerun, experiment: int) -> None:
+        """Raise ValueError unless the program reproduces the checksums of one experiment's first draw."""
         latents = {name: in_experiment(each, experiment)[None] for name, each in self.latents.items()}
         found = rerun.at(experiment, latents)
         for name, sketch in self.sketches.items():

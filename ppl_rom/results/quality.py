@@ -8,7 +8,7 @@ from ppl_rom.results.read import Groups, Trajectories, for_draws
 
 
 def experiment_figures(groups: Groups, draws: Trajectories, *, posterior: bool) -> dict:
-    """Give the entries of a ROM's summary that run along the experiments, as a Dataset's variables.
+    """Return each experiment's sampling diagnostics for a ROM's summary, as a Dataset's variables.
 
     `weight_ess` is the effective number of weighted draws. For a `posterior`, the results may also give
     `reliable`, `ess`, and `kl` with its standard error: the KL divergence of the posterior from the prior.

@@ -27,7 +27,11 @@ Groups = Mapping[str, xr.Dataset]
 
 @dataclass(frozen=True)
 class Trajectories:
-    """P weighted trajectories, numbered in C order over `batch_dims`. The variables may still be on disk."""
+    """A set of P weighted trajectories, such as all posterior draws of all experiments.
+
+    They are numbered in C order over `batch_dims`, such as (chain, draw, experiment). The variables may still
+    be on disk.
+    """
 
     group: xr.Dataset  # every site of these draws
     names: tuple[str, ...]  # the variables that make up the state
@@ -35,7 +39,7 @@ class Trajectories:
     time_dim: Hashable
     weights: np.ndarray  # (P,); each of the D experiments sums to 1 / D
     experiment: np.ndarray  # (P,), in 0 … D - 1
-    lengths: np.ndarray  # (P,), snapshots that count
+    lengths: np.ndarray  # (P,), the number of snapshots before any padding
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -51,13 +55,13 @@ class Trajectories:
 
     @property
     def snapshot_weights(self) -> np.ndarray:
-        """Each snapshot's weight, (P, T): that of its trajectory, and zero past the trajectory's end."""
+        """Each snapshot's weight, (trajectories, times): its trajectory's, or zero past that one's end."""
         counts = np.greater.outer(self.lengths, np.arange(self.n_times))
         return self.weights[:, None] * counts
 
     @property
     def clocks(self) -> list[np.ndarray]:
-        """The plain times of the snapshots: one series, or one for each experiment if they differ."""
+        """The snapshots' time labels: one series, or one for each experiment if they have their own."""
         if layout.STEP_TIMES not in self.group.coords:
             return [axes.time_labels(self.group, self.time_dim).values[: self.lengths.max()]]
         times = self.group[layout.STEP_TIMES].transpose(layout.EXPERIMENT, ..., missing_dims="ignore")
@@ -69,7 +73,7 @@ class Trajectories:
         return dict(zip(self.batch_dims, map(int, indices), strict=True))
 
     def describe(self, trajectory: int, time: int) -> str:
-        """Write a snapshot's labels for a message."""
+        """Write where a snapshot is, for an error message: "chain=0, draw=7, time=3", say."""
         position = {**self.position(trajectory), self.time_dim: time}
         dims = [dim for dim in self.group[self.names[0]].dims if dim in position]
         return ", ".join(f"{dim}={self.group[dim].values[position[dim]]}" for dim in dims)
@@ -100,6 +104,7 @@ def open_groups(
 
 
 def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
+    """Open a netCDF file or a Zarr store of results lazily. `stack` closes the file."""
     if path.is_dir():
         return open_store(path)
     if not path.exists():
@@ -109,7 +114,10 @@ def _open_path(path: Path, stack: ExitStack) -> xr.DataTree:
 
 
 def _unreliable(groups: Groups) -> str:
-    """Say why the posterior can't be trusted, or return "". Only the experiments that it still has count."""
+    """Return a warning if the posterior's draws failed their sampler's checks, or else "".
+
+    Experiments that the user has dropped from the posterior don't count.
+    """
     posterior, stats = (groups.get(name, xr.Dataset()) for name in ("posterior", "sample_stats"))
     said = posterior.attrs.get(layout.UNRELIABLE, "")
     if layout.RELIABLE not in stats:
@@ -120,6 +128,7 @@ def _unreliable(groups: Groups) -> str:
 
 
 def _groups_of(idata: object, time_dim: str | None, var_names: Sequence[str]) -> Groups:
+    """Return the groups of InferenceData by name. Plain trajectories become the group "posterior"."""
     if isinstance(idata, xr.DataTree):
         if kind := idata.attrs.get("ppl_rom_kind"):
             raise ValueError(f"This file holds a saved {kind}, not draws. A ROM is opened by load_rom.")
@@ -144,7 +153,10 @@ def group_name(groups: Groups, source: str) -> str:
 def read_draws(
     groups: Groups, source: str, var_names: str | Sequence[str] | None, time_dim: str | None
 ) -> Trajectories:
-    """Read the trajectories of `var_names` in the group `source`. Names and time are found if None."""
+    """Read the variables `var_names` of the group `source`, such as "posterior", as weighted trajectories.
+
+    If `var_names` or `time_dim` is None, it is inferred from the group.
+    """
     found = group_name(groups, source)
     group = _with_labels(groups[found], groups)
     observed = set(groups.get("observed_data", ()))
@@ -177,7 +189,7 @@ def _suggest_groups(groups: Groups, source: str, time_dim: str | None) -> None:
 
 
 def reading_names(groups: Groups) -> set[Hashable]:
-    """Name the observed sites, and the arguments that hold readings. A ROM must keep none of their values."""
+    """Name the observed sites, and the arguments that hold observations. A ROM must store none of them."""
     constants, observed = (groups.get(name, xr.Dataset()) for name in ("constant_data", "observed_data"))
     holders = dict(observed.variables) | {
         name: variable for name, variable in constants.variables.items() if layout.READING in variable.attrs
@@ -187,7 +199,10 @@ def reading_names(groups: Groups) -> set[Hashable]:
 
 
 def _with_labels(group: xr.Dataset, groups: Groups) -> xr.Dataset:
-    """Attach to `group` the coordinates that are stored apart from the draws, unless they are readings."""
+    """Attach to a group of draws the auxiliary coordinates that are stored in ``constant_data``.
+
+    Those that hold observations are left out.
+    """
     constants, readings = groups.get("constant_data", xr.Dataset()), reading_names(groups)
     labels = {}
     for name in constants.variables:
@@ -208,6 +223,7 @@ def _storage_order(variable: xr.DataArray) -> list[Hashable]:
 
 
 def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...], time_dim: Hashable) -> None:
+    """Raise unless a state variable holds real numbers, isn't empty, and has just these `batch_dims`."""
     name = variable.name
     if variable.dtype.kind == "c":
         raise TypeError(f"{name!r} is complex. Pass its real and imaginary parts as two variables.")
@@ -222,7 +238,7 @@ def _check_variable(variable: xr.DataArray, batch_dims: tuple[Hashable, ...], ti
 
 
 def _per_trajectory(values: xr.DataArray | xr.Variable | float, sizes: Mapping[Hashable, int]) -> np.ndarray:
-    """Broadcast `values` over the batch dimensions with these `sizes`, and flatten them to (P,)."""
+    """Broadcast `values` over the batch dimensions of these `sizes`, and flatten to one per trajectory."""
     variable = xr.as_variable(values)
     if extra := set(variable.dims) - set(sizes):
         raise ValueError(f"Weights and lengths vary along {sorted(map(str, extra))}, which the draws lack.")
@@ -241,12 +257,15 @@ def _log_weights(groups: Groups, name: str) -> xr.DataArray | float:
 
 
 def for_draws(values: xr.DataArray, group: xr.Dataset) -> xr.DataArray:
-    """Select the entries of another group's variable that go with `group`, which may be thinned or sorted."""
+    """Select the entries of `values` whose chain, draw and experiment labels are those of `group`.
+
+    The two come from different groups of InferenceData, and the user may have thinned or sorted `group`.
+    """
     return tables.at_labels(values, BATCH_DIMS, group.coords)
 
 
 def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:
-    """Normalise log-weights (P,) so that those of each of the D experiments sum to 1 / D."""
+    """Turn the trajectories' log-weights into weights that sum to 1, with equal totals by experiment."""
     count = int(experiment.max()) + 1
     by_experiment = np.argsort(experiment, kind="stable").reshape(count, -1)
     table = log_weights[by_experiment]
@@ -261,7 +280,10 @@ def _weights(log_weights: np.ndarray, experiment: np.ndarray) -> np.ndarray:
 
 
 def _lengths(groups: Groups, group: xr.Dataset, time_dim: Hashable) -> xr.DataArray | int:
-    """Count the snapshots of each experiment. A path has one more than its steps: the first state."""
+    """Count the snapshots of each experiment, without padding.
+
+    Along `PATH_TIME` there is one more than the experiment has steps, since the first state is included.
+    """
     constants = groups.get("constant_data", group)
     if layout.LENGTH not in constants:
         return group.sizes[time_dim]

@@ -30,18 +30,19 @@ LOG_PRIOR = "ppl_rom_log_prior"  # likewise: the total log density of all latent
 _TOTALS = {LOG_LIKELIHOOD: ("observed", "factor"), LOG_PRIOR: ("latent",)}
 
 _BLOCK_ELEMENTS = 2**18  # in the largest array of a block of draws that are run together
-_SEED_BITS = 24  # two such numbers ride along with each draw's latents, exactly in float32
+_SEED_BITS = 24  # a draw's seed is two such numbers after its latents; float32 holds them exactly
 
 
 @dataclass
 class Replay:
-    """The sites `names` of ``model(**fixed, **arrays)``, as a function of its latents' values.
+    """Computes the sites `names` of ``model(**fixed, **arrays)`` from given values of its latents.
 
     It is traced once for each shape of `arrays`, or on every call if the model looks at their values.
 
     Attributes:
         replicate: whether observations are drawn anew. The program then carries on with the new values.
-        frozen: whether all calls so far ran traces that no later change of a global can reach.
+        frozen: whether all calls so far ran cached traces with no Python callbacks, whose results a later
+            change of a global variable can't alter.
     """
 
     model: Model
@@ -52,7 +53,10 @@ class Replay:
     _by_shape: dict[tuple, "_Traced"] = field(default_factory=dict, init=False)
 
     def __call__(self, latents: Arrays, arrays: Arrays, rng: np.random.Generator | None = None) -> Arrays:
-        """Return values (N, *shape) by site. `latents`, named as in the results, may be padded at the end."""
+        """Compute each wanted site, (N, *shape), for N draws of the `latents` and the data `arrays`.
+
+        The latents are named as in the results, and may be padded at the end. `rng` seeds new observations.
+        """
         arrays = {name: np.asarray(array, jax_dtype(array.dtype)) for name, array in arrays.items()}
         traced, data = self._traced(arrays, latents)
         columns = []
@@ -74,7 +78,10 @@ class Replay:
 
     @exclusive
     def _traced(self, arrays: Arrays, drawn: Arrays) -> tuple["_Traced", Arrays]:
-        """Return a trace for these `arrays`, and those of them that it takes as arguments."""
+        """Trace the program for data like `arrays`, or reuse a trace. Also return the arrays that it takes.
+
+        A model that looks at its data's values is traced anew, with the data built in, and takes none.
+        """
         shapes = tuple(array.shape for array in arrays.values())
         if shapes not in self._by_shape:
             try:
@@ -87,9 +94,10 @@ class Replay:
 
 
 class _Traced:
-    """A `Replay` for data of one shape, as a function of points: the latents end to end, and a seed.
+    """A program traced for data of one shape, so that its sites can be computed from stored latents.
 
-    `drawn` holds the stored latents. They show which readings had latents in their gaps.
+    It is a function of one flat vector for each draw: the latents end to end, and then a random seed. `drawn`
+    holds the stored latents, which show the observed sites whose missing values were sampled too.
     """
 
     def __init__(self, replay: Replay, fixed: Mapping[str, object], data: Arrays, drawn: Arrays) -> None:
@@ -139,5 +147,6 @@ def _replicate(site: Message) -> jax.Array | None:
 
 
 def _batched(graph: Graph) -> Batched:
+    """Vectorise a traced program over draws, in blocks of up to 64 that keep its largest array small."""
     block = 2 ** int(np.log2(np.clip(_BLOCK_ELEMENTS / graph.largest_array(), 1, 64)))
     return Batched(with_constants(graph), block)

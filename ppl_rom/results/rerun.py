@@ -44,7 +44,10 @@ class Rerun:
     def draws(
         self, experiment: int, index: Mapping[Hashable, slice], rng: np.random.Generator | None = None
     ) -> Arrays:
-        """Compute the sites (N, *shape), at the experiment's own length, for the draws that `index` picks."""
+        """Compute the wanted sites, (N, *shape), for the N draws of one experiment that `index` picks.
+
+        They have the experiment's own length in time, with no padding.
+        """
         latents = {}
         for name, variable in self.latents.items():
             picked = variable.isel({**index, EXPERIMENT: experiment}, missing_dims="ignore").compute()
@@ -53,7 +56,7 @@ class Rerun:
         return self.at(experiment, latents, rng)
 
     def at(self, experiment: int, latents: Arrays, rng: np.random.Generator | None = None) -> Arrays:
-        """Compute the sites (N, *shape) for any `latents` (N, *shape), on one experiment's data."""
+        """Compute the wanted sites, (N, *shape), from N values of the `latents` and one experiment's data."""
         unpadded = slice(-self.padding[experiment] or None)
         own = {EXPERIMENT: experiment, TIME: unpadded, PATH_TIME: unpadded, DATA_TIME: unpadded}
         arrays = {}
@@ -71,7 +74,10 @@ class Rerun:
 
 
 def latents_of(group: xr.Dataset) -> dict[str, xr.Variable]:
-    """Give the variables that may be latents. Other tools' results don't say which are."""
+    """Return the variables that aren't marked as deterministic sites, and so may be latents.
+
+    Other tools' results have no such marks, so all their variables are returned.
+    """
     names = [name for name in group if group[name].attrs.get(layout.ROLE) != layout.DETERMINISTIC]
     return {str(name): group.variables[name] for name in names}
 
@@ -82,6 +88,7 @@ def draw_sizes(group: xr.Dataset) -> dict[Hashable, int]:
 
 
 def _padding(groups: Groups, group: xr.Dataset) -> list[int]:
+    """Count, for each experiment, the steps by which it falls short of the results' time axis."""
     count, constants = group.sizes.get(EXPERIMENT, 1), groups.get("constant_data", xr.Dataset())
     if layout.LENGTH not in constants:
         return [0] * count

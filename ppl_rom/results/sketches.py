@@ -1,4 +1,7 @@
-"""Tests of whether recomputed sites equal stored ones, or short sketches of them, but for rounding."""
+"""Tests of whether recomputed sites equal stored ones, up to rounding.
+
+Where a site's values weren't stored, a sketch stands in: a checksum of a few numbers that tolerates rounding.
+"""
 
 import numpy as np
 
@@ -8,7 +11,7 @@ _PROJECTIONS = 7
 
 
 def sketch(values: np.ndarray) -> np.ndarray:
-    """Sum up an array in a few numbers: its norm, its norm about the mean, and some fixed projections.
+    """Make a numerical checksum of an array: its norm, its norm about the mean, and fixed projections.
 
     NaN and inf count as 0.
     """
@@ -19,7 +22,10 @@ def sketch(values: np.ndarray) -> np.ndarray:
 
 
 def reproduces(values: np.ndarray, expected: np.ndarray, dtype: np.dtype | str) -> bool:
-    """Tell whether `values` has, but for rounding, the `sketch` `expected` of an array of `dtype`."""
+    """Tell whether `values` match, up to rounding, the checksum `expected` of an array of `dtype`.
+
+    The checksum is one that `sketch` made.
+    """
     tolerance = _tolerance(expected[0], expected[1], dtype, values.dtype)
     return bool(np.linalg.norm(sketch(values) - expected) <= tolerance)
 

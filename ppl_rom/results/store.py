@@ -25,7 +25,7 @@ ORDER = "variables"  # the order of each group's variables, which Zarr doesn't k
 
 
 def agree(first: object, second: Mapping[str, str]) -> bool:
-    """Tell whether two sets of fingerprints are of the same program. One match is enough to show it."""
+    """Tell whether two sets of hashes, each by its kind, identify the same program. One match suffices."""
     return isinstance(first, Mapping) and any(first.get(kind) == value for kind, value in second.items())
 
 
@@ -68,13 +68,16 @@ def open_store(path: FilePath) -> xr.DataTree:
 
 
 def read_notes(path: Path) -> dict[int, dict]:
-    """Read the notes of the finished experiments, by their numbers and in order."""
+    """Read the JSON file that a store keeps on each finished experiment, by experiment number, in order."""
     files = sorted((path / NOTES).glob("*.json"), key=lambda file: int(file.stem))
     return {int(file.stem): json.loads(file.read_text()) for file in files}
 
 
 def _with_verdicts(stats: xr.Dataset, path: Path) -> xr.Dataset:
-    """Add `layout.RELIABLE` to an earlier store's figures, from the failed checks in its notes."""
+    """Add to `stats` whether each experiment's draws are reliable, for an older store that lacks this.
+
+    It is read from the failed checks in the JSON file that the store keeps on each experiment.
+    """
     passed = xr.Variable(layout.EXPERIMENT, [not note["doubts"] for note in read_notes(path).values()])
     if len(passed) != stats.sizes.get(layout.EXPERIMENT, 1):
         return stats

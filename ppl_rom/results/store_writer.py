@@ -31,11 +31,14 @@ from ppl_rom.results.layout import CHAIN, DRAW, DRAW_GROUPS, EXPERIMENT, UNRELIA
 from ppl_rom.results.write import ExperimentResults
 from ppl_rom.types import FilePath
 
-_WAITING = ("log_likelihood", "observations", "stats", "omitted")  # the parts of the results in an .npz
+_WAITING = ("log_likelihood", "observations", "stats", "omitted")  # kept in an .npz until the store is whole
 
 
 class _Durable(LocalStore):
-    """A folder whose writes reach the disk, so that a note never outlives its draws when a node goes down."""
+    """A Zarr folder that syncs each write to the disk.
+
+    So after a crash, no experiment is marked as finished whose draws were lost.
+    """
 
     async def set(self, key: str, value: Buffer) -> None:
         await super().set(key, value)
@@ -44,14 +47,15 @@ class _Durable(LocalStore):
 
 
 class StoreWriter:
-    """The store at `path`, as one call to `sample` fills it.
+    """Writes the results of one call to `sample` to the Zarr store at `path`, an experiment at a time.
 
     Args:
-        identities: for each experiment, all that decides its results, as JSON. See `store.agree` on dicts.
+        identities: for each experiment, all that decides its results, as JSON. Only a call with the same
+            ones may resume the store. Entries that are dicts of hashes are compared by `store.agree`.
         shapes: the shapes of each experiment's sites.
 
     Attributes:
-        notes: the note of each finished experiment, by its number.
+        notes: the contents of the JSON file that marks each finished experiment, by its number.
     """
 
     def __init__(
@@ -70,7 +74,11 @@ class StoreWriter:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Lock the store and read its notes, or refuse it untouched if it isn't this call's."""
+        """Lock the store for writing, and read which experiments are finished.
+
+        A store that a different call to `sample` made is refused, and left as it is. A finished one is only
+        read, so isn't locked.
+        """
         occupied = self.path.exists() and (self.path.is_file() or any(self.path.iterdir()))
         if occupied and not self._folder.is_dir():
             raise FileExistsError(f"{self.path} exists, and `sample` didn't make it. Choose another store=.")
@@ -85,7 +93,7 @@ class StoreWriter:
                     self._closed = True
 
     def _lock(self, stack: ExitStack) -> None:
-        """Make the folder of notes, and hold the lock in it until `stack` closes."""
+        """Make the store's bookkeeping folder, and hold the lock file in it until `stack` closes."""
         with self.naming():
             made = [folder for folder in self._folder.parents if not folder.exists()]
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +128,7 @@ class StoreWriter:
                     raise self.refusal(f"by an earlier ppl_rom, which overwrote the prior draws of {name!r}")
 
     def refusal(self, how: str) -> ValueError:
-        """Make the error for a store that was made `how`, and not by this call."""
+        """Make the error that refuses to resume this store. `how` completes "The store was made …"."""
         advice = "It was left as it is. Choose another store=, or delete this one."
         return ValueError(f"{self.path} was made {how}. {advice}")
 
@@ -143,7 +151,7 @@ class StoreWriter:
             self.write_note(index, {"doubts": record.failed_checks, "names": names, "points": points})
 
     def write_note(self, index: int, contents: dict) -> None:
-        """Mark an experiment as finished by this call, in today's format."""
+        """Write the JSON file that marks an experiment as finished by this call, in the current format."""
         note = contents | {"format": STORE_FORMAT.version, "identity": self.identities[index]}
         with disk.replacing(self._folder / f"{index}.json") as file:
             file.write(json.dumps(note).encode())
@@ -196,7 +204,10 @@ class StoreWriter:
         return array[None]
 
     def _record(self, index: int) -> ExperimentResults:
-        """Read an experiment's results but for its draws. The log-likelihood, as large, stays lazy."""
+        """Read back one experiment's results, without its draws.
+
+        The pointwise log-likelihood is as large as the draws, so it is loaded lazily.
+        """
         file, note = self._folder / f"{index}.npz", self.notes[index]
         record = ExperimentResults(failed_checks=note["doubts"])
         with np.load(file) as saved:
@@ -209,7 +220,10 @@ class StoreWriter:
         return record
 
     def finish(self, attrs: Mapping[str, str]) -> None:
-        """Make the store InferenceData, once every experiment is in it."""
+        """Write the remaining groups and the root, which makes the store readable as InferenceData.
+
+        Call this once every experiment has been saved.
+        """
         if store.is_finished(self.path):
             return
         with self.naming():
@@ -254,7 +268,10 @@ class StoreWriter:
 
 
 def _first_difference(stored: Mapping[str, object], wanted: Mapping[str, object]) -> str | None:
-    """Name the first entry in which two identities differ. One that ends in "=" is a keyword of the call."""
+    """Name the first entry in which two descriptions of a call to `sample` differ, or return None.
+
+    A key that ends in "=" is a keyword of the call, and is reported with both its values.
+    """
     for key, value in wanted.items():
         found = stored.get(key)
         if not (store.agree(found, value) if isinstance(value, Mapping) else found == value):

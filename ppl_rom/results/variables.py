@@ -17,7 +17,11 @@ logger = logging.getLogger(__name__)
 def choose_variables(
     group: xr.Dataset, var_names: str | Sequence[str] | None, time_dim: str | None, observed: Collection
 ) -> tuple[xr.Dataset, tuple[str, ...], Hashable]:
-    """Give the group, its state's variables and their time dimension. What isn't stated is looked for."""
+    """Return the group, the names of the variables that make up the state, and their time dimension.
+
+    If `var_names` or `time_dim` is None, it is inferred. `observed` names the observed sites, which are the
+    last choice for the state.
+    """
     names = [_likely_state(group, time_dim, observed)] if var_names is None else as_list(var_names)
     if not names or not set(names) <= set(group.data_vars):
         raise ValueError(f"var_names={var_names!r} must be among these draws' variables: {list(group)}.")
@@ -33,7 +37,10 @@ def choose_variables(
 
 
 def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashable | None:
-    """Give the variable's time dimension, or None. It is `stated`, recorded by `sample`, or else found."""
+    """Return the variable's time dimension, or None.
+
+    That is the `stated` one if given, else the one that `sample` recorded, else one that looks like time.
+    """
     if stated is not None:
         return stated if stated in variable.dims else None
     known = (variable.attrs.get(layout.TIME_DIM), layout.TIME, layout.PATH_TIME)
@@ -41,7 +48,10 @@ def time_dimension(variable: xr.DataArray, stated: str | None = None) -> Hashabl
 
 
 def _on_shared_axis(group: xr.Dataset, names: Sequence[str], time_dim: str | None) -> xr.Dataset:
-    """Give variables the stated name of their time axis, where ArviZ has named it u_dim_0, v_dim_0, …"""
+    """Put the variables `names` on one time axis, where ArviZ named each one's own: u_dim_0, v_dim_0, …
+
+    They all get the name `time_dim`, provided that their labels agree.
+    """
     if time_dim not in group.dims or not (place := re.search(r"_dim_\d+$", str(time_dim))):
         return group
     for name in names:

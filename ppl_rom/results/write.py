@@ -28,9 +28,9 @@ class ExperimentResults:
 
     Attributes:
         log_likelihood: by observed site, (chain, draw, point), for the points that aren't missing.
-        stats: figures of shape () or (chain, draw).
+        stats: the sampler's statistics, of shape () or (chain, draw).
         particles: empty unless weights are unequal; then with `LOG_WEIGHTS` and `TOTAL_LOG_LIKELIHOOD`.
-        omitted: one draw's latents, and a `replay.sketch` of each of its omitted sites.
+        omitted: one draw's latents, and a checksum (`sketches.sketch`) of each of its omitted sites.
         failed_checks: the reasons not to trust the draws.
     """
 
@@ -86,7 +86,10 @@ def to_datasets(
 
 
 def chunk_shape(sizes: Mapping[Hashable, int], dtype: np.dtype) -> tuple[int, ...]:
-    """Choose chunks of one experiment, filled from the last axis: states, trajectories, then chains."""
+    """Choose the shape of an array's chunks, of at most 16 MiB and never spanning two experiments.
+
+    The last axes are filled first, so a chunk holds whole states, then whole trajectories, then chains.
+    """
     room, chunks = _CHUNK_BYTES // dtype.itemsize, []
     for dim, size in reversed(list(sizes.items())):
         pieces = size if dim == EXPERIMENT else -(-size // max(room, 1))
@@ -98,7 +101,10 @@ def chunk_shape(sizes: Mapping[Hashable, int], dtype: np.dtype) -> tuple[int, ..
 def common_form(
     shapes: Sequence[tuple[int, ...] | None], dtype: np.dtype
 ) -> tuple[tuple[int, ...], np.dtype]:
-    """Give the shape that holds all `shapes`, and a dtype that has NaN if some are smaller, or are None."""
+    """Return the smallest shape that holds all `shapes`, and a dtype for arrays padded to it.
+
+    `dtype` is promoted to a float, which can hold NaN, if some shapes are smaller or are None.
+    """
     shape = tuple(map(max, zip(*(own for own in shapes if own is not None), strict=True)))
     return shape, dtype if set(shapes) == {shape} else np.result_type(dtype, np.float32)
 
@@ -163,7 +169,10 @@ def _labelled(stacked: Arrays, labels: Labels, group: str) -> _Variables:
 
 
 def _omitted(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
-    """Label each experiment's example: one draw's latents, and sketches that describe the omitted sites."""
+    """Make the group by which a program is checked before it recomputes the omitted sites.
+
+    For each experiment it holds one draw's latents, and a checksum of each omitted site in that draw.
+    """
     examples, sketches = [dict(record.omitted) for record in records], {}
     for name in [name for name in examples[0] if labels.sites[name].kind != "latent"]:
         dims, dtype = labels.dims[name], labels.sites[name].dtype
@@ -176,7 +185,7 @@ def _omitted(records: Sequence[ExperimentResults], labels: Labels) -> _Variables
 
 
 def _stats(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
-    """Label the samplers' figures, and add whether each experiment passed its checks."""
+    """Make the group ``sample_stats``: the samplers' statistics, and which experiments are reliable."""
     if not records[0].stats:  # draws of the prior alone have none, and no checks
         return {}
     joint = [layout.JOINT_EVIDENCE, layout.JOINT_EVIDENCE_ERROR]
@@ -200,7 +209,10 @@ def _log_likelihood(records: Sequence[ExperimentResults]) -> _Variables:
 
 
 def _observed_data(records: Sequence[ExperimentResults], labels: Labels) -> _Variables:
-    """Label the observed sites' values. A site that observes an argument unchanged stands for it."""
+    """Make the group ``observed_data``, from the values of the observed sites.
+
+    An argument that a site observes unchanged is stored here, once, under that site's name.
+    """
     stacked = _stacked([dict(record.observations) for record in records], labels)
     variables = _labelled(stacked, labels, "observed_data")
     for name, keyword in labels.observed.items():

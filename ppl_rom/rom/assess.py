@@ -1,6 +1,7 @@
-"""The figures of a ROM's summary. They come from the snapshots' coordinates, with no pass over the draws.
+"""The errors and shares of variance in a ROM's summary.
 
-Figures are returned as dicts of the variables of an xarray Dataset.
+They come from the snapshots' coordinates in a subspace that is already computed, with no pass over the draws.
+They are returned as dicts of the variables of an xarray Dataset.
 """
 
 from functools import cached_property
@@ -21,7 +22,10 @@ ROLL_OUTS = 64  # trajectories behind a nonlinear model's roll-out error
 
 
 class Assessment:
-    """The draws as seen from one basis, which is given as orthonormal rows `axes` (k, l) of coordinates.
+    """Measures how well one reduced basis represents the training snapshots.
+
+    The basis has k modes, given as orthonormal rows `axes` (k, l) in the l coordinates of `subspace`. There
+    are P trajectories of T snapshots.
 
     Attributes:
         counted: (P, T), whether each snapshot has any weight.
@@ -44,15 +48,15 @@ class Assessment:
 
     @cached_property
     def basis(self) -> Basis:
-        """The same basis in the state's own units."""
+        """The basis `axes` as vectors of the full state, in the state's own units."""
         geometry, vectors = self.subspace.snapshots.geometry, self.subspace.lift(self.axes)
         center = np.zeros(vectors.shape[1]) if geometry.center is None else geometry.center
         return Basis(center, geometry.directions(vectors), geometry.functionals(vectors))
 
     def error(self, name: str, squared: np.ndarray) -> dict:
-        """Give the relative error `name` and its standard error.
+        """Return a relative root-mean-square error as `name`, and its Monte Carlo error as `name_se`.
 
-        `squared` is each trajectory's squared error: (P,), or (P, k) for the ranks 1 to k.
+        `squared` is each trajectory's squared error: (trajectories,), or (trajectories, k) for ranks 1 to k.
         """
         draws, count = self.draws, len(squared)
         norms = self.subspace.energies.reshape(self.counted.shape).sum(axis=1)
@@ -62,14 +66,14 @@ class Assessment:
         return {name: (dims, error), f"{name}_se": (dims, standard_error)}
 
     def missed_by_rank(self, times: slice = slice(None)) -> np.ndarray:
-        """Give each trajectory's squared projection error (P, k) over these times, at the ranks 1 to k."""
+        """Return each trajectory's squared projection error over these `times`, a column for each rank."""
         reduced = self.reduced[:, times]
         squares = np.einsum("ptk,ptk->pk", reduced, reduced)
         by_all = self.missed[:, times].sum(axis=1)
         return tail_sums(np.column_stack([squares[:, 1:], by_all]))
 
     def basis_figures(self) -> dict:
-        """Give, at each rank, the projection error and the share of the variance that is captured.
+        """Return, at each rank, the projection error and the share of the variance that is captured.
 
         That share is split into the part in the experiments' mean trajectories, and the part in the draws'
         spread about those means (Héas and Herzet's equation 36).
@@ -87,9 +91,9 @@ class Assessment:
         }
 
     def rollout_figures(self, dynamics: Stepper, forcing: ForcingOf) -> dict:
-        """Give the error of forecasting whole trajectories from their first states.
+        """Return the relative error of forecasting whole training trajectories from their first states.
 
-        The error within the basis is measured on a sample of them. What the basis misses is known for all.
+        The error within the basis is measured on a sample of them. The projection error is known for all.
         """
         draws, order = self.draws, np.argsort(self.draws.experiment, kind="stable")
         chosen, weights = subsample(order, draws.weights[order], ROLL_OUTS)

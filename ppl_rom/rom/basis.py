@@ -20,7 +20,9 @@ def product(left: SameArray, right: Array) -> SameArray:
 
 @dataclass(frozen=True)
 class Basis:
-    """k modes in which a state x is about center + z modes, for the reduced state z = (x - center) encoderᵀ.
+    """A reduced basis of k modes for states of n cells.
+
+    A state x has the reduced state z = (x - center) encoderᵀ, and is approximated by center + z modes.
 
     Its methods work on NumPy and JAX arrays alike.
     """
@@ -30,11 +32,11 @@ class Basis:
     encoder: np.ndarray  # (k, n), the modes times the inner product's matrix
 
     def encode(self, states: SameArray) -> SameArray:
-        """Reduce flat states (..., n) to (..., k)."""
+        """Project flat states (..., cells) on the basis, giving reduced states (..., modes)."""
         return cast(SameArray, product(states - self.center, self.encoder.T))
 
     def decode(self, reduced: SameArray) -> SameArray:
-        """Give the flat states (..., n) that reduced ones (..., k) stand for."""
+        """Reconstruct flat states (..., cells) from reduced states (..., modes)."""
         return cast(SameArray, product(reduced, self.modes) + self.center)
 
     def truncate(self, rank: int) -> "Basis":

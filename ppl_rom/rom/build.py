@@ -61,20 +61,20 @@ def build_rom(
         model: The NumPyro program that was sampled. Galerkin projects the step of its scan, and any method
             recomputes with it the trajectories that `sample` was told to omit.
         var_names: The variables that make up the state. By default, the one that is the trajectory.
-        source: A group's name, or "mean" for each experiment's posterior mean.
+        source: The group of draws to fit, such as "prior"; or "mean" for each experiment's posterior mean.
         time_dim: The time dimension, if it has another name than "time" and holds no dates.
         center: Whether to reduce the departures from the mean snapshot.
         scales: Each variable's typical size. Of several variables, one left out gets its standard deviation.
         inner_product: Cell weights such as areas, or a (sparse) mass matrix; or a dict of them by variable.
         cutoff: DMD ignores singular values of the snapshots below this share of the largest. By default it is
-            chosen on held-out experiments. Zero gives the paper's closed form.
+            chosen on held-out experiments. Zero gives the exact optimum of low-rank DMD (Héas and Herzet).
         params: For "dmd" and "opinf", the sites or per-experiment arguments that the dynamics depend on.
         inputs: For "dmd" and "opinf", the variables along time that drive them. Left out, it warns if
             the program has arguments that vary along time; `[]` says that none drives the state.
         stable: For "dmd" and "opinf", whether to constrain roll-outs to stay bounded. By default DMD is
             free, and "opinf" goes by held-out error.
-        refine: Whether to go on from the closed form by gradients of the roll-out error. The result is kept
-            only if held-out error falls.
+        refine: Whether to tune the fitted operators further, by gradients of the multi-step forecast error.
+            The result is kept only if held-out error falls.
         client: A `dask.distributed.Client`, whose workers then read and reduce the chunks.
     """
     method = method or ("dmd" if model is None else "galerkin")
@@ -108,6 +108,7 @@ def build_rom(
 
 
 def _check_size(rank: int | None, energy: float | None) -> None:
+    """Raise ValueError unless at most one of `rank` and `energy` is given, and it is in range."""
     if rank is not None and energy is not None:
         raise ValueError("Give rank or energy, not both.")
     if rank is not None and (not isinstance(rank, Integral) or rank < 1):
@@ -119,6 +120,7 @@ def _check_size(rank: int | None, energy: float | None) -> None:
 
 
 def _warn_of_ignored_inputs(groups: Groups, draws: Trajectories, method: str) -> None:
+    """Warn if the program has arguments that vary in time, which the fitted dynamics won't depend on."""
     if names := list(varying_arguments(groups, draws)):
         warnings.warn(
             f"The program's arguments {names} vary along time, and method={method!r} ignores them. If they "

@@ -23,14 +23,14 @@ def is_ordered(labels: np.ndarray | pd.Index) -> bool:
 
 
 class StartTimes(NamedTuple):
-    """A coordinate that tells the times of a batch of states."""
+    """The times of the states from which forecasts start, as one coordinate of their batch gives them."""
 
     name: Hashable
-    times: xr.Variable  # plain labels: one, or along some of the batch's dims
-    clock: "Clock"  # the clock that they are read on
+    times: xr.Variable  # one time label, or labels along some of the batch's dims
+    clock: "Clock"  # the time axis that continues them
 
     def ahead(self, steps: int) -> np.ndarray | None:
-        """Give the labels that follow each start, (*times.shape, steps), or None if they aren't known."""
+        """Return the `steps` time labels after each start, (*times.shape, steps), or None if unknown."""
         starts, which = np.unique(self.times.values.ravel(), return_inverse=True)
         later = [self.clock.after(starts[at, ...], steps) for at in range(len(starts))]
         known = [labels for labels in later if labels is not None]
@@ -46,18 +46,22 @@ class Clock:
     dim: str
     times: np.ndarray  # the draws' plain labels if they are numbers or dates, and otherwise empty
     attrs: dict[str, str] = field(default_factory=dict)  # those that are text: units, the time zone, …
-    real: "Clock | None" = None  # where `times` only count steps: one experiment's, if all have its step
+    # Where `times` only count steps: the longest experiment's own times, if all experiments share its step.
+    real: "Clock | None" = None
 
     @classmethod
     def of(cls, times: xr.DataArray) -> "Clock":
-        """Make the clock of one time coordinate."""
+        """Record a time coordinate: its name, its text attributes, and its labels unless they are text."""
         labels = dates.plain(times)
         usable = times.name in times.coords and dates.kind(labels.values) != "text"
         return cls(str(times.name), labels.values if usable else np.empty(0), dates.text_attrs(labels.attrs))
 
     @classmethod
     def of_draws(cls, draws: Trajectories) -> "Clock":
-        """Make the clock of the draws, whose experiments may each have times of their own."""
+        """Record the draws' time axis.
+
+        If experiments have times of their own, all with one even step, the longest one's are kept as `real`.
+        """
         clock = cls.of(draws.group[draws.time_dim][: draws.lengths.max()])
         if STEP_TIMES not in draws.group.coords:
             return clock
@@ -67,7 +71,7 @@ class Clock:
 
     @property
     def names(self) -> list[Hashable]:
-        """What time is called in the draws, in the data, or in a table's row."""
+        """The names that the time axis may have: in the draws, in the user's data, or in a table's row."""
         own = [dates.called(self.dim, each.attrs) for each in (self, self.real) if each]
         return list(dict.fromkeys([self.dim, *own, TIME, STEP_TIMES]))
 
@@ -97,7 +101,10 @@ class Clock:
                 )
 
     def require_order(self, labels: np.ndarray | pd.Index, owner: str) -> None:
-        """Raise ValueError if the labels are unsorted or repeated, unless this clock goes by rows."""
+        """Raise ValueError if the time `labels` of `owner` are unsorted or repeated.
+
+        They pass if the draws had no usable times, or were sampled with time_step="row".
+        """
         if not is_ordered(labels) and len(self.times) and self.attrs.get(STEP) != ROW:
             raise ValueError(
                 f"The {self.dim!r} labels of {owner} are unsorted or repeated, so neighbours aren't one step "
@@ -139,9 +146,10 @@ class Clock:
         return BatchLabels((*batch.dims, self.dim), (*batch.shape, steps), coords.coords)
 
     def after(self, start: np.ndarray, steps: int) -> np.ndarray | None:
-        """Give the labels of the `steps` times after `start`, or None if they aren't known.
+        """Return the labels of the `steps` times after `start`, or None if they aren't known.
 
-        They are the draws' own as far as those go, since xarray aligns on exact values, and then even steps.
+        They are the draws' own labels as far as those go, since xarray aligns on exact values. Later ones
+        continue at the draws' even step.
         """
         if len(self.times) < 2 or dates.kind(start) != dates.kind(self.times):
             return None

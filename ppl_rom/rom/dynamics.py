@@ -15,20 +15,23 @@ ForcingOf = Callable[[np.ndarray], tuple[dict, dict]]
 
 
 def unforced(chosen: np.ndarray) -> tuple[Arrays, Arrays]:
-    """Stand in as the `ForcingOf` a model that takes neither parameters nor inputs."""
+    """Return empty parameters and inputs for the `chosen` trajectories, for dynamics that take neither."""
     return {}, {}
 
 
 class Stepper(Protocol):
-    """A map of reduced states. `params` and `inputs` are as users give them, and None if there are none."""
+    """A map that advances a ROM's reduced states in time.
+
+    Its methods take `params` and `inputs` as users give them, or None if there are none.
+    """
 
     def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
-        """Advance reduced states (..., k) by one step. JAX can trace it."""
+        """Advance reduced states (..., modes) by one step. JAX can trace it."""
 
     def roll_out(
         self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
-        """Give the reduced states (B, steps, k) that follow the starts (B, k)."""
+        """Return the reduced states (starts, steps, modes) that follow those given, (starts, modes)."""
 
 
 class Dynamics(Stepper, Protocol):
@@ -43,4 +46,4 @@ class Dynamics(Stepper, Protocol):
         """Return the same dynamics on `basis`, which holds the leading modes of the present one."""
 
     def to_dataset(self) -> xr.Dataset:
-        """Give all that a file must hold of it."""
+        """Return all that a saved ROM needs to rebuild these dynamics."""

@@ -1,4 +1,4 @@
-"""What a ROM method must provide, and the steps that all go through: the rank, the fit, and the bands."""
+"""What a ROM method must provide, and the shared steps: choose the rank, fit, and calibrate error bands."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -19,7 +19,7 @@ from ppl_rom.threads import one_blas_thread
 from ppl_rom.types import Arrays, Model
 
 SMALL_DRAWS = 2**21  # values, below which BLAS's threads gain nothing, and crawl on a busy machine
-LONGEST_TRIAL = 200  # steps of the held-out roll-outs behind the bands
+LONGEST_TRIAL = 200  # the most steps in the held-out forecasts that calibrate the error bands
 
 
 class MethodOptions(NamedTuple):
@@ -36,23 +36,23 @@ class MethodOptions(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """A method's model of all the draws at one rank."""
+    """What a ROM method returns: its basis and dynamics, fitted to all the draws at one rank."""
 
     assessment: Assessment  # of its basis, in the subspace that the method ended with
     dynamics: Dynamics | None
     figures: dict  # for the summary, besides those of the basis
-    held_out: HeldOutModels = ()  # the bands come from these
+    held_out: HeldOutModels = ()  # a model for each cross-validation fold, to calibrate the error bands
     forcing: ForcingOf = unforced  # the parameters and inputs that the models take
 
 
 class RomMethod(Protocol):
-    """A way to fit a reduced model in a subspace's coordinates. `methods.ROM_METHODS` lists them.
+    """A way to fit a reduced model, such as DMD, to the snapshots' coordinates in a POD subspace.
 
-    A method is made from the arguments of `make_method`. Each call of `build_rom` makes its own, calls `scan`
-    at most once, and then `fit` with the same subspace.
+    `methods.ROM_METHODS` lists them. A method is made from the arguments of `make_method`. Each call of
+    `build_rom` makes its own, calls `scan` at most once, and then `fit` with the same subspace.
     """
 
-    most_rank: int = DEFAULT_MOST  # the highest that is tried when the user gives none
+    most_rank: int = DEFAULT_MOST  # the highest rank that is tried when the user gives none
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float] | None:
         """Return a function that gives the held-out error at any rank up to `highest`.
@@ -63,11 +63,11 @@ class RomMethod(Protocol):
         return None
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
-        """Fit all the draws. `subspace` resolves at least `rank` POD modes."""
+        """Fit a model of `rank` modes to all the draws. `subspace` holds that many POD modes, or more."""
 
 
 class FittedRom(NamedTuple):
-    """All that a `ROM` holds besides its labels."""
+    """A ROM without its labels: the basis, the dynamics, the diagnostics and the model of forecast error."""
 
     basis: Basis
     dynamics: Dynamics | None
@@ -76,7 +76,7 @@ class FittedRom(NamedTuple):
 
 
 def fit_rom(method: RomMethod, subspace: Subspace, rank: int | None, energy: float | None) -> FittedRom:
-    """Fit `method` at the given or the default rank, and calibrate its bands on held-out roll-outs."""
+    """Fit `method` at the given or the default rank, and calibrate its error bands on held-out forecasts."""
     draws = subspace.snapshots.draws
     can_hold_out = draws.lengths.max() > 1 and step_folds(draws).max() > 0
     by_held_out = can_hold_out and rank is None and energy is None
@@ -100,9 +100,10 @@ def fit_rom(method: RomMethod, subspace: Subspace, rank: int | None, energy: flo
 
 
 def polish(fit: Fit, refine: bool, without: Callable[[int], Arrays] | None = None) -> Fit:
-    """Refine a fit's dynamics if that is asked for, and add their roll-out error to its figures.
+    """Add the forecast error and any spectral radius to a fit's diagnostics, after refining it if asked.
 
-    If its operators were fitted to the draws, `without(fold)` must give those of a fit without that fold.
+    Refining tunes the operators by gradients of the multi-step forecast error. If they were fitted to the
+    draws, `without(fold)` must give the operators of a fit without that cross-validation fold.
     """
     assert fit.dynamics is not None
     dynamics, figures = fit.dynamics, dict(fit.figures)

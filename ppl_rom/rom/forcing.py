@@ -24,7 +24,7 @@ class Forcing(NamedTuple):
     inputs: dict[str, Array]
 
     def at_step(self, index: int | slice | tuple) -> "Forcing":
-        """Index every input, and keep the parameters."""
+        """Select the time step or steps `index` from every input, and keep the parameters as they are."""
         return Forcing(self.params, {name: series[index] for name, series in self.inputs.items()})
 
 
@@ -36,10 +36,11 @@ def arrange(
     inputs: object,
     xp: Namespace,
 ) -> tuple[Forcing, Forcing]:
-    """Split the user's values into those that differ between the B states, (B, ...), and the shared ones.
+    """Check a user's `params` and `inputs`, and split them by whether they differ between the batch's states.
 
-    Inputs have an axis of `steps` in front of their own shape, unless that is None. `xp` is NumPy, or
-    `jax.numpy` for values that may be tracers.
+    Returns those that do, with the flattened batch as their first axis, and then the shared ones. Inputs have
+    an axis of `steps` in front of their own shape, unless that is None. `xp` is NumPy, or `jax.numpy` for
+    values that may be tracers.
     """
     own, shared = Forcing({}, {}), Forcing({}, {})
     time = () if steps is None else (steps,)
@@ -67,7 +68,10 @@ def arrange(
 
 
 def known_specs(transition: ProgramStep) -> list[tuple[int, str, Spec]]:
-    """List the required parameters and then the inputs: each as (index in `Forcing`, name, spec)."""
+    """List the step's required parameters and then its inputs, each as (0 or 1, name, shape and type).
+
+    The number is 0 for a parameter and 1 for an input, which is its position in a `Forcing`.
+    """
     params = [(0, name, transition.specs[name]) for name in transition.required]
     return params + [(1, name, each.spec) for name, each in transition.inputs.items()]
 
@@ -75,7 +79,11 @@ def known_specs(transition: ProgramStep) -> list[tuple[int, str, Spec]]:
 def known_values(
     transition: ProgramStep, own: Forcing, shared: Forcing, count: int, steps: int | None, xp: Namespace
 ) -> Array:
-    """Lay what `arrange` gives end to end, as K floats: (B, steps, K), or (B, K) if `steps` is None."""
+    """Concatenate the required parameters and the inputs into one vector for each state and step.
+
+    `own` and `shared` are as `arrange` returns them for `count` states. With K values in all, the result is
+    (count, steps, K), or (count, K) if `steps` is None.
+    """
     outer = (count,) if steps is None else (count, steps)
     zeros, columns = xp.zeros((*outer, 1)), []
     for part, name, spec in known_specs(transition):
@@ -89,7 +97,7 @@ def known_values(
 
 
 def overridden(transition: ProgramStep, params: object) -> list[str]:
-    """Name the stored arguments to which `params` gives another value, or one that JAX is tracing."""
+    """Name the program's arguments, stored in the ROM, to which `params` gives another or a traced value."""
     if not transition.stored:
         return []
 
@@ -154,7 +162,10 @@ def _params(transition: ProgramStep, params: object) -> dict[str, object]:
 
 
 def inputs_by_name(wanted: Mapping[str, Input], given: object) -> dict[str, object]:
-    """Name the user's inputs, which come by name, in the structure of the scan's xs, or alone and bare."""
+    """Return the user's value for each of the `wanted` inputs, by name, or raise ValueError.
+
+    They may be `given` by name, in the structure of the scan's xs, or as a bare array if there is only one.
+    """
     if not wanted:
         if given is None or (isinstance(given, Mapping) and not given):
             return {}

@@ -22,7 +22,7 @@ _BY_POSITION = "or pass .values, with one row for each step, to go by position"
 
 @dataclass(frozen=True)
 class Timetable:
-    """The steps of one forecast from a batch of states."""
+    """The times of one forecast's steps from a batch of states, by which rows of its inputs are picked."""
 
     clock: Clock
     batch: BatchLabels
@@ -30,7 +30,10 @@ class Timetable:
     lead: int | None  # 0 if an input drives the step from its time, 1 if the step to it; None if unknown
 
     def pick(self, wanted: Mapping[str, Input], inputs: object) -> dict[str, object]:
-        """Give the inputs by name. Those that are labelled in time become (*batch, steps, ...)."""
+        """Return the `wanted` inputs by name, cut to the rows that drive the forecast's steps.
+
+        Those that are labelled in time become (*batch, steps, ...). The others keep all their rows.
+        """
         are_scalars = not any(each.spec.shape for each in wanted.values())
         if isinstance(inputs, pd.DataFrame) and are_scalars and set(wanted) <= set(inputs.columns):
             inputs = {name: inputs[name] for name in wanted}
@@ -70,9 +73,10 @@ class Timetable:
         return array.assign_coords({self.clock.dim: labels})
 
     def _rows(self, name: str, labels: np.ndarray) -> xr.Variable | None:
-        """Number the row for each start and step, (*starts, steps).
+        """Find the row of an input, with these time `labels`, that drives each step from each start.
 
-        Returns None where the labels can't be compared with the starts', so that rows are taken as they come.
+        Returns row numbers (*starts, steps). Returns None where the labels can't be compared with the starts'
+        times, so that rows are taken as they come.
         """
         kind = dates.kind(labels)
         if kind == "text" or not len(labels):
@@ -117,9 +121,10 @@ class Timetable:
         return xr.Variable((*starts[0].times.dims, _STEP), rows)
 
     def _locate(self, start: StartTimes, labels: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-        """Give the start's time and those that follow, (*starts, 1 + steps), and their rows or -1.
+        """Find each start's time, and the times of the steps after it, among an input's time `labels`.
 
-        Where the draws don't tell the times that follow, each row after the start is one step.
+        Returns those times and their row numbers, both (*starts, 1 + steps), with -1 for no row. Where the
+        draws don't tell the later times, None is returned for them, and each row after the start is one step.
         """
         index = pd.Index(dates.elapsed(labels, labels[:1]))
         first = start.times.values[..., None]

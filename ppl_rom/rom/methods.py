@@ -33,7 +33,7 @@ class Pod(RomMethod):
 
 
 class Galerkin(RomMethod):
-    """The program's own step, projected on the leading POD modes."""
+    """Galerkin projection: the program's own time step, projected on the leading POD modes."""
 
     def __init__(self, options: MethodOptions, _: Groups, __: Trajectories, projection: "Projection") -> None:
         from ppl_rom.rom.galerkin.projection import Projector  # POD and DMD don't wait for NumPyro to load
@@ -42,7 +42,10 @@ class Galerkin(RomMethod):
         self._projector = cache(partial(Projector, projection))  # the program is analysed once
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float]:
-        """Project the program once, at the highest rank. The lower ones are truncations of that."""
+        """Return a function that gives the held-out forecast error at any rank up to `highest`.
+
+        The program is projected once, at the highest rank. The lower ones are truncations of that.
+        """
         projector = self._projector(subspace.snapshots)
         widest = Assessment(subspace, np.eye(highest, subspace.size))
         dynamics, _ = projector.project(widest.basis, widest)
@@ -55,7 +58,10 @@ class Galerkin(RomMethod):
         return error
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
-        """Project the program at this rank. Refinement sees every fold, so the held-out models go without."""
+        """Project the program's step on the first `rank` POD modes, and refine the result if asked.
+
+        Refinement sees every cross-validation fold, so the models that give held-out errors stay unrefined.
+        """
         projector = self._projector(subspace.snapshots)
         assessment = Assessment(subspace, np.eye(rank, subspace.size))
         dynamics, figures = projector.project(assessment.basis, assessment)
@@ -64,15 +70,17 @@ class Galerkin(RomMethod):
 
 
 class _Borrowed(NamedTuple):
-    """Galerkin dynamics on a fold's basis, without projecting the program again.
+    """A Galerkin model for one cross-validation fold, made without projecting the program again.
 
-    The state changes by as much as it does under `dynamics`, which are on the POD modes of all the draws.
+    `basis` was fitted without that fold, while `dynamics` act on the POD modes of all the draws. A forecast
+    starts from the state's projection on `basis`, and adds the changes that `dynamics` predict.
     """
 
-    basis: np.ndarray  # (k, l)
+    basis: np.ndarray  # (modes, the subspace's coordinates)
     dynamics: Dynamics
 
     def forecast(self, starts: np.ndarray, windows: Windows) -> np.ndarray:
+        """Forecast from `starts` in the subspace's coordinates, giving (starts, steps, modes) on `basis`."""
         reduced, overlap = starts @ self.basis.T, self.basis[:, : len(self.basis)]
         borrowed = reduced @ overlap
         changes = windows.forecast(self.dynamics, borrowed) - borrowed[:, None]
@@ -80,7 +88,7 @@ class _Borrowed(NamedTuple):
 
 
 class MethodEntry(NamedTuple):
-    """One line of the table of methods."""
+    """How to construct one ROM method, and which options of `build_rom` it accepts."""
 
     make: Callable[..., RomMethod]  # from the arguments of `make_method`
     options: tuple[str, ...]  # those of `build_rom` that the method takes

@@ -90,7 +90,10 @@ class ROM(RomParts):
         return self._expand(*self._reduced(z))
 
     def lift(self, z: ArrayLike) -> Array | Mapping[str, Array]:
-        """Decode as a pure JAX function, to a plain array, or a dict of them for several variables."""
+        """Reconstruct full states from reduced coordinates (*batch, mode), as a pure JAX function.
+
+        Unlike `decode`, it returns a plain array, or a dict of them for several variables.
+        """
         self._check_reduced(np.shape(z))
         return traced.unflatten(self._layout, self._basis.decode(traced.as_jax(z)))
 
@@ -125,12 +128,12 @@ class ROM(RomParts):
         params: Mapping | None = None,
         inputs: object = None,
     ) -> State:
-        """Bound the true states with probability `prob`, cell by cell: (band, *batch, time, *state).
+        """Forecast intervals that hold the true state with probability `prob`: (band, *batch, time, *state).
 
-        `band` is "lower", "center" and "upper". The bands carry the error of the operator and of the
-        truncation, as seen on held-out draws. Draws of the start or of `params`, along the dims "chain",
-        "draw" or "sample", are pooled, which adds their uncertainty. The coordinate `calibrated` is False
-        past the longest held-out roll-out, where the error is extrapolated.
+        The probability holds cell by cell. `band` is "lower", "center" and "upper". The bands carry the error
+        of the operator and of the truncation, as seen on held-out draws. Draws of the start or of `params`,
+        along the dims "chain", "draw" or "sample", are pooled, which adds their uncertainty. The coordinate
+        `calibrated` is False past the longest held-out roll-out, where the error is extrapolated.
         """
         if not (isinstance(prob, Real) and 0 < prob < 1):
             raise ValueError(f"prob is a probability, so in (0, 1); not {prob!r}.")
@@ -253,7 +256,7 @@ class ROM(RomParts):
         return batch.then(self._layout.mode_dim, self.rank, np.arange(self.rank))
 
     def _expand(self, reduced: np.ndarray, batch: BatchLabels) -> State:
-        """Decode straight into each field's output, which is the only large array."""
+        """Reconstruct labelled states from reduced ones, making no large array but each variable's output."""
         self._require_memory(prod(batch.shape))
         reduced, arrays = reduced.reshape(-1, self.rank), []
         for field in self._layout.fields.values():
@@ -288,7 +291,11 @@ class ROM(RomParts):
 
 
 def load_rom(path: FilePath, model: Model | None = None) -> ROM:
-    """Read what `ROM.save` wrote. `model` is for an exact Galerkin projection, which calls the program."""
+    """Read a ROM that `ROM.save` wrote.
+
+    Pass the NumPyro program as `model` if the ROM is an exact Galerkin projection, which calls it at each
+    step.
+    """
     tree = load_tree(path, ROM_FORMAT)
     with whole(path):
         return ROM._from_tree(tree, model)

@@ -1,4 +1,4 @@
-"""How many modes of the weighted POD (Héas and Herzet, Proposition 2) a ROM keeps."""
+"""Choosing how many modes of the weighted POD a ROM keeps. The POD is Héas and Herzet's Proposition 2."""
 
 import warnings
 from collections.abc import Callable
@@ -12,17 +12,17 @@ from ppl_rom.rom.validation.folds import fold_factors, held_out_axes
 
 DEFAULT_LOSS = 1e-3  # the share of the variance that a ROM may miss
 DEFAULT_MOST = 200  # modes
-NEAR_BEST = 1.1  # of squared errors: 5% of the error
-SPACING = 1.5  # between the ranks that are tried first
+NEAR_BEST = 1.1  # a squared error within this factor of the best is near it: 5% of the error
+SPACING = 1.5  # the ratio between the ranks that are tried first
 
 
 def resolve_rank(
     subspace: Subspace, rank: int | None, energy: float | None = None, stacklevel: int = 3
 ) -> tuple[Subspace, int]:
-    """Return the subspace grown to resolve the POD modes that are kept, and their number.
+    """Choose the number of POD modes, and enlarge `subspace` until it holds them accurately. Returns both.
 
-    That is `rank`; or else enough to capture the share `energy`; or else enough to miss only `DEFAULT_LOSS`.
-    `stacklevel` takes its warnings to the user's call.
+    The number is `rank`; or else enough to capture the share `energy` of the variance; or else enough to miss
+    only the share `DEFAULT_LOSS`. `stacklevel` takes its warnings to the user's call.
     """
 
     def needed(grown: Subspace) -> int:
@@ -55,7 +55,7 @@ def resolve_rank(
 
 
 def _default_loss(subspace: Subspace) -> float:
-    """Give the energy that a ROM of the default rank may miss.
+    """Return the weighted squared error that a ROM of the default rank may leave.
 
     It is a share of the variance about the mean. Otherwise one mode would do for temperatures in kelvin.
     """
@@ -95,7 +95,10 @@ def _least_good(error: Callable[[int], float], enough: float, highest: int) -> t
 
 
 def held_out_loss(subspace: Subspace) -> np.ndarray:
-    """Give the energy (l + 1,) that POD misses of snapshots that it hasn't seen, at ranks 0, 1, 2, …"""
+    """Return POD's cross-validated squared projection error at each rank, from 0 to the subspace's size.
+
+    Each fold's snapshots are projected on modes that were computed without them, and the errors are summed.
+    """
     loss = np.full(subspace.size + 1, subspace.outside_energy)
     factors = fold_factors(subspace)
     for factor, axes in zip(factors, held_out_axes(subspace, factors), strict=True):

@@ -25,7 +25,10 @@ MonomialBlock: TypeAlias = list[range]  # all monomials that take one variable f
 
 
 def monomials(variables: Array, table: Array, axis: int = 0) -> Array:
-    """Evaluate a table's monomials, in NumPy or JAX. Along `axis`, the V variables become F monomials."""
+    """Evaluate monomials in NumPy or JAX, replacing the variables along `axis` by their products.
+
+    Each column of `table` (degree, monomials) lists the indices of the variables in one product.
+    """
     if isinstance(variables, np.ndarray):
         return reduce(mul, [variables.take(row, axis) for row in table])
     leading = (slice(None),) * (axis % variables.ndim)
@@ -35,7 +38,11 @@ def monomials(variables: Array, table: Array, axis: int = 0) -> Array:
 
 
 def monomial_table(blocks: list[MonomialBlock]) -> np.ndarray:
-    """Make the table (D, F) of the blocks' distinct monomials, by rising degree and then by variable."""
+    """List the distinct monomials of the `blocks` as a table (degree, monomials) of variable indices.
+
+    A block is all monomials that take one variable from each of its ranges. Columns go by rising degree and
+    then by variable, and a lower degree is padded with index 0, the constant 1.
+    """
     degree, columns = max(map(len, blocks)), set()
     for block in blocks:
         padding = (0,) * (degree - len(block))
@@ -45,15 +52,19 @@ def monomial_table(blocks: list[MonomialBlock]) -> np.ndarray:
 
 
 def count_monomials(blocks: Iterable[MonomialBlock]) -> int:
-    """Count the blocks' monomials without listing them. One that is in two blocks counts twice."""
+    """Count the monomials of the `blocks` without listing them. One that is in two blocks counts twice.
+
+    A block is all monomials that take one variable from each of its ranges.
+    """
     powers = [Counter(block).items() for block in blocks]
     return sum(prod(comb(len(each) + n - 1, n) for each, n in block) for block in powers)
 
 
 def regression_table(rank: int, n_inputs: int, *, constant: bool, quadratic: bool) -> np.ndarray:
-    """Make the table of operator inference's terms, (1, u, z, zᵢzⱼ for j ≤ i), in the variables (1, z, u).
+    """Make the table of operator inference's terms: 1, the inputs u, the reduced state z, and zᵢzⱼ for j ≤ i.
 
-    It has two rows if `quadratic`, and otherwise one. The first row holds each linear term's variable.
+    Each column lists one term's factors, as indices into (1, z, u). There are two rows if `quadratic`, and
+    otherwise one. The first row holds each linear term's variable.
     """
     state, inputs = 1 + np.arange(rank), 1 + rank + np.arange(n_inputs)
     affine = np.concatenate([np.zeros(int(constant), int), inputs, state])
@@ -63,12 +74,15 @@ def regression_table(rank: int, n_inputs: int, *, constant: bool, quadratic: boo
 
 
 def state_degrees(table: np.ndarray, rank: int) -> np.ndarray:
-    """Give each monomial's degree (F,) in a reduced state of `rank` modes."""
+    """Return the degree in the reduced state, of `rank` modes, of each monomial (column) of `table`."""
     return np.sum((table >= 1) & (table <= rank), axis=0)
 
 
 def truncate_table(table: np.ndarray, rank: int, new_rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Drop the modes after `new_rank`. Returns the new table, and a mask (F,) of the monomials kept."""
+    """Drop from a table of monomials those that involve a mode after `new_rank`.
+
+    Returns the table with its variables renumbered, and a mask of the columns that were kept.
+    """
     kept = state_degrees(table, rank) == state_degrees(table, new_rank)
     renumbered = np.where(table > rank, table - (rank - new_rank), table)
     return renumbered[:, kept], kept

@@ -46,7 +46,7 @@ NO_BATCH = BatchLabels((), (), {})
 
 @dataclass(frozen=True)
 class Field:
-    """One variable of the state."""
+    """One variable of a ROM's state, such as a temperature field, and its place in the flat state vector."""
 
     template: xr.DataArray  # one snapshot's name, labels and dtype; NaN where masked, and zero elsewhere
     start: int  # of its cells in the flat vector
@@ -65,18 +65,18 @@ class Field:
         return len(self.live) < self.template.size
 
     def gather(self, values: np.ndarray) -> np.ndarray:
-        """Turn states (..., *state) into rows of their unmasked cells, (B, live cells)."""
+        """Turn states (..., *state) into a matrix (states, unmasked cells)."""
         rows = values.reshape(-1, self.template.size)
         return rows.take(self.live, axis=1) if self.masked else rows
 
     def scatter(self, vectors: np.ndarray) -> np.ndarray:
-        """Spread this field's part of vectors (B, n) over all its cells, (B, cells); masked ones are NaN."""
+        """Take this variable's part of flat state vectors, as (vectors, cells) with NaN where masked."""
         rows = np.full((len(vectors), self.template.size), np.nan, vectors.dtype)
         rows[:, self.live] = vectors[:, self.columns]
         return rows
 
     def label(self, rows: np.ndarray, batch: BatchLabels) -> xr.DataArray:
-        """Turn rows (B, cells) into labelled states (*batch, *state)."""
+        """Turn a matrix (states, cells) of this variable into a labelled array (*batch, *state)."""
         template = self.template
         values, dims = rows.reshape(batch.shape + template.shape), batch.dims + template.dims
         labelled = xr.DataArray(values, dims=dims, name=template.name, attrs=template.attrs)
@@ -92,6 +92,7 @@ class Field:
 
 
 def _not_finite(name: str, states: np.ndarray) -> str:
+    """Word the error for states that hold NaN or inf, with advice if whole states are NaN padding."""
     if not (ended := np.isnan(states).all(axis=1).sum()):
         return f"{name!r} holds NaN or inf in cells that the ROM's mask doesn't cover."
     return (
@@ -102,7 +103,7 @@ def _not_finite(name: str, states: np.ndarray) -> str:
 
 
 class StateLayout:
-    """The fields of a state, side by side in one vector."""
+    """Converts between a state's labelled variables and one flat vector of their unmasked cells."""
 
     def __init__(self, templates: Sequence[xr.DataArray]) -> None:
         self.fields: dict[str, Field] = {}
@@ -124,7 +125,7 @@ class StateLayout:
         return state
 
     def flatten(self, state: object) -> tuple[np.ndarray, BatchLabels]:
-        """Read a user's states as vectors (B, n) in float64, with the labels of their batch axes.
+        """Read a user's states as a float64 matrix (states, unmasked cells), with their batch axes' labels.
 
         The states of several variables are paired by label.
         """
@@ -144,12 +145,12 @@ class StateLayout:
         return np.concatenate(parts, axis=1, dtype=np.float64), batch or NO_BATCH
 
     def unflatten(self, vectors: np.ndarray, batch: BatchLabels = NO_BATCH) -> State:
-        """Turn flat vectors (..., n) into labelled states."""
+        """Turn flat vectors (..., unmasked cells) into labelled states."""
         vectors = vectors.reshape(-1, self.size)
         return self.collect([field.label(field.scatter(vectors), batch) for field in self.fields.values()])
 
     def to_datasets(self) -> list[xr.Dataset]:
-        """Give the templates for a file, without the attributes and indexes that netCDF can't hold."""
+        """Return each variable's labels and mask for a file, less what netCDF can't hold."""
         datasets = [_unindexed(field.template.to_dataset().copy()) for field in self.fields.values()]
         for variable in (variable for dataset in datasets for variable in dataset.variables.values()):
             variable.attrs = {key: value for key, value in variable.attrs.items() if _storable(value)}
@@ -157,6 +158,7 @@ class StateLayout:
 
     @classmethod
     def from_datasets(cls, datasets: Sequence[xr.Dataset]) -> "StateLayout":
+        """Rebuild the layout from the Datasets that `to_datasets` made for a file."""
         if not datasets:
             raise LookupError("the state's variables")
         indexed = [dataset.set_index(json.loads(dataset.attrs.get(_LEVELS, "{}"))) for dataset in datasets]

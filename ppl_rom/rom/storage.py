@@ -30,6 +30,7 @@ class RomParts:
     _errors: ErrorModel | None  # None if there are no held-out errors to make bands of
 
     def _to_tree(self) -> xr.DataTree:
+        """Lay the ROM's parts out as the groups of a netCDF file."""
         basis = xr.Dataset({name: (dims, getattr(self._basis, name)) for name, dims in _BASIS_DIMS.items()})
         groups = {"basis": basis, "summary": self._summary.data, "time": self._clock.to_dataset()}
         for number, template in enumerate(self._layout.to_datasets()):
@@ -42,7 +43,10 @@ class RomParts:
 
     @classmethod
     def _from_tree(cls, tree: xr.DataTree, model: Model | None) -> Self:
-        """Read the groups of any format so far. A missing part raises LookupError."""
+        """Rebuild a ROM from its file's groups, in any version of the format.
+
+        A missing part raises LookupError.
+        """
         groups = {name.strip("/"): dataset for name, dataset in tree.to_dict().items()}
         layout = StateLayout.from_datasets([groups[f"state/{at}"] for at in range(len(tree["state"]))])
         basis = Basis(*(groups["basis"][name].values for name in _BASIS_DIMS))

@@ -65,7 +65,7 @@ class Summary:
 
     @property
     def notes(self) -> dict[str, str]:
-        """What was decided in words, such as which Galerkin projection is in use."""
+        """The diagnostics that are text, such as which Galerkin projection is in use or that draws failed."""
         texts = [name for name, each in self.data.items() if each.dtype.kind in "OUT" and not each.dims]
         notes = {str(name): str(self.data[name].item()) for name in texts}
         if RELIABLE in self.data and (failed := int((~self.data[RELIABLE]).sum())):

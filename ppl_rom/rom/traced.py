@@ -26,7 +26,7 @@ def as_jax(array: ArrayLike) -> Array:
 
 
 def flatten(layout: StateLayout, state: ArrayLike | Mapping[str, ArrayLike]) -> Array:
-    """Turn an array (*batch, *state), or a dict of them, into vectors of the live cells, (*batch, n)."""
+    """Turn an array (*batch, *state), or a dict of them, into flat vectors of the unmasked cells, in JAX."""
     import jax.numpy as jnp
 
     variables, parts = layout.by_name(state), []
@@ -39,7 +39,7 @@ def flatten(layout: StateLayout, state: ArrayLike | Mapping[str, ArrayLike]) -> 
 
 
 def unflatten(layout: StateLayout, vectors: Array) -> Array | dict[str, Array]:
-    """Undo `flatten`, with NaN in the masked cells."""
+    """Turn flat vectors into an array (*batch, *state), or a dict of them, with NaN in masked cells."""
     import jax.numpy as jnp
 
     outer, arrays = vectors.shape[:-1], {}

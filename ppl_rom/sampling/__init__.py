@@ -1,1 +1,1 @@
-"""`sample`: its plan, where the plan runs, and the results that it returns."""
+"""The function `sample`: it plans the work, runs it on threads or a cluster, and gathers the results."""

@@ -39,7 +39,11 @@ def read_experiments(model: Model, records: Records) -> list[Experiment]:
 
 
 class _Binder:
-    """The ways to give each experiment a program, from the fewest compilations to the most."""
+    """Pairs each experiment's data with a traced program, using as few compilations as the model allows.
+
+    It tries one program for all, padded to the longest; then one for each shape of data; then one for each
+    experiment.
+    """
 
     def __init__(self, model: Model, records: Records) -> None:
         self.records, self.model = records, model
@@ -47,7 +51,7 @@ class _Binder:
         self.gaps = {name for arrays in self.own for name in arrays if np.isnan(arrays[name]).any()}
 
     def experiments(self) -> list[Experiment]:
-        """Bind the experiments in the first way that suits the model."""
+        """Pair every experiment with a program, sharing programs as far as the model allows."""
         with suppress(*NEEDS_VALUES):
             experiments = self._padded() or self._by_shape()
             if not gradient_needs_values(experiments[0].program, experiments[0].data):
@@ -68,13 +72,14 @@ class _Binder:
         return Experiment(program, arrays, self.records.others | arrays, program.shapes, where)
 
     def _alone(self, model: Model, index: int) -> Experiment:
-        """Make the experiment's data part of a program of its own."""
+        """Trace a program for one experiment alone, with its data built in as constants."""
         arrays = self.own[index]
         plain = {name: arrays[name].item() for name in arrays if STATIC in self.records.arrays[name].attrs}
         program = Program(model, self.records.others | arrays | plain, {})
         return replace(self._bound(index, program), data={}, arguments=dict(program.fixed))
 
     def _by_shape(self) -> list[Experiment]:
+        """Pair the experiments with programs, tracing one for each distinct shape of their data."""
         programs, experiments = {}, []
         for index, arrays in enumerate(self.own):
             shapes = tuple(array.shape for array in arrays.values())
@@ -84,11 +89,14 @@ class _Binder:
         return experiments
 
     def _padded(self) -> list[Experiment]:
-        """Put experiments of unequal length on the longest one's program, unless that changes the density."""
+        """Pad experiments of unequal length in time, so that all can share the longest one's program.
+
+        Returns an empty list if the lengths are equal, or if padding would change the model's density.
+        """
         if (lengths := self.records.lengths) is None:
             return []
         extra = (lengths.max() - lengths).tolist()  # rows of padding
-        probed = int(np.where(extra, lengths, 0).argmax())  # the longest experiment that has any
+        probed = int(np.where(extra, lengths, 0).argmax())  # the longest experiment that needs padding
         short = self._program(self.own[probed])
         if not all(site.proper for site in short.latents if site.in_scan):  # padded steps must integrate to 1
             return []
@@ -100,6 +108,7 @@ class _Binder:
         blank = {name for site in program.sites_of("observed") if not site.in_scan for name in site.arguments}
 
         def pad(index: int, arrays: Arrays) -> Experiment:
+            """Pad one experiment's `arrays` to the longest length, and record its true number of steps."""
             rows = extra[index]
             padded: dict[str, PyTree] = {N_STEPS: np.int32(steps - rows if steps else 0)}
             for name, array in arrays.items():
@@ -131,9 +140,10 @@ class _Binder:
         return []
 
     def _without_gaps(self, index: int, length: int) -> Arrays:
-        """Return an experiment's data at `length` steps, with a value seen elsewhere in each gap.
+        """Return an experiment's data at `length` steps, with each NaN replaced by its array's largest value.
 
-        A gap would hide what padding does to that reading.
+        This is for testing padding, since a missing observation would hide what padding does to its
+        likelihood.
         """
         records, whole = replace(self.records, lengths=np.full(len(self.own), length)), {}
         for name, array in records.experiment(index).items():
@@ -189,7 +199,10 @@ def _check_time_axis(program: Program, records: Records) -> None:
 
 
 def _check_inputs(experiment: Experiment, records: Records, index: int) -> None:
-    """Refuse NaN in an input if it reaches the likelihood. A model may also step around it."""
+    """Refuse NaN in an argument that isn't observed, if it spoils the likelihood.
+
+    NaN that the model masks or never uses is allowed.
+    """
     observed = {name for site in experiment.program.sites_of("observed") for name in site.arguments}
     inputs = {name: value for name, value in experiment.data.items() if name not in observed}
     if name := spoiling_argument(experiment, inputs):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total} experiments [{elapsed}<{remaining}]"
 _UNPACKING = Lock()  # a worker's threads share one plan, and so its compilations
-_Outcome = dict[int, ExperimentResults]  # of one task, by experiment
+_Outcome = dict[int, ExperimentResults]  # the results of one task, by experiment number
 
 
 def run_plan(
@@ -100,6 +100,7 @@ def _run_on_cluster(
 
 
 def _run_on_worker(packed: bytes, x64: bool, task: int) -> _Outcome:
+    """Run one task of a pickled sampling plan on a Dask worker, in the caller's precision."""
     with jax.enable_x64(x64), one_blas_thread():
         with _UNPACKING:
             plan = _unpack(packed, x64)

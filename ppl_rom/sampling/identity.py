@@ -10,7 +10,10 @@ MODEL = "model (its code, its constants or the version of JAX)"
 
 
 def identities(plan: Plan, labels: Labels) -> list[dict[str, object]]:
-    """Describe, for each experiment, all that its results depend on. The keys name the parts in messages."""
+    """Describe, for each experiment, all that its results depend on: settings, seed, data and model.
+
+    A store compares these to tell whether a call may resume it. The keys are worded for its error messages.
+    """
     common = {
         "precision": str(plan.experiments[0].program.dtype),
         "method=": plan.method if isinstance(plan.method, str) else plan.first_method,

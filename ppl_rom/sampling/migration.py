@@ -32,7 +32,11 @@ _finite = partial(np.nan_to_num, posinf=0, neginf=0)
 
 
 def adopt_format_1(writer: StoreWriter, plan: Plan, run: Callable[..., dict[int, Exception]]) -> None:
-    """Take over a store's experiments of format 1, or refuse it. `run` is `run_plan` on the `plan`."""
+    """Check that a store's experiments of format 1 came from this model, and mark them as this call's.
+
+    Raises ValueError if they didn't. To tell, it recomputes stored draws and samples a few experiments again,
+    with `run`, which is `run_plan` bound to the `plan`.
+    """
     if not (earlier := [index for index, note in writer.notes.items() if note["format"] == 1]):
         return
     groups, stored = writer.datasets({}), {}
@@ -61,7 +65,10 @@ def adopt_format_1(writer: StoreWriter, plan: Plan, run: Callable[..., dict[int,
 
 
 def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups) -> str | None:
-    """Name a site, or the likelihood, that differs by more than rounding at the stored latents."""
+    """Run the model at some stored latents, and name a result that differs by more than rounding.
+
+    The results are the deterministic sites and the likelihood. Returns None if all agree with those stored.
+    """
     some = {layout.CHAIN: 0, layout.DRAW: slice(min(_REPLAYED, draws_per_slice(experiment)))}
     sites = {variable_name(site.name) for site in experiment.program.sites_of("latent", "deterministic")}
     examples = groups.get(layout.OMITTED, xr.Dataset())
@@ -92,9 +99,10 @@ def _replayed_difference(experiment: Experiment, replay: Replay, groups: Groups)
 def _sampled_difference(
     experiment: Experiment, prior: Replay, groups: Groups, fresh: ExperimentResults
 ) -> str | None:
-    """Name a figure in which a `fresh` sample of the posterior differs from the stored one.
+    """Name a statistic in which a `fresh` sample of the posterior differs from the stored one, or None.
 
-    A change of a prior or a transition shows only here, since it leaves no trace at given latents.
+    It compares the log evidence, and the location and spread of each latent and of the log prior. A change to
+    a prior or a transition density shows only here, since it alters no site's value at given latents.
     """
     stats, latents = groups["sample_stats"], [site.name for site in experiment.program.latents]
     for name in {layout.LOG_EVIDENCE, layout.JOINT_EVIDENCE} & {*stats} & {*fresh.stats}:

@@ -1,4 +1,4 @@
-"""Turning a sampler's coordinates into the values of the program's sites, and choosing their labels."""
+"""Turning a sampler's flat parameter vectors into the values of the program's sites, and labelling them."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -43,7 +43,10 @@ def label_results(
 
 
 def _first_entry_unobserved(experiment: Experiment, data: Records) -> bool | None:
-    """Tell whether the scan skips the first entry of an observed argument, or the last, if either."""
+    """Tell which end of the observations the scan skips, where they have one more entry than it has steps.
+
+    Returns True for the first entry, False for the last, and None if it can't be told.
+    """
     for site in experiment.program.sites_of("observed"):
         for name in site.arguments or data.arrays:
             if site.in_scan and site.name in experiment.observations and name in data.arrays:
@@ -55,7 +58,10 @@ def _first_entry_unobserved(experiment: Experiment, data: Records) -> bool | Non
 
 
 def make_record(experiment: Experiment, draws: Draws, chains: int, omitted: Replay) -> ExperimentResults:
-    """Evaluate the sites at a sampler's draws. `omitted` recomputes the sites that are left out, if any."""
+    """Make one experiment's results: the sites, log-likelihood and statistics at a sampler's draws.
+
+    `omitted` recomputes the sites that the user asked to leave out, to check that this can be done later.
+    """
     program = experiment.program
 
     def evaluate(z: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
@@ -130,7 +136,10 @@ def _in_slices(experiment: Experiment, fn: Callable[..., PyTree], points: Array,
 
 
 def _log_likelihoods(experiment: Experiment, by_site: Arrays, count: int) -> tuple[Arrays, np.ndarray]:
-    """Give the log-likelihood (count, P) of the observed points, and its total with any factors."""
+    """Return each site's pointwise log-likelihood, (count, points), and each draw's total, (count,).
+
+    Missing points are dropped. Only the total includes the `numpyro.factor` sites.
+    """
     total, pointwise = np.zeros(count), {}
     for terms in by_site.values():
         total += terms.reshape(count, -1).sum(axis=1, dtype=np.float64)

@@ -27,9 +27,10 @@ Choose = Callable[[list[Experiment]], tuple[str, Sampler]]
 
 @dataclass
 class Plan:
-    """One call to `sample`. Of its fields only `experiments` is traced, so the rest can go to a worker.
+    """The model, data and settings of one call to `sample`, and the means to sample any of its experiments.
 
-    Making one costs nothing, so that `require_memory` can refuse it at once. `prepare` sets the attributes.
+    Only the field `experiments` holds traced programs, so the others can be pickled for a worker. Making a
+    plan costs nothing, so that `require_memory` can refuse it at once. `prepare` sets the attributes.
 
     Attributes:
         first_method: the name of the sampler that is tried first.
@@ -41,7 +42,7 @@ class Plan:
     data: Records
     method: str | Choose
     settings: Settings
-    streams: list[int]  # see `seed_sequence`
+    streams: list[int]  # the seed of NumPy's generators, from `seed_sequence`
     shared: list[str]
     omit: list[str]
     prior_draws: int
@@ -70,7 +71,7 @@ class Plan:
         return records
 
     def require_memory(self, stored: bool, remote: bool) -> None:
-        """Refuse a call that can't fit in this process, and say what each way out would take.
+        """Refuse a call whose draws can't fit in memory, and say how much store= or omit= would need.
 
         Args:
             stored: whether finished experiments go to a store.

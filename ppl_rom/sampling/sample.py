@@ -66,15 +66,15 @@ def sample(
             alone), or a list of these, one for each experiment. An ``experiment`` dimension is split.
         method: "smc", "transport", "nuts", "sis", or "auto", which starts with the cheapest that fits,
             checks it, moves on for the experiments that fail, and logs why to the "ppl_rom" logger.
-        draws: per chain and experiment.
-        chains: for "smc" and "sis", the draws are cut into this many runs.
+        draws: the number of draws for each chain and experiment.
+        chains: the number of chains. For "smc" and "sis", the draws are cut into this many runs.
         seed: an integer or a JAX key. Each experiment has a stream of its own.
         dims: names for the last axes of sites and plain arrays, as in ArviZ.
         coords: labels along those dimensions.
         attrs: attributes by site, such as ``{"x": {"units": "K"}}``.
         lengths: how many time steps of each experiment count, if `data` is padded.
-        experiment_dim: the data's name for that dimension, where it can't be told.
-        time_dim: likewise. The results call the two ``experiment`` and ``time``.
+        experiment_dim: the data's name for the dimension that counts experiments, where it can't be told.
+        time_dim: the same for time. The results call the two ``experiment`` and ``time``.
         time_step: how long one step of the model is, such as 0.1, "6h" or "MS": steps with no row are then
             unobserved. Or "row", if each row is a step whatever its time. By default the times must be even.
         shared: latent sites that have one value for all experiments, such as a sensor's calibration.
@@ -174,7 +174,10 @@ def sample_prior(
 def _describe_outcome(
     plan: Plan, failed_checks: Mapping[int, list[str]], errors: Mapping[int, Exception]
 ) -> dict[str, str]:
-    """Give the results' attributes, from the checks that each finished experiment failed."""
+    """Return the results' attributes: the method, and a warning if any experiment failed its checks.
+
+    If no experiment finished, the first of the `errors` is raised.
+    """
     if not failed_checks:  # nothing is finished, so the fault is hardly one experiment's
         raise errors[min(errors)]
     attrs = {"method": plan.first_method}

@@ -20,7 +20,11 @@ from ppl_rom.types import PyTree
 
 
 class Joint:
-    """The posterior p(shared) Πᵢ p(ownᵢ, yᵢ | shared) of all experiments, as one larger experiment.
+    """All experiments as one larger inference problem, for when they share parameters.
+
+    Its posterior is proportional to p(shared) Πᵢ p(ownᵢ, yᵢ
+
+    shared), where experiment i has the latents ownᵢ and the observations yᵢ.
 
     Attributes:
         index: (experiments, dim): where each experiment's coordinates are among the joint ones, which are the
@@ -52,7 +56,10 @@ class Joint:
         self.experiment = Experiment(program, data, data, program.shapes, "")
 
     def _model(self, **data: jax.Array) -> None:
-        """The joint program. It has one latent, and runs the user's on all experiments under `vmap`."""
+        """Run the user's program on all experiments under `vmap`, as one NumPyro model.
+
+        Its one latent is a flat vector of the shared coordinates, followed by each experiment's own.
+        """
         data = {name.removeprefix("_"): value for name, value in data.items()}
         z = numpyro.sample("z", dist.Normal().expand([self.dim]).to_event(1))
         axes = ({name: 0 if name in self.split else None for name in data}, None)
@@ -60,7 +67,7 @@ class Joint:
         def each(fn: Callable[..., PyTree]) -> PyTree:
             return jax.vmap(fn, in_axes=(0, axes))(z[self.index], (data, self.program.constants))
 
-        if self.residuals:  # in this form the fit can be Gauss-Newton's
+        if self.residuals:  # as Gaussian residuals, the mode can be found by Gauss-Newton
             misfit = each(self.residuals)
             numpyro.sample("data", dist.Normal(misfit), obs=np.zeros(misfit.shape))
             return
@@ -69,7 +76,7 @@ class Joint:
         numpyro.factor("data", jnp.append(outputs["terms"], -repeated - standard_normal_log_density(z)))
 
     def part(self, draws: Draws) -> list[Draws]:
-        """Split the joint draws into each experiment's own. Only their joint evidence is known."""
+        """Split the joint draws into each experiment's own. The evidence is known only for all together."""
         z = draws.evaluate(self.experiment, draws.z)["values"]["z"].astype(np.float64)
         stats = dict(draws.stats)
         stats[layout.JOINT_EVIDENCE] = stats.pop(layout.LOG_EVIDENCE) + self._normaliser(z[:1])
@@ -82,7 +89,10 @@ class Joint:
         return parts
 
     def _normaliser(self, z: np.ndarray) -> float:
-        """Give the constant that the log-likelihood loses when it is written as residuals."""
+        """Return the constant that the joint log evidence lacks when the likelihood is written as residuals.
+
+        It is measured at one joint point `z`, (1, dim), against the experiments' own log densities.
+        """
         if not self.residuals:
             return 0.0
         gap = standard_normal_log_density(z) - self.experiment.target.log_density(z)
