@@ -1,4 +1,4 @@
-"""Check that two runs of a filter agree: a named method and the default, or a saved run and its replay."""
+"""Check that two runs of a filter agree: a user's method and the default, or a saved run and its replay."""
 
 from dataclasses import replace
 from itertools import chain, repeat
@@ -40,10 +40,10 @@ def differ(first: Array, second: Array) -> bool:
 
 @one_blas_thread()
 def resume(ladder: Ladder, saved: SavedEngine) -> Engine | None:
-    """Rebuild a saved engine, ready to go on. None if it was saved for another model than the ladder's.
+    """Rebuild a saved filter so that it can go on, or return None if it was saved for another model.
 
-    The programs' digests decide that where they can. Otherwise the first steps are replayed, and must come
-    out the same. The replay also gives the structure of the saved arrays.
+    Hashes of the two programs decide that, if the same library versions made them. Otherwise the first steps
+    are replayed, and must come out the same. The replay also gives the pytree structure of the saved arrays.
     """
     stepper, rows = ladder.stepper, ladder.memory.rows
     own = identity(stepper) if saved.identity else {}
@@ -74,10 +74,10 @@ def resume(ladder: Ladder, saved: SavedEngine) -> Engine | None:
 
 
 def _behaves_alike(saved: Engine, replayed: Engine) -> bool:
-    """True if the `saved` engine took its first steps as the `replayed` one does.
+    """True if a `saved` filter's results for its first steps match those of a fresh run, `replayed`.
 
     Rounding differs between machines, and once it has changed a resampling, particles agree only on average.
-    So do they from the start if some latent isn't normal, since its sampler differs between versions.
+    That is so from the start if some latent isn't normal, since its sampler differs between versions.
     """
     moves, rng = len(replayed.records), np.random.default_rng
     old, new = np.array(saved.log_evidence[:moves]), np.array(replayed.log_evidence)
@@ -91,7 +91,7 @@ def _behaves_alike(saved: Engine, replayed: Engine) -> bool:
         return _moves_alike(replace(replayed, records=saved.records[:moves]))
     if len(saved.records) > moves:
         return True
-    # No reading has seen the last move yet.
+    # The evidence may not show the last transition, since no later reading follows it. So compare the states.
     return not differ(*(engine.last_states(_DRAWS, rng(0)) for engine in (saved, replayed)))
 
 

@@ -30,8 +30,9 @@ class Assimilator:
     Args:
         model: the program. Its data must reach the steps as the scan's inputs, and in no other way.
         constants: the model's arguments that don't run along time, as a dict or a Dataset.
-        method: "auto"; "transport", the lag-1 recursion; or "smc", a bootstrap filter with the option
-            `particles`. The last two are never repaired: you get a warning if "auto" draws differently.
+        method: "auto"; "transport", which fits a transport map to each pair of successive states; or "smc", a
+            bootstrap filter with the option `particles`. The last two are never repaired: you get a warning
+            if "auto" draws differently.
         seed: for methods that draw at random while they filter.
         dims, coords, attrs: labels for the results, as in `sample`.
         time_dim, time_step: the data's name for time, and the length of one step, as in `sample`.
@@ -89,7 +90,7 @@ class Assimilator:
 
     @property
     def log_evidence(self) -> float:
-        """log p(all the data so far)."""
+        """The log marginal likelihood of all the data so far, which is 0 before any has come."""
         return self._ladder.log_evidence if self._ladder else 0.0
 
     def update(self, data: Mapping | None = None, /, **arrays: object) -> float:
@@ -108,26 +109,26 @@ class Assimilator:
         return self._assimilate(data, arrays, single=False)
 
     def filtered(self, draws: int = 1000, *, history: bool = False, seed: int = 0) -> InferenceData:
-        """InferenceData of the last step's sites and the parameters, given the data so far.
+        """Draw the filtering distribution: the last step's sites and the parameters, given the data so far.
 
-        With `history`, of every step given the data up to it; the parameters then run along time too, and
+        With `history`, draw every step given the data up to it. The parameters then run along time too, and
         the draws of different steps are unrelated.
         """
         reporter = self._reporter(draws, seed)
         return reporter.history() if history else reporter.filtered()
 
     def parameters(self, draws: int = 1000, *, seed: int = 0) -> InferenceData:
-        """InferenceData of the static parameters, given the data so far."""
+        """Draw the posterior of the static parameters, given the data so far."""
         return self._reporter(draws, seed).parameters()
 
     def smoothed(self, draws: int = 1000, *, seed: int = 0) -> InferenceData:
-        """InferenceData of whole paths, given the data so far."""
+        """Draw whole trajectories from the first step to the latest, given all the data so far."""
         return self._reporter(draws, seed).smoothed()
 
     def forecast(
         self, steps: int, inputs: Mapping | None = None, *, draws: int = 1000, seed: int = 0
     ) -> InferenceData:
-        """InferenceData of the next `steps` steps. `inputs` holds the scan's known inputs for them."""
+        """Draw the next `steps` time steps, given the data so far. `inputs` holds their known inputs."""
         check_counts(steps=(steps, 1))
         reporter, memory = self._reporter(draws, seed), self._memory
         batch = read_batch(self.model, {} if inputs is None else inputs, memory, single=inputs is None)
@@ -164,7 +165,7 @@ class Assimilator:
         return loaded
 
     def _assimilate(self, data: Mapping | None, arrays: Mapping, single: bool) -> float:
-        """Read new data, follow it, and only then keep it. Returns its log evidence."""
+        """Read new data and filter it, and keep it only if that succeeds. Returns its log evidence."""
         if data is not None and arrays:
             raise TypeError("Give the data as one dict or Dataset, or as keywords, not both.")
         batch = read_batch(self.model, arrays if data is None else data, self._memory, single)
@@ -186,7 +187,7 @@ class Assimilator:
         return sum(ladder.engine.log_evidence[before + 1 :])
 
     def _values(self, batch: Delivery) -> Rows:
-        """Give the batch's series, with their axes in the order that they first had.
+        """Return the time series in newly given data, with their axes in the order that they first had.
 
         Raises ValueError if the batch changes a constant, or brings a new one after the first step.
         """
@@ -208,7 +209,10 @@ class Assimilator:
         return values
 
     def _begin(self, batch: Delivery, given: Rows) -> Ladder:
-        """Take the shapes, labels and further constants from the first data, into a new `Memory`."""
+        """Set up filtering from the first data, which fixes the shapes, labels and any further constants.
+
+        They go into a new `Memory`, so the Assimilator is unchanged if this data is then refused.
+        """
         if not given:
             raise ValueError("The first step needs its data, for the shapes: use NaN if it has no readings.")
         old = self._memory

@@ -1,4 +1,4 @@
-"""Fit an `Assimilator`'s new data onto what it remembers: the earlier labels, and the earlier times."""
+"""Read an `Assimilator`'s new data, and align it with the coordinate labels and times of the earlier data."""
 
 from collections.abc import Collection, Hashable, Mapping
 
@@ -64,7 +64,10 @@ def _bare_step(data: object, dims: Collection[str]) -> dict[str, xr.Variable] | 
 def on_the_clock(
     batch: Delivery, given: Arrays, length: int, memory: Memory, stepper: TracedStep
 ) -> tuple[Arrays, np.ndarray]:
-    """Give the program's rows for `given`, with a blank one for each skipped step, and the times."""
+    """Place new data on the model's time steps, and return the checked series and each step's time.
+
+    Any step that the new times skip gets a row of NaN, which marks its readings as missing.
+    """
     readings, checked = stepper.readings, stepper.checked(given, length)
     rows.refuse_filled_inputs(batch.filled, readings)
     if batch.times is None:

@@ -13,11 +13,14 @@ from ppl_rom.transport.sequential.filtering import Filter, Update
 from ppl_rom.transport.sequential.inverse_step import noise_directions
 from ppl_rom.types import PyTree
 
-_PARENTS = 2  # as in Olsson and Westerborn's PaRIS: with one, the paths would merge
+_PARENTS = 2  # backward draws a particle, as in Olsson and Westerborn's PaRIS: with one, paths would merge
 
 
 class CloudRecord(NamedTuple):
-    """One step's particles, each with a few parents drawn by backward sampling, and the noise from there."""
+    """One step's weighted particles, as kept for smoothing.
+
+    Each has a few parents, drawn by backward sampling, and the noise that leads to it from each parent.
+    """
 
     states: jax.Array
     weights: jax.Array
@@ -26,7 +29,10 @@ class CloudRecord(NamedTuple):
 
 
 def particle_filter(space: StateSpace, args: ChainArgs, *, particles: int = 4000) -> Filter:
-    """Build a bootstrap filter and its smoother. A draw's position is the index of its particle."""
+    """Build a bootstrap particle filter and its backward-sampling smoother, for a model without parameters.
+
+    The smoother's functions identify each draw by the index of its particle.
+    """
     check_counts(particles=(particles, 16))
     if space.parameter_dim:
         raise ValueError(
@@ -35,6 +41,7 @@ def particle_filter(space: StateSpace, args: ChainArgs, *, particles: int = 4000
         )
 
     def update(before: forward.Cloud | None, args: ChainArgs, key: jax.Array) -> Update:
+        """Resample, propagate and reweight the particles for one step, and draw parents for smoothing."""
         move_at = forward.propagators(space, jnp.zeros(0), args)
         if before is None:
             cloud, log_evidence = forward.move(move_at(None), forward.origin(particles), key, None)

@@ -1,4 +1,4 @@
-"""The data and settings that an `Assimilator` remembers, and the file that holds them with its engine."""
+"""The data and settings that an `Assimilator` remembers, and the file that holds them with its filter."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from ppl_rom.results.labels import storable
 from ppl_rom.results.layout import TIME
 from ppl_rom.types import FilePath, PyTree
 
-_RECENT = 16  # so many steps show the pace of the times
+_RECENT = 16  # the number of latest time labels from which the step length is inferred
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Memory:
 
     settings: dict[str, Any]  # as JSON holds them
     constants: dict[str, object]  # arrays with labels are xarray Variables
-    labels: xr.Dataset  # see `Delivery`
+    labels: xr.Dataset  # the coordinates, and one step of any variables that label sites
     row_dims: dict[str, tuple] = field(default_factory=dict)  # of each series, with time first
     row_attrs: dict[str, dict] = field(default_factory=dict)
     rows: list[Rows] = field(default_factory=list)  # for each step
@@ -52,7 +52,7 @@ class Memory:
         return np.array(self.times[-_RECENT:])
 
     def continued(self, count: int) -> np.ndarray:
-        """The time labels of the next `count` steps, at the usual pace; or else the steps' numbers."""
+        """Extrapolate the time labels to the next `count` steps. Without usable labels, number the steps."""
         recent, ahead, stated = self.recent_times(), np.arange(1, count + 1), self.settings.get("time_step")
         if not len(recent) or dates.kind(recent) == "text":
             return len(self.times) - 1 + ahead
@@ -64,7 +64,10 @@ class Memory:
 
 
 class SavedEngine(NamedTuple):
-    """An `Engine` as a file holds it, with each pytree as a list of its arrays; see `agreement.resume`."""
+    """A filter's state and per-step records as read from a file, each pytree as a list of its arrays.
+
+    `agreement.resume` turns it back into a running filter.
+    """
 
     name: str
     state: list[np.ndarray]
@@ -87,13 +90,20 @@ def plain(value: Any) -> Any:
 
 
 def identity(stepper: TracedStep) -> dict[str, dict]:
-    """The program's digests, and the versions of what traced it. Only digests of equal versions compare."""
+    """Return hashes that identify the program, and the versions of the libraries that traced it.
+
+    Two programs' hashes can be compared only if those versions are equal.
+    """
     versions = {"jax": jax.__version__, "numpyro": numpyro.__version__, "ppl_rom": version("ppl-rom")}
     return {"versions": versions, "digests": digests([(stepper.program, stepper.example)])[0]}
 
 
 def save(path: FilePath, memory: Memory, running: tuple[TracedStep, Engine] | None) -> None:
-    """Write `memory` to `path`, with the program's identity and its engine if any data has come."""
+    """Write an Assimilator's data and settings to a netCDF file.
+
+    `running` holds the traced program and the filter, once any data has come. The program's hashes and the
+    filter's state are then written too.
+    """
     constants = memory.constants
     arrays = {name: value for name, value in constants.items() if isinstance(value, np.ndarray | xr.Variable)}
     others = {name: value for name, value in constants.items() if name not in arrays}
@@ -124,7 +134,10 @@ def save(path: FilePath, memory: Memory, running: tuple[TracedStep, Engine] | No
 
 
 def load(path: FilePath) -> tuple[Memory, SavedEngine | None]:
-    """Read what `save` wrote, in any format so far. There is no engine if no data had come."""
+    """Read an Assimilator's data, settings and filter from a file in the present or any earlier format.
+
+    The filter is None if the file was saved before any data had come.
+    """
     tree = load_tree(path, ASSIMILATOR_FORMAT)
 
     def leaves(group: str) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Call compiled functions of one move of a chain, from the NumPy code that drives the online filters."""
+"""Call compiled functions of one time step of a model, from the NumPy code that drives the online filters."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,10 @@ from ppl_rom.types import PyTree
 
 
 class MoveKernel:
-    """Compiles ``fn(mover, *row, *shared)`` for many rows at once, each with static parameters θ of its own.
+    """Compiles a function of one model transition, batched over rows that each have their own parameters.
 
-    `mover` is the `Propagator` of the move at that row's θ. For `heavy`, see `device.jit`.
+    The function is ``fn(mover, *row, *shared)``, where `mover` is the transition, as a `Propagator`, at that
+    row's static parameters. Set `heavy` if it runs for long enough to repay a slower, optimised compilation.
     """
 
     def __init__(self, space: StateSpace, fn: Callable[..., PyTree], heavy: bool = False) -> None:
@@ -29,10 +30,11 @@ class MoveKernel:
     def __call__(
         self, rows: tuple, args: ChainArgs, *shared: PyTree, later: bool = True, block: int = 0
     ) -> PyTree:
-        """Map along the first axis of the arrays `rows`. The first of them is θ ``(rows, parameter_dim)``.
+        """Apply the function along the first axis of `rows`, whose first array holds the static parameters.
 
-        The move is the step whose data is in `args`, or unless `later` the chain's first. With `block`, that
-        many rows go in each call, so that one compilation serves any number, and the results are NumPy's.
+        That array is ``(rows, parameter_dim)``. The transition is the time step whose data is in `args`, or
+        the draw of the initial state if `later` is False. With `block`, that many rows go in each call, so
+        that one compilation serves any number, and the results are NumPy arrays.
         """
         if not block:
             return self._kernel(rows, args, shared, later)
@@ -46,7 +48,7 @@ class MoveKernel:
 
 
 def compiled(space: StateSpace, fn: Callable[..., PyTree]) -> MoveKernel:
-    """Make the `MoveKernel` of a module's function `fn`, or reuse the one that was made for this chain."""
+    """Batch and compile `fn`, a module-level function of one transition, once for each model structure."""
     return space.kernels.once(fn, lambda: MoveKernel(space, fn))
 
 

@@ -1,6 +1,7 @@
-"""The base of an `Assimilator`'s filters, which are called its engines.
+"""The base class of the filters that an `Assimilator` can run, which the code calls its *engines*.
 
-A program's chain makes one *move* for each step of the data, and a first move that draws the first state.
+A *move* is one transition of the state-space model. The first move draws the initial state, and there is then
+one for each time step of the data.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from ppl_rom.online.series import Rows
 from ppl_rom.program.statespace import ChainArgs, StateSpace
 from ppl_rom.types import Array, Arrays, PyTree
 
-START = -1  # the number of the chain's first move, which comes before step 0
+START = -1  # the time index of the draw of the initial state, which comes before step 0
 
 _ZERO_DENSITY = (
     "the model gives it a zero or NaN density. Check that it lies in its distribution's support, and that "
@@ -24,21 +25,27 @@ _ZERO_DENSITY = (
 
 
 class Lost(Exception):
-    """An engine failed its checks and can't repair itself. The message says why."""
+    """Raised when a filter fails its accuracy checks and can't repair itself. The message says why."""
 
 
 class RecentSteps(NamedTuple):
-    """Joint draws of the last few steps. Each array starts with the axis of draws."""
+    """Joint draws of the parameters, states and noise over the last few time steps.
+
+    Each array starts with the axis of draws.
+    """
 
     theta: Array  # the static parameters
-    first: Array | None  # the first move's noise, if the steps reach back to it
+    first: Array | None  # the noise that drew the initial state, if the steps reach back to it
     states: Sequence[Array]  # before each step, and after the last
     noise: Sequence[Array]  # of each step
 
 
 @dataclass
 class Engine(ABC):
-    """One filter, and how far it has come along an experiment's data. Any method may raise `Lost`."""
+    """The base class of online filters: one filter, and how far it has come along an experiment's data.
+
+    Any method may raise `Lost`, which means that the filter has failed its accuracy checks.
+    """
 
     name: str
     space: StateSpace
@@ -46,7 +53,7 @@ class Engine(ABC):
     seed: int
     _: KW_ONLY
     state: PyTree = None  # what the next step needs
-    # These have an entry for the first move, and then one for each step.
+    # These have an entry for the initial state, and then one for each step.
     records: list[PyTree] = field(default_factory=list)  # arrays whose shapes stay the same
     log_evidence: list[float] = field(default_factory=list)  # log p(the step's data | earlier data)
 
@@ -68,35 +75,42 @@ class Engine(ABC):
         self.log_evidence += log_evidence
 
     def args(self, t: int) -> ChainArgs:
-        """The chain's arguments for move `t`. The first move takes those of step 0."""
+        """Return the model's data and constants for time step `t`. The initial state uses step 0's."""
         return self.space.args(self.rows[max(t, 0)])
 
     def last_states(self, count: int, rng: np.random.Generator) -> Array:
-        """Draw the state after the last step, even if that is too rough an approximation for `path`."""
+        """Draw the state after the last step, even from an approximation that `path` refuses as too rough."""
         return self.path(0, count, rng).states[0]
 
     @abstractmethod
     def advance(self, state: PyTree, t: int) -> tuple[PyTree, PyTree, float]:
-        """Assimilate move `t`, and return its state, record and log evidence. At `START`, `state` is None."""
+        """Assimilate time step `t`, and return the filter's new state, its record and the log evidence.
+
+        The record is what the filter keeps of each step. At ``t = START`` this handles the model's initial
+        state, and `state` is None.
+        """
 
     @abstractmethod
     def path(self, length: int, count: int, rng: np.random.Generator) -> RecentSteps:
-        """Draw the last `length` steps, which are none, one or all, given all the data."""
+        """Draw the last `length` time steps jointly, given all the data.
+
+        `length` is 0 (for the last state alone), 1, or the number of steps so far.
+        """
 
     @abstractmethod
     def history(self, count: int, rng: np.random.Generator) -> Iterator[RecentSteps]:
-        """Draw each step in turn, given only the data up to it."""
+        """Yield `count` draws of each time step in turn, given only the data up to that step."""
 
     @abstractmethod
     def figures(self, rng: np.random.Generator) -> Arrays:
-        """The diagnostics of each step, by their names in `results.layout`."""
+        """Return the filter's diagnostics for each time step, keyed by their names in `results.layout`."""
 
     @abstractmethod
     def bytes_for(self, steps: int) -> float:
-        """About how much memory the filter needs to take so many more steps."""
+        """Estimate the bytes of memory that the filter needs to assimilate `steps` more time steps."""
 
 
 def refusal(t: int, reason: str = _ZERO_DENSITY) -> ValueError:
-    """The error for data that move `t` can't take."""
+    """Build the error which says that the data of time step `t` can't be assimilated, and why."""
     place = "the start" if t == START else f"step {t}"
     return ValueError(f"The data of {place} was refused, since {reason}")

@@ -1,4 +1,7 @@
-"""The engines that `method=` names. They keep a record of each step, and don't repair themselves."""
+"""The transport and bootstrap filters that a user can ask for by `method=`.
+
+They keep a record of each step for smoothing, and don't repair themselves if they become inaccurate.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -23,9 +26,9 @@ from ppl_rom.transport.sequential.lag_one import Recursion
 from ppl_rom.transport.sequential.parameters import nodes_for
 from ppl_rom.types import Arrays, PyTree
 
-MAX_PARAMETERS = 12  # beyond it, the quadratics in θ need too many nodes
+MAX_PARAMETERS = 12  # beyond it, fitting quadratics in the static parameters takes too many points
 MAX_STATE = 1000
-_SMALL_STATE = 3  # up to here, polynomial terms cost little
+_SMALL_STATE = 3  # up to this state dimension, the maps' polynomial terms cost little
 _LEAST_ESS = 5
 _WORKING_COPIES = 16  # of a step's record, which its factorisations and derivatives hold at once
 
@@ -39,9 +42,10 @@ def transport_filter(
     data_rank: int | None = None,
     sparsity: np.ndarray | None = None,
 ) -> Filter:
-    """Build the lag-1 transport filter, or refuse a program or options that it can't serve.
+    """Build the filter that fits a transport map to each pair of successive states (the lag-1 recursion).
 
-    The options are those of `Recursion`. By default the order is 2 for small nonlinear chains, and else 1.
+    Raises ValueError for a program or options that it can't serve. The options are those of `Recursion`. By
+    default the maps' polynomial `order` is 2 for small nonlinear models, and otherwise 1.
     """
     refuse_discrete(space.sites)
     if names := space.uniform_readings:
@@ -95,7 +99,10 @@ METHODS: dict[str, Callable[..., Filter]] = {"transport": transport_filter, "smc
 
 @dataclass
 class NamedFilter(Engine):
-    """The engine for one of `METHODS`. Nothing that it compiles depends on the number of steps."""
+    """Runs the transport filter or the bootstrap particle filter, whichever `method` names.
+
+    Nothing that it compiles depends on the number of steps.
+    """
 
     method: str
     options: Mapping[str, object]
@@ -144,7 +151,10 @@ class NamedFilter(Engine):
         return (steps + _WORKING_COPIES * nodes_a_polynomial) * self._record_bytes
 
     def _path(self, records: list[PyTree], whole: bool, count: int, rng: np.random.Generator) -> RecentSteps:
-        """Draw the steps between `records` backwards, and the first move too if they are the `whole` run."""
+        """Sample trajectories backwards through `records`, the filter's stored results for successive steps.
+
+        If they are the `whole` run, the noise of the initial state is drawn too.
+        """
         theta, position = self.filter.draw(records[-1], random_keys(rng), count)
         states, noise = [], []
         for back, record in enumerate(reversed(records), start=1):

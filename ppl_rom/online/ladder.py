@@ -1,7 +1,7 @@
 """Choose the filter that follows a program, and replace it when it fails its checks.
 
-A program's structure gives a *ladder* of engines to try in turn, from the cheapest to the most general. If
-all of them fail, the last resort is to run `sample` on all the data so far.
+A program's structure gives a list of filters to try in turn, from the cheapest to the most general, which the
+code calls a *ladder*. If all of them fail, the last resort is to run `sample` on all the data so far.
 """
 
 import logging
@@ -33,16 +33,17 @@ from ppl_rom.types import Arrays
 logger = logging.getLogger("ppl_rom")
 
 AUTO = "auto"
-GUIDE = "guide"  # the lag-1 maps, unchecked: they give each step's evidence, but draws come from `sample`
+# The last filter to try: unchecked transport maps. They give each step's evidence, but `sample` gives draws.
+GUIDE = "guide"
 DEFAULT_DRAWS = 1000
 
-_ALLOWANCES = {"particles": 2**19, "many particles": 2**21}  # see `Bank`
-_SMALL_STATE = 8  # up to here, particles are tried before a Gaussian
+_ALLOWANCES = {"particles": 2**19, "many particles": 2**21}  # limits on the mean work a step; see `Bank`
+_SMALL_STATE = 8  # up to this state dimension, particle filters are tried before Gaussian ones
 _CHAINS, _LEAST_DRAWS = 4, 250  # for `sample`
 
 
 class Answer(NamedTuple):
-    """Draws of a program's sites, and the log evidence of the data that they were given."""
+    """Posterior draws of a program's sites, and the log evidence of the data that they are conditioned on."""
 
     values: Arrays  # by site, (draws, ...)
     log_evidence: float
@@ -50,7 +51,10 @@ class Answer(NamedTuple):
 
 @dataclass
 class Ladder:
-    """The engines that may follow the data in `memory`. A `method` other than "auto" allows only itself."""
+    """Runs a filter on the data in `memory`, and falls back on a more general one if it fails its checks.
+
+    A `method` other than "auto" names the only filter that may be used.
+    """
 
     stepper: TracedStep
     memory: Memory
@@ -60,7 +64,7 @@ class Ladder:
 
     @cached_property
     def rungs(self) -> list[str]:
-        """The names of the engines, in the order in which they are tried."""
+        """The names of the filters that suit this program, in the order in which they are tried."""
         if self.method != AUTO:
             return [self.method]
         space = self.stepper.space
@@ -82,30 +86,33 @@ class Ladder:
 
     @cached_property
     def engine(self) -> Engine:
-        """The engine in use."""
+        """The filter in use, which at first is the cheapest one that suits the program."""
         return self.make(self.rungs[0])
 
     @cached_property
     def default(self) -> "Ladder":
-        """The ladder of "auto" on the same data, against which a named method's draws are checked."""
+        """The filters of method="auto" on the same data, against which a user's chosen method is checked."""
         return Ladder(self.stepper, self.memory)
 
     @property
     def needs_check(self) -> bool:
-        """True for a named method, which doesn't check itself, unless it is the exact Kalman filter."""
+        """True if the user chose the method, which then doesn't check itself.
+
+        The exact Kalman filter is the exception, since it needs no check.
+        """
         kalman = self.method == "transport" and "data_rank" not in self.options and self.stepper.affine
         return self.method != AUTO and not kalman
 
     @property
     def log_evidence(self) -> float:
-        """log p(all the data so far)."""
+        """The log marginal likelihood of all the data so far. `sample` gives it if no filter passed."""
         if self.engine.name == GUIDE:
             return self.sampled(DEFAULT_DRAWS, 0).log_evidence
         return float(np.sum(self.engine.log_evidence))
 
     @one_blas_thread()
     def follow(self) -> None:
-        """Assimilate the new steps. If the engine is lost, the next one starts again from the first step."""
+        """Assimilate the new steps. If the filter fails its checks, the next one starts from step 0."""
         reasons = []
         for name in self.rungs[self.rungs.index(self.engine.name) :]:
             try:
@@ -122,7 +129,7 @@ class Ladder:
         )
 
     def make(self, name: str) -> Engine:
-        """Build the engine `name`, which has yet to take a step."""
+        """Build the filter called `name`, which has yet to assimilate any data."""
         stepper, space = self.stepper, self.stepper.space
         common = name, space, self.memory.rows, self.memory.settings["seed"]
         if name == "gaussian":
@@ -133,7 +140,7 @@ class Ladder:
             return bank(*common, members, _ALLOWANCES[name])
         if name != GUIDE:
             return NamedFilter(*common, name, self.options)
-        # The maps refuse discrete latents, bounded readings and steps without derivatives.
+        # The transport maps refuse discrete latents, bounded readings and steps without derivatives.
         with suppress(ValueError), if_differentiable():
             return NamedFilter(*common, "transport", {})
         raise Lost("transport maps don't apply")
@@ -163,7 +170,7 @@ class Ladder:
         return self._answers[key]
 
     def branch(self, memory: Memory) -> "Ladder":
-        """A copy that goes on with `memory`, which is a copy too, and leaves this ladder as it is."""
+        """Return an independent copy that goes on filtering with `memory`, which is a copy of the data."""
         other, engine = replace(self, memory=memory), self.engine
         records, log_evidence = list(engine.records), list(engine.log_evidence)
         other.engine = replace(engine, rows=memory.rows, records=records, log_evidence=log_evidence)

@@ -30,9 +30,10 @@ _DRAWN = ("latent", "deterministic")  # the kinds of site that have draws
 
 
 class Reporter:
-    """Makes one report. Its draws come from the ladder's engine, or from `sample` if that fails its checks.
+    """Builds one of an `Assimilator`'s results, such as its filtered, smoothed or forecast draws.
 
-    The public methods are described in `Assimilator`.
+    The draws come from the filter in use, or from `sample` if that filter fails its checks. The public
+    methods are described in `Assimilator`.
     """
 
     def __init__(self, ladder: Ladder, draws: int, seed: int) -> None:
@@ -87,7 +88,7 @@ class Reporter:
         return xr.Dataset(variables, {TIME: np.array(self.memory.times)})
 
     def _present(self, sites: list[Site]) -> list[Site]:
-        """Those of `sites` that can be evaluated without drawing the path back to its start."""
+        """Keep those of `sites` that can be evaluated without drawing the trajectory back to its start."""
         past = self.space.kernels.once("sites of the past", self.space.sites_needing_the_past)
         return [site for site in sites if site.name not in past]
 
@@ -97,7 +98,7 @@ class Reporter:
         in_scan = [site for site in self.space.sites if site.in_scan]
         weighing = [site for site in in_scan if site.kind not in _DRAWN]
         binding = [site.name for site in weighing if site not in readings.values()]
-        # A masked or scaled latent's transition is in the step's weights, so there they are meant to bind.
+        # If a latent is masked or scaled, such sites are part of its transition and belong in the forecast.
         if binding and all(site.proper for site in in_scan):
             raise ValueError(
                 f"The filters failed their checks, and `sample` can't forecast either, since {binding} "
@@ -115,9 +116,10 @@ class Reporter:
         times: np.ndarray | None,
         resort: Callable[[], Answer] | None = None,
     ) -> InferenceData:
-        """Draw `sites` for the steps at `times`, whose data is `rows`.
+        """Draw `sites` for the steps at `times`, whose data is `rows`, and return them as InferenceData.
 
-        If the engine fails its checks, they are the last steps of what `resort` gives, or else `sample`.
+        If the filter fails its checks, the draws are the last steps of what the fallback `resort` gives,
+        which by default is `sample` on all the data.
         """
         ladder, shapes = self.ladder, {site.name: site.shape for site in sites}
         if times is not None:
@@ -161,7 +163,10 @@ class Reporter:
         return write.to_inference_data([results], labels, attrs)
 
     def _failed_check(self, values: Arrays, draw_from: Callable[[Engine, int], Arrays]) -> str:
-        """Compare a named method's draws with the default's. Says what is wrong, or nothing if they agree."""
+        """Compare the draws of a method that the user chose with those of the default method.
+
+        Returns what is wrong, or an empty string if they agree.
+        """
         default = self.ladder.default
         try:
             default.follow()
@@ -173,7 +178,10 @@ class Reporter:
 
 
 def label_report(ladder: Ladder, sites: list[Site], rows: Rows, times: np.ndarray | None) -> Labels:
-    """Label `sites` and the data `rows`, for the steps at `times`. Raises ValueError for wrong dims=."""
+    """Find the dimensions, coordinates and attributes of `sites` and the data `rows`, at the `times`.
+
+    Raises ValueError if the user's dims= is wrong.
+    """
     memory = ladder.memory
     arguments = memory.labelled(rows)
     for name, value in memory.constants.items():

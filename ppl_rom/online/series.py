@@ -25,12 +25,14 @@ _PROBE = 1009  # steps compared with the one-step form; a prime, so unlikely to 
 
 
 class TracedStep:
-    """A program traced for one step of data. Raises ValueError if steps on their own would be another model.
+    """A NumPyro program traced for one time step of data, so that a filter can apply it step by step.
+
+    Raises ValueError if taking the steps one at a time would give another model than taking them together.
 
     Args:
         constants: the arguments that stay the same.
-        example: one step of the others.
-        impute: whether a reading that feeds later steps gets a latent for its gaps.
+        example: one time step of the arguments that run along time.
+        impute: whether a reading that feeds later steps gets a latent variable where it is missing.
 
     Attributes:
         readings: the observed site of each argument that may hold NaN for a missing reading.
@@ -62,19 +64,20 @@ class TracedStep:
 
     @cached_property
     def linear(self) -> bool:
-        """True if the chain is linear and Gaussian, given its static parameters."""
+        """True if the state-space model is linear and Gaussian, given its static parameters."""
         discrete = any(site.discrete for site in self.space.sites)
         return not discrete and is_linear(self.space, self.space.args(self.example))
 
     @property
     def affine(self) -> bool:
-        """True if the chain is linear and Gaussian, and has no static parameters."""
+        """True if the state-space model is linear and Gaussian, and has no static parameters."""
         return not self.space.parameter_dim and self.linear
 
     def over(self, rows: Rows) -> tuple[StateSpace, list[Site]]:
-        """The chain that gives the sites outside the scan for the steps `rows`, and all sites' shapes there.
+        """Return a state-space model that can evaluate the sites outside the scan for the data `rows`.
 
-        The program is traced again only if a site outside the scan may have a time axis.
+        Also returns all the sites, with their shapes for that many steps. The program is traced again only if
+        a site outside the scan may have a time axis.
         """
         length = len(next(iter(rows.values())))
         if self.space.uses_length and length > 1:
@@ -83,7 +86,7 @@ class TracedStep:
         return self.space, [along_time(site, length) if site.in_scan else site for site in self.space.sites]
 
     def _trace(self, rows: Rows) -> tuple[Program, StateSpace]:
-        """Trace the program as a chain over `rows`, or say why an Assimilator can't follow it."""
+        """Trace the program as a state-space model of `rows`, or say why an Assimilator can't follow it."""
         try:
             program = Program(self.model, self.constants, rows, gaps=self._gaps)
             return program, StateSpace(program, rows)
@@ -143,7 +146,10 @@ class TracedStep:
             )
 
     def _agrees_with(self, longer: StateSpace, probe: Rows) -> bool:
-        """True if each step of `probe` gets the same inputs on its own as it gets within the `longer` run."""
+        """True if the one-step program gives each step the same inputs as `longer`, a many-step trace, does.
+
+        They are compared on the made-up data `probe`. The initial state and the step's code must match too.
+        """
 
         def inputs(space: StateSpace, args: ChainArgs) -> PyTree:
             theta, first = (jnp.full(size, 0.3) for size in (space.parameter_dim, space.start_dim))

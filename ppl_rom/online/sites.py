@@ -1,4 +1,4 @@
-"""Turn an engine's draws of states and noise into draws of the program's own sites."""
+"""Turn a filter's draws of states and noise into draws of the NumPyro program's own sites."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +23,10 @@ _JACOBIANS = 2**24  # numbers in the Jacobians of the draws whose noise is solve
 
 @dataclass(frozen=True)
 class SiteSampler:
-    """Draws sites from one engine. It runs a step at a time, so nothing is compiled for a record's length.
+    """Draws a NumPyro program's sites from a filter, `engine`: smoothed, filtered or forecast.
 
-    Methods that take a `space` use it for the sites outside the scan; see `TracedStep.over`.
+    It runs one time step at a time, so nothing is compiled for a particular length of data. Methods that take
+    a `space` use it for the sites outside the scan; see `TracedStep.over`.
     """
 
     engine: Engine
@@ -35,7 +36,7 @@ class SiteSampler:
     affine: bool  # whether all draws share the step's Jacobian
 
     def smoothed(self, space: StateSpace, rows: Rows) -> Arrays:
-        """Draw the last steps, whose data is `rows`, given all the data. They are one step, or all."""
+        """Draw the sites of the last step, or of all steps, given all the data. `rows` holds their data."""
         return self._past(self.engine.path(len(split_steps(rows)), self.count, self.rng), space, rows)
 
     def history(self) -> Arrays:
@@ -60,7 +61,11 @@ class SiteSampler:
         return self._along(path, visit, space, rows)
 
     def _past(self, path: RecentSteps, space: StateSpace, rows: Rows) -> Arrays:
-        """The sites along `path`. A large state's draws go in blocks, if each has a Jacobian of its own."""
+        """Evaluate the program's sites along `path`, a filter's draws of past states and noise.
+
+        The noise is corrected by a Newton step, so a large state's draws go in blocks if each has a Jacobian
+        of its own.
+        """
         between = compiled(self.engine.space, _step_between)
         fitting = _JACOBIANS // max(space.state_dim, space.noise_dim, 1) ** 2 + 1
         block = 0 if self.affine or fitting >= self.count else fitting
@@ -74,7 +79,8 @@ class SiteSampler:
     def _along(self, path: RecentSteps, visit: Callable, space: StateSpace, rows: Rows) -> Arrays:
         """Run the steps of `rows` from the first state of `path`, and evaluate the sites.
 
-        ``visit(t, state, args)`` gives the next state, and what `_outputs` keeps of the step.
+        ``visit(t, state, args)`` gives the next state, and the step's noise and outputs as `_outputs` packs
+        them.
         """
         steps, state = split_steps(rows), path.states[0]
 
@@ -114,7 +120,10 @@ class SiteSampler:
 
 
 def _step_between(mover: Propagator, before: jax.Array, noise: jax.Array, after: jax.Array) -> PyTree:
-    """Run one step, with `noise` corrected towards reaching `after`. For additive noise, it does reach it."""
+    """Run one step from the state `before`, with `noise` corrected by a Newton step to reach `after`.
+
+    For additive noise, it reaches `after` exactly. Returns the step's `_outputs`.
+    """
     with if_differentiable():
         change = newton_step(mover.transition, before, after, noise, solve_damped).change
         noise += jnp.where(jnp.isfinite(change), change, 0)
@@ -129,6 +138,6 @@ def _step_ahead(mover: Propagator, before: jax.Array, key: jax.Array) -> PyTree:
 
 
 def _outputs(noise: jax.Array, move: Move) -> PyTree:
-    """What is kept of a step: its noise, its sites and what it stacks, and whether its state is finite."""
+    """Return a step's noise, its sites' values and the scan's outputs, and whether its state is finite."""
     kept = {"values": move.outputs["values"], "log_likelihood": {}, "stacks": move.outputs["stacks"]}
     return noise, kept, jnp.isfinite(move.state).all()

@@ -1,1 +1,1 @@
-"""Banks: many filters side by side, whose weights and disagreement show their error."""
+"""Banks of filters: many filters run side by side, whose weights and disagreement show their error."""

@@ -1,8 +1,10 @@
-"""A *bank* is an engine made of many filters. Their weights and disagreement show its error, for repair.
+"""A *bank* is many filters run side by side. Their weights and disagreement show when it needs repair.
 
-Member i runs at θᵢ, a draw from a proposal q, and has the weight p(θᵢ) Ẑᵢ / q(θᵢ), where Ẑᵢ is its evidence.
-A bank keeps only its latest beliefs. Its random numbers depend on the seed and the step alone, so it can get
-earlier ones back by running the record again.
+Filter i, called a *member*, runs at static parameters θᵢ drawn from a proposal q. Its importance weight is
+p(θᵢ) Ẑᵢ / q(θᵢ), where p is the prior and Ẑᵢ is the filter's estimate of the evidence.
+
+A bank keeps only the latest filtering distributions, called *beliefs*. Its random numbers depend on the seed
+and the step alone, so it can get earlier ones back by filtering the data again.
 """
 
 from abc import abstractmethod
@@ -24,14 +26,14 @@ from ppl_rom.results import layout
 from ppl_rom.types import Arrays, PyTree
 
 _PEAK_WORK = 2**23  # numbers that the particles of one step may hold
-_GRACE = 32  # steps' allowance of work that a bank has to start with
+_GRACE = 32  # the work budget starts with credit for this many steps
 _HISTORY_BYTES = 2**28  # a longer record is smoothed in segments
-_WORKING_COPIES = 8  # of the beliefs, which a move holds at once
+_WORKING_COPIES = 8  # of the filtering distributions, which one step holds at once
 HOPELESS = 3  # attempts in which every particle fails, after which the data is refused
 
 
 class Snapshot(NamedTuple):
-    """A bank's members just before step `t`."""
+    """The log evidence and the filtering distribution of each of many filters, just before time step `t`."""
 
     t: int
     log_evidence: np.ndarray  # (members,), of all the data before it
@@ -39,49 +41,56 @@ class Snapshot(NamedTuple):
 
 
 class BankState(NamedTuple):
-    """All that a bank needs to go on. Files hold its arrays in this order."""
+    """All that a weighted set of filters needs to go on to the next step.
+
+    Saved files hold its arrays in the order of these fields.
+    """
 
     thetas: np.ndarray  # (members, parameter_dim)
-    log_shares: np.ndarray  # log N(θ; 0, I) / q(θ)
-    sizes: np.ndarray  # (changes, 2): from which step on each member has how many particles
+    log_shares: np.ndarray  # log (prior / proposal), N(θ; 0, I) / q(θ), at each filter's parameters θ
+    sizes: np.ndarray  # (changes, 2): rows of (first step, particles in each filter from then on)
     attempt: int  # counts the proposals so far, each of which has random numbers of its own
     before: Snapshot
     now: Snapshot
-    marks: tuple[Snapshot, ...] = ()  # from which `Islands` redo recent steps
-    slack: float = np.inf  # the least factor by which their checks have passed since the last of those
+    marks: tuple[Snapshot, ...] = ()  # checkpoints, from which `Islands` reruns recent steps
+    slack: float = np.inf  # the least factor by which the ESS checks have passed since the last checkpoint
 
     @property
     def origin(self) -> Snapshot:
-        """The members before the chain's first move."""
+        """A snapshot of the filters before the initial state is drawn, from which they can be run again."""
         return Snapshot(START, np.zeros(len(self.thetas)), None)
 
     @property
     def log_weights(self) -> np.ndarray:
-        """The members' importance weights, whose mean is the evidence."""
+        """The filters' log importance weights. The mean of the weights estimates the evidence."""
         return self.log_shares + self.now.log_evidence
 
     def size_at(self, t: int | np.ndarray) -> np.ndarray:
-        """The number of particles that each member has in move `t`."""
+        """The number of particles that each filter has at time step `t`."""
         return self.sizes[np.searchsorted(self.sizes[:, 0], t, "right") - 1, 1]
 
 
 @dataclass
 class Bank(Engine):
-    """An engine of weighted `members`. A step's record is its effective sample size, and their `misfit`."""
+    """The base class of online filters that consist of many importance-weighted filters run side by side.
+
+    `members` gives their kind, Gaussian or particle. For each step this records the effective sample size,
+    and how far a Gaussian approximation is off in probability (its `misfit`).
+    """
 
     members: Members
     allowance: float = 0  # the mean work a step, in numbers held, beyond which particles are given up
 
     @abstractmethod
     def _advance(self, state: BankState | None, t: int) -> tuple[BankState, float]:
-        """Take move `t`, and make any repair. Returns the new state and its effective sample size."""
+        """Assimilate step `t`, and repair the filters if need be. Returns their new state and the ESS."""
 
     def _log_weights(self, state: BankState) -> np.ndarray:
-        """The weights by which draws are shared out among the members."""
+        """The log weights by which posterior draws are shared out among the filters."""
         return state.log_weights
 
     def _mark(self, state: BankState, before: Snapshot) -> BankState:
-        """Called after each move from `before`, for a bank that wants to remember it."""
+        """A hook called after each step, with which a subclass may keep `before` as a checkpoint."""
         return state
 
     @np.errstate(over="ignore", invalid="ignore")  # in members that have failed
@@ -111,7 +120,7 @@ class Bank(Engine):
         return self._bytes(self.members.count if self.space.parameter_dim else 1, ROW)
 
     def _bytes(self, count: int, size: int) -> float:
-        """The working memory of `count` members, with `size` particles each if they have any."""
+        """Estimate the working memory of `count` filters, with `size` particles each if they have any."""
         points = size if self.members.random else 1
         return _WORKING_COPIES * count * points * self.members.width * self.space.dtype.itemsize
 
@@ -119,7 +128,11 @@ class Bank(Engine):
         require_memory(self._bytes(count, size), f"A bank of {count:,} filters", "Use `sample`.")
 
     def _check_affordable(self, count: int, sizes: np.ndarray, steps: int, reason: str) -> None:
-        """Raise `Lost(reason)` if `count` particle filters of these `sizes` would be too much work."""
+        """Raise `Lost(reason)` if running `count` particle filters for `steps` steps is too much work.
+
+        Each row of `sizes` is a step, and the number of particles in a filter from that step on. Memory is
+        checked too, for any kind of filter.
+        """
         work = count * self.members.width * sizes[:, 1]
         total = work @ np.diff(sizes[:, 0], append=steps)
         if self.members.random and (work.max() > _PEAK_WORK or total > self.allowance * (steps + _GRACE)):
@@ -127,19 +140,19 @@ class Bank(Engine):
         self._check_memory(count, sizes[:, 1].max())
 
     def _move_from(self, state: BankState, at: Snapshot) -> BankMove:
-        """The move that follows `at`, with the same random numbers each time that it is asked for."""
+        """Gather the filters' inputs for the step after `at`, with the same random numbers on every call."""
         t = int(at.t)
         rng = np.random.default_rng([self.seed, int(state.attempt), t - START])
         return BankMove(state.thetas, None if t == START else at.beliefs, self.args(t), rng)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _next(self, state: BankState, at: Snapshot, linked: bool = False) -> Snapshot:
-        """Take the members at `at` through one move."""
+        """Advance all the filters one step from `at`. If `linked`, keep what backward sampling needs."""
         beliefs, terms = self.members.advance(self._move_from(state, at), int(state.size_at(at.t)), linked)
         return Snapshot(int(at.t) + 1, at.log_evidence + terms, beliefs)
 
     def _run(self, state: BankState, at: Snapshot, t: int) -> BankState:
-        """Run the members from `at` to the end of step `t`."""
+        """Run all the filters from the snapshot `at` to the end of step `t`."""
         while at.t <= t:
             before, at = at, self._next(state, at)
             if before.beliefs is None:  # a stand-in that is never read, so that all states have one structure
@@ -148,13 +161,13 @@ class Bank(Engine):
         return state._replace(before=before, now=at)
 
     def _choose(self, state: BankState, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Choose a member for each of `count` draws, by weight."""
+        """Choose a filter for each of `count` draws, in proportion to the filters' weights."""
         return rng.permutation(resample(rng, self._log_weights(state), count))
 
     def _path(
         self, state: BankState, length: int, chosen: np.ndarray, rng: np.random.Generator
     ) -> RecentSteps:
-        """Draw the last `length` steps backwards, once from each of the `chosen` members."""
+        """Sample the last `length` steps backwards, once from each filter whose index is in `chosen`."""
         members, theta, last = self.members, state.thetas[chosen], state.now.beliefs
         if not length:
             return RecentSteps(theta, None, [members.states(last, members.draw(last, chosen, rng))], [])
@@ -178,10 +191,10 @@ class Bank(Engine):
         return RecentSteps(theta, None, [members.states(start.beliefs, picks), *states], noise)
 
     def _backwards(self, state: BankState, start: Snapshot) -> Iterator[tuple[Snapshot, Snapshot]]:
-        """Yield the linked snapshots before and after each move since `start`, the last move first.
+        """Rerun the filters from `start`, and yield their snapshots before and after each step, last first.
 
-        If they don't fit in memory together, only the first of each segment is kept, and the segments are
-        run again.
+        The snapshots keep what backward sampling needs. If they don't fit in memory together, only the first
+        of each segment of steps is kept, and the segments are run again.
         """
         end = int(state.now.t)
         size = self._bytes(len(state.thetas), state.sizes[:, 1].max()) / _WORKING_COPIES
@@ -203,7 +216,11 @@ class Bank(Engine):
     def _start(
         self, thetas: np.ndarray, log_shares: np.ndarray, size: int, attempt: int, t: int
     ) -> BankState:
-        """Run new members at `thetas` ``(members, parameter_dim)`` from the first move through step `t`."""
+        """Start a new filter at each row of parameters `thetas`, and run them all through step `t`.
+
+        `log_shares` is the log of prior over proposal density at each row, `size` the number of particles in
+        a filter, and `attempt` picks the random numbers.
+        """
         origin = Snapshot(START, np.zeros(len(thetas)), None)
         state = BankState(thetas, log_shares, np.array([[START, size]]), attempt, origin, origin)
         return self._run(state, origin, t)

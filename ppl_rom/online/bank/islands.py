@@ -1,4 +1,4 @@
-"""A bank of independent particle filters, called *islands*, for a program without static parameters."""
+"""Independent particle filters, called *islands*, for a program without static parameters."""
 
 import jax
 import numpy as np
@@ -9,20 +9,20 @@ from ppl_rom.online.bank.bank import HOPELESS, Bank, BankState, Snapshot
 from ppl_rom.online.engine import START, Lost, RecentSteps, refusal
 from ppl_rom.samplers.particles.pool import jackknife_ess
 
-_COUNT, _SIZE = 8, 1024  # islands, and the particles of each when all is well
+_COUNT, _SIZE = 8, 1024  # filters, and the particles of each when all is well
 _GROWTH = 4
-_WINDOW = 16  # steps between marks
+_WINDOW = 16  # steps between checkpoints
 _LEAST_WEIGHTS = 400  # the ESS of all the particles' weights
-_LEAST_AGREEMENT = 150  # the ESS of the worst state, by how the islands differ: a noisy estimate
+_LEAST_AGREEMENT = 150  # the ESS of the worst state, by how the filters differ: a noisy estimate
 _PATHS, _LEAST_PATHS = 512, 40  # smoothed draws that are checked at least, and the worst of their many ESS
 
 
 class Islands(Bank):
-    """Independent particle filters that check each other, and grow where they need to.
+    """Independent particle filters that check each other, and take more particles where they need to.
 
-    The bank *marks* its state every few steps. Where the weights are uneven or the islands disagree, the
-    steps since the last mark but one are run again with more particles, and if that doesn't help, the whole
-    record. Particles that have become spare are let go.
+    A checkpoint, or *mark*, is kept every few steps. Where the weights are uneven or the filters disagree,
+    the steps since the last checkpoint but one are run again with more particles, and if that doesn't help,
+    all the steps. Particles that have become spare are let go.
     """
 
     def path(self, length: int, count: int, rng: np.random.Generator) -> RecentSteps:
@@ -41,11 +41,14 @@ class Islands(Bank):
             state = self._redo(state, state.origin, _grown(state, poor), length - 1)
 
     def _log_weights(self, state: BankState) -> np.ndarray:
-        """The filters forget their older errors. So do the weights, or one island would get them all."""
+        """Weigh each filter by its evidence since the older checkpoint alone.
+
+        The filters forget their older errors, so the weights must too, or one filter would get them all.
+        """
         return state.now.log_evidence - state.marks[0].log_evidence
 
     def _mark(self, state: BankState, before: Snapshot) -> BankState:
-        """Keep the last two snapshots that fall on a multiple of the window."""
+        """Keep as checkpoints the last two snapshots whose step is a multiple of `_WINDOW`."""
         if not state.marks:
             return state._replace(marks=(before, before))
         return state if before.t % _WINDOW else state._replace(marks=(state.marks[1], before))
@@ -89,7 +92,10 @@ class Islands(Bank):
         return self._run(state._replace(sizes=sizes, marks=()), start, t)
 
     def _measure(self, state: BankState) -> tuple[float, float]:
-        """The ESS of all the particles' weights, and the least ESS of a component of the state."""
+        """Return the ESS of all the particles' weights, and the least ESS of any state component's mean.
+
+        The second is estimated from how much the independent filters disagree.
+        """
         if not np.isfinite(state.now.log_evidence).all():
             return 0.0, 0.0
         clouds = state.now.beliefs
@@ -99,7 +105,10 @@ class Islands(Bank):
 
 
 def _grown(state: BankState, poor: np.ndarray) -> np.ndarray:
-    """New `sizes`, with more particles within a window of each move that is `poor` ``(moves,)``."""
+    """Plan more particles for the time steps within `_WINDOW` of any that the mask `poor` flags.
+
+    `poor` starts with the initial state. Returns rows of (first step, particles in each filter from then on).
+    """
     moves = np.arange(len(poor)) + START
     near = maximum_filter1d(poor, 2 * _WINDOW + 1)
     sizes = state.size_at(moves) * np.where(near, _GROWTH, 1)
@@ -108,9 +117,9 @@ def _grown(state: BankState, poor: np.ndarray) -> np.ndarray:
 
 
 def _agreement(weights: np.ndarray, states: np.ndarray) -> float:
-    """The least ESS of any component's mean, by the jackknife over islands.
+    """The least ESS of any state component's mean, by the jackknife over independent particle filters.
 
-    `weights` ``(islands, points)`` sum to one, and `states` is ``(islands or 1, points, components)``.
+    `weights` ``(filters, points)`` sum to one, and `states` is ``(filters or 1, points, components)``.
     """
     shares: np.ndarray = weights.sum(axis=1)
     if shares.max() > 0.9:

@@ -1,7 +1,8 @@
-"""The mixture from which a bank's particles draw a move's noise.
+"""The mixture proposal from which the online particle filters draw a time step's noise.
 
-Its *bulk* is the noise's prior. One particle in 16 draws from wide `Tails` instead, and when a move is tried
-again, every second one draws from an `Aim`.
+Its main component, the *bulk*, is the noise's prior. One particle in 16 draws from the much wider `Tails`
+instead. When a step is tried again, every second one draws from an `Aim`, a Gaussian fitted to the noise of
+the heaviest particles.
 """
 
 from math import prod
@@ -23,10 +24,11 @@ _LARGEST_AIMED = 16  # components of noise
 
 
 class Tails(NamedTuple):
-    """The wide proposal for a move's noise, whose coordinates are independent.
+    """A wide proposal for a time step's noise, which lets a few particles follow a sudden jump.
 
-    A discrete one is uniform on its support. Another is standard normal, except that with a chance of one
-    over their number, 1 + |u| is log-uniform up to 1 + `reach`.
+    Its coordinates are independent. A discrete one is uniform on its support. A continuous one u is standard
+    normal, except that with a chance of one over the number of coordinates, 1 + |u| is log-uniform up to 1 +
+    `reach`.
     """
 
     reach: np.ndarray
@@ -36,7 +38,10 @@ class Tails(NamedTuple):
 
     @classmethod
     def of(cls, space: StateSpace, shapes: dict[str, tuple[int, ...]]) -> "Tails | None":
-        """Build the tails of the latents in `shapes`. None if there are none, or a support isn't known."""
+        """Build the wide proposal for the latents in `shapes`.
+
+        Returns None if there are none, or if a discrete one's support isn't known.
+        """
         sites, columns = {site.name: site for site in space.sites}, []
         for name, shape in shapes.items():
             site = sites[name]
@@ -50,12 +55,12 @@ class Tails(NamedTuple):
 
     @property
     def can_aim(self) -> bool:
-        """True if the noise is continuous, and small enough to fit an `Aim` to."""
+        """True if the noise is continuous, and has few enough components to fit a Gaussian proposal to."""
         return len(self.reach) <= _LARGEST_AIMED and not self.values.any()
 
     @property
     def stands_in(self) -> bool:
-        """True if the bulk is drawn from `log_stand_in` and not from the prior.
+        """True if most particles draw their noise from a quicker stand-in for its prior, `log_stand_in`.
 
         JAX draws Student's t far more slowly than a normal. So where no other latent needs JAX's draws, NumPy
         draws a t of four degrees of freedom, and the weights allow for that.
@@ -63,12 +68,15 @@ class Tails(NamedTuple):
         return bool(self.student.any() and (self.student == (self.reach > _NORMAL_REACH)).all())
 
     def log_stand_in(self, noise: jax.Array) -> jax.Array:
-        """The log density of Student's t of four degrees where `student`, and of N(0, 1) elsewhere."""
+        """The log density at `noise` of a stand-in for its prior that is quicker to draw from.
+
+        Coordinates whose prior is Student's t get four degrees of freedom, and the others are N(0, 1).
+        """
         student = np.log(3 / 8) - 2.5 * jnp.log1p(noise**2 / 4)
         return jnp.where(self.student, student, -(noise**2 + LOG_TWO_PI) / 2).sum()
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Draw noise ``(count, dim)``."""
+        """Draw noise ``(count, dim)`` from this wide proposal."""
         shape = count, len(self.reach)
         normal, levels = rng.standard_normal(shape), rng.random(shape)
         far = np.copysign((1 + self.reach) ** levels - 1, normal)
@@ -76,7 +84,7 @@ class Tails(NamedTuple):
         return np.where(self.values > 0, self.lowest + np.floor(levels * self.values), continuous)
 
     def log_density(self, noise: jax.Array) -> jax.Array:
-        """The log density of one draw of the noise ``(dim,)``."""
+        """This wide proposal's log density at one draw of the noise ``(dim,)``."""
         chance = 1 / len(self.reach)
         far = (abs(noise) < self.reach) / (2 * (1 + abs(noise)) * np.log1p(self.reach))
         continuous = chance * far + (1 - chance) * jnp.exp(-(noise**2 + LOG_TWO_PI) / 2)
@@ -94,13 +102,16 @@ class Aim(NamedTuple):
 
     @classmethod
     def none(cls, dim: int, dtype: np.dtype) -> "Aim":
-        """The aim from which no particle draws, for a move's first try."""
+        """Return a placeholder proposal from which no particle draws, for the first try at a time step."""
         identity = np.eye(dim, dtype=dtype)
         return cls(np.zeros((), dtype), np.zeros(dim, dtype), identity, identity)
 
     @classmethod
     def at(cls, noise: np.ndarray, log_weights: np.ndarray) -> "Aim":
-        """Aim at the `noise` ``(N, dim)`` with the largest squared weights, which a proposal lacks most."""
+        """Fit a widened Gaussian proposal to the particles' `noise` ``(N, dim)``, by their squared weights.
+
+        The largest squared weights show where the last proposal put too few particles.
+        """
         squares = normalise(2 * log_weights.astype(float))
         count = min(16 * noise.shape[1] + int(4 / (squares @ squares)), len(noise))
         heavy = np.argpartition(log_weights, -count)[-count:]
@@ -112,7 +123,11 @@ class Aim(NamedTuple):
 def propose(
     tails: Tails | None, aim: Aim, shape: tuple[int, int], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draw noise ``(*shape, dim)``, and mark where it is from `tails` or `aim`. The rest is antithetic."""
+    """Draw the particles' noise ``(*shape, dim)`` for one time step, from a mixture proposal.
+
+    Also returns a mask of the draws that come from the wide proposal `tails` or the fitted Gaussian `aim`.
+    The rest are antithetic pairs of standard normals, rescaled to Student's t if ``tails.stands_in``.
+    """
     half = rng.standard_normal((shape[0], shape[1] // 2, len(aim.mean)), np.float32)
     noise, wide = np.hstack([half, -half], dtype=aim.mean.dtype), np.zeros(shape, bool)
     if tails is not None:
@@ -129,7 +144,11 @@ def propose(
 
 
 def log_density_ratio(tails: Tails, aim: Aim, noise: jax.Array, log_bulk: jax.Array) -> jax.Array:
-    """The log density of the whole mixture at `noise`, less that of its bulk."""
+    """Return the log of the mixture proposal's density at `noise` over that of its main component.
+
+    The main component, of log density `log_bulk`, is the prior or a stand-in for it. The others are the wide
+    proposal `tails` and the fitted Gaussian `aim`.
+    """
     ratio = 1 - aim.share + (jnp.exp(tails.log_density(noise) - log_bulk) - 1) / _EVERY
     if tails.can_aim:
         log_aim = standard_normal_log_density(aim.inverse @ (noise - aim.mean))

@@ -1,8 +1,8 @@
-"""Particle filters that keep unlikely hypotheses alive, as the `Members` of a bank.
+"""Particle filters that run side by side, and keep unlikely hypotheses alive.
 
 A bootstrap filter that has no particle where the state has jumped looks healthy, since all its weights are
 equally small. So some particles draw their noise from far wider tails than the prior's, and resampling spares
-some of little weight. A jump then shows as a few heavy particles, and the move is tried again with more noise
+some of little weight. A jump then shows as a few heavy particles, and the step is tried again with more noise
 like theirs. The importance weights allow for all three.
 """
 
@@ -25,45 +25,48 @@ from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.transport.sequential.inverse_step import NoiseDirections, noise_directions
 from ppl_rom.types import PyTree
 
-ROW = 32  # particles that share a θ in a compiled block. Every filter's size is a multiple of it.
+ROW = 32  # particles that share parameters in a compiled block. Every filter's size is a multiple of it.
 
-_ROWS, _PATHS = 128, 512  # in a block of a move, and of a backward step
-_EVEN = 0.1  # the share of its ESS that a move should keep
+_ROWS, _PATHS = 128, 512  # rows in a compiled call of a forward step, and paths in one of a backward step
+_EVEN = 0.1  # the share of its ESS that a time step should keep
 _JUMPED = 0.2  # a share of the squared weights in the wide tails, which shows that they need more particles
 _SETTLED = 10  # an ESS below which the weights can't tell one try from another
-_AIMS = 12  # tries at it, at most
+_AIMS = 12  # the most tries at one time step
 _SPARED = 0.25  # about the chance that resampling keeps a particle of almost no weight
 
 
 class Clouds(NamedTuple):
-    """The beliefs of a bank of particle filters. Each array starts with the axes (members, particles)."""
+    """The weighted particles of many particle filters. Arrays start with the axes (filters, particles)."""
 
     states: np.ndarray
-    log_weights: np.ndarray  # whose weights have the mean 1 in each member
-    noise: np.ndarray  # of the last move; empty unless linked, as is the next
-    parents: np.ndarray  # flat indices into the clouds before
+    log_weights: np.ndarray  # whose weights have the mean 1 in each filter
+    noise: np.ndarray  # of the last step; it and `parents` are empty unless kept for smoothing
+    parents: np.ndarray  # flat indices into the previous step's particles
     failed: np.ndarray  # (members,)
 
 
 class _Try(NamedTuple):
-    """One try at a move. Each array starts with the axes (members, particles)."""
+    """The particles after one try at a time step. Each array starts with the axes (filters, particles)."""
 
     states: np.ndarray
     noise: np.ndarray
-    terms: np.ndarray  # what the move adds to the log weights
+    terms: np.ndarray  # what the step adds to the log weights
     broken: np.ndarray  # where the simulator wasn't finite
     wide: np.ndarray  # where the noise isn't from its prior
 
 
 class Particles:
-    """A bank's particle filters; see `Members`. A draw's position is a flat index into the `Clouds`."""
+    """Particle filters that run side by side, with a wide noise proposal that can follow sudden jumps.
+
+    The methods are described in `Members`. A draw is held as a flat index into all the filters' particles.
+    """
 
     random, approximate, count = True, False, 384
 
     def __init__(self, space: StateSpace) -> None:
         self.space = space
         self.width = space.state_dim + space.noise_dim
-        # These pairs are for the first move and for a step.
+        # These pairs are for the initial state and for a time step.
         self._tails = [Tails.of(space, shapes) for shapes in (space.initial, space.noise)]
         self._unaimed = [Aim.none(dim, space.dtype) for dim in (space.start_dim, space.noise_dim)]
         self._moves = [MoveKernel(space, partial(_move_row, tails)) for tails in self._tails]
@@ -96,9 +99,10 @@ class Particles:
         return clouds, (top.astype(float) + log_mean)[:, 0]
 
     def _aim(self, move: BankMove, before: np.ndarray, log_weights: np.ndarray) -> _Try:
-        """Try `move`, and try again with noise like the heaviest particles' while that evens the weights.
+        """Propagate the particles, and retry with noise like the heaviest ones' while that evens the weights.
 
-        The first move is judged by a trial of the step after it, whose reading may be far sharper than it.
+        Draws of the initial state are judged by a trial of the first time step, whose reading may be far
+        sharper than their prior.
         """
         tails, aim = self._tails[move.later], self._unaimed[move.later]
         wanted = _EVEN * _evenness(_weights(log_weights))
@@ -113,7 +117,7 @@ class Particles:
                 break
             squares, evenness = np.square(weights).ravel(), _evenness(weights)
             settled = weights.sum() ** 2 > _SETTLED * squares.sum()
-            if evenness < 0.3 * reached:  # an aim takes only half the particles from the prior
+            if evenness < 0.3 * reached:  # a retry takes only half the particles from the prior
                 break
             jumped = not best and squares @ tried.wide.ravel() > _JUMPED * squares.sum()
             if not (jumped or 1.5 * reached < evenness < wanted):
@@ -123,7 +127,7 @@ class Particles:
         return best or tried
 
     def _try(self, move: BankMove, later: bool, before: np.ndarray, aim: Aim) -> _Try:
-        """Move the particles `before` ``(members, particles, state_dim)`` once, with fresh noise."""
+        """Propagate the particles `before` ``(filters, particles, state_dim)`` once, with fresh noise."""
         count, size, width = before.shape
         rows = count * size // ROW
         noise, wide = propose(self._tails[later], aim, (rows, ROW), move.rng)
@@ -138,7 +142,7 @@ class Particles:
     def draw(self, beliefs: Clouds, members: np.ndarray, rng: np.random.Generator) -> Picks:
         count, size = beliefs.log_weights.shape
         weights = np.exp(beliefs.log_weights, dtype=float)
-        weights[~weights.any(axis=1)] = 1  # so that failed members take up their share of the levels
+        weights[~weights.any(axis=1)] = 1  # so that failed filters take up their share of the unit interval
         weights /= weights.sum(axis=1, keepdims=True)
         index = pick(weights.ravel(), (members + rng.random(members.shape)) / count)
         return Picks(members, index.clip(members * size, (members + 1) * size - 1))
@@ -147,7 +151,11 @@ class Particles:
         return _flat(beliefs.states)[picks.positions]
 
     def back(self, move: BankMove, after: Clouds, picks: Picks) -> tuple[Picks, np.ndarray]:
-        """Let each draw's parent compete with a few rivals, as `samplers.particles.backward` describes."""
+        """Take one step of backward sampling, and return the draws' earlier particles and the noise since.
+
+        Each draw's own parent competes with a few others, drawn by weight, in proportion to the transition
+        density; see `samplers.particles.backward`.
+        """
         members, index = picks
         parents, noise = after.parents.ravel()[index], _flat(after.noise)[index]
         if not move.later or not self.space.noise_dim:
@@ -165,9 +173,11 @@ class Particles:
 
 
 def _move_row(tails: Tails | None, mover: Propagator, *row: PyTree) -> PyTree:
-    """Move `ROW` particles that share a θ. Returns the first four fields of a `_Try`.
+    """Propagate `ROW` particles that share static parameters through one time step.
 
-    `row` holds their states, their proposed noise, whether that is wide, a key, and the `Aim`.
+    `row` holds their states, their proposed noise, a mask of the noise that isn't from the prior, a random
+    key, and the Gaussian proposal for retries. Returns the new states, the noise used, what the step adds to
+    the log weights, and a mask of the states that weren't finite.
     """
     states, proposed, is_wide, row_key, aim = row
 
@@ -188,7 +198,7 @@ def _move_row(tails: Tails | None, mover: Propagator, *row: PyTree) -> PyTree:
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
-    """Join the axes of members and particles."""
+    """Merge an array's first two axes, which run over filters and over their particles."""
     return array.reshape(prod(array.shape[:2]), array.shape[2])
 
 
@@ -198,15 +208,18 @@ def _weights(log_weights: np.ndarray) -> np.ndarray:
 
 
 def _evenness(weights: np.ndarray) -> float:
-    """The ESS of all the particles, as a share of what the members' own weights allow."""
+    """Measure how even the `weights` ``(filters, particles)`` are within the filters, from 0 to 1.
+
+    This is the ESS of all the particles, as a share of the most that the filters' total weights allow.
+    """
     sums = weights.sum(axis=1)
     return float(sums @ sums / max(np.vdot(weights, weights), 1) / weights.shape[1])
 
 
 def _resample(log_weights: np.ndarray, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Resample systematically in the members that need it, with a little extra chance for light particles.
+    """Resample systematically in the filters that need it, with a little extra chance for light particles.
 
-    Returns the parents ``(members, size)``, as flat indices, and their new log weights.
+    Returns the parents ``(filters, size)``, as flat indices, and their new log weights.
     """
     count, old = log_weights.shape
     weights, index = np.exp(log_weights), np.arange(count * old)

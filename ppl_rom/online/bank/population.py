@@ -1,4 +1,4 @@
-"""A bank that learns static parameters θ, by importance sampling with one filter for each draw of them."""
+"""Learn static parameters online, by importance sampling with one filter for each draw of them."""
 
 from collections.abc import Iterator
 
@@ -13,19 +13,23 @@ from ppl_rom.online.engine import START, Lost, RecentSteps, refusal
 from ppl_rom.transport.gaussian import standard_normal_log_density
 from ppl_rom.types import Array
 
-_ROUNDS = 12  # of refitting, before the bank grows whether or not the proposal is still moving
-_LARGEST = 16  # times the bank's first count
-_MISFIT = 0.05  # steps with a worse one, as after a vague start, may take up these shares of the record:
+_ROUNDS = 12  # of refitting, before the filters grow whether or not the proposal is still moving
+_LARGEST = 16  # the most by which the number of filters may be multiplied
+# A step fits poorly if its Gaussian approximation is off by more than this probability, as after a vague
+# start. The next line gives the shares of such steps that draws of paths, and of parameters, may rest on.
+_MISFIT = 0.05
 _IN_PATHS, _IN_PARAMETERS = 0.1, 0.25
 
 
 class ParameterBank(Bank):
-    """Filters at draws of θ. When their weights grow uneven, θ is drawn anew and the record is run again.
+    """Learns static parameters by importance sampling, with one filter for each draw of them.
 
-    The posterior narrows as 1/√t, so these refits come at times that grow geometrically, and the mean cost of
-    a step stays the same. Without parameters there is one member, which must then be Gaussian.
+    When the weights grow uneven, the proposal is refitted, the parameters are drawn anew, and all the data is
+    filtered again. The posterior narrows as 1/√t with the number of steps t, so these refits come at times
+    that grow geometrically, and the mean cost of a step stays the same. Without parameters there is one
+    filter, which must then be Gaussian.
 
-    A refit draws twice its count, since half come from the prior. Those weigh nothing until later data
+    A refit draws twice the usual number, since half come from the prior. Those weigh nothing until later data
     favours a mode that the others have left, which no ESS of theirs would show.
     """
 
@@ -44,7 +48,7 @@ class ParameterBank(Bank):
         return super().history(count, rng)
 
     def _check_fit(self, records: list[np.ndarray], share: float) -> None:
-        """Raise `Lost` if more than `share` of the steps fit the members' approximation poorly."""
+        """Raise `Lost` if the Gaussian approximation is poor in more than `share` of the steps `records`."""
         if self.members.approximate and np.mean([misfit > _MISFIT for _, misfit in records]) > share:
             raise Lost("the state isn't near enough to Gaussian")
 
@@ -63,7 +67,11 @@ class ParameterBank(Bank):
         return state, _ess(state)
 
     def _refit(self, state: BankState, t: int) -> BankState:
-        """Even out the weights by adaptive importance sampling. If a new proposal doesn't help, grow."""
+        """Even out the parameters' weights by adaptive importance sampling on the data through step `t`.
+
+        If a new proposal doesn't help, use more filters, and more particles in each if they have any. Raises
+        `Lost` once that is too costly.
+        """
         usual, reason = self.members.count, "the parameters' weights stay uneven"
         count, size = usual, int(state.sizes[0, 1])
         proposal, rounds, failures = Mixture.around_prior(self.space.parameter_dim), 0, 0
@@ -88,7 +96,7 @@ class ParameterBank(Bank):
         return state
 
     def _draw(self, proposal: Mixture, count: int, size: int, attempt: int, t: int) -> BankState:
-        """Draw `count` values of θ from `proposal`, and run a filter at each through step `t`."""
+        """Draw `count` parameter vectors from `proposal`, and run a filter at each through step `t`."""
         self._check_memory(count, size)
         rng = np.random.default_rng([self.seed, int(attempt), 0, 2])
         thetas = proposal.draw(rng, count).astype(self.space.dtype)
@@ -97,5 +105,5 @@ class ParameterBank(Bank):
 
 
 def _ess(state: BankState) -> float:
-    """The effective number of members; zero if all have failed."""
+    """The effective sample size of the filters' importance weights, or zero if all have failed."""
     return float(weight_ess(state.log_weights)) if np.isfinite(state.log_weights).any() else 0.0

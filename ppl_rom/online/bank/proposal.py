@@ -1,4 +1,4 @@
-"""Where to put a bank's static parameters θ: a Gaussian mixture that follows weighted draws of them."""
+"""The importance proposal for static parameters: a Gaussian mixture fitted to weighted draws of them."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ MAX_PARAMETERS = len(_PRIMES)
 
 
 class Mixture(NamedTuple):
-    """A mixture of Gaussians."""
+    """A mixture of Gaussians, as an importance proposal for the static parameters."""
 
     shares: np.ndarray  # (components,)
     means: np.ndarray  # (components, dim)
@@ -22,7 +22,7 @@ class Mixture(NamedTuple):
 
     @classmethod
     def around_prior(cls, dim: int) -> "Mixture":
-        """The first proposal: N(0, I), which is about the prior in θ's coordinates, and a wider Gaussian."""
+        """Return the first proposal: N(0, I), which is about the standardised prior, and a wider Gaussian."""
         factors = np.multiply.outer([1, 2], np.eye(dim))
         return cls(np.array([0.8, 0.2]), np.zeros((2, dim)), factors)
 
@@ -31,7 +31,8 @@ class Mixture(NamedTuple):
         """Fit a proposal to weighted `points` ``(N, dim)``.
 
         It has a component for the whole cloud, wider ones for its tails, and local ones for separate modes
-        and curved ridges. The prior's take half of the weight, for a mode that only later data will show.
+        and curved ridges. Components around the prior take half of the weight, for a mode that only later
+        data will show.
         """
         dim, weights = points.shape[1], normalise(log_weights)
         mean, factor = moments(points, weights)

@@ -1,13 +1,14 @@
-"""Square-root sigma-point filters, as the `Members` of a bank. They need Gaussian readings alone.
+"""Square-root sigma-point Kalman filters that run side by side. All readings must have Gaussian noise.
 
-A move is run at the points ±wᵢ, which have the mean and covariance of (zₜ₋₁, uₜ) ~ N(0, I). The odd part of
-what comes out is its regression on w, and the even part is the variance that the regression leaves. For a
-linear-Gaussian chain that is the Kalman filter. Otherwise it is right to second order in the mean, where a
-fit at the mode would bias the evidence, and so θ.
+Let w = (zₜ₋₁, uₜ) ~ N(0, I) be the whitened previous state and the step's noise. A step is run at pairs of
+points ±wᵢ, which have that mean and covariance. The odd part of what comes out is its regression on w, and
+the even part is the variance that the regression leaves. For a linear-Gaussian model that is the Kalman
+filter. Otherwise it is right to second order in the mean, where a fit at the mode would bias the evidence,
+and so the static parameters.
 
-A nonlinear chain's members carry a shadow ensemble: draws that go through the program's own step, and are
-nudged by the filter's gain. They are never made Gaussian again, so they show skewness and separate modes,
-however slowly those build up.
+For a nonlinear model each filter also carries a check ensemble, its *shadows*: draws that go through the
+program's own step, and are nudged by the filter's Kalman gain. They are never made Gaussian again, so they
+show skewness and separate modes, however slowly those build up.
 """
 
 from functools import partial
@@ -29,35 +30,43 @@ from ppl_rom.samplers.particles.forward import Propagator
 from ppl_rom.transport.sequential.quadratic import lower_root
 from ppl_rom.types import Array, PyTree
 
-_BLOCK = 64  # members in a compiled call
-_USUAL_WORK = 3e6  # of all members' factorisations in a step
-_SHADOWS = 4096  # in all members together
-_LEVELS = np.array([-1.4, -0.5, 0, 0.5, 1.4])  # in standard deviations, at which their CDF is compared
+_BLOCK = 64  # filters in a compiled call
+_USUAL_WORK = 3e6  # of all the filters' factorisations in a step
+_SHADOWS = 4096  # draws in the check ensembles of all the filters together
+_LEVELS = np.array([-1.4, -0.5, 0, 0.5, 1.4])  # in standard deviations, at which those draws' CDF is checked
 _LARGEST_GAP = 0.13  # between that CDF and the normal one, beyond Monte Carlo error; two modes give more
-_TAIL_RATIO = 5  # between the number of shadows beyond the updated state, and the Gaussian's number
+_TAIL_RATIO = 5  # between the number of check draws beyond the updated mean, and the Gaussian's number
 _LARGEST_SHIFT = 5  # of a state by one reading, in standard deviations: no point was run further out
 _LARGEST_SURPRISE = 6  # of a reading, in its forecast's deviations: a mode too rare to hold may explain it
-_CURVED_SHARE = 0.5  # of a forecast reading's variance, that may come from the even part
+_CURVED_SHARE = 0.5  # of a forecast reading's variance, that may come from nonlinearity
 _CURVED_READING = 0.1  # of a reading's noise variance, that the curvature of the sensor itself may add
 
 
 class Beliefs(NamedTuple):
-    """Gaussian beliefs: state = mean + factor z, for z ~ N(0, I). Arrays start with the axis of members."""
+    """The Gaussian filtering distributions of many filters: state = mean + factor z, for z ~ N(0, I).
+
+    Arrays start with the axis of filters.
+    """
 
     mean: Array
     factor: Array
-    shadows: Array  # (shadows, state_dim)
-    tails: Array  # the shares of the forecast that lie beyond the mean: by the Gaussian, and of the shadows
-    link: Array  # (zₜ₋₁, uₜ) = link @ (1, zₜ, v) for a standard normal v; empty unless linked
+    shadows: Array  # (draws, state_dim): an ensemble that follows the nonlinear model, to check the Gaussian
+    tails: Array  # the forecast's mass beyond the updated mean: by the Gaussian, and by that ensemble
+    # The previous z and the step's noise are link @ (1, z, v), for a standard normal v. Only for smoothing.
+    link: Array
 
     @property
     def failed(self) -> np.ndarray:
-        """Which members have lost their belief, because the simulator wasn't finite."""
+        """A mask of the filters whose mean isn't finite, because the simulator wasn't."""
         return np.logical_not(np.isfinite(np.asarray(self.mean)).all(axis=1))
 
 
 class _Parts(NamedTuple):
-    """A function of w ~ N(0, I), as its odd and even parts. Its covariance is odd oddᵀ + even evenᵀ."""
+    """The moments of a function of a standard normal vector w, from its values at sigma points ±w.
+
+    `odd` holds the part that changes sign with w, and `even` the part that doesn't, which comes from
+    curvature. The function's covariance is odd oddᵀ + even evenᵀ.
+    """
 
     mean: Array  # (size,)
     odd: Array  # (size, pairs)
@@ -65,7 +74,10 @@ class _Parts(NamedTuple):
 
     @classmethod
     def of(cls, values: jax.Array) -> "_Parts":
-        """Split a function, given its `values` ``(2 pairs, size)`` at the points w, and then at -w."""
+        """Split a function into its mean and its odd and even parts, from its `values` at the sigma points.
+
+        `values` is ``(2 pairs, size)``: first at the points w, and then at -w.
+        """
         ahead, behind = jnp.split(values - values[0], 2)  # so that constants stay exact
         middle, scale = (ahead + behind) / 2, len(ahead) ** -0.5
         mean = middle.mean(axis=0)
@@ -79,7 +91,11 @@ class _Parts(NamedTuple):
 
 
 class Gaussians:
-    """A bank's sigma-point filters; see `Members`. A draw's position is its standard normal point z."""
+    """Square-root sigma-point Kalman filters that run side by side, each at its own static parameters.
+
+    The methods are described in `Members`. A draw is held as its standard normal point z, where state = mean
+    + factor z.
+    """
 
     random = False
 
@@ -108,7 +124,12 @@ class Gaussians:
         return after, log_evidence.astype(float)
 
     def misfit(self, move: BankMove, after: Beliefs, weights: np.ndarray) -> float:
-        """Check the best member's linearisation, and measure how far the shadows are from Gaussian."""
+        """Measure how far the state is from Gaussian, as the largest gap between two CDFs beyond chance.
+
+        One is the Gaussian's, and the other that of the *shadows*, an ensemble that follows the nonlinear
+        model. Raises `Lost` if the gap is large, if they differ in the tail where the reading fell, or if the
+        heaviest filter's linearisation fails.
+        """
         if not self.approximate:
             return 0.0
         best = weights.argmax()
@@ -146,31 +167,44 @@ class Gaussians:
         return Picks(members, both[:, :size]), both[:, size:]
 
     def _before(self, move: BankMove) -> tuple[np.ndarray, ...]:
-        """Each member's θ, mean, factor and shadows before `move`. The first move starts from no state."""
+        """Return each filter's parameters, mean, covariance factor and check ensemble before a time step.
+
+        Before the initial state is drawn there is no state, so the last three are then empty.
+        """
         if move.later:
             return move.thetas, *move.before[:3]
         shapes = (0,), (0, 0), (self._shadows, 0)
         return move.thetas, *(np.zeros((len(move.thetas), *shape), self.space.dtype) for shape in shapes)
 
     def _points(self, dim: int) -> np.ndarray:
-        """Sigma points ``(pairs, dim)`` with covariance I. Unlike the axes, dense ones see cross terms."""
+        """Return one of each ± pair of sigma points ``(pairs, dim)``, with identity covariance.
+
+        For a nonlinear model they are dense, since points on the axes would miss cross terms.
+        """
         if not self.approximate:
             return np.eye(max(dim, 1), dim) * dim**0.5
         pairs = max(dim, 2 * self.space.state_dim, 16)
         return np.linalg.qr(np.random.default_rng(0).standard_normal((pairs, dim)))[0] * pairs**0.5
 
     def _at_points(self, mover: Propagator, mean: jax.Array, factor: jax.Array) -> tuple[_Parts, _Parts]:
-        """Run one member's move at its sigma points. Returns the `_Parts` of the residuals and the state."""
+        """Run one model step at the sigma points of its noise and of the state N(mean, factor factorᵀ).
+
+        Returns the moments of the readings' standardised residuals, and those of the next state.
+        """
         half = self._points(len(mean) + mover.noise_dim)
         z, noise = np.hsplit(np.vstack([half, -half]), [len(mean)])
         moves: PyTree = jax.vmap(mover.transition)(mean + z @ factor.T, jnp.asarray(noise))
         return _Parts.of(moves.residuals), _Parts.of(moves.state)
 
     def _move_one(self, linked: bool, mover: Propagator, *member: jax.Array) -> tuple[Beliefs, jax.Array]:
-        """Update one member's belief, and give the move's log evidence.
+        """Predict and update one sigma-point filter. Returns its new Gaussian and the step's log evidence.
+
+        `member` holds its mean, covariance factor and check ensemble, and noise for that ensemble. If
+        `linked`, the result also keeps what backward sampling needs.
 
         The readings say that residuals + ε = 0, for a standard normal ε. One triangular factor of the joint
-        covariance of (residuals + ε, state, w) conditions on that.
+        covariance of (residuals + ε, state, w) conditions on that, where w is the whitened previous state and
+        the step's noise.
         """
         mean, factor, shadows, noise = member
         transition, noise_dim = mover.transition, mover.noise_dim
@@ -202,7 +236,10 @@ class Gaussians:
 
 
 def count_residuals(stepper: TracedStep) -> tuple[int, ...]:
-    """Count the residuals of the first move and of a step. Empty unless all their readings are Gaussian."""
+    """Count the scalar Gaussian readings of the initial state, and those of one time step.
+
+    Returns an empty tuple unless both have log weights that are sums of squared residuals.
+    """
     space = stepper.space
 
     def residuals(theta: jax.Array, args: ChainArgs) -> PyTree:
@@ -215,14 +252,17 @@ def count_residuals(stepper: TracedStep) -> tuple[int, ...]:
 
 
 def _tail_shares(forecast: _Parts, updated: jax.Array, shadows: jax.Array) -> jax.Array:
-    """The forecast's mass beyond the `updated` mean ``(2, state_dim)``: by the Gaussian, and by shadows."""
+    """Return the forecast's probability of lying beyond the `updated` mean, as ``(2, state_dim)``.
+
+    The first row is by the Gaussian `forecast`, and the second by `shadows`, draws from the nonlinear model.
+    """
     sd, shift = forecast.sd, updated - forecast.mean
     beyond = jnp.where(shift < 0, shadows < updated, shadows > updated).sum(axis=0) / max(len(shadows), 1)
     return jnp.stack([jax.scipy.special.ndtr(-abs(shift) / jnp.where(sd > 0, sd, 1)), beyond])
 
 
 def _solve(lower: jax.Array, values: Array) -> Array:
-    """Solve with a lower triangular matrix, which is empty in a move without readings."""
+    """Solve with a lower triangular matrix, which is empty in a step without readings."""
     return solve_triangular(lower, values, lower=True) if len(lower) else values
 
 
@@ -237,7 +277,11 @@ def _apply(matrices: Array, chosen: np.ndarray, vectors: np.ndarray) -> np.ndarr
 
 
 def _check_linearisation(residuals: _Parts, state: _Parts, updated: Array) -> None:
-    """Raise `Lost` unless the readings are near linear in the state, and fall where the points were."""
+    """Raise `Lost` unless a sigma-point update can be trusted.
+
+    The readings must be near linear in the state and near their forecast, and the `updated` mean must stay
+    within a few standard deviations of the forecast `state`, where the sigma points were.
+    """
     curved = np.square(residuals.even).sum(axis=1)
     variance = 1 + curved + np.square(residuals.odd).sum(axis=1)
     if (abs(residuals.mean) > _LARGEST_SURPRISE * np.sqrt(variance)).any():

@@ -1,13 +1,16 @@
 """Backward sampling of paths, at a cost that doesn't grow with the number of particles.
 
-A path's parent competes with a few rivals, drawn by the filter's weights, in proportion to the density of the
-move from each to the path's state. Starting from the true parent, that keeps the backward kernel invariant.
+A path's parent competes with a few *rivals*, other particles drawn by the filter's weights, in proportion to
+the transition density from each to the path's state. Starting from the true parent, that keeps the backward
+kernel invariant.
 
-A program gives no such density, so each rival's noise is solved for, along the fixed `NoiseDirections` V:
+A program gives no such density. So the noise that takes a rival s' to the path's state s is solved for, by
+changing the path's own noise u along the fixed `NoiseDirections` V, with coefficients a:
 
     step(s', u + V a) = s,    density = N(u + V a) exp(log weight) / volume(∂step/∂a)
 
-Discrete latents keep their values. A rival that can't reach the state has density zero.
+N is the standard normal density. Discrete latents keep their values. A rival that can't reach the state has
+density zero.
 """
 
 from typing import NamedTuple
@@ -29,19 +32,21 @@ RIVALS = 3
 
 
 class Lineage(NamedTuple):
-    """One move of several paths: the states that it reached, and where they came from."""
+    """One time step of several sampled paths: the states that they reached, their noise and their parents."""
 
     states: jax.Array  # (paths, state_dim)
     noise: jax.Array  # (paths, noise_dim)
-    parents: jax.Array  # (paths,): indices into the particles before the move
+    parents: jax.Array  # (paths,): indices into the particles before the step
 
 
 def choose_parents(
     step: Transition, directions: NoiseDirections | None, before: Cloud, moved: Lineage, levels: jax.Array
 ) -> Lineage:
-    """Give each path that has `moved` a new parent in `before`. Without `directions`, it keeps its own.
+    """Take one step of backward sampling: redraw each path's parent among the particles `before`.
 
-    `levels` ``(paths, 1 + RIVALS)`` are uniform numbers: one to choose by, and one for each rival.
+    `directions` are those in which the noise moves the state; without them, each path keeps its parent.
+    `levels` ``(paths, 1 + RIVALS)`` are uniform numbers: one to choose by, and one to draw each other
+    candidate.
     """
     if directions is None:
         return moved
@@ -65,12 +70,13 @@ def choose_parent(
     directions: NoiseDirections,
     log_bias: jax.Array | float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """Choose which of `starts` ``(1 + RIVALS, state_dim)`` the state `after` came from, by a uniform `level`.
+    """Choose which of the candidate states `starts` led to the state `after`, by their transition densities.
 
-    The first is the true parent, which got there by the noise `own`. `log_bias` is by how much each start was
-    favoured over the filtering distribution when it was drawn, as by a twist.
+    `starts` is ``(1 + RIVALS, state_dim)``, and its first row is the true parent, which got there by the
+    noise `own`. `level` is the uniform number to choose by. `log_bias` is by how much each start was favoured
+    over the filtering distribution when it was drawn, as by a twisted filter's look-ahead.
 
-    Returns the winner's index, and the noise of the move from there.
+    Returns the winner's index, and the noise of the step from there.
     """
     basis, row_scales = directions
     guess = own - basis @ (own @ basis)  # the same from every start, whichever is the parent
@@ -78,6 +84,7 @@ def choose_parent(
     allowed += 4 * jnp.finfo(after.dtype).eps * abs(after)
 
     def reach(before: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Solve for the noise that takes `before` to `after`, and give that transition's log density."""
         last = solve_for_noise(step, before, after, guess, directions.solve)
         noise, _, log_volume = newton_step(step, before, after, last.noise + last.change, directions.solve)
         move = step(before, noise)

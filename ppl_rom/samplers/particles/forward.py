@@ -1,7 +1,8 @@
-"""One particle filter, a move at a time.
+"""One particle filter, a transition at a time. A *move* is a time step, or the draw of the initial state.
 
-A *twisted* filter follows p(state | data so far) ψ(state), where ψ approximates the likelihood of the later
-data, and draws each move's noise u from a proposal q. The bootstrap filter has ψ = 1 and the prior for q.
+A *twisted* filter follows p(state | data so far) ψ(state), where the look-ahead function ψ approximates the
+likelihood of the later data, and it draws each step's noise u from a proposal q. The bootstrap filter has ψ =
+1 and the prior for q. With s the state and N the standard normal density, a particle's weight is
 
     Wₜ = Wₜ₋₁ · exp(log weight) · N(uₜ) / q(uₜ | sₜ₋₁) · ψₜ(sₜ) / ψₜ₋₁(sₜ₋₁)
 
@@ -26,36 +27,43 @@ _KEPT_SHARE = 0.5  # of the ESS, below which a filter resamples
 
 
 class Twist(NamedTuple):
-    """One move's proposal q, and the quadratic log ψ of the state that it reaches, about `centre`."""
+    """What steers a particle filter towards the later data at one time step.
+
+    `rule` is the proposal for the step's noise. `future` is a quadratic about `centre`, which approximates
+    the log-likelihood of the later data as a function of the state that the step reaches.
+    """
 
     rule: Rule
     centre: jax.Array
     future: Quadratic
 
     def log_ahead(self, state: jax.Array) -> jax.Array:
-        """log ψ(state)."""
+        """Approximate the log-likelihood of the later data given `state`, up to a constant."""
         shift = state - self.centre
         scaled = self.future.root @ shift
         return self.future.gradient @ shift - scaled @ (self.future.residuals + scaled / 2)
 
 
 class Cloud(NamedTuple):
-    """The particles after a move. Each array starts with their axis."""
+    """A filter's weighted particles after one time step. Each array starts with the axis of particles."""
 
     states: jax.Array
-    noise: jax.Array  # of the move
-    parents: jax.Array  # in the cloud before
+    noise: jax.Array  # of that step
+    parents: jax.Array  # indices into the previous step's particles
     weights: jax.Array  # with mean 1
     log_weights: jax.Array  # their logarithms, which don't underflow
-    log_ahead: jax.Array  # log ψ
+    log_ahead: jax.Array  # a twisted filter's approximate log-likelihood of the later data; otherwise 0
 
     def without_noise(self) -> "Cloud":
-        """Drop the noise, which the next move doesn't need, and whose shape differs in the first move."""
+        """Drop the noise, which the next step doesn't need, and whose shape differs for the initial state."""
         return self._replace(noise=self.noise[:, :0])
 
 
 class Propagator(NamedTuple):
-    """What it takes to push particles through one move of a chain."""
+    """One transition of a state-space model, with the means to draw its noise from the prior.
+
+    The transition is either a time step or the draw of the initial state.
+    """
 
     transition: Transition
     noise_dim: int
@@ -66,7 +74,10 @@ class Propagator(NamedTuple):
 def propagators(
     space: StateSpace, theta: jax.Array, args: ChainArgs
 ) -> Callable[[Scalar | None], Propagator]:
-    """The moves of the chain at `theta`, as a function of the step's number; None is the first move."""
+    """Return a function from a time step's index to the model's transition there, at the parameters `theta`.
+
+    The index None gives the draw of the initial state.
+    """
     chain = space.chain(theta, args)
 
     def draw_first(_: jax.Array, key: jax.Array) -> jax.Array:
@@ -83,7 +94,10 @@ def propagators(
 
 
 def prior_draw_weights(mover: Propagator, move: Move) -> tuple[jax.Array, jax.Array]:
-    """The log weight of a move whose noise came from its prior, and that prior's log density over N(0, I)."""
+    """Return a particle's incremental log weight for a transition whose noise was drawn from its prior.
+
+    Also returns the log of that prior's density over the standard normal's, at the noise.
+    """
     drawn = sum((move.outputs["log_drawn"][name] for name in mover.drawn), jnp.zeros(()))
     # Far out in a heavy tail both terms are huge, and their rounding would swamp the likelihood.
     rest = move.outputs["log_prior"] - drawn
@@ -92,7 +106,7 @@ def prior_draw_weights(mover: Propagator, move: Move) -> tuple[jax.Array, jax.Ar
 
 
 def origin(count: int) -> Cloud:
-    """Make `count` particles that have no state yet, ready for the chain's first move."""
+    """Make `count` equally weighted particles with empty states, ready for the draw of the initial state."""
     empty, zeros = jnp.zeros((count, 0)), jnp.zeros(count)
     return Cloud(empty, empty, jnp.arange(count, dtype="int32"), zeros + 1, zeros, zeros)
 
@@ -119,9 +133,10 @@ def resample(cloud: Cloud, offset: jax.Array, axes: tuple[str, ...] = ()) -> Clo
 
 
 def move(mover: Propagator, cloud: Cloud, key: jax.Array, twist: Twist | None) -> tuple[Cloud, jax.Array]:
-    """Move and reweight the particles, and give the move's log evidence.
+    """Propagate and reweight the particles through one transition. Also returns its log evidence.
 
-    A particle whose state or weight isn't finite gets the weight zero.
+    The noise comes from the proposal in `twist`, or from its prior if that is None. A particle whose state or
+    weight isn't finite gets the weight zero.
     """
     count = len(cloud.states)
 
@@ -163,7 +178,7 @@ def _normal_pairs(key: jax.Array, count: int, dim: int) -> jax.Array:
 
 
 def random_bits(key: jax.Array, size: int) -> jax.Array:
-    """The numbers ``(size,)`` of `jax.random.bits`, by the Threefry-2x32 generator with its loop unrolled."""
+    """Draw the same `size` integers as `jax.random.bits`, by Threefry-2x32 with its loop unrolled."""
     # With JAX's own, filters of 128 and 10,000 particles take 11% and 18% longer on JAX 0.12's CPU back end.
     first, second = jax.random.key_data(key)
     schedule = first, second, first ^ second ^ jnp.uint32(0x1BD11BDA)

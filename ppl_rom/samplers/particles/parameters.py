@@ -1,7 +1,8 @@
 """Find a proposal for a state-space model's static parameters θ, by SMC² with tempering.
 
-Each θ carries a particle filter's unbiased estimate Ẑ of the evidence. The population follows
-q^(1-β) (prior · Ẑ)^β from a first proposal q, and is moved by particle marginal Metropolis-Hastings.
+Each θ carries a particle filter's unbiased estimate Ẑ of the evidence. The population starts from a first
+proposal q, and follows q^(1-β) (prior · Ẑ)^β as the inverse temperature β rises from 0 to 1. It is moved by
+particle marginal Metropolis-Hastings.
 """
 
 from dataclasses import replace
@@ -24,7 +25,7 @@ _RENEWED = 0.5  # A stage's moves go on until they have replaced this share of t
 
 
 class ParameterProposal(NamedTuple):
-    """The distribution of θ = mean + factor t, where t is a standard multivariate Student's t."""
+    """A multivariate Student's t proposal for the static parameters: mean + factor t, for a standard t."""
 
     mean: Array  # (dim,)
     factor: Array  # (dim, dim), lower triangular
@@ -49,15 +50,20 @@ class ParameterProposal(NamedTuple):
         return StudentT(len(self.mean), _DEGREES).log_prob(whitened) - xp.log(xp.diag(self.factor)).sum()
 
     def weigh(self, thetas: Array, log_evidence: Array) -> Population:
-        """Pair `thetas` (N, dim) with their log densities. Their `log_weights` are log (prior · Ẑ / q)."""
+        """Pair the parameter draws `thetas` (N, dim) with their posterior and proposal log densities.
+
+        `log_evidence` is a particle filter's estimate at each. The result's `log_weights` are log (prior ·
+        evidence / proposal).
+        """
         log_target = log_evidence + standard_normal_log_density(thetas)
         return Population(thetas, log_target, self.log_prob(thetas))
 
 
 def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.ndarray:
-    """Return rough draws (N, dim) of θ's posterior, from filters of `particles` particles each.
+    """Return rough posterior draws (N, dim) of the static parameters, by tempered SMC².
 
-    Tempering starts from the proposal `first`. If no filter survives there, N is 0.
+    Each likelihood is estimated by a filter of `particles` particles. Tempering starts from the proposal
+    `first`. If no filter survives there, N is 0.
     """
     thetas = first.draw(filters.rng, max(256, 32 * len(first.mean)))
     population = first.weigh(thetas, filters.log_evidence(thetas, particles))
@@ -75,9 +81,10 @@ def temper(filters: Filters, first: ParameterProposal, particles: int) -> np.nda
 
 
 def _renew(filters: Filters, particles: int, first: ParameterProposal, start: Walk) -> Walk:
-    """Make one stage's moves, which alternate between independence proposals and a random walk.
+    """Move the parameter draws by particle marginal Metropolis-Hastings, at one stage of tempering.
 
-    The random walk still moves where the posterior is curved or has several modes.
+    Independence proposals alternate with a random walk, which still moves where the posterior is curved or
+    has several modes. It stops once over half of the draws have changed, or after `_MAX_MOVES` moves.
     """
     xp, rng = namespace(start.population.z), filters.rng
     count, dim = start.population.z.shape

@@ -46,18 +46,21 @@ class FilterPool:
 
     @cached_property
     def _chosen(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each draw's filter, and its path there. Draws of one filter stay side by side."""
+        """Resample paths by their filters' weights, and return each draw's filter and its path's index there.
+
+        Draws from one filter stay side by side.
+        """
         each = self.runs.paths.shape[1]
         return np.divmod(weights.resample(self.filters.rng, self.log_weights.repeat(each), self.count), each)
 
     @cached_property
     def draws(self) -> np.ndarray:
-        """The resampled paths ``(count, size)``; see `unpack`."""
+        """The resampled, equally weighted paths ``(count, size)``, which `unpack` splits into their parts."""
         return self.runs.paths[self._chosen]
 
     @cached_property
     def ess(self) -> float:
-        """The least ESS of any coordinate's mean or spread, from how the filters differ in them.
+        """The least effective sample size of any coordinate's mean or spread, by a jackknife over filters.
 
         Only the filters are independent, so copies and shared ancestors count against it. It errs low.
         """
@@ -86,7 +89,10 @@ def jackknife_ess(sums: np.ndarray, shares: np.ndarray, variance: np.ndarray) ->
 
 
 def _least_ess(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> float:
-    """The least `jackknife_ess` of the columns that vary. The groups are runs of rows."""
+    """The least jackknife effective sample size of the means of those columns of `values` that vary.
+
+    The independent groups are runs of rows, which begin at `starts` and have the lengths `sizes`.
+    """
     count, varies = len(values), values.min(axis=0) < values.max(axis=0)
     deviations = (values - values.mean(axis=0))[:, varies]
     sums, variance = np.add.reduceat(deviations, starts) / count, np.square(deviations).mean(axis=0)

@@ -1,4 +1,4 @@
-"""Run many independent particle filters over a whole record, compiled once for each size."""
+"""Run many independent particle filters over a whole time series, compiled once for each size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from ppl_rom.types import Array, Arrays, PyTree, SameArray
 
 HISTORY_BYTES = 2**28  # for the filters that run side by side
 
-_BLOCK_ELEMENTS = 2**14  # their clouds should stay in the cache
+_BLOCK_ELEMENTS = 2**14  # their particles should stay in the cache
 _MAX_BLOCK = 32
 _HEAVY_WORK = 10**6
 _ACCELERATOR_ELEMENTS = 2**24
@@ -29,9 +29,9 @@ _AXIS = "filters"
 
 
 class Runs(NamedTuple):
-    """What several filters found. Each array starts with the axis of filters."""
+    """The log evidence and the smoothed paths of several particle filters, along a first axis of filters."""
 
-    log_evidence: np.ndarray  # unbiased for p(data | θ) p(θ) / N(θ; 0, I), before the logarithm
+    log_evidence: np.ndarray  # log of an unbiased estimate of p(data | θ) p(θ) / N(θ; 0, I), at parameters θ
     rounding: np.ndarray  # its error from the precision alone
     paths: np.ndarray  # (filters, paths, size); see `unpack`
 
@@ -49,9 +49,10 @@ class Filters:
     check: Callable[[], None] = lambda: None  # called between blocks, and may raise
 
     def run(self, thetas: np.ndarray, particles: int, paths: int = 0, twists: Moves | None = None) -> Runs:
-        """Run a filter at each row of `thetas`, and draw `paths` smoothed paths from each.
+        """Run a filter at each row of static parameters `thetas`, and draw `paths` smoothed paths from each.
 
-        Filters run in blocks of one compiled size. With no paths to draw, they keep no history.
+        Without `twists`, which steer them towards the later data, they are bootstrap filters. They run in
+        blocks of one compiled size. With no paths to draw, they keep no history.
         """
         space, history = self.space, self.history_bytes(particles)
         elements = batch_size(_ACCELERATOR_ELEMENTS, on_cpu=_BLOCK_ELEMENTS)
@@ -78,7 +79,10 @@ class Filters:
         return Runs(terms.sum(axis=1, dtype=np.float64), rounding, drawn)
 
     def log_evidence(self, thetas: Array, particles: int) -> Array:
-        """The log evidence of a filter at each of `thetas`. With a `device.Random` for `rng`, it traces."""
+        """Estimate the log evidence at each row of static parameters `thetas`, by one particle filter each.
+
+        JAX can trace this if `rng` is a `device.Random`.
+        """
         if isinstance(thetas, np.ndarray):
             return self.run(thetas, particles).log_evidence
         kernel = _together(self.space, particles, 0)
@@ -87,8 +91,8 @@ class Filters:
     def _random(self, filters: int, paths: int) -> tuple[Array, Array, Array]:
         """Draw the filters' random numbers here, as JAX's generators are slow to compile.
 
-        For each filter and move, they are a key for the noise, an offset for resampling, and uniform levels
-        ``(paths, 1 + RIVALS)`` for backward sampling.
+        For each filter, and for each time step and the initial state, they are a key for the noise, an offset
+        for resampling, and uniform numbers ``(paths, 1 + RIVALS)`` for backward sampling.
         """
         moves = filters, self.space.length + 1
         keys = self.rng.integers(2**32, size=(*moves, 2), dtype=np.uint32)
@@ -101,11 +105,11 @@ class Filters:
         return particles * (space.length + 1) * (space.state_dim + space.noise_dim + 3) * space.dtype.itemsize
 
     def work(self, particles: int) -> int:
-        """About how many numbers one filter computes."""
+        """Estimate the cost of one filter, as the number of state and noise values that it computes."""
         return particles * (self.space.length + 1) * (self.space.state_dim + self.space.noise_dim)
 
     def sites(self, paths: np.ndarray) -> dict[str, Arrays]:
-        """The sites' values and log-likelihoods along rows of `Runs.paths`, as from `Program.evaluate`."""
+        """Evaluate the sites' values and log-likelihoods along packed `paths`, like `Program.evaluate`."""
         size = paths.shape[1]
         block = block_size(2 ** int(np.log2(np.clip(2**18 // size, 4, 256))), 32 * size)
         evaluate = self.space.kernels.once("path sites", lambda: Batched(partial(_sites, self.space), block))
@@ -113,16 +117,19 @@ class Filters:
 
 
 class SampledPath(NamedTuple, Generic[SameArray]):
-    """The parts of a path, which may have further axes in front."""
+    """A trajectory's static parameters, initial noise, states and step noise, after any batch axes."""
 
     theta: SameArray
-    first: SameArray  # the first move's noise
+    first: SameArray  # the noise that drew the initial state
     states: SameArray  # (length + 1, state_dim)
     noise: SameArray  # (length, noise_dim)
 
 
 def unpack(space: StateSpace, paths: SameArray) -> SampledPath[SameArray]:
-    """Split paths ``(..., size)`` into their parts. They hold the states, as chaos spoils a rerun."""
+    """Split packed paths ``(..., size)`` into static parameters, initial noise, states and step noise.
+
+    The states are stored, since a chaotic model wouldn't reproduce them from the noise.
+    """
     ends = np.cumsum([space.parameter_dim, space.start_dim, (space.length + 1) * space.state_dim])
     theta, first, states, noise = paths.__array_namespace__().split(paths, ends, axis=-1)
     states = states.reshape(*paths.shape[:-1], space.length + 1, space.state_dim)
@@ -130,10 +137,14 @@ def unpack(space: StateSpace, paths: SameArray) -> SampledPath[SameArray]:
 
 
 def _together(space: StateSpace, particles: int, paths: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
-    """Build the function that runs a block of filters, one for each θ."""
+    """Build the function that runs a block of particle filters, one for each row of static parameters."""
 
     def one(theta: jax.Array, random: PyTree, args: ChainArgs, twists: Moves | None) -> PyTree:
-        """Each move's log evidence ``(length + 1,)``, and the packed paths ``(paths, size)``."""
+        """Run one particle filter forwards, and then sample its paths backwards.
+
+        Returns the log evidence ``(length + 1,)`` of the initial state and of each step, and the packed paths
+        ``(paths, size)``.
+        """
         keys, offsets, levels = random
         twists, move_at = twists or Moves(None, None), forward.propagators(space, theta, args)
         times, keys = jnp.arange(space.length), jax.random.wrap_key_data(keys, impl="threefry2x32")

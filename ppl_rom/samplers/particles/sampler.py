@@ -22,11 +22,11 @@ logger = logging.getLogger("ppl_rom")
 MAX_PARAMETERS = 16
 MAX_STATE = 1000  # backward sampling factorises a matrix of this size
 
-_FILTERS = 32  # in a round, without parameters
+_FILTERS = 32  # run in each round, for a model without static parameters
 _MAX_ROUNDS = 8
 _GROWTH = 4  # few sizes, so few compilations
 _BUDGET = 1e9  # of `Filters.work`, for the rounds of one size; with parameters, four times that
-_WORTH_TWISTING = 2e7  # a round with less work than this is cheaper than a fit
+_WORTH_TWISTING = 2e7  # a round with less work than this is cheaper than fitting twisted filters
 _GOOD_ERROR = 0.1  # of the log evidence
 _GOOD_ESS = 0.25  # of the draws
 _USABLE_VARIANCE = 1.5  # of a filter's log evidence: beyond it, larger filters pay better than more of them
@@ -36,7 +36,10 @@ _RESTARTS = 8
 
 
 def sample_particles(job: Job) -> Draws | None:
-    """Draw an experiment's paths by particle filters. None unless its program is a noisy chain that fits."""
+    """Draw an experiment's posterior trajectories by particle filters and smoothers.
+
+    Returns None unless its program is a state-space model with noisy steps, within the limits on its size.
+    """
     try:
         space = job.experiment.noisy_space()
         if space.parameter_dim > MAX_PARAMETERS:
@@ -78,8 +81,9 @@ def sample_particles(job: Job) -> Draws | None:
 def _without_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool:
     """Run ever more and larger bootstrap filters, until they do well or the `budget` of work is spent.
 
-    Before they grow costly, twisted filters are tried. Those follow one mode, where bootstrap filters keep
-    all, so they are used only if the bootstrap filters show no mass that they lack.
+    Before they grow costly, twisted filters are tried, which a Gaussian fit steers towards the later data.
+    Those follow one mode, where bootstrap filters keep all, so they are used only if the bootstrap filters
+    show no posterior mass that they lack.
     """
     paths = -(-2 * count // _FILTERS)  # spares, for the filters of more than average weight
 
@@ -114,9 +118,10 @@ def _without_parameters(filters: Filters, particles: int, count: int, budget: fl
 
 
 def _with_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool | None:
-    """Find θ's posterior by SMC², and run fresh filters at independent draws from a fit to it.
+    """Find the static parameters' posterior by SMC², and run fresh filters at draws from a fit to it.
 
-    None if no filter survives.
+    Those draws are independent, and importance weights correct for the fit. Returns None if no filter
+    survives.
     """
     dim, size, rng = filters.space.parameter_dim, max(particles // 8, 64), filters.rng
     proposal, batch = ParameterProposal(np.zeros(dim), 1.5 * np.eye(dim)), max(count, 256)
@@ -144,7 +149,10 @@ def _with_parameters(filters: Filters, particles: int, count: int, budget: float
 
 
 def _noisy(filters: Filters, thetas: np.ndarray, size: int) -> bool:
-    """True if pairs of filters at typical `thetas` differ too much in their evidence."""
+    """True if the log evidence of filters of `size` particles is too noisy at typical parameters `thetas`.
+
+    It is judged from pairs of filters that run at the same parameters.
+    """
     pairs = filters.rng.choice(thetas, _FILTERS).repeat(2, axis=0)
     with np.errstate(invalid="ignore"):
         gaps = np.diff(filters.run(pairs, size).log_evidence.reshape(-1, 2))
@@ -167,7 +175,7 @@ def _usable(pool: FilterPool) -> bool:
 
 
 def _misses_mass(twisted: FilterPool, plain: FilterPool) -> bool:
-    """True if the bootstrap filters show mass that the twisted ones lack.
+    """True if the `plain` bootstrap filters show posterior mass that the `twisted` (guided) filters lack.
 
     They may find more evidence, or mass far from the twisted draws. Even where they collapse, fits that start
     from their paths may end in another mode.

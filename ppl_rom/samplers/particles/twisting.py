@@ -1,7 +1,8 @@
-"""Twists for particle filters, from the Gaussian fit to a chain's whole path.
+"""Steer (*twist*) particle filters towards the later data, by a Gaussian fit to the whole trajectory.
 
-The fit's rule for each move's noise is the proposal, and its backward pass gives ψ ≈ p(later data | state).
-Only chains without static parameters are twisted.
+The fit's distribution of each step's noise, given the state, is the proposal. Its backward pass gives the
+look-ahead function, which approximates p(later data | state). Only models without static parameters are
+twisted.
 """
 
 from functools import partial
@@ -21,9 +22,9 @@ _NEGLIGIBLE = 4.0  # a mode's log evidence, below the first one's
 
 
 def fit_twists(space: StateSpace, args: ChainArgs) -> Moves | None:
-    """Fit a `Twist` for each move, around the most probable path.
+    """Fit a noise proposal and a look-ahead likelihood for each time step, around the most probable path.
 
-    None where the chain has discrete latents or no derivatives, or the fit fails.
+    Returns None if the model has discrete latents or no derivatives, or if the fit fails.
     """
     if any(site.discrete for site in space.sites):
         return None
@@ -35,7 +36,11 @@ def fit_twists(space: StateSpace, args: ChainArgs) -> Moves | None:
 
 
 def likely_modes(space: StateSpace, args: ChainArgs, starts: SampledPath) -> np.ndarray:
-    """Climb from the paths `starts` to modes ``(modes, length, state_dim)``, and keep those with mass."""
+    """Climb from each of the paths `starts` to a posterior mode, and return ``(modes, length, state_dim)``.
+
+    A mode is dropped if its Gaussian fit's evidence is negligible beside that of the fit from the default
+    start.
+    """
     fitter, theta = path_fitter(space, args), np.zeros(0, space.dtype)
     first_visit, visits = zero_path(space, space.dtype)[1]
     least, modes = fitter.affine(theta, args).log_evidence - _NEGLIGIBLE, []
@@ -48,7 +53,7 @@ def likely_modes(space: StateSpace, args: ChainArgs, starts: SampledPath) -> np.
 
 
 def _twists(space: StateSpace, path: Moves, args: ChainArgs) -> Moves:
-    """The twists around `path`, by one backward pass."""
+    """Compute each step's noise proposal and look-ahead likelihood around `path`, by one backward pass."""
     chain = space.chain(np.zeros(0, space.dtype), args)
     last = chain.step(chain.length - 1, path.steps.before[-1], path.steps.noise[-1]).state
     rules, _, futures = plan_ahead(chain, last, path)
