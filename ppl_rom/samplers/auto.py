@@ -77,7 +77,11 @@ def _choose_order(experiment: Experiment) -> tuple[list[tuple[str, int]], str]:
 
 
 def _try_in_order(order: list[tuple[str, int]], job: Job) -> Draws:
-    """Return the first draws that pass their checks. If none do, return those with the largest ESS."""
+    """Try each (method, effort) in `order`, and return the first draws that pass their checks.
+
+    If none do, return those with the largest effective sample size. Draws whose only fault is that the
+    simulator fails near them are returned at once, since no other method would mend that.
+    """
     failures: list[Draws] = []
     for position, (method, effort) in enumerate(order):
         attempt = replace(job, thorough=method not in dict(order[position + 1 :]))
@@ -101,7 +105,10 @@ def _try_in_order(order: list[tuple[str, int]], job: Job) -> Draws:
 
 
 def _start_at_best(job: Job, failures: list[Draws]) -> Job:
-    """Start at a draw of the method that found the most evidence, since NUTS doesn't search for modes."""
+    """Return the job with its `init` set to a draw of the failed method that found the most evidence.
+
+    NUTS needs such a start, since it doesn't search for modes.
+    """
     best = max(failures, key=lambda draws: draws.least_log_evidence)
     values = best.evaluate(job.experiment, best.z[-1:])["values"]
     init = {site.name: values[site.name][0] for site in job.experiment.program.latents}

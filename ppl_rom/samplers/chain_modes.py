@@ -34,13 +34,15 @@ class ChainMode(NamedTuple):
 def find_chain_modes(
     job: Job, space: StateSpace, fitter: PathFitter, args: ChainArgs
 ) -> tuple[list[ChainMode], bool]:
-    """Return the modes with appreciable mass, the heaviest first, and whether those are all of them.
+    """Find a state-space model's posterior modes, jointly in its static parameters θ and its path.
+
+    Returns those with appreciable mass, the heaviest first, and whether they are all of them.
 
     The list is empty if no fit has a finite density.
     """
 
     def marginal(log_evidence: Callable[[np.ndarray], float]) -> DerivativeFree:
-        """Make θ's log posterior, up to a constant, from the evidence of the path given θ."""
+        """Make the static parameters' log posterior, up to a constant, from the log evidence given them."""
 
         def at(theta: np.ndarray) -> float:
             job.advance(0)
@@ -49,7 +51,10 @@ def find_chain_modes(
         return DerivativeFree(lambda thetas: thread_map(at, thetas) + standard_normal_log_density(thetas))
 
     def climb_again(parameters: Gaussian, path: PathFit) -> ChainMode:
-        """Move θ to its mode while the path stays in its own. The filter may have followed another path."""
+        """Optimise the static parameters again, while the path stays in the mode of `path`.
+
+        The filter that gave their first fit may have followed another mode of the path.
+        """
         given_path = marginal(lambda theta: fitter.affine(theta, args, path).log_evidence)
         for fit in laplace_fits(given_path, parameters.mean[None]):
             return ChainMode(fit.gaussian, fitter.affine(fit.gaussian.mean.astype(space.dtype), args, path))

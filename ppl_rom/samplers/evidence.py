@@ -15,7 +15,7 @@ from ppl_rom.transport import Gaussian, Target, laplace_fits
 from ppl_rom.transport.quality import HostDensity
 
 LEAST_ESS = 15  # Below this, importance sampling underestimates by far more than its standard error.
-_USABLE_ERROR = 0.5  # Above this, the two ends of a bridge barely overlap, and the error itself is wrong.
+_USABLE_ERROR = 0.5  # Above this, bridge sampling's two samples barely overlap, and its error is wrong.
 
 
 def evidence_stats(estimate: float = np.nan, error: float = np.nan) -> dict[str, float]:
@@ -31,7 +31,10 @@ def importance_evidence(log_weights: np.ndarray) -> dict[str, float]:
 
 
 def evidence_from_draws(job: Job, z: np.ndarray) -> dict[str, float]:
-    """Fit a Gaussian to the first half of each chain in z, and bridge from the second half to it."""
+    """Estimate the log evidence and its standard error from MCMC draws z (chains * draws, dim).
+
+    A Gaussian is fitted to the first half of each chain, and bridge sampling links the second half to it.
+    """
     target, length = job.experiment.target, job.settings.draws
     early = np.tile(np.arange(length) < length // 2, job.settings.chains)
     if length < 8 or not (gaussian := _fit_gaussian(target, z[early])):

@@ -43,29 +43,33 @@ class Experiment:
 
     @exclusive
     def state_space(self) -> StateSpace:
-        """Return the program as a chain, checked once for all experiments, or raise NotMarkovError."""
+        """Return the program as a state-space model, or raise NotMarkovError to say why it isn't one.
+
+        The analysis is made once for all experiments that share the program.
+        """
         space = self.program.derived.once("state space", self._chain_or_reason)
         if isinstance(space, str):
             raise NotMarkovError(space)
         return space
 
     def noisy_space(self) -> StateSpace:
-        """Return `state_space`, or raise NotMarkovError if its steps draw no noise."""
+        """Return the program as a state-space model with process noise, or raise NotMarkovError."""
         if not (space := self.state_space()).noise_dim:
             raise NotMarkovError("its steps draw no noise")
         return space
 
     def _chain_or_reason(self) -> StateSpace | str:
+        """Build and check the program's state-space form, or return the reason why it has none."""
         try:
             space = StateSpace(self.program, self.data)
-            if space.noise_dim:  # no sampler evaluates the steps of other chains
+            if space.noise_dim:  # Samplers evaluate single steps only if those draw noise.
                 check_agreement(self.program, space, self.data)
         except NotMarkovError as reason:
             return str(reason)
         return space
 
     def recentred(self) -> "Experiment":
-        """Return the same experiment, with its program in centred coordinates."""
+        """Return the same experiment, with its program in the centred parametrisation of its latents."""
         return replace(self, program=self.program.recentred(self.data))
 
     def crop(self, values: Mapping[str, np.ndarray], leading: int = 0) -> Arrays:
@@ -129,7 +133,11 @@ def check_observations(experiment: Experiment) -> None:
 
 
 def spoiling_argument(experiment: Experiment, candidates: Arrays) -> str | None:
-    """Name one of the `candidates` whose NaN alone makes the likelihood NaN at all of some random points."""
+    """Name the model argument whose NaN entries make the likelihood NaN, or return None if none does.
+
+    One of the `candidates` is blamed if, with the NaN of all the others filled in, the likelihood is NaN at
+    each of 16 random points, and filling in its own NaN mends that.
+    """
     filled = {}
     for name, value in candidates.items():
         if (gaps := np.isnan(value)).any():
@@ -175,5 +183,8 @@ def bytes_per_draw(experiment: Experiment, omit: Collection[str] = ()) -> int:
 
 
 def draws_per_slice(experiment: Experiment) -> int:
-    """Return how many draws' sites to compute at a time: a power of two, like the compiled blocks."""
+    """Return how many draws' site values to compute at a time, so that they take about 64 MB at most.
+
+    It is a power of two, like the batch sizes that are compiled, and at least 8.
+    """
     return 2 ** int(np.log2(max(_SLICE_BYTES / bytes_per_draw(experiment), 8)))

@@ -36,7 +36,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Job:
-    """A request to sample the posterior of one experiment."""
+    """A request to sample the posterior of one experiment, with its settings and its random numbers."""
 
     experiment: Experiment
     settings: Settings

@@ -48,7 +48,7 @@ class _Recipe(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """A fitted map, which chains that run in turn share."""
+    """A transport map fitted to one model and its data, kept so that later chains needn't fit it again."""
 
     key: tuple  # a digest of the data, the answers of the model's callbacks, and the length of the warm-up
     program: Program
@@ -88,7 +88,7 @@ class TransportKernel(MCMCKernel):
     def init(
         self, rng_key: Array, num_warmup: int, init_params: PyTree, model_args: tuple, model_kwargs: dict
     ) -> ChainState:
-        """Fit the map, unless the last one was fitted to the same model and data, and start the chains."""
+        """Fit the transport map, unless the last one was for the same model and data; start the chains."""
         # Chains that run in parallel call this under a JAX trace. A new thread has none.
         with one_blas_thread():
             (fit,) = run_together(partial(self._fit, num_warmup, model_args, model_kwargs))
@@ -136,7 +136,11 @@ class TransportKernel(MCMCKernel):
         return self.__dict__ | {"_transitions": [], "_last": None}
 
     def _fit(self, warmup: int, args: tuple, kwargs: dict) -> _Fit:
-        """Fit a map to ``model(*args, **kwargs)``, check it with a pilot run, and choose the move."""
+        """Fit a transport map to the posterior of ``model(*args, **kwargs)``, and choose the MCMC move.
+
+        A trial run of importance sampling checks the map, and a warning is given for each check that fails.
+        The last fit is reused if the model, the data and the warm-up are unchanged.
+        """
         experiment = _read_call(self.model, args, kwargs)
         if keys := idle_latents([experiment]):
             experiment = _read_call(impute_masked(self.model, keys), args, kwargs)
@@ -195,7 +199,9 @@ def _as_array(leaf: Array) -> Array:
 
 
 def _read_call(model: Model, args: tuple, kwargs: dict) -> Experiment:
-    """Read ``model(*args, **kwargs)`` as an experiment, with as many of its numbers traced as it allows.
+    """Turn the call ``model(*args, **kwargs)`` into an experiment, tracing as many arguments as it allows.
+
+    Traced arguments can change without a new compilation.
 
     It tries all numbers, then all but Python integers, which may be sizes, then floats alone, and then none.
     """
@@ -225,7 +231,10 @@ def _read_call(model: Model, args: tuple, kwargs: dict) -> Experiment:
 
 
 def _checksum(data: PyTree) -> Array | np.uint32:
-    """Hash named arrays to one integer. NumPy arrays compile nothing, and give what traced ones do."""
+    """Hash named arrays to one integer, to detect that the data has changed.
+
+    NumPy arrays are hashed without compiling anything, and give the same result as traced ones.
+    """
     total = np.uint32(0)
     with np.errstate(over="ignore"):
         for position, array in enumerate(data.values()):

@@ -44,7 +44,10 @@ def find_starts(job: Job, target: Target, count: int) -> np.ndarray:
 
 
 def find_modes(job: Job, target: Target) -> Modes:
-    """Search a program's density for its modes, and fit a Gaussian at each. Raises if float32 can't."""
+    """Search a program's density for its modes, and fit a Gaussian at each.
+
+    Raises if the posterior is too narrow or too noisy for float32 to resolve.
+    """
     program, dense = job.experiment.program, target.dim <= DENSE_LIMIT
     # Parameters make the density multimodal far more often than fields do, so the smallest sites are scanned.
     sites = sorted(program.split(np.arange(program.dim)).values(), key=np.size)
@@ -74,7 +77,10 @@ def find_modes(job: Job, target: Target) -> Modes:
 
 
 def draw_around(job: Job, fits: list[LaplaceFit]) -> tuple[Proposal, Weighed]:
-    """Mix the Gaussian fits with the prior, and draw the job's particles from that mixture with weights."""
+    """Draw importance-weighted particles from a mixture of the prior and the Gaussian `fits` at the modes.
+
+    Returns that mixture and the draws. Raises if all of them have zero density.
+    """
     proposal = Proposal.mix(fits, Prior(job.experiment.program.normal_coordinates))
     weighed = proposal.weigh(job.experiment.target, job.rng, job.settings.particles)
     if not np.isfinite(weighed.log_weights).any():

@@ -47,7 +47,11 @@ _PILOT = 64  # draws by which two maps are compared
 
 
 def fit_posterior(job: Job) -> PulledBack:
-    """Fit a map of the path if the program has noisy steps that allow one, and else a map of all latents."""
+    """Fit a transport map to the posterior, and return the posterior in the map's reference coordinates.
+
+    A state-space model with noisy steps gets a map that follows its path step by step, if it allows one. Any
+    other program gets one map of all its latents at once.
+    """
     try:
         paths = _prepare(job.experiment)
     except NotMarkovError as reason:
@@ -58,7 +62,10 @@ def fit_posterior(job: Job) -> PulledBack:
 
 @exclusive
 def _prepare(experiment: Experiment) -> "_PathMaps":
-    """Return the fitter of the program's path maps, or raise `NotMarkovError` to say why there is none."""
+    """Return the object that fits transport maps to this state-space model's paths.
+
+    Raises `NotMarkovError`, with the reason, if the program doesn't allow such maps.
+    """
     refuse_discrete(experiment.program.latents)
     space = experiment.noisy_space()
     if space.uniform_readings:
@@ -77,14 +84,17 @@ def _prepare(experiment: Experiment) -> "_PathMaps":
 
 
 def path_fitter(space: StateSpace, args: ChainArgs) -> PathFitter:
-    """Return the program's one `PathFitter`, which maps and particle filters share. It needs derivatives."""
+    """Return the program's cached `PathFitter`, which approximates a path's posterior given the parameters.
+
+    Transport maps and particle filters share it. It needs derivatives of the model's step.
+    """
     linear = space.is_linear_gaussian(args)
     build = partial(PathFitter, space.chain, zero_path(space, space.dtype), linear)
     return space.kernels.once("fitter", build)
 
 
 class _PathMaps:
-    """Fits path maps to the experiments of one program, and holds what is compiled for them."""
+    """Fits transport maps of the whole path to a state-space model's experiments, sharing compiled code."""
 
     def __init__(self, space: StateSpace, fitter: PathFitter, draw_bytes: int) -> None:
         self.space, self.fitter, self.draw_bytes = space, fitter, draw_bytes
@@ -95,7 +105,7 @@ class _PathMaps:
             self.nodes = nodes_for(space.parameter_dim, 4, 2, _MAP_ELEMENTS // self.map_size)
 
     def fit(self, job: Job) -> PulledBack:
-        """Find the experiment's modes, fit a map at each, and pull its posterior back through them."""
+        """Fit a transport map at each posterior mode, and return the posterior in reference coordinates."""
         space = job.experiment.noisy_space()  # It has this experiment's constants, and `self.space` may not.
         copies = 4 * (len(self.nodes.points) if space.parameter_dim else 1)
         what = f"A map of {space.length:,} steps with {space.state_dim} states"
@@ -120,10 +130,11 @@ class _PathMaps:
     def _fit_mode(
         self, job: Job, args: ChainArgs, mode: ChainMode, nonlinear: bool
     ) -> tuple[list[PathMap], float]:
-        """Return the maps that are worth trying at one mode, with the affine one last, and its log evidence.
+        """Fit candidate transport maps at one mode. Return them, the affine one last, and its log evidence.
 
-        With parameters, the path is fitted at fixed nodes around θ's mode. The map interpolates between those
-        fits, and their evidence gives θ's marginal posterior. The nodes move up to twice to follow it.
+        If there are static parameters θ, the path is fitted at a fixed pattern of θ values, the nodes, around
+        θ's mode. The map interpolates between those fits, and their evidence gives θ's marginal posterior.
+        The nodes move up to twice to follow it.
         """
 
         def refine(theta: np.ndarray, affine: PathFit) -> list[PathFit]:
@@ -160,7 +171,10 @@ class _PathMaps:
         return maps, float(log_evidence)
 
     def _best_of(self, job: Job, args: ChainArgs, maps: list[PathMap]) -> PulledBack:
-        """Use the first map that is good, or else the one with the smallest variance diagnostic."""
+        """Pull the posterior back through the first of `maps` that is good, or else through the best one.
+
+        A map is judged by its variance diagnostic: how much the log importance weights of its draws vary.
+        """
         tried, proposal = [], self._proposal(self.dim, exact=self.fitter.linear)
         for path_map in maps:
             pulled = self._pull_back(args, path_map, proposal)
@@ -174,7 +188,8 @@ class _PathMaps:
     def _proposal(self, dim: int, exact: bool) -> Proposal:
         """Make a proposal near N(0, I), with wider components for the parameters, where most heavy tails lie.
 
-        A map that is `exact` needs no defensive component.
+        If the transport map is `exact` and there are no parameters, the heavy-tailed component gets next to
+        no weight.
         """
         standard, size = Gaussian.standard(np.zeros(dim)), self.space.parameter_dim
         if not size:
@@ -184,7 +199,10 @@ class _PathMaps:
         return Proposal([standard, *wider], StudentT(dim), np.array([0.69, 0.2, 0.1, 0.01]))
 
     def _pull_back(self, own: ChainArgs, path_map: PathMap, proposal: Proposal) -> PulledBack:
-        """Pull an experiment's posterior back through `path_map`."""
+        """Express an experiment's posterior in the reference coordinates of the transport map `path_map`.
+
+        `own` holds the experiment's data and constants. Maps of the same shapes share their compiled code.
+        """
         (data, constants), dim = own, proposal.defence.dim
         args = data, (constants, jax.device_put(path_map))
         batch = max(2**20 // dim, 32)  # A sampler weighs about this many points at a time.
@@ -203,7 +221,7 @@ class _PathMaps:
         return PulledBack(target, own_sites, self._outputs, args, proposal, lambda: target.differentiable)
 
     def _outputs(self, x: Array, args: PyTree) -> dict[str, PyTree]:
-        """Return the "terms" of the pull-back's log density at x, and the sites of the path it maps to."""
+        """Map the reference point x to a path. Return the "terms" of x's log density, and the sites."""
         data, (constants, path_map) = args
         space, own = self.space, (data, constants)
         nodes = self.nodes if space.parameter_dim else None
@@ -212,7 +230,11 @@ class _PathMaps:
 
 
 def _at_each_mode(single: Proposal, log_evidence: list[float]) -> Proposal:
-    """Repeat a proposal's Gaussians at each mode's value of the last coordinate, weighted by its evidence."""
+    """Extend a proposal for one mode to a mixture of transport maps, one for each mode.
+
+    The last coordinate selects the map. So the Gaussians of `single` are repeated at each mode's value of
+    that coordinate, and weighted by the mode's evidence.
+    """
     last_axis = np.eye(1, single.defence.dim, single.defence.dim - 1)[0]
     centres = [MODE_SPACING * mode * last_axis for mode in range(len(log_evidence))]
     gaussians = [gaussian.centred_at(centre) for centre in centres for gaussian in single.gaussians]

@@ -49,7 +49,7 @@ class StudentT(NamedTuple):
 
 @pytree("normal", "_light", "_heavy", static=("dim",))
 class Prior:
-    """A density that covers a program's prior, with the methods of `StudentT`.
+    """A heavy-tailed density that covers a program's prior, for use as a proposal's defensive component.
 
     It is N(0, 1) in the coordinates where `normal` (dim,) is True, as the prior is. The others are
     independent Student's t with 2 degrees of freedom, whose tails cover the prior's.
@@ -91,7 +91,10 @@ class Weighed(NamedTuple):
         return float(weights.weight_ess(self.log_weights)) / len(self.z)
 
     def summary(self) -> dict[str, float]:
-        """Compute the figures by which a proposal is judged, under their names in ``sample_stats``."""
+        """Compute the importance weights' effective sample size, Pareto k and variance diagnostic.
+
+        They are keyed by their names in ``sample_stats``.
+        """
         return {
             layout.WEIGHT_ESS: float(weights.weight_ess(self.log_weights)),
             layout.PARETO_K: weights.pareto_k(self.log_weights),
@@ -99,7 +102,7 @@ class Weighed(NamedTuple):
         }
 
     def starts(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Pick `count` starts for chains by weight, with the weights flattened until the starts differ."""
+        """Resample `count` of the draws as starts for chains, flattening the weights so that they differ."""
         log_weights = self.log_weights
         while weights.weight_ess(log_weights) < min(4 * count, np.isfinite(log_weights).sum() / 2):
             log_weights = log_weights / 2
@@ -107,7 +110,10 @@ class Weighed(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A mixture of Gaussians and one defensive component."""
+    """An independence proposal: a mixture of Gaussians and one heavy-tailed, defensive component.
+
+    The defensive component, `defence`, bounds importance weights where the Gaussians' tails are too light.
+    """
 
     gaussians: list[Gaussian]  # The main mode's comes first.
     defence: Prior | StudentT
@@ -115,7 +121,7 @@ class Proposal(NamedTuple):
 
     @classmethod
     def mix(cls, fits: list[LaplaceFit], defence: Prior | StudentT) -> "Proposal":
-        """Mix the Gaussians at the modes with the defence. With no modes, the defence stands alone."""
+        """Mix the Gaussian `fits` at the posterior's modes, if any, with the heavy-tailed `defence`."""
         if not fits:
             return cls([], defence, np.ones(1))
         shares = mode_shares([fit.log_evidence for fit in fits]) * (1 - _DEFENCE_SHARE)
@@ -146,7 +152,7 @@ class Proposal(NamedTuple):
         return Weighed(np.asarray(z), log_target, np.logaddexp.reduce(parts), own)
 
     def sample_one(self, key: Array, current: Array | None = None) -> Array:
-        """Draw one point in JAX. The defence must be a `StudentT`.
+        """Draw one point from the mixture in JAX. Its heavy-tailed component must be a `StudentT`.
 
         If there are several Gaussians, then half of the time the `current` point hops instead. It keeps its
         whitened position in its own Gaussian, and moves to another one. That crosses between modes where
@@ -191,7 +197,10 @@ class Proposal(NamedTuple):
 
 
 def mode_shares(log_evidence: list[float]) -> np.ndarray:
-    """Weight modes by their Laplace evidence, plus an equal part, since that is poor for a skewed mode."""
+    """Return a mixture weight for each mode, from the Laplace estimates of the modes' log masses.
+
+    A fifth of the weight is shared equally, since those estimates are poor for a skewed mode.
+    """
     return 0.8 * weights.normalise(log_evidence) + 0.2 / len(log_evidence)
 
 

@@ -29,7 +29,7 @@ from ppl_rom.types import Array, Arrays, PyTree
 
 POOR_DIAGNOSTIC = 0.5  # A map with a larger variance diagnostic is poor, and another is worth trying.
 _TOLERANCE = 0.05  # At this variance diagnostic, about 80% of independence proposals are accepted.
-_EXACT = 1e-4  # Below this one, the map's tails need no check.
+_EXACT = 1e-4  # Below this variance diagnostic, the map's tails need no check.
 _MISSED = 0.0025  # the share of the posterior that may lie where the map has hardly any density
 
 
@@ -66,12 +66,16 @@ class PulledBack:
     dense: bool = False
 
     def mixer(self, rng: np.random.Generator) -> Mixer:
-        """Set up MCMC moves for a population of points x."""
+        """Set up MCMC moves for a population of particles in the transport map's reference coordinates."""
         return Mixer(Setup(self.density, self.proposal, rng), self.differentiable)
 
 
 def fit_flat(job: Job) -> PulledBack:
-    """Fit a map to all latents at once, in non-centred coordinates, or in centred ones if those do better."""
+    """Fit one transport map to all the latents at once, and return the posterior pulled back through it.
+
+    It uses the non-centred parametrisation. If that map is poor, it tries the centred one and keeps the
+    better.
+    """
     pulled = pull_back(job, find_modes(job, job.experiment.target))
     if pulled.merit > 1 or (centred := job.experiment.recentred()).program is job.experiment.program:
         return pulled
@@ -81,7 +85,7 @@ def fit_flat(job: Job) -> PulledBack:
 
 
 def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> PulledBack:
-    """Fit a map that starts from the Gaussian at the main mode, and pull the posterior back through it.
+    """Fit a transport map, starting from the Gaussian at the main mode, and pull the posterior back by it.
 
     A nonlinear map would stretch to cover several modes, and fit none of them. So with several, the map stays
     Gaussian and the proposal gets a component at each mode.
@@ -110,7 +114,10 @@ def pull_back(job: Job, found: Modes, max_evaluations: int = 200_000) -> PulledB
 
 
 def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> PulledBack:
-    """Pull an experiment's posterior back through a given map. On a CPU, the map itself runs in NumPy."""
+    """Express an experiment's posterior in the reference coordinates of a given transport map.
+
+    On a CPU, the map itself runs in NumPy.
+    """
     program, target, compiled = experiment.program, experiment.target, experiment.program.compiled
 
     def through_any_map(x: Array, args: PyTree) -> dict[str, PyTree]:
@@ -143,7 +150,9 @@ def _through(experiment: Experiment, transport: Map, proposal: Proposal) -> Pull
 
 
 def _check_tails(job: Job, gaussian: Gaussian, transport: Map) -> tuple[bool, float]:
-    """Check that hardly any of the posterior lies where the map has under a fiftieth of its density.
+    """Check that a transport map covers the posterior's tails.
+
+    Hardly any of the posterior may lie where the map's density is under a fiftieth of the posterior's.
 
     A fit that minimises the KL divergence can push a difficult tail out to infinity, where no draw through
     the map reveals it. So the map's draws take three Hamiltonian moves that don't use the map, and are

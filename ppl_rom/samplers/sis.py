@@ -25,7 +25,10 @@ logger = logging.getLogger("ppl_rom")
 
 
 def sample_sis(job: Job) -> Draws:
-    """Weigh independent particles and resample them. They fail their check if the weights collapse."""
+    """Sample by importance sampling, from a proposal that is fitted to the first observed step.
+
+    The particles are resampled once, at the end. The draws fail their check if the weights collapse.
+    """
     _, weighed = draw_around(job, find_modes(job, _first_reading_target(job.experiment)).fits)
     z, log_weights = weighed.z, weighed.log_weights
     job.advance(1)

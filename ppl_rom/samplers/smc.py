@@ -21,10 +21,10 @@ from ppl_rom.samplers.proposal import Proposal, Weighed
 from ppl_rom.samplers.pullback import pull_back
 
 _POOR_EFFICIENCY = 0.1  # Below this ESS per draw, a nonlinear map is tried in place of the Gaussian fit.
-_MAP_EVALUATIONS = 30  # The map's fit gets this many for each particle, about what tempering would cost.
+_MAP_EVALUATIONS = 30  # A map's fit gets this many density evaluations a particle, about tempering's cost.
 _RUNS = (6, 12, 24)  # the numbers of independent runs from the prior, at which their agreement is checked
-_POOLED_ESS = 600  # This fixes a mode's weight to about 0.02.
-_MAX_CORRELATION = 0.7  # Moves that leave more than this fail the check.
+_POOLED_ESS = 600  # Pooled runs with this ESS give a mode's weight to within about 0.02.
+_MAX_CORRELATION = 0.7  # Draws fail if a stage's moves leave particles more correlated with their starts.
 
 
 def sample_smc(job: Job) -> Draws:
@@ -51,7 +51,11 @@ def sample_smc(job: Job) -> Draws:
 
 
 def _temper_fits(job: Job, found: Modes, proposal: Proposal, weighed: Weighed) -> Draws:
-    """Temper from the Gaussian fits. If a lone fit is poor, use a surrogate's gradient or a nonlinear map."""
+    """Run tempered SMC to the posterior, from the draws `weighed` of the Gaussians fitted at its modes.
+
+    With one mode and some uniform priors, Hamiltonian moves follow a cheap surrogate's gradient if it is
+    accurate. Otherwise, if the one Gaussian fits poorly, a nonlinear transport map is tried in its place.
+    """
     target, count = job.experiment.target, job.settings.particles
     uniform = np.flatnonzero(job.experiment.program.uniform_coordinates)
     lone = found.fits[0].gaussian if len(found.fits) == 1 else None
@@ -104,7 +108,11 @@ def _temper_prior(job: Job, mode: np.ndarray) -> Draws:
 
 
 def temper_draws(job: Job, mixer: Mixer, weighed: Weighed) -> Draws:
-    """Temper draws from the mixer's proposal to its target. They fail their check if the moves don't mix."""
+    """Run tempered SMC from the draws `weighed` of a proposal to the posterior, and estimate the evidence.
+
+    `mixer` holds both densities and makes the MCMC moves. The draws fail their check if those moves don't
+    mix.
+    """
     # Independence moves suffice only if the proposal covers the posterior. Otherwise they stick in its tails.
     move = partial(mixer.mix, local=not weights.well_covered(weighed.log_weights, 0.5))
     give_up_above = np.inf if job.thorough else _MAX_CORRELATION

@@ -36,7 +36,11 @@ _PCN_THINNING = 10
 
 
 def sample_transport(job: Job) -> Draws:
-    """Fit a map, and run independence Metropolis through it. If that mixes badly, add local moves."""
+    """Sample the posterior by MCMC in the coordinates of a transport map that makes it nearly N(0, I).
+
+    Independence Metropolis runs if the map is good enough. Otherwise NUTS or Crank-Nicolson moves are added;
+    or, if the map is a large dense matrix, a population of particles is tempered.
+    """
     pulled, chains = fit_posterior(job), job.settings.chains
     pilot, draws = weigh_proposals(job, pulled, max(_FIRST_PROPOSALS, chains)), None
     if pulled.covers and pilot.efficiency > _PROMISING:
@@ -55,7 +59,10 @@ def sample_transport(job: Job) -> Draws:
 
 
 def through_map(pulled: PulledBack, draws: Draws) -> Draws:
-    """Attach a map to draws of its reference point x, with what its fit found out about the modes."""
+    """Attach a transport map to draws made in its reference coordinates, so that they yield site values.
+
+    The draws are also marked if the posterior has several modes, and fail their checks if the map lacks some.
+    """
     if not pulled.complete:
         draws.fail("the posterior has more modes than were found, or than a map can hold; try method='smc'")
     means = [gaussian.mean for gaussian in pulled.proposal.gaussians]
@@ -64,7 +71,10 @@ def through_map(pulled: PulledBack, draws: Draws) -> Draws:
 
 
 def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
-    """Draw and weigh `count` proposals on all cores. Raises if all of them have zero density."""
+    """Draw `count` points from the proposal in a map's reference coordinates, with importance weights.
+
+    It runs on all cores, and raises if all of the points have zero density.
+    """
     program, dim = job.experiment.program, pulled.density.dim
     x = np.empty((count, dim), program.dtype)
     size = block_size(max(_BATCH_ELEMENTS // dim, 32), 32 * dim)
@@ -84,15 +94,17 @@ def weigh_proposals(job: Job, pulled: PulledBack, count: int) -> Weighed:
 
 
 def pilot_size(dim: int) -> int:
-    """Return the number of proposals in a pilot run, which is fewer in many dimensions."""
+    """Return the number of draws in a trial run of importance sampling, which is fewer in many dimensions."""
     return int(np.clip(2**22 // dim, 256, 4096))
 
 
 def choose_move(job: Job, pulled: PulledBack, pilot: Weighed) -> str:
-    """Choose "independent" if the pilot's weights have a good ESS and a light tail, and else a local move.
+    """Choose the MCMC move to use through a transport map, from a `pilot` run of importance sampling.
 
-    The variance diagnostic isn't enough: it is measured under the map, so it misses tails that the map lacks.
-    A doubtful tail gets a longer trial run, which costs far less than the local moves would.
+    It is "independent" if the weights have a good effective sample size and a light tail, and else "nuts", or
+    "pcn" without gradients. The variance of the log weights isn't enough: it is measured under the map, so it
+    misses tails that the map lacks. A doubtful tail gets a longer trial run, which costs far less than NUTS
+    or pCN would.
     """
     promising = pulled.covers and pilot.efficiency > weights.GOOD_SHARE
     light_tail = weights.well_covered(pilot.log_weights, 0.7)
@@ -110,11 +122,13 @@ def _local_move(pulled: PulledBack, pilot: Weighed) -> str:
 def _independence_chains(
     job: Job, pulled: PulledBack, first: Weighed, most: int
 ) -> tuple[Draws | None, Weighed]:
-    """Run independence Metropolis. Return its draws and all its proposals' weights, or None and `first`.
+    """Run independence Metropolis chains through a transport map, starting from the weighted draws `first`.
 
-    The chains' own proposals are the pilot. While their weights have a low ESS or a doubtful tail, the chains
-    double in length and are thinned, up to `most` times. So the cost rises by steps, until local moves would
-    be as cheap.
+    The importance weights of the chains' own proposals show whether the map is good enough. While they have a
+    low effective sample size or a doubtful tail, the chains double in length and are thinned, by a factor of
+    up to `most`. So the cost rises by steps, until local moves would be as cheap.
+
+    Returns the draws and all the proposals' weights, or None and `first` if the map isn't good enough.
     """
     chains, length = job.settings.chains, job.settings.draws
     size = max(job.settings.total, pilot_size(pulled.density.dim) // 2)  # enough to reveal a tail
@@ -148,7 +162,7 @@ def _independence_chains(
 
 
 def _scan_proposals(job: Job, batch: Weighed, ends: np.ndarray, end_log_weights: np.ndarray) -> int:
-    """Turn a batch of weighed proposals into Metropolis chains in place, and count the accepted ones.
+    """Turn a batch of importance draws into independence Metropolis chains in place; count the acceptances.
 
     Each chain takes `draws` consecutive rows of `batch.z`, and a rejected row is overwritten by the chain's
     current point. The chains start from `ends` (chains, dim) and `end_log_weights`, which are updated too.

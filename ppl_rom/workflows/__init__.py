@@ -1,1 +1,1 @@
-"""What needs both inference and reduced models."""
+"""Workflows that need both inference and reduced models, such as comparing ROMs or learning a prior."""

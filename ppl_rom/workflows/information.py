@@ -25,7 +25,7 @@ from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.subspace.subspace import Subspace, span
 from ppl_rom.types import FilePath, InferenceData, Model
 
-BATCHES = 20  # the even ones find, and the odd ones measure
+BATCHES = 20  # of draws: the even ones find directions, and the odd ones measure their variances
 DEFAULT_LOSS, DEFAULT_MOST = 0.01, 100
 _SPREAD_PER_DIRECTION = 4  # snapshots' degrees of freedom that each direction needs
 _LEAST_ESS = 3  # in each half of an experiment's draws
@@ -41,7 +41,9 @@ def uninformed_directions(
     scales: Mapping[str, float] | None = None,
     inner_product: InnerProduct = None,
 ) -> State:
-    """Split the prior's variation into fields, from the least informed to the most.
+    """Find the patterns of the state about which the data says least, by posterior over prior variance.
+
+    The prior's variation is split into fields, which are ordered from the least informed to the most.
 
     Args:
         idata: Results with a ``prior`` group, as `sample` gives with ``prior_draws=``.
@@ -92,7 +94,11 @@ def uninformed_directions(
 
 
 class _Halves:
-    """One group's draws, split in batches: the even ones find directions, and the odd ones measure them."""
+    """Prior or posterior draws, split in two so that directions aren't measured on the draws that found them.
+
+    The draws are cut into batches. The even batches find directions, and the odd ones measure variances along
+    them.
+    """
 
     def __init__(self, draws: Trajectories, name: str) -> None:
         self.draws, self.batches = draws, draw_batches(draws.experiment, BATCHES)
@@ -107,15 +113,19 @@ class _Halves:
         self.most_directions = max(1, int(freedom / _SPREAD_PER_DIRECTION))
 
     def weights(self, chosen: np.ndarray) -> np.ndarray:
-        """Keep the weights (P,) of the `chosen` draws, scaled so that each of D experiments sums to 1 / D."""
+        """Return a weight for each draw: zero unless it is `chosen`, and summing to 1 over all experiments.
+
+        Each experiment gets the same total weight.
+        """
         draws, weights = self.draws, self.draws.weights * chosen
         totals = np.bincount(draws.experiment, weights) * draws.n_experiments
         return weights / np.where(totals > 0, totals, 1)[draws.experiment]
 
     def departures(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """Weighted departures of the `chosen` draws' `values` (N, k) from their experiment's mean path.
+        """Return the weighted departures of the `chosen` draws' `values` from their experiment's mean path.
 
-        Their Gram matrix is the unbiased covariance of the values, summed over time.
+        `values` (N, k) has k numbers for each of the N snapshots. The result's Gram matrix is the unbiased
+        covariance of the values, summed over time.
         """
         draws, weights = self.draws, self.weights(chosen)
         experiment, weights, count = draws.experiment[chosen], weights[chosen], draws.n_experiments
@@ -127,14 +137,18 @@ class _Halves:
         return rows.reshape(-1, values.shape[1]) * roots.reshape(-1, 1)
 
     def measured_variances(self, values: np.ndarray) -> np.ndarray:
-        """The variances (1 + m, k) of `values` in the measuring half: whole, then less each of m batches."""
+        """Estimate the variances of `values` (snapshots, k) from the draws that didn't find the directions.
+
+        The result is (1 + m, k). Row 0 uses all m batches of those draws, and each later row leaves one batch
+        out, for a jackknife.
+        """
         without = [-1, *np.unique(self.batches[~self.finding])]
         halves = (~self.finding & (self.batches != batch) for batch in without)
         sums = [np.square(self.departures(values, half)).sum(axis=0) for half in halves]
         return np.array(sums) / self.draws.lengths.mean()
 
     def _ess(self, chosen: np.ndarray) -> np.ndarray:
-        """Kish's effective number (D,) of each experiment's chosen draws; NaN if they have no weight."""
+        """Return Kish's effective sample size of each experiment's `chosen` draws, or NaN without weight."""
         squares = np.bincount(self.draws.experiment, (self.weights(chosen) * self.draws.n_experiments) ** 2)
         return 1 / np.where(squares > 0, squares, np.nan)
 
@@ -142,9 +156,10 @@ class _Halves:
 def _leading_spread(
     subspace: Subspace, prior: _Halves, most: int, loss: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """The prior covariance's leading axes (k, n), its standard deviations along them, and its trace.
+    """Return the prior covariance's leading axes (k, n), the standard deviations along them, and its trace.
 
-    The subspace is that of the draws themselves, so it must also hold the course of their mean.
+    At most `most` axes are kept, or fewer if they miss only the share `loss` of the variance. `subspace` is
+    that of the prior draws themselves, so it must also hold the path of their mean over time.
     """
 
     def spread(subspace: Subspace) -> tuple[np.ndarray, np.ndarray, float]:
@@ -169,7 +184,11 @@ def _leading_spread(
 
 
 def _amplitudes(halves: _Halves, finders: Snapshots, vectors: np.ndarray) -> np.ndarray:
-    """Take every snapshot's inner products (N, k) with `vectors`, which are laid out as in `finders`."""
+    """Return the inner products (N, k) of all N snapshots of the draws in `halves` with k `vectors`.
+
+    The vectors have the cell order and the inner product of `finders`, the prior snapshots that they came
+    from. The draws are rearranged to match.
+    """
     group: Any = halves.draws.group
     fields = finders.layout.fields
     for field in fields.values():  # the cells in the finders' order

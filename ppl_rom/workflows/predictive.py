@@ -1,4 +1,4 @@
-"""`posterior_predictive`: the observations that the draws would give."""
+"""`posterior_predictive`: simulate new observations from each posterior or prior draw."""
 
 from collections.abc import Sequence
 from math import prod

@@ -1,4 +1,4 @@
-"""How far a POD basis would move with other draws, or other experiments."""
+"""`basis_stability`: a bootstrap of how much a POD basis would change with other draws or experiments."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -34,7 +34,9 @@ def basis_stability(
     scales: Mapping[str, float] | None = None,
     inner_product: InnerProduct = None,
 ) -> xr.Dataset:
-    """Bootstrap the POD basis at ranks 1 to `rank`, or at 30 of them.
+    """Measure by bootstrap how much the POD basis would change with other draws or other data.
+
+    It reports the ranks 1 to `rank`, or 30 evenly spaced ones if there are more.
 
     The arguments from `source` on are `build_rom`'s.
 
@@ -73,7 +75,11 @@ def basis_stability(
 
 
 def _schemes(draws: Trajectories) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
-    """Yield each way to resample the draws: its name, and each snapshot's stratum (N,) and unit in it."""
+    """Yield the name of each bootstrap that applies, with a stratum and a unit label for each snapshot.
+
+    Units are resampled whole, within their stratum. They are batches of draws within an experiment, whole
+    experiments, or blocks of time if there is only one experiment.
+    """
     count, length = len(draws.weights), draws.lengths.max()
     experiment = draws.experiment.repeat(draws.n_times)
     if count > draws.n_experiments:
@@ -92,9 +98,10 @@ def _resampled_moments(
     units: np.ndarray,
     replicates: int,
 ) -> np.ndarray:
-    """Sum the moments Σ w (z, 1)ᵀ (z, 1) of the snapshots' leading `size` coordinates z, for each replicate.
+    """Compute the snapshots' weighted moments in each bootstrap replicate, (replicates, size + 1, size + 1).
 
-    Units are resampled within their strata. The result is (replicates, size + 1, size + 1).
+    They are Σ w (z, 1)ᵀ (z, 1), where z is a snapshot's leading `size` POD coordinates and w its weight in
+    the replicate. Snapshots with the same label in `units` are resampled together, within their `strata`.
     """
 
     def moments_of(rows: np.ndarray) -> np.ndarray:
@@ -120,10 +127,11 @@ def _grouped(items: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
 
 
 def _move(moments: np.ndarray, energies: np.ndarray, ranks: np.ndarray, center: bool) -> np.ndarray:
-    """Compare one replicate's POD basis with the whole data's, at each of the `ranks`.
+    """Compare one bootstrap replicate's POD basis with the whole data's, at each of the `ranks`.
 
-    The two rows returned are the largest principal angle, and the whole data's energy that it loses.
-    The coordinates are the whole data's POD, so that basis is the leading unit vectors.
+    The two rows returned are the largest principal angle between the bases, and the energy of the whole data
+    that the replicate's basis loses. The replicate's `moments` are in the whole data's POD coordinates, so
+    that basis is the leading unit vectors, and `energies` are its squared singular values.
     """
     gram, sums, weight = moments[:-1, :-1], moments[-1, :-1], moments[-1, -1]
     modes = np.linalg.eigh(gram - np.outer(sums, sums) / weight if center else gram)[1][:, ::-1]
@@ -137,7 +145,10 @@ def _move(moments: np.ndarray, energies: np.ndarray, ranks: np.ndarray, center: 
 
 
 def _figures(angles: np.ndarray, losses: np.ndarray) -> xr.Dataset:
-    """Average the replicates' angles and losses (replicate, rank), with standard errors."""
+    """Summarise the bootstrap's principal angles and rises in projection error, both (replicate, rank).
+
+    The result has the angles' root mean square and the rises' mean, each with its standard error.
+    """
     root, angle = np.sqrt(len(angles)), np.sqrt(np.mean(angles**2, axis=0))
     angle_se = np.std(angles**2, axis=0, ddof=1) / root / np.where(angle > 0, 2 * angle, 1)
     return xr.Dataset(

@@ -1,4 +1,7 @@
-"""Check draws of a state-space model with the other family of samplers, which has other blind spots.
+"""Look for modes that the draws of a state-space model miss, by a method with other blind spots.
+
+Draws made through a transport map are checked by particle filters, and the filters' draws by a search for the
+path's modes.
 
 A transport map's weights can't see mass that lies away from its modes, but bootstrap particle filters can.
 The filters can't see a mode that needs a step far out in the prior's tail, but the search for modes can.
@@ -25,13 +28,16 @@ from ppl_rom.transport.sequential.path_modes import search_paths
 _MAX_NOISE = 8  # With more noise components in a step, bootstrap filters collapse.
 _PARTICLES, _PATHS, _FILTERS = 512, 16, 8
 _LOCATED = 64  # The static parameters' coordinates are worked out for this many draws.
-_FEWEST = 10  # The range of fewer draws says nothing.
+_FEWEST = 10  # With fewer draws than this, their range says nothing about the posterior's.
 _MISSED = 0.02  # the share of the posterior that may lie far from the draws
 CHANCE_SURPLUS = 6.0  # By Markov's inequality, an unbiased evidence is e⁶ times too large in under 0.25%.
 
 
 def filters_find_more(job: Job, draws: Draws) -> bool:
-    """True if bootstrap filters, run at one draw's static parameters θ, find weight far from all the draws.
+    """True if bootstrap particle filters find posterior mass that the draws miss.
+
+    The filters run at one draw's static parameters. They find more if their evidence is far above the draws',
+    or if paths with appreciable weight lie far from all the draws.
 
     It is False where they can't tell: without noisy steps, with many noise components, or without the draws'
     evidence to weigh their findings against. A linear-Gaussian model has one mode, and needs no check.
@@ -66,7 +72,11 @@ def filters_find_more(job: Job, draws: Draws) -> bool:
 
 
 def _log_volume(thetas: np.ndarray) -> float:
-    """Estimate log (prior / posterior) at the first of the draws `thetas`, as if they were Gaussian."""
+    """Estimate log (prior / posterior) at the first of the static parameters' draws `thetas` (N, dim).
+
+    The prior is standard normal, and the posterior is taken to be Gaussian. Adding this to the log evidence
+    given those parameters estimates the whole model's log evidence.
+    """
     deviations = (thetas - thetas.mean(axis=0)) / np.sqrt(len(thetas))
     scales = np.linalg.svd(deviations, compute_uv=False).clip(1e-9)
     log_prior = -thetas[0] @ thetas[0] / 2
@@ -74,7 +84,11 @@ def _log_volume(thetas: np.ndarray) -> float:
 
 
 def search_finds_more(job: Job, draws: Draws) -> bool:
-    """True if, at one draw's static parameters, the path has a heavy mode far from all the filters' draws."""
+    """True if optimisation finds a mode of the path that the particle filters' draws miss.
+
+    The search runs at one draw's static parameters. Modes far from all the draws must hold over 2% of the
+    mass. Models with discrete sites, and linear-Gaussian ones, aren't searched.
+    """
     space = job.experiment.noisy_space()
     args = jax.device_put(space.args(job.experiment.data))
     if any(site.discrete for site in space.sites) or is_linear(space, args):

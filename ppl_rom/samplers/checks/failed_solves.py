@@ -27,12 +27,14 @@ _PLUNGE = 20  # A fall in log likelihood of this much more than usual counts as 
 
 
 class _Outcome(NamedTuple):
+    """The log likelihood at each of N trial points, and whether the simulator failed there."""
+
     log_likelihood: np.ndarray  # (N,), and -inf wherever the density is zero
     failed: np.ndarray  # (N,)
 
 
 def check_failures(experiment: Experiment, draws: Draws) -> None:
-    """Record the share of solves that fail near the draws, and fail the draws if that cuts them off.
+    """Record how often the simulator fails near the draws, and flag them if that truncates the posterior.
 
     It costs 128 evaluations, and some thousands more only if one of those fails.
     """
@@ -54,7 +56,10 @@ def check_failures(experiment: Experiment, draws: Draws) -> None:
 
 
 def only_cut_off(draws: Draws) -> bool:
-    """True if failed solves are the draws' only fault. No other sampler would mend that."""
+    """True if the only check that the draws failed is that simulator failures truncate the posterior.
+
+    No other sampler would mend that.
+    """
     return len(draws.failed_checks) == 1 and draws.failed_checks[0].startswith(_CUT_OFF)
 
 
@@ -72,13 +77,17 @@ def _random_steps(z: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _share_failing(experiment: Experiment, draws: Draws) -> float:
-    """Return the share of solves that fail about one standard deviation from the draws."""
+    """Return the share of simulator runs that fail at points about one standard deviation from the draws."""
     rows, steps = _random_steps(draws.z, _FIRST_PROBES)
     return _probe(experiment, draws, draws.z[rows] + steps).failed.mean()
 
 
 def _probe(experiment: Experiment, draws: Draws, points: np.ndarray) -> _Outcome:
-    """Run the program at `points` (N, dim) in the draws' coordinates, and see at which the solve fails."""
+    """Run the program at `points` (N, dim), and return the log likelihoods and where the simulator failed.
+
+    The points are in the same coordinates as `draws.z`. A zero density counts as a failure unless the model
+    intends it, by a factor of -inf or a reading outside its support.
+    """
     program, size = experiment.program, draws_per_slice(experiment) - 1
     total = np.zeros(len(points))
     excused = np.zeros(len(points), bool)
@@ -118,7 +127,9 @@ def _in_program_coordinates(experiment: Experiment, draws: Draws) -> Draws:
 
 
 def _presses(experiment: Experiment, draws: Draws) -> bool:
-    """True if enough short steps from the draws go over a cliff, beyond which the simulator fails.
+    """True if the posterior still has appreciable density at the edge of a region where the simulator fails.
+
+    That is so if enough short random steps from the draws cross the edge.
 
     An unstable solver's output is huge before it is infinite, so a plunge in the likelihood counts as the
     edge too. A likelihood that has died away before the edge, as between two modes, hides no mass.

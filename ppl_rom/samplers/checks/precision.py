@@ -17,14 +17,14 @@ from ppl_rom.transport.target import Density, Target
 from ppl_rom.types import Arrays
 
 _ADVICE = "Call numpyro.enable_x64() first."
-_LARGE_MATRIX = 5  # rows. The covariance of a few states is smaller, and no reason to compile anything more.
-_MOST_WORK = 2**26  # elements in one evaluation of a whole noisy path, which its own samplers never make
+_LARGE_MATRIX = 5  # rows. Smaller matrices, like a few states' covariance, don't justify more compiling.
+_MOST_WORK = 2**26  # A noisy path with more elements is skipped: its samplers never evaluate it whole.
 _POINTS = 32
 _NOISE = 0.3  # With more noise in the log density, no step size gets NUTS to its acceptance rate.
 
 
 def check_factorisations(experiment: Experiment) -> None:
-    """Raise if float32 spoils a matrix factorisation where the posterior lies. It needs no fit.
+    """Raise if float32 spoils a matrix factorisation where the posterior lies. It can run before any sampler.
 
     Most programs pass on prior draws alone. Where those show NaN or noise, the program is traced again in
     float64, its mode is found there, and the two precisions are compared around that mode.
@@ -74,9 +74,10 @@ def check_resolution(experiment: Experiment, target: Target, fit: Gaussian) -> N
 
 
 def check_resolution_above(experiment: Experiment, start: np.ndarray) -> None:
-    """Climb from `start` to a mode and run `check_resolution` there, for a sampler that makes no fit itself.
+    """Optimise from `start` to a posterior mode, and raise if float32 can't resolve the density there.
 
-    Programs with centred latents or noisy steps are skipped: their joint mode may lie in a funnel's neck.
+    It serves samplers that don't search for modes themselves. Programs with centred latents or noisy steps
+    are skipped: their joint mode may lie in a funnel's neck.
     """
     program = experiment.program
     plain = not program.centred and not any(site.in_scan for site in program.latents)
@@ -97,13 +98,16 @@ def _factorises_in_float32(program: Program, least_rows: int) -> bool:
 
 
 def _around(fit: Gaussian) -> np.ndarray:
-    """Draw points from a fit. In many dimensions they are pulled in, as a curved posterior soon leaves it."""
+    """Draw test points from the Gaussian `fit` at a posterior mode.
+
+    In many dimensions they are pulled towards its mean, as a curved posterior soon departs from the Gaussian.
+    """
     noise = np.random.default_rng(0).standard_normal((2 * _POINTS, fit.dim))
     return fit(noise * min(1, 3 / np.sqrt(fit.dim)))
 
 
 def _compare_precisions(experiment: Experiment, exact: Target, z: np.ndarray) -> None:
-    """Raise if the float32 density is lost or noisy at the points z, compared with the `exact` one."""
+    """Raise if, at the points z, the float32 density is NaN, zero or noisy where float64's `exact` isn't."""
     errors = _rounding_errors(experiment, exact, z)
     lost = np.isinf(errors)
     finite = errors[~lost]
@@ -142,6 +146,7 @@ def _exact_target(experiment: Experiment) -> Target | None:
 
 
 def _trace_in_float64(program: Program, data: Arrays) -> Target | None:
+    """Trace the program's density again in float64. Return None if it has callbacks or needs float32."""
     if program.graph.hasher.callbacks:  # Callbacks run in other threads, which keep the process's precision.
         return None
     of_jax.forget_conversions()

@@ -32,6 +32,9 @@ def run_chains(
     """Run a chain from each of `starts` (chains, dim), and keep every `thin`-th step after the warm-up.
 
     The draws fail their checks if the chains disagree, or if over 1% of their transitions diverged.
+
+    `args` are the arguments of the kernel's density. With a `proposal`, each step begins with an independence
+    Metropolis step from it.
     """
     chains, program = job.settings.chains, job.experiment.program
     kernel = kernel.kept_in(program.compiled.kernels)
@@ -70,7 +73,11 @@ def run_chains(
 def _compile(
     kernel: MarkovKernel, x: Array, key: Array, args: PyTree, proposal: Proposal | None
 ) -> tuple[Callable, Callable]:
-    """Compile the kernel's start, and a loop of up to `_CHUNK` steps, for one chain or a batch of them."""
+    """Compile one function that starts a Markov chain at x, and one that takes up to `_CHUNK` steps.
+
+    If x has shape (chains, dim), both run a batch of chains. The second returns the chain's new state, and
+    each step's point and diagnostics in arrays of `_CHUNK` rows.
+    """
 
     def record(chain: ChainState) -> dict[str, Array]:
         fields = {"x": chain.x, "accept_prob": chain.accept_prob}

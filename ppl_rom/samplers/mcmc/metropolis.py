@@ -26,7 +26,9 @@ def accepts(log_odds: Scalar, exponential: Scalar) -> Condition:
 def metropolis(
     log_odds: Array, exponential: Array, proposed: _State, current: _State
 ) -> tuple[_State, Array]:
-    """Return the next state of one or many chains, and whether each accepted its proposal.
+    """Accept or reject proposals, and return the chains' next states and whether each accepted.
+
+    `log_odds` is the log Metropolis-Hastings ratio, and `exponential` is a standard exponential draw.
 
     The states are pytrees of arrays. If `log_odds` has shape (N,), each array has N rows, one for each chain.
     """
@@ -49,7 +51,7 @@ def crank_nicolson(u: Array, angle: Scalar, noise: Array) -> Array:
 
 
 def tune_angle(angle: Scalar, log_factor: Scalar) -> Array:
-    """Multiply a Crank-Nicolson angle by exp(`log_factor`), up to π/2.
+    """Scale the step size of a Crank-Nicolson proposal, its `angle`, by exp(`log_factor`), up to π/2.
 
     Callers make `log_factor` proportional to the acceptance rate minus the rate that they aim for.
     """

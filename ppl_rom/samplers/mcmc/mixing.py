@@ -14,11 +14,15 @@ from ppl_rom.types import Array
 PopulationMove = Callable[[moves.Setup, Walk], Walk]
 
 _MAX_MOVES = 40
-_CORRELATION, _FINAL_CORRELATION = 0.3, 0.15  # Moves may leave this much before β = 1, and at it.
+_CORRELATION, _FINAL_CORRELATION = 0.3, 0.15  # allowed after a stage's moves, and after the last stage's
 
 
 class _Goal(NamedTuple):
-    """Make between `least` and `most` moves, and stop once the correlation with `start` is low enough."""
+    """When to stop making MCMC moves on a population of particles.
+
+    Between `least` and `most` moves are made. They stop once the particles' correlation with their values at
+    the `start` is under `correlation`.
+    """
 
     most: int
     least: int = 0
@@ -32,7 +36,7 @@ class _Goal(NamedTuple):
 
 @dataclass
 class Mixer:
-    """Moves particles until they are uncorrelated with their starts, by the cheapest move that works.
+    """Applies MCMC to particles until they decorrelate from their starts, by the cheapest move that works.
 
     Independent draws from the proposal come first. Once those are too often rejected, Hamiltonian moves take
     over, or Crank-Nicolson moves where there are no gradients.
@@ -48,7 +52,11 @@ class Mixer:
     rugged: bool = False
 
     def mix(self, walk: Walk, local: bool) -> Walk:
-        """Make one tempering stage's moves. `local` insists on local ones, for tails the proposal misses."""
+        """Make the MCMC moves of one tempering stage, on the particles in `walk`.
+
+        Independence moves may be enough. `local` insists on Hamiltonian or Crank-Nicolson moves, which reach
+        tails that the proposal misses.
+        """
         if self.rugged:
             goal = _Goal(min(3 * self.setup.target.dim, _MAX_MOVES))
             return self._run(moves.differential, walk, goal)._replace(correlation=0.0)
@@ -63,10 +71,15 @@ class Mixer:
         return self._move_locally(walk.restart(), goal._replace(least=2))
 
     def explore(self, z: Array, count: int) -> Walk:
-        """Make `count` local moves on the target itself, from the points z (N, dim)."""
+        """Make `count` Hamiltonian or Crank-Nicolson moves on the untempered target, from z (N, dim)."""
         return self._move_locally(Walk(self.setup.at(z)), _Goal(count))
 
     def _move_locally(self, walk: Walk, goal: _Goal) -> Walk:
+        """Make Hamiltonian moves until `goal` is met, or Crank-Nicolson moves if no gradient is of use.
+
+        The surrogate, a cheap approximation that supplies gradients, is dropped for good once it stops
+        matching the target or too few of its moves are accepted.
+        """
         if self.setup.surrogate and not self.setup.surrogate.matches(*walk.population[:2]):
             self.setup = self.setup._replace(surrogate=None)
         while goal.unmet(walk):
@@ -78,6 +91,7 @@ class Mixer:
         return walk
 
     def _run(self, move: PopulationMove, walk: Walk, goal: _Goal) -> Walk:
+        """Repeat one kind of MCMC move until `goal` is met or it turns inefficient, compiled if it can be."""
         offset = self.setup.target.offset  # A traced target's log density is lower by this.
         walk = _shift(walk._replace(efficient=np.True_), -offset)
         return _shift(fused(_repeat_move, static=(0,))(move, self.setup, walk, goal), offset)
@@ -89,7 +103,7 @@ def _shift(walk: Walk, offset: float) -> Walk:
 
 
 def _repeat_move(move: PopulationMove, setup: moves.Setup, walk: Walk, goal: _Goal) -> Walk:
-    """Repeat one kind of move until it stops being efficient or the goal is met."""
+    """Repeat one kind of MCMC move on the particles, until `goal` is met or it stops being efficient."""
 
     def step(walk: Walk) -> Walk:
         walk = move(setup, walk)._replace(moves=walk.moves + 1)
@@ -100,7 +114,7 @@ def _repeat_move(move: PopulationMove, setup: moves.Setup, walk: Walk, goal: _Go
 
 
 def _standardise(population: Population) -> Array:
-    """Return the coordinates and the log target as columns (N, dim + 1) of zero mean and unit length."""
+    """Stack the particles' coordinates and log target density as centred unit-length columns (N, dim + 1)."""
     xp = namespace(population.z)
     columns = xp.column_stack([population.z, population.log_target])
     columns = columns - columns.mean(axis=0)
@@ -108,9 +122,11 @@ def _standardise(population: Population) -> Array:
 
 
 def _correlation(start: Array, walk: Walk) -> Array:
-    """Return the largest correlation of a coordinate or the log target with its start, minus chance's share.
+    """Measure how correlated the particles still are with their values before the MCMC moves.
 
-    By chance alone, the largest of m correlations over N particles is about √(2 log(m) / N).
+    `start` holds those values, standardised. The result is the largest correlation of any coordinate or of
+    the log target density, less what chance would give. By chance alone, the largest of m correlations over N
+    particles is about √(2 log(m) / N).
     """
     largest = (start * _standardise(walk.population)).sum(axis=0).max()
     chance = np.sqrt(2 * np.log(start.shape[1]) / len(start))

@@ -1,7 +1,8 @@
-"""MCMC moves of a whole population, which leave the tempered density q^(1-β) π^β unchanged.
+"""MCMC moves of a whole population of particles, which leave the tempered density q^(1-β) π^β unchanged.
 
-Here π is the target and q the proposal. Each move is a function ``(setup, walk) -> walk`` that runs in NumPy
-or under a JAX trace.
+Here π is the target density, q the proposal density and β the inverse temperature. Each move is a function
+``(setup, walk) -> walk`` that runs in NumPy or under a JAX trace. `setup` holds the densities, and `walk` the
+particles with their step sizes.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ _MAX_LEAPFROGS = 48
 
 
 class Setup(NamedTuple):
-    """The densities and the random number generator, which stay the same from move to move."""
+    """What all MCMC moves of a population share: the target, the proposal and the random number generator."""
 
     target: HostDensity
     proposal: Proposal
@@ -31,12 +32,15 @@ class Setup(NamedTuple):
     surrogate: Surrogate | None = None  # If given, Hamiltonian moves follow its gradient.
 
     def at(self, z: Array) -> Population:
-        """Evaluate the target and the proposal at the points z (N, dim)."""
+        """Return the points z (N, dim) as particles, with the target's and the proposal's log densities."""
         return Population(z, self.target.log_density(z), self.proposal.log_prob(z))
 
 
 def independent(setup: Setup, walk: Walk) -> Walk:
-    """Propose a fresh draw from q for each particle."""
+    """Make an independence Metropolis move: offer each particle a fresh draw from the proposal.
+
+    The move is marked as inefficient, and so isn't repeated, if under 30% of the particles accept.
+    """
     current = walk.population
     proposed = setup.at(setup.proposal.sample(setup.rng, len(current.z))[0])
     walk = walk.accept(setup.rng, proposed, current.log_proposal - proposed.log_proposal)
@@ -59,7 +63,10 @@ def differential(setup: Setup, walk: Walk) -> Walk:
 
 
 def pcn(setup: Setup, walk: Walk) -> Walk:
-    """Take ten Crank-Nicolson steps about a Gaussian fit to the population. They need no gradient."""
+    """Take ten preconditioned Crank-Nicolson (pCN) steps about a Gaussian fit to the particles.
+
+    They need no gradient. The step size is tuned towards 30% acceptance.
+    """
     rng, frame = setup.rng, _preconditioner(setup.proposal, walk.population.z)
 
     def step(walk: Walk) -> Walk:
@@ -74,8 +81,9 @@ def pcn(setup: Setup, walk: Walk) -> Walk:
 def hamiltonian(setup: Setup, walk: Walk) -> Walk:
     """Make one Hamiltonian Monte Carlo move, preconditioned by a Gaussian fit to the population.
 
-    The leapfrog step is tuned towards 75% acceptance. With a surrogate, the trajectory follows the
-    surrogate's gradient at a fixed step, and the true target decides on acceptance.
+    The leapfrog step is tuned towards 75% acceptance. If `setup` has a surrogate, a cheap approximation of
+    the target, the trajectory follows its gradient at a fixed step, and the true target decides on
+    acceptance.
     """
     z, beta, surrogate = walk.population.z, walk.beta, setup.surrogate
     xp, frame = namespace(z), _preconditioner(setup.proposal, z)
@@ -121,7 +129,10 @@ def _preconditioner(proposal: Proposal, z: Array) -> Gaussian:
 
 
 def _jitter(rng: Generator, count: int) -> Array:
-    """Draw step multipliers (count, 1). A few are small, so that particles in narrow regions move too."""
+    """Draw a random factor (count, 1) for each particle's step size.
+
+    A few are small, so that particles in narrow regions move too.
+    """
     short = rng.random((count, 1)) < 0.15
     return namespace(short).where(short, 0.2, 1) * rng.uniform(0.6, 1.2, (count, 1))
 

@@ -17,21 +17,25 @@ from ppl_rom.types import Array
 
 
 class Surrogate(NamedTuple):
-    """The posterior that a Laplace fit N(m, H⁻¹) implies if the likelihood is Gaussian in the latents.
+    """A cheap approximate posterior, which takes the likelihood to be Gaussian in the latents themselves.
 
-    It is log π(z) ≈ -½|z|² + m·w - ½ wᵀ(H - I) w, where w is `latent_offsets` from m. The linear term makes
-    m the mode.
+    It is built from the Laplace `fit` N(m, H⁻¹) in the sampler's coordinates z, whose prior is standard
+    normal. Its log density is -½|z|² + m·w - ½ wᵀ(H - I) w. The offset w is z - m, warped by `latent_offsets`
+    to be linear in the latents that have uniform priors. The linear term makes m the mode.
     """
 
     fit: Gaussian
     uniform: Array  # the indices of the uniform latents' coordinates
 
     def matches(self, z: Array, log_target: Array) -> Array:
-        """True if it follows the target's log density to within about 1, over posterior draws z (N, dim)."""
+        """True if the surrogate is accurate at the posterior draws z (N, dim).
+
+        Its log density must differ from the true one, `log_target`, with a standard deviation under 1.
+        """
         return (log_target - self.value_and_grad(z)[0]).std() < 1
 
     def value_and_grad(self, z: Array) -> tuple[Array, Array]:
-        """Return the log density (N,) and its gradient (N, dim)."""
+        """Return the surrogate's log density (N,) and its gradient (N, dim) at the points z (N, dim)."""
         xp, mode, columns = namespace(z), self.fit.mean, (..., self.uniform)
         w = latent_offsets(z, mode, self.uniform)
         log_slope = (mode[columns] ** 2 - z[columns] ** 2) / 2  # of w, in the uniform latents' coordinates
@@ -44,8 +48,9 @@ class Surrogate(NamedTuple):
 def latent_offsets(z: Array, centre: Array, uniform: Array) -> Array:
     """Measure how far points z (..., dim) lie from `centre`, on a scale that is linear in uniform latents.
 
-    The offset is z - c, or (Φ(z) - Φ(c)) / φ(c) at the indices `uniform`, which is the same to first order.
-    There, c is clipped to ±8 so that φ(c) doesn't underflow.
+    With c the centre, the offset is z - c. The indices `uniform` are those of latents with uniform priors,
+    and there it is (Φ(z) - Φ(c)) / φ(c), for the standard normal CDF Φ and density φ. That is the same to
+    first order. At those indices, c is clipped to ±8 so that φ(c) doesn't underflow.
     """
     xp, edge = namespace(z), centre[uniform].clip(-8, 8)
     cdf = (scipy.special if xp is np else jax.scipy.special).ndtr

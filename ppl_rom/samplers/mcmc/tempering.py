@@ -1,4 +1,8 @@
-"""Adaptive tempering: sequential Monte Carlo from a proposal q to a target π, along q^(1-β) π^β."""
+"""Adaptive tempering: sequential Monte Carlo from a proposal q to a target π, along q^(1-β) π^β.
+
+Particles follow that density as the inverse temperature β rises from 0 to 1, in steps that are chosen by the
+effective sample size.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,12 +27,12 @@ class Population(NamedTuple):
 
     @property
     def log_weights(self) -> Array:
-        """The log importance weights, log π - log q."""
+        """The particles' log importance weights (N,): the target's log density minus the proposal's."""
         return self.log_target - self.log_proposal
 
 
 class Walk(NamedTuple):
-    """A population that MCMC moves at the inverse temperature β, with the tuning and progress of the moves.
+    """The state of MCMC on a population: its particles, inverse temperature β, step sizes and progress.
 
     The defaults are NumPy scalars, so that a compiled loop sees the same types on every call.
     """
@@ -43,12 +47,13 @@ class Walk(NamedTuple):
     correlation: Scalar = np.float64(np.inf)  # of the particles with their positions before the moves
 
     def restart(self) -> "Walk":
-        """Reset the count of moves and the correlation, and keep the tuning."""
+        """Reset the count of MCMC moves and the particles' correlation with their starts; keep step sizes."""
         return self._replace(moves=np.float64(0), correlation=np.float64(np.inf))
 
     def accept(self, rng: Generator, proposed: Population, correction: Scalar = 0) -> "Walk":
-        """Take one Metropolis-Hastings step on the density q^(1-β) π^β.
+        """Accept or reject each `proposed` particle, by Metropolis-Hastings on the tempered density.
 
+        That density is q^(1-β) π^β, for the proposal q, the target π and the inverse temperature β.
         `correction` (N,) is the log density of proposing the reverse move, minus that of the move itself.
         """
         current = self.population
@@ -63,13 +68,17 @@ class Walk(NamedTuple):
 
 
 class Tempered(NamedTuple):
-    """The result of `temper`. If `walk.beta` is under 1, it ran out of stages before it reached π."""
+    """The final particles of a tempered SMC run, in `walk`, with its estimate of the evidence.
+
+    If the inverse temperature `walk.beta` is under 1, the run used up its stages before it reached the
+    target.
+    """
 
     walk: Walk
-    log_evidence: float  # the log of the integral of π
+    log_evidence: float  # the log of the target's integral
     error: float  # the standard error of `log_evidence`
     stages: int
-    correlation: float  # the largest that the moves of any stage left
+    correlation: float  # of the particles before and after a stage's moves, in the worst stage
 
 
 def temper(
@@ -79,7 +88,9 @@ def temper(
     advance: Callable[[float], None],
     give_up_above: float = np.inf,
 ) -> Tempered:
-    """Take a population of draws from q to π. Each stage raises β, resamples, and moves the particles.
+    """Turn draws from a proposal q into draws from a target π, by sequential Monte Carlo on q^(1-β) π^β.
+
+    Each stage raises the inverse temperature β, resamples the particles, and moves them by MCMC.
 
     Args:
         move: makes MCMC moves that leave q^(1-β) π^β unchanged.
@@ -121,9 +132,9 @@ def temper(
 
 
 def _next_step(log_weights: np.ndarray, remaining: float) -> float:
-    """Find the rise in β, up to `remaining`, that halves the effective sample size, by bisection in its log.
+    """Find the rise in inverse temperature, up to `remaining`, that halves the effective sample size.
 
-    Particles of zero density are left out, since no step can keep them.
+    It bisects the rise's logarithm. Particles of zero density are left out, since no step can keep them.
     """
     log_weights = log_weights[np.isfinite(log_weights)]
 

@@ -37,15 +37,17 @@ class ChainState(NamedTuple):
 
 @dataclass(frozen=True)
 class MarkovKernel:
-    """A transition that leaves the density exp(sum of ``outputs(x, args)["terms"]``) unchanged.
+    """One MCMC transition: an optional independence Metropolis step, and then an optional local move.
+
+    It leaves unchanged the density of x whose log is the sum of ``outputs(x, args)["terms"]``.
 
     Attributes:
         move: the local move. It is "pcn" for preconditioned Crank-Nicolson, which is exact for N(0, I),
             "nuts" for NumPyro's NUTS, or "independent" for none.
         warmup: the number of first steps, over which the local move tunes itself.
         record: whether the state holds the sites' values.
-        whitened: whether a map has already set the scales. If so, NUTS doesn't estimate thousands of them
-            again, which would only add noise.
+        whitened: whether a transport map has already set the coordinates' scales. If so, NUTS doesn't
+            estimate thousands of them again, which would only add noise.
     """
 
     outputs: Outputs
@@ -56,7 +58,7 @@ class MarkovKernel:
     compiled: Kernels = field(default_factory=Kernels, compare=False)
 
     def kept_in(self, kernels: Kernels) -> "MarkovKernel":
-        """Return the equal kernel that a program's cache already holds, so that its compilations are used."""
+        """Return an equal transition from the cache `kernels`, to reuse its compiled code, or add this."""
         return kernels.once(self, lambda: self)
 
     def start(self, x: Array, key: Array, args: PyTree) -> ChainState:
@@ -78,7 +80,7 @@ class MarkovKernel:
         return ChainState(x, *self._evaluate(x, args), no_steps, zero, zero > 0, no_steps, adaptation, key)
 
     def step(self, chain: ChainState, args: PyTree, proposal: Proposal | None) -> ChainState:
-        """Accept or reject a draw from `proposal`, if there is one, and then make the local move."""
+        """Take one MCMC step: independence Metropolis from any `proposal`, then any pCN or NUTS move."""
         key, jump_key, move_key = jax.random.split(chain.rng_key, 3)
         if proposal is not None:
             draw_key, accept_key = jax.random.split(jump_key)
@@ -117,6 +119,7 @@ class MarkovKernel:
         return chain._replace(accept_prob=jnp.nan_to_num(jnp.exp(log_odds.clip(max=0))))
 
     def _step_pcn(self, chain: ChainState, key: Array, args: PyTree) -> ChainState:
+        """Take a preconditioned Crank-Nicolson step. In the warm-up, tune it towards 30% acceptance."""
         draw_key, accept_key = jax.random.split(key)
         angle = chain.adaptation
         noise = jax.random.normal(draw_key, chain.x.shape, chain.x.dtype)

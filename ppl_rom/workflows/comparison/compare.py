@@ -1,4 +1,4 @@
-"""`compare_roms`: which source, method and rank forecast best what they weren't built from."""
+"""`compare_roms`: find which source of draws, ROM method and rank best forecast held-out data."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,7 @@ _Recipes = dict[str, dict[str, object]]  # by label, the options of `build_rom`
 _Methods = str | Sequence[str] | Mapping[str, Mapping[str, object]] | None
 
 DEFAULT_RANKS = 5
-_MOST_INPUTS = 32  # numbers a step, up to which forcing is used unasked
+_MOST_INPUTS = 32  # Forcing with at most this many numbers a step becomes a ROM's input by default.
 _ABOUT_THE_DRAWS = ("constant_data", "observed_data", "sample_stats")
 _NESTED = ("pod", "dmd", "galerkin")  # with no further option, their lower ranks are truncations
 _DIMS = ("source", "rom_method", "rank")  # xarray's `sel` keeps the name "method" for itself
@@ -60,7 +60,7 @@ def compare_roms(
     scales: Mapping[str, float] | None = None,
     inner_product: InnerProduct = None,
 ) -> xr.Dataset:
-    """Score every source, method and rank on forecasts of what its ROM wasn't built from.
+    """Score reduced models (ROMs) of every source of draws, method and rank, by held-out forecasts.
 
     ROMs are built without a fold of whole experiments; with one experiment, without its second half. They
     then forecast windows of `horizon` steps of what was left out.
@@ -187,7 +187,11 @@ def _recipes(methods: _Methods, model: Model | None) -> _Recipes:
 
 
 def _add_inputs(recipes: _Recipes, sizes: Mapping[str, int], tested: Groups) -> None:
-    """Give the regressed models the known forcing, which Galerkin has. If they can't, `build_rom` warns."""
+    """Add the program's time-varying arguments as ``inputs`` to the options of each DMD and OpInf method.
+
+    Galerkin models have that forcing already. `sizes` gives each argument's size at one step. Nothing is
+    added if they are too large, or missing from the `tested` data, and `build_rom` then warns.
+    """
     at_hand = all(any(name in group for group in tested.values()) for name in sizes)
     for recipe in recipes.values():
         if recipe["method"] in ("dmd", "opinf") and at_hand and 0 < sum(sizes.values()) <= _MOST_INPUTS:
@@ -204,7 +208,7 @@ def _checked_ranks(ranks: int | Sequence[int]) -> list[int]:
 def _project(
     model: Model | None, groups: Groups, var_names: str | Sequence[str] | None, time_dim: str | None
 ) -> "Projection":
-    """Tie the program's scan to the posterior draws in `groups`."""
+    """Match the program's scan to the posterior draws in `groups`, so that its step can run on them."""
     from ppl_rom.rom.galerkin.projection import Projection  # POD and DMD don't wait for NumPyro to load
 
     assert model is not None  # `compare_roms` has checked it
@@ -223,7 +227,10 @@ def _named(truth: object, name: str) -> object:
 
 
 def _without(groups: Groups, fold: np.ndarray, posterior: xr.Dataset) -> Groups:
-    """Drop the experiments that have the numbers `fold` in the `posterior`, which may be sorted or a part."""
+    """Return the groups without the experiments at the positions `fold` of the `posterior`.
+
+    The posterior may be reordered, or hold only some of the experiments that other groups have.
+    """
     kept = dict(groups)
     for name, group in groups.items():
         if EXPERIMENT in group.dims:
@@ -233,7 +240,11 @@ def _without(groups: Groups, fold: np.ndarray, posterior: xr.Dataset) -> Groups:
 
 
 def _at_ranks(build: Callable[..., ROM], recipe: dict[str, object], ranks: list[int]) -> list[ROM]:
-    """Build one ROM for each rank. One that is asked for above the draws' numerical rank has that rank."""
+    """Build a ROM at each of the `ranks`, with the `build_rom` options in `recipe`.
+
+    Where the method allows it, the largest is built once and truncated. A rank above the draws' numerical
+    rank is lowered to that.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "rank=.* is above")
         if len(recipe) > 1 or recipe["method"] not in _NESTED:
@@ -245,7 +256,8 @@ def _at_ranks(build: Callable[..., ROM], recipe: dict[str, object], ranks: list[
 def _table(scores: list[np.ndarray], coords: Mapping[str, list]) -> xr.Dataset:
     """Make the result of `compare_roms` from each experiment's squared errors and norms, (2, W, 1 + M).
 
-    Along their last axis, the draws' own come first, and then those of each of the M ROMs.
+    W counts the experiment's forecast windows. Along the last axis, the score of the program's own draws
+    comes first, and then those of each of the M ROMs.
     """
     units = scores[0]  # independent ones: the windows of a single experiment, or else whole experiments
     if len(scores) > 1:

@@ -1,4 +1,4 @@
-"""What `compare_roms` keeps from a ROM, and the ROM's forecasts of it.
+"""The held-out trajectories on which `compare_roms` tests a ROM, and the ROM's forecasts of them.
 
 A *window* is a start, at the snapshot called its origin, and the snapshots that are forecast from it.
 """
@@ -31,7 +31,7 @@ LONGEST_DEFAULT = 10  # steps: on long forecasts, a chaotic system defeats every
 
 
 def require_same_step(draws: Trajectories, truth: Trajectories) -> None:
-    """Raise ValueError unless `truth` has the time step of `draws`, which dynamics fitted to them stand for.
+    """Raise ValueError unless `truth` has the same time step as `draws`, to which the ROMs were fitted.
 
     Only time labels of one kind can be compared.
     """
@@ -56,10 +56,11 @@ def _timeline(draws: Trajectories) -> Timeline:
 
 
 def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: bool) -> list[np.ndarray]:
-    """Choose each experiment's windows, as the times (W, 1 + H) of their snapshots, from `first` on.
+    """Choose the time windows that are forecast in each experiment, from the snapshot `first` on.
 
-    Windows follow each other from `first`. With `gaps` they go back from the end, each after H snapshots that
-    aren't forecast.
+    Each experiment gets the snapshot indices (W, 1 + H) of its W windows: a start, and the H steps forecast
+    from it. H is `horizon`, or less if the experiment is too short. Windows follow each other from `first`.
+    With `gaps` they go back from the end, each after H snapshots that aren't forecast.
     """
     if horizon is None:
         fits = lengths.max() // 2 if gaps else lengths.max() - 1
@@ -80,24 +81,24 @@ def plan_windows(lengths: np.ndarray, first: int, horizon: int | None, gaps: boo
 
 
 def until(groups: Groups, draws: Trajectories, snapshot: int) -> Groups:
-    """Mark the groups of a single experiment as ending at the time `snapshot`."""
+    """Mark the results of a single experiment as ending at `snapshot`, so that ROMs see no later states."""
     length = {layout.LENGTH: snapshot + int(draws.time_dim != layout.PATH_TIME)}
     holders = ["constant_data"] if "constant_data" in groups else list(groups)
     return {**groups, **{name: groups[name].assign(length) for name in holders}}
 
 
 class HeldOutExperiment(NamedTuple):
-    """Some draws of one held-out experiment."""
+    """A sample of B draws of one held-out experiment, with the W time windows that ROMs forecast in it."""
 
     experiment: int
-    chosen: np.ndarray  # (B,): their numbers
+    chosen: np.ndarray  # (B,): the draws' indices
     weights: np.ndarray  # (B,), summing to one
     states: Arrays  # (B, T, *state)
-    windows: np.ndarray  # (W, 1 + H)
+    windows: np.ndarray  # (W, 1 + H): the snapshot indices of each start, and of the H steps after it
 
     @property
     def targets(self) -> Arrays:
-        """The draws' own states (B, W, H, *state), at the times that ROMs forecast."""
+        """The states that ROMs should forecast, with shape (draws, windows, steps ahead, *state)."""
         return select(self.states, np.s_[:, self.windows[:, 1:]])
 
 
@@ -107,7 +108,7 @@ class HeldOutDraws:
 
     groups: Groups
     draws: Trajectories
-    snapshots: Snapshots  # that ROMs are built from, which lay out and measure a state
+    snapshots: Snapshots  # the ROMs' training snapshots, which give a state's layout and inner product
     projection: Callable[[], "Projection"]  # ties the program to these draws, if a Galerkin model asks
 
     def of(self, experiment: int, windows: np.ndarray) -> HeldOutExperiment:
@@ -125,7 +126,10 @@ class HeldOutDraws:
 
     @np.errstate(over="ignore", invalid="ignore")
     def forecast(self, rom: ROM, trial: HeldOutExperiment) -> Arrays:
-        """Forecast `trial.targets`. A basis alone can't forecast, and gives the nearest states to them."""
+        """Forecast each window of the held-out `trial` with `rom`, from each draw's state at its start.
+
+        A POD basis alone can't forecast, so it gives the projections of the states that were to be forecast.
+        """
         if rom.method == "pod":
             result = rom.project(trial.targets)
         else:
@@ -140,9 +144,10 @@ class HeldOutDraws:
         return {name: variables[name].values for name in trial.states}
 
     def scorer(self, trial: HeldOutExperiment) -> Callable[[Arrays], np.ndarray]:
-        """Return a function from forecasts to each window's squared error and squared norm, (2, W).
+        """Return a function that scores forecasts of the held-out `trial` against its draws' own states.
 
-        Both are in the inner product that the ROMs were built in.
+        Its result (2, windows) has each window's squared error, and the squared norm of the states. Both are
+        in the inner product that the ROMs were built in.
         """
         geometry, fields = self.snapshots.geometry, self.snapshots.layout.fields
         shape = len(trial.chosen), *trial.windows[:, 1:].shape
@@ -164,7 +169,7 @@ class HeldOutDraws:
         return lambda forecast: np.stack([by_window(working(forecast)), norms])
 
     def _forcing(self, rom: ROM, chosen: np.ndarray) -> tuple[dict, dict]:
-        """Give the params (B, ...) and inputs (B, T - 1, ...) that `rom` takes for the chosen draws."""
+        """Return the params (draws, ...) and inputs (draws, steps, ...) of `rom` for the `chosen` draws."""
         if rom.method == "galerkin" and rom.inputs:  # the program may compute them
             return self.projection().forcing(chosen)
         lead = int(rom.summary().data.get("input_lead", 0))

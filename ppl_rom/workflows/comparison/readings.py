@@ -1,4 +1,8 @@
-"""Scoring forecasts on readings: hiding some from inference, and the program's own view of a ROM's states."""
+"""Score ROM forecasts on held-out observations.
+
+Some observations are hidden and the program is sampled again. Its own observation model then turns a ROM's
+forecast states into predictions of them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -34,7 +38,9 @@ _OUTDATED = ("particles", "sample_stats")  # the groups that new draws leave out
 
 
 class Readings:
-    """The observed sites of a program's step, as functions of the states in its carry.
+    """A program's observation model, which predicts each step's observations from a ROM's forecast states.
+
+    It evaluates the observed sites of the scan's step as functions of the states in the scan's carry.
 
     Attributes:
         shift: the reading of step s goes with the snapshot s + `shift`.
@@ -71,7 +77,10 @@ class Readings:
         self._scales = {name: float(groups["observed_data"][name].var()) or 1 for name in self._keywords}
 
     def without(self, windows: Sequence[np.ndarray], options: Mapping[str, PyTree]) -> Groups:
-        """Hide the readings in each experiment's windows, sample again from the rest, and give the groups."""
+        """Hide the observations in each experiment's forecast `windows`, and sample the posterior again.
+
+        Returns the result groups with the new draws. `options` are passed on to `sample`.
+        """
         draws, arguments = self._draws, self._arguments
         split = EXPERIMENT in draws.batch_dims
         data = {name: xr.DataArray(array.values, dims=array.dims) for name, array in arguments.arrays.items()}
@@ -125,7 +134,11 @@ class Readings:
         return score
 
     def _with_forecast(self, name: str, trial: HeldOutExperiment, forecast: np.ndarray) -> np.ndarray:
-        """Put forecasts in the windows of B draws' states. Give (B, T, cells), as the carry holds them."""
+        """Return the draws' paths of the state `name`, with `forecast` in place of the forecast windows.
+
+        The shape is (draws, times, cells), and masked cells have the values that the program's scan gives
+        them.
+        """
         path = trial.states[name].copy()
         masked = np.isnan(path[0, 0]).ravel()
         path[:, trial.windows[:, 1:]] = forecast
@@ -138,7 +151,11 @@ class Readings:
         return replace(self._transition, stored=self._arguments.of_experiment(experiment))
 
     def _trace_step(self) -> Graph:
-        """Trace one step's readings, from (slots, parameters, noise, the states after it)."""
+        """Trace the means and values of one step's observations, to see which states they depend on.
+
+        The graph's inputs are the leaves of the scan's carry and xs, the parameters, the step's noise, and
+        the states after the step.
+        """
         transition = self._of(0)
         values = sites_of(self._draws, 0, self._parameters)
         noise = {name: series[0] for name, series in sites_of(self._draws, 0, self._latents).items()}
@@ -151,7 +168,11 @@ class Readings:
         return Graph.trace(step, slots, values, noise, after)
 
     def _compile_replay(self, experiment: int) -> Callable:
-        """Compile a map from B draws' (arguments, parameters, noise, states) to readings (B, steps, ...)."""
+        """Compile a function that runs the observation model along given paths, for a batch of draws.
+
+        It takes the model's arguments and the draws' parameters, noise and states. It returns each observed
+        site's mean and value, both (draws, steps, ...).
+        """
         transition = self._of(experiment)
 
         def replay(arrays: dict, parameters: dict, noise: dict, path: dict) -> dict:
@@ -171,7 +192,7 @@ class Readings:
         return device.jit(jax.vmap(replay, (None, 0, 0, 0)))
 
     def _read(self, trace: Trace) -> dict[str, Sequence[jax.Array]]:
-        """Give the mean and the value of each reading that can be hidden. Masked values are NaN."""
+        """Return the mean and the value of each observed site that can be held out. Masked values are NaN."""
         found: dict[str, Sequence[jax.Array]] = {}
         for name, site in trace.items():
             if is_observation(site) and variable_name(name) in self._keywords:

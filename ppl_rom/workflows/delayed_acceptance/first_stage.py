@@ -1,4 +1,7 @@
-"""Cheap stand-ins for an experiment's density, on the same coordinates: from a ROM, or from a program."""
+"""The first stage of delayed acceptance: a cheap approximation of an experiment's posterior density.
+
+It has the same coordinates as the full density, and is made from a ROM or from a second, cheaper program.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -29,7 +32,11 @@ _ADVICE = "Write the reduced program yourself, and pass it as surrogate=."
 
 
 def from_program(surrogate: Model, experiment: Experiment) -> FirstStage:
-    """Make the first stage from the user's own cheap program, which must have the full one's latents."""
+    """Make delayed acceptance's cheap density from the user's `surrogate` program.
+
+    It must have the full program's latent sites, in the same order. The result is a function from an
+    experiment's data to the density.
+    """
     full = experiment.program
     cheap = Program(surrogate, full.fixed, experiment.data, stoppable=full.stoppable)
     wanted, found = ([(site.name, site.block_shape) for site in each.latents] for each in (full, cheap))
@@ -39,9 +46,10 @@ def from_program(surrogate: Model, experiment: Experiment) -> FirstStage:
 
 
 def from_rom(rom: ROM, experiment: Experiment) -> FirstStage:
-    """Make the first stage from the program's density, with the ROM's step in place of the program's own.
+    """Make delayed acceptance's cheap density: the program's, with the ROM's step in place of its own.
 
-    Sites after the scan are left out. Where the readings are linear in the state, it is never formed.
+    The result is a function from an experiment's data to the density. Sites after the scan are left out.
+    Where the observations are linear in the full state, that state is never formed.
     """
     program, data = experiment.program, experiment.data
     if noisy := [site.name for site in program.latents if site.in_scan]:
@@ -69,7 +77,10 @@ def _matrices(parts: list[Folded], constants: list[list], data: NamedArrays) -> 
 
 
 def _log_terms(parts: list[Folded], reverse: bool, z: jax.Array, args: PyTree) -> jax.Array:
-    """Compute each step's log-likelihood, and last the log density of all that comes before the scan."""
+    """Compute the terms of the cheap log density at z, in which a ROM steps the state.
+
+    They are each step's log-likelihood, and last the log density of all that comes before the scan.
+    """
     (start, step), (data, constants, matrices) = parts, args
     before, latents, carry, xs = start(constants[0], data, z, matrices[0])
 
@@ -80,9 +91,10 @@ def _log_terms(parts: list[Folded], reverse: bool, z: jax.Array, args: PyTree) -
 
 
 class _ReducedScan:
-    """A program's scan, whose carry is the ROM's reduced state and the leaves that the ROM doesn't cover.
+    """A program's scan over time, with a ROM advancing the state in place of the simulator.
 
-    Its methods are for tracing, `start` first.
+    Its carry is the ROM's reduced state, and those leaves of the original carry that the ROM doesn't cover.
+    Its methods are meant to be traced, `start` first.
     """
 
     def __init__(self, rom: ROM, program: Program) -> None:
@@ -91,7 +103,11 @@ class _ReducedScan:
         self.from_end = bool(rom.summary().data.get("input_lead", 0))
 
     def start(self, data: NamedArrays, z: jax.Array) -> PyTree:
-        """Compute the log density of all before the scan, the latents, the first carry and the scan's xs."""
+        """Run the program up to its scan at the point z, and encode the initial state for the ROM.
+
+        Returns the log density of all that precedes the scan, the latents' values, the first carry, and the
+        scan's per-step inputs.
+        """
         latents, prior_terms = self.program.graph.select(self._latents_and_prior)(z, data)
         call, trace = self._reach_scan(data, latents)
         self.reverse, self.slots = call.reverse, self._find_slots(call)
@@ -103,7 +119,7 @@ class _ReducedScan:
         return before, latents, carry, (steps, active, array_leaves(call.xs))
 
     def step(self, data: NamedArrays, varying: PyTree) -> PyTree:
-        """Compute the next carry, and the step's log-likelihood."""
+        """Advance the reduced state by one ROM step. Return the next carry, and the step's log-likelihood."""
         latents, (reduced, others), (time, active, x) = varying
         call, before = self._reach_scan(data, latents)
         like = array_leaves(call.init)
@@ -118,6 +134,7 @@ class _ReducedScan:
         return latents, outputs["prior_terms"]
 
     def _reach_scan(self, data: NamedArrays, latents: NamedArrays) -> tuple[ScanCall, Trace]:
+        """Run the model with these latents up to its scan. Return that call, and the sites before it."""
         arguments = {name: value for name, value in data.items() if name != N_STEPS}
         call, trace = run_to_scan(self.program.model, {**self.program.fixed, **arguments}, latents)
         if call is None:
@@ -127,7 +144,11 @@ class _ReducedScan:
         return call, trace
 
     def _find_slots(self, call: ScanCall) -> dict[str, int]:
-        """Find each of the ROM's variables in the carry: by its size, then by the site that records it."""
+        """Find the position of each of the ROM's variables among the leaves of the scan's carry.
+
+        A leaf is matched by its size, and then by the site that records it. Raises unless exactly one
+        matches.
+        """
         slots, found = first_slots(call), {}
         after, trace = advance(call, slots)
         recorded = {variable_name(name): site["value"] for name, site in trace.items()}
@@ -146,7 +167,10 @@ class _ReducedScan:
         return {slot: leaf for slot, leaf in enumerate(leaves) if slot not in self.slots.values()}
 
     def _lift(self, reduced: Array, like: list[jax.Array]) -> dict[int, jax.Array]:
-        """Give the carry's leaves that the ROM covers, by slot, with zero in masked cells."""
+        """Expand a reduced state to the full arrays of the scan's carry, keyed by their positions there.
+
+        Masked cells are zero. `like` gives the arrays' shapes and dtypes.
+        """
         lifted, leaves = self.rom.lift(reduced), {}
         for name, field in self.fields.items():
             slot = self.slots[name]
@@ -156,7 +180,11 @@ class _ReducedScan:
         return leaves
 
     def _forcing(self, data: NamedArrays, before: Trace, slots: list, time: jax.Array) -> PyTree:
-        """Find the ROM's params and inputs. A Galerkin ROM knows its inputs' slots; others go by name."""
+        """Find the values of the ROM's params and inputs at one step, among the model's data and sites.
+
+        A Galerkin ROM takes its inputs by position from `slots`, the leaves of the scan's carry and xs. Other
+        ROMs find theirs by name.
+        """
         known = {**self.program.fixed, **data} | {name: site["value"] for name, site in before.items()}
         known |= {variable_name(name): value for name, value in known.items()}
         by_slot = self.rom._dynamics.transition.inputs if self.rom.method == "galerkin" else {}  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Shortcuts through a traced function: small values that are affine in small values, by way of large ones.
+"""Speed up a traced function by multiplying out affine maps that pass through large intermediate arrays.
 
 In ``sensors @ (modes.T @ z)`` only the state is large, and the product of the two matrices replaces it. The
 function may spell such a map in any way: with slices, transposes, FFTs or sums.
@@ -20,7 +20,9 @@ _COLUMNS_AT_ONCE = 8  # each holds a copy of the large values
 
 
 class Folded(FlatGraph):
-    """The graph of ``fn(known, varying)``, which avoids varying arrays of over `limit` elements if it can.
+    """A traced ``fn(known, varying)``, with affine maps through large arrays replaced by small matrices.
+
+    An array is large if it has over `limit` elements. Only those that depend on `varying` are avoided.
 
     Compute `matrices` once for each value of `known`, and then call this with ``(constants, known, varying,
     matrices)``, where `constants` are the graph's. It keeps none of the graph's data alive.
@@ -40,7 +42,11 @@ class Folded(FlatGraph):
                 self._bypass(node, sources)
 
     def matrices(self, constants: list[Array], known: PyTree) -> list[jax.Array]:
-        """Compute each shortcut's map, as (1 + the sources' elements, *the value's shape), offset first."""
+        """Compute the matrix of each affine map that bypasses large arrays, for these `known` arguments.
+
+        Each has shape (1 + the number of input elements, *the output's shape), and its first row is the
+        offset.
+        """
         given = dict(zip(self.leaves, jax.tree.leaves((constants, known)), strict=False))
         return [_matrix(node, sources, given) for node, sources in self._shortcuts]
 
@@ -55,6 +61,7 @@ class Folded(FlatGraph):
 
 
 def _matrix(node: Node, sources: list[Node], given: dict[Node, Array]) -> jax.Array:
+    """Compute the affine map from `sources` to `node`, as its offset and a row for each input element."""
     origin, unravel = ravel_pytree([jnp.zeros(source.aval.shape, source.aval.dtype) for source in sources])
 
     def value_at(point: jax.Array) -> Array:

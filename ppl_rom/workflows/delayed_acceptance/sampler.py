@@ -29,7 +29,7 @@ from ppl_rom.types import Array, Arrays, InferenceData, Model, PyTree
 from ppl_rom.workflows.delayed_acceptance.first_stage import from_program, from_rom
 from ppl_rom.workflows.delayed_acceptance.subchains import MixtureProposal, Subchain, SubchainEnd
 
-_DIRECT_SHARES = (0.05, 0.5)  # the range of the share of moves that skip π̃, to reach what it rules out
+_DIRECT_SHARES = (0.05, 0.5)  # bounds on the share of moves that ignore π̃, to reach what it rules out
 _MARGIN = 3  # Subchains are this much longer than tuned, since the tails mix more slowly than the bulk.
 _PILOTS = 5
 _WINDOWS = 4  # The warm-up has this many windows for the error model, and one more for burn-in.
@@ -49,8 +49,9 @@ def delayed_acceptance(
 ) -> InferenceData:
     """Draw from the full program's posterior, with about one run of its simulator for each draw.
 
-    A chain on a cheap density π̃ proposes z', which is accepted with probability π(z') π̃(z) / (π(z) π̃(z')).
-    A poor first stage costs speed, never exactness; but modes are searched for in it alone.
+    In the first stage, a short chain on a cheap approximation π̃ of the posterior π goes from z to z'. The
+    second stage accepts z' with probability min(1, π(z') π̃(z) / (π(z) π̃(z'))). A poor approximation costs
+    speed, never exactness; but modes are searched for in it alone.
 
     Args:
         model: the full program. It needs no derivatives.
@@ -85,7 +86,7 @@ def delayed_acceptance(
 
 
 def _choose(first_stage: Callable, run: Callable, experiments: list[Experiment]) -> tuple[str, Sampler]:
-    """Build the first stage of each distinct program, and give `sample` the sampler that uses it."""
+    """Build the cheap density of each distinct program. Return the method's name and sampler for `sample`."""
     refuse_discrete(experiments[0].program.latents)
     examples = {experiment.program: experiment for experiment in experiments}
     stages = {program: first_stage(experiment) for program, experiment in examples.items()}
@@ -104,7 +105,11 @@ _Solver = Callable[[np.ndarray], _Solved]
 
 
 def _sample(length: int | None, omit: list[str], job: Job, cheap: Target) -> Draws:
-    """Tune subchains on the `cheap` density, fit its error during the warm-up, and then run the chains."""
+    """Sample one experiment by delayed acceptance, with proposals from short chains on the `cheap` density.
+
+    Those subchains are tuned first, and take `length` steps if that is given. The warm-up then fits a
+    correction to the cheap density's error, before the main chains run.
+    """
     program, settings = job.experiment.program, job.settings
     args = jax.device_put(job.experiment.target.args)
 
@@ -173,9 +178,10 @@ def check_mixing(draws: Draws, settings: Settings) -> Draws:
 
 
 def _second_stage(rng: np.random.Generator, point: _Solved, end: SubchainEnd, solve: _Solver) -> _Solved:
-    """Accept or reject the end of a subchain by the full density.
+    """Accept or reject, by the full posterior density, the `end` of a short chain on the cheap density.
 
-    The subchain is reversible for its own density, so that density's ratio stands for the proposal's.
+    That chain is reversible for its own density, so that density's ratio stands for the proposal's in the
+    Metropolis-Hastings ratio. The full program isn't run if the chain never moved.
     """
     if not end.accepted:
         return point
@@ -186,7 +192,10 @@ def _second_stage(rng: np.random.Generator, point: _Solved, end: SubchainEnd, so
 
 
 def _tune(job: Job, cheap: Target) -> Subchain:
-    """Tune subchains until they mix on the cheap density. The full program isn't run."""
+    """Tune the proposal and length of short chains on the `cheap` density, until they forget their starts.
+
+    The full program isn't run.
+    """
     at_prior_draws = cheap.log_density(job.rng.standard_normal((256, cheap.dim)))
     if not (job.settings.init or np.isfinite(at_prior_draws).any()):
         raise ValueError(
@@ -214,9 +223,10 @@ def _tune(job: Job, cheap: Target) -> Subchain:
 
 
 def _fit_error(job: Job, subchain: Subchain, solve: _Solver, count: int) -> float:
-    """Fit the subchain's correction to log π - log π̃, in windows of `count` full runs for each chain.
+    """Fit a linear correction to the error of the cheap log density, and add it to `subchain`.
 
-    Returns the standard deviation of the error in the last window.
+    The error is the full log density minus the cheap one. It is measured in a few rounds, each of `count`
+    runs of the full program for each chain. Returns its standard deviation in the last round.
     """
     spread = np.inf
     seen: list[tuple[np.ndarray, np.ndarray]] = []
@@ -245,9 +255,10 @@ def _fit_error(job: Job, subchain: Subchain, solve: _Solver, count: int) -> floa
 
 
 def _weigh_modes(job: Job, subchain: Subchain, solve: _Solver) -> float:
-    """Weight the proposal's modes by their mass under both π and π̃. Return the mass on which those disagree.
+    """Set the proposal's mixture weights from each mode's mass under both the full and the cheap density.
 
-    Subchains hardly visit a mode to which π̃ gives little mass, so the error model never learns of it.
+    Returns the share of the mass on which the two disagree. Chains on the cheap density hardly visit a mode
+    to which it gives little mass, so the fitted correction never learns of that mode.
     """
     gaussians = subchain.moves.gaussians
     if len(gaussians) == 1:

@@ -30,10 +30,10 @@ _SHORT_SHARE, _SHORTER = 0.2, 0.25  # Some moves are short, to get into and out 
 
 
 class MixtureProposal(NamedTuple):
-    """A pCN proposal that is reversible for q, the mixture of `gaussians` with their tails stretched.
+    """A preconditioned Crank-Nicolson (pCN) proposal, reversible for a Gaussian mixture with heavier tails.
 
-    A chain that strayed where the density has a heavier tail than q would stay there for long. So past an
-    edge that few draws cross, each whitened coordinate is stretched exponentially.
+    A chain that strayed where the target has a heavier tail than the mixture would stay there for long. So
+    past an edge that few draws cross, each whitened coordinate is stretched exponentially.
     """
 
     gaussians: list[Gaussian]
@@ -41,7 +41,10 @@ class MixtureProposal(NamedTuple):
     angle: Scalar  # π/2 gives independent draws.
 
     def whiten(self, z: Array) -> tuple[Array, Array]:
-        """For each component, find the standard normal point that it maps to z, and its term of log q(z)."""
+        """Find, for each mixture component, the standard normal point that it maps to z (dim,).
+
+        Returns those points (components, dim), and each component's log density at z plus its log weight.
+        """
         u = jnp.stack([gaussian.inv(z) for gaussian in self.gaussians])
         edge = _edge(len(z))
         log_stretch = jnp.log1p(edge * jnp.maximum(abs(u) - edge, 0))
@@ -50,7 +53,11 @@ class MixtureProposal(NamedTuple):
         return normal, standard_normal_log_density(normal) - log_dets + self.log_shares
 
     def propose(self, key: Array, z: Array) -> Array:
-        """Whiten z by a component that may have drawn it, make a pCN step, and map back by any component."""
+        """Propose a point from z, by a Crank-Nicolson step in a mixture component's whitened coordinates.
+
+        The component is drawn by its probability of having produced z. Half of the time the same one maps the
+        result back, and otherwise one drawn by weight does, which can reach another mode.
+        """
         noise = jax.random.normal(key, (len(z) + 4,), z.dtype)
         short, here, stay, there = jax.scipy.special.ndtr(noise[-4:])
         normal, log_parts = self.whiten(z)
@@ -70,7 +77,7 @@ def _edge(dim: int) -> float:
 
 
 class SubchainEnd(NamedTuple):
-    """Where a subchain ended, and how many of its moves it accepted."""
+    """Where a short Markov chain on the cheap density ended, and how many of its moves it accepted."""
 
     z: np.ndarray
     log_densities: np.ndarray  # (2,): at the start and at z, of the density for which the walk is reversible
@@ -78,7 +85,9 @@ class SubchainEnd(NamedTuple):
 
 
 class Subchain:
-    """Metropolis steps on the cheap density π̃, times exp(``features(z) @ slope``) to correct its error.
+    """Short Metropolis chains on a cheap density π̃, whose ends are delayed acceptance's proposals.
+
+    The density is multiplied by exp(``features(z) @ slope``) to correct its error.
 
     The methods that tune it change it in place. Once sampling starts, threads may share it.
 
@@ -101,16 +110,21 @@ class Subchain:
         self._run = program.compiled.kernels.once(("walk", density), lambda: jit(partial(_walk, density)))
 
     def walk(self, rng: np.random.Generator, z: np.ndarray, length: int, direct: bool = False) -> SubchainEnd:
-        """Take `length` steps from z. `direct` steps ignore the cheap density, so are reversible for q."""
+        """Take `length` Metropolis steps on the corrected cheap density, from the point z.
+
+        `direct` steps ignore that density and are always accepted, so they are reversible for the proposal's
+        Gaussian mixture instead.
+        """
         seed = rng.integers(2**32, dtype=np.uint32)
         tuned = self._args, self.moves, self.features, self.slope
         z, terms, accepted = jax.device_get(self._run(tuned, seed, z.astype(self._dtype), length, direct))
         return SubchainEnd(z, terms.sum(axis=-1, dtype=np.float64), accepted)
 
     def explore(self, count: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Move each chain on by `count` walks, or by a pilot run's worth, and tune the pCN angle meanwhile.
+        """Advance each chain by `count` subchains on the cheap density, and tune the step size meanwhile.
 
-        Returns the walks' ends (count, chains, dim), and the log density (count, chains) at each.
+        By default, about 400 subchains run in all. Returns their ends (count, chains, dim), and the corrected
+        cheap log density (count, chains) at each.
         """
         points, log_densities = [], []
         for _ in range(count or ceil(_PILOT_WALKS / len(self.starts))):
@@ -123,14 +137,17 @@ class Subchain:
         return np.array(points), np.array(log_densities)
 
     def refit(self, points: np.ndarray) -> None:
-        """If the proposal has a single Gaussian, move it to the mean and spread of `explore`'s points."""
+        """If the proposal has a single Gaussian, refit it to the chains' `points` (count, chains, dim)."""
         if len(self.moves.gaussians) == 1:
             settled = points[len(points) // 4 :].reshape(-1, points.shape[-1])
             fit = refit_gaussian(self.moves.gaussians[0], settled, shrinkage=8, floor=1e-6)
             self.moves = self.moves._replace(gaussians=[fit])
 
     def lengthen(self, points: np.ndarray) -> None:
-        """Make walks long enough to forget their start, by the autocorrelation of `explore`'s points."""
+        """Lengthen subchains until they forget their start, by the autocorrelation of successive ends.
+
+        `points` (count, chains, dim) are those ends, as `explore` returns them.
+        """
         count, chains, dim = points.shape
         centred = points - points.mean(axis=(0, 1))
         products = centred[1:] * centred[:-1]
@@ -141,14 +158,21 @@ class Subchain:
         self.length = min(round(self.length * np.log(_CORRELATION) / np.log(correlation)), _LONGEST)
 
     def tilt(self, slope: np.ndarray) -> None:
-        """Add `slope` (dim,) to the correction's, and shift each Gaussian N(m, Σ) by Σ slope to match."""
+        """Add `slope` (dim,) to that of the linear correction to the cheap log density.
+
+        Each Gaussian of the proposal is shifted to match, by its covariance times `slope`.
+        """
         moved = [old.centred_at(old.mean + old.stretch(slope, 2)) for old in self.moves.gaussians]
         self.moves = self.moves._replace(gaussians=moved)
         self.slope = self.slope + slope
 
 
 def _walk(cheap: Density, tuned: PyTree, seed: Array, start: Array, length: Array, direct: Array) -> PyTree:
-    """Run a subchain in JAX. Return its end, its log density's terms at both ends, and the moves accepted."""
+    """Take `length` Metropolis steps on the corrected `cheap` density from `start`, in JAX.
+
+    Returns the last point, the terms of the log density at the first and last points, and the number of moves
+    accepted. If `direct`, every move is accepted, and the density reported is the proposal's mixture.
+    """
     args, moves, features, slope = tuned
 
     def step(index: Array, carry: PyTree) -> PyTree:

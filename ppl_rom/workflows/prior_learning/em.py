@@ -34,7 +34,7 @@ _REUSED_SHARE = 0.5  # of one run's draws: the ESS above which reweighting stand
 
 @dataclass(frozen=True, eq=False)
 class LearntPrior:
-    """What `learn_prior` found.
+    """The prior that `learn_prior` fitted to the experiments, with the history of its EM rounds.
 
     Attributes:
         params: the learnt values by site name, from the round that held-out evidence chose.
@@ -115,8 +115,9 @@ def learn_prior(
 ) -> LearntPrior:
     """Fit a program's `numpyro.param` sites to all experiments, by maximising their evidence.
 
-    A round moves the parameters as far as the draws at hand can vouch for, and samples again if reweighting
-    leaves too few. Five folds of experiments are each scored by a fit that takes its rounds without them.
+    It uses Monte Carlo expectation maximisation. Each round moves the parameters as far as importance
+    reweighting of the current draws stays reliable, and samples again if too few effective draws are left.
+    Cross-validation picks the round to keep: five folds of experiments are each scored by a fit without them.
 
     Args:
         model: the program for one experiment. Params work best as arguments of distributions, as in
@@ -172,7 +173,9 @@ def _take_rounds(
 ) -> tuple[np.ndarray, pd.DataFrame]:
     """Run EM until the held-out evidence stops rising, and return the best parameters and the history.
 
-    One ascent uses all experiments. Beside it, one for each fold leaves that fold out, and is scored on it.
+    The main fit uses all experiments. Beside it, one fit for each cross-validation fold leaves that fold out,
+    and is scored on it. `sample_at` adds draws at new parameters to the `pool`, when reweighting the earlier
+    ones leaves too small an effective sample size.
     """
     count, widths = len(pool.log_evidence(start)), pool.widths(start)
     fold = np.arange(count) * min(FOLDS, count) // count
@@ -214,10 +217,11 @@ def _take_rounds(
 
 
 def _round_to_keep(history: pd.DataFrame) -> int:
-    """The round with the most held-out evidence; or the next one, if that polished it at no clear loss.
+    """Choose the EM round whose parameters are returned: the one with the most held-out evidence.
 
-    A round that had to sample again took its step on few effective draws. Held-out evidence can't see the
-    noise that this leaves in directions to which the data is blind.
+    If that round had to sample again, the next is taken instead, unless it is clearly worse. Such a round
+    took its step on few effective draws, and held-out evidence can't see the noise that this leaves in
+    directions to which the data is blind.
     """
     best = int(history["total_gain"].argmax())
     if 0 < best < len(history) - 1 and history["sampled"][best]:

@@ -40,7 +40,10 @@ def _param_value(values: Mapping[str, Array], site: Message) -> Array | None:
 
 
 class Params:
-    """The chosen param sites as one unconstrained vector u, which is `start` at their initial values."""
+    """The `numpyro.param` sites that are to be learnt, flattened into one unconstrained vector u.
+
+    The attribute `start` is u at the sites' initial values.
+    """
 
     def __init__(self, experiment: Experiment, names: Sequence[str] | None) -> None:
         @jax.jit  # which leaves out the simulator
@@ -66,11 +69,11 @@ class Params:
         self._compiled = jax.jit(self.constrain)
 
     def constrain(self, u: jax.Array) -> dict[str, jax.Array]:
-        """Return the sites' values at `u`, by name. Traceable."""
+        """Turn the unconstrained vector `u` into the param sites' values, by name. JAX can trace it."""
         return {name: biject_to(self._rules[name])(free) for name, free in self._unravel(u).items()}
 
     def values(self, u: np.ndarray) -> Arrays:
-        """Return the sites' values at `u`, by name, as NumPy arrays."""
+        """Turn the unconstrained vector `u` into the param sites' values, by name, as NumPy arrays."""
         return jax.device_get(self._compiled(u.astype(self.dtype)))
 
 
@@ -80,7 +83,10 @@ def _own_data(experiment: Experiment) -> dict[str, PyTree]:
 
 
 class LogJoint:
-    """ℓ(u) = log p(draw, data | u), up to terms free of u, for each experiment and draw."""
+    """The log joint density of each draw and its experiment's data, as a function of the prior's parameters.
+
+    It is log p(draw, data | u) for the unconstrained parameters u, up to terms that don't depend on u.
+    """
 
     def __init__(self, experiments: list[Experiment], params: Params) -> None:
         alike = defaultdict(list)
@@ -92,17 +98,20 @@ class LogJoint:
         self._dtype = params.dtype
 
     def prepare(self, posterior: xr.Dataset) -> list[tuple["_Group", PyTree]]:
-        """Gather what the two methods below need of one run's draws."""
+        """Precompute, from one run's posterior draws, what the log joint density and its gradient need."""
         return [(group, group.prepare(posterior)) for group in self._groups]
 
     def __call__(self, u: np.ndarray, prepared: Sequence[tuple]) -> np.ndarray:
-        """Return ℓ(u), of shape (experiment, draw), with -inf for NaN."""
+        """Return the log joint density (experiment, draw) at the prior parameters u, with -inf for NaN."""
         parts = [group.values(u.astype(self._dtype), inputs) for group, inputs in prepared]
         values = np.concatenate(parts, dtype=np.float64)[self._order]
         return np.where(np.isfinite(values), values, -np.inf)
 
     def gradient(self, u: np.ndarray, prepared: Sequence[tuple], weights: np.ndarray) -> np.ndarray:
-        """Return the gradient in u of Σ weights · ℓ(u), for `weights` of shape (experiment, draw)."""
+        """Differentiate a weighted sum of the draws' log joint densities in the prior parameters u.
+
+        `weights` has shape (experiment, draw).
+        """
         u, weights = u.astype(self._dtype), weights.astype(self._dtype)
         parts = [group.gradient(u, inputs, weights[group.rows]) for group, inputs in prepared]
         return np.array(parts, np.float64).sum(axis=0)
@@ -111,9 +120,9 @@ class LogJoint:
 class _Group:
     """The log joint density of the experiments `rows`, which share a program and have one shape.
 
-    Of the arrays inside the sites' distributions, those that follow the draw but not u are computed once and
-    kept. So the simulator doesn't run again for each trial value of, say, the sensors' noise. Such an array
-    is known by its site's name and its number there.
+    Of the arrays inside the sites' distributions, those that depend on the draw but not on the prior's
+    parameters are computed once and kept. So the simulator doesn't run again for each trial value of, say,
+    the sensors' noise. Such an array is known by its site's name and its number there.
     """
 
     def __init__(self, experiments: list[Experiment], rows: list[int], params: Params) -> None:
@@ -152,7 +161,11 @@ class _Group:
         self._forward = jax.jit(current_traces()(self._slope_along))
 
     def prepare(self, posterior: xr.Dataset) -> PyTree:
-        """Return the inputs of `values` and `gradient`: draws with their kept arrays, data and constants."""
+        """Gather the inputs of the log joint density from these experiments' posterior draws.
+
+        They are the latents with the arrays that depend on them but not on the prior's parameters, the data,
+        and the traced program's constants.
+        """
         posterior, latents = posterior.isel({EXPERIMENT: self.rows}), {}
         for name, spec in self.specs.items():
             values = posterior[variable_name(name)].transpose(EXPERIMENT, CHAIN, DRAW, ...).values
@@ -164,7 +177,7 @@ class _Group:
         return jax.device_put(((latents, kept), data, self.graph.constants))
 
     def gradient(self, u: np.ndarray, inputs: PyTree, weights: np.ndarray) -> np.ndarray:
-        """Return the gradient in u of Σ weights · ℓ(u).
+        """Differentiate a weighted sum of the draws' log joint densities in the prior parameters u.
 
         Reverse mode lets in NaN from terms that don't count, such as a gap's error bar in ``k * bars``.
         Forward mode doesn't, but takes a pass for each entry, so it redoes only those that were spoilt.
@@ -198,6 +211,7 @@ class _Group:
         return graph(self.params.constrain(u), draw[0], data, constants=constants)
 
     def _log_joint(self, u: jax.Array, draw: PyTree, data: ModelData, constants: PyTree) -> jax.Array:
+        """Sum, for one draw, the log densities of the sites that depend on the prior parameters u."""
         arrays = draw[1] | self._arrays(self._moving, u, draw, data, constants)
         total = jnp.zeros(())
         for name in self.sites:
@@ -208,7 +222,10 @@ class _Group:
 
 
 def _over_draws(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Turn ``fn(u, draw, data, constants)`` into a function of u and all inputs, by (experiment, draw)."""
+    """Vectorise ``fn(u, draw, data, constants)`` over experiments and draws, at fixed prior parameters u.
+
+    The result takes u and the tuple of the other three, and its outputs have leading axes (experiment, draw).
+    """
     by_draw = jax.vmap(fn, (None, 0, None, None))
     mapped = jax.vmap(by_draw, (None, 0, 0, None))
     return lambda u, inputs: mapped(u, *inputs)

@@ -1,4 +1,4 @@
-"""Evidence at any prior parameters u from draws made at others, and an accelerated EM ascent on it."""
+"""Estimate the evidence at new prior parameters by reweighting draws, and maximise it by accelerated EM."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,11 +29,12 @@ class _Run(NamedTuple):
 
 
 class PooledRuns:
-    """The latest runs' draws, as a sample from the mixture of their posteriors.
+    """Posterior draws from the latest runs of `sample`, which can be reweighted to any prior parameters u.
 
-    With ℓ the log joint density and Zₖ the evidence of run k, a draw's weight at u is
-    exp ℓ(u) / Σₖ count exp(ℓ(uₖ)) / Zₖ. An experiment's weights sum to its evidence at u, over that
-    of the first run.
+    They are treated as one sample from the mixture of the runs' posteriors. Let ℓ be the log joint density,
+    and let run k have the parameters uₖ, the evidence Zₖ and `count` draws. A draw's weight at u is then exp
+    ℓ(u) / Σₖ count exp(ℓ(uₖ)) / Zₖ. An experiment's weights sum to its evidence at u, over that of the first
+    run.
     """
 
     def __init__(self, log_joint: LogJoint) -> None:
@@ -60,26 +61,28 @@ class PooledRuns:
         self.runs = [run._replace(log_evidence=own) for run, own in zip(self.runs, evidence, strict=True)]
 
     def values(self, u: np.ndarray) -> np.ndarray:
-        """The log joint density ℓ(u) of every pooled draw, (experiment, draw)."""
+        """Return the log joint density (experiment, draw) of every pooled draw at the prior parameters u."""
         return np.concatenate([self.log_joint(u, run.draws) for run in self.runs], axis=1)
 
     def gradient(self, u: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The gradient in u of Σ `weights` · ℓ(u), over experiments and draws."""
+        """Differentiate a weighted sum of the pooled draws' log joint densities in the prior parameters u."""
         parts = zip(self.runs, np.split(weights, len(self.runs), axis=1), strict=True)
         return np.sum([self.log_joint.gradient(u, run.draws, own) for run, own in parts], axis=0)
 
     def log_weights(self, u: np.ndarray) -> np.ndarray:
-        """The draws' log importance weights for the posterior at u, (experiment, draw)."""
+        """Return the draws' log importance weights (experiment, draw) under the prior parameters u."""
         return self.values(u) - self._log_mixture
 
     def log_evidence(self, u: np.ndarray) -> np.ndarray:
-        """Each experiment's log evidence at u, less that of the first run."""
+        """Estimate each experiment's log evidence at the prior parameters u, less that of the first run."""
         return logsumexp(self.log_weights(u), axis=-1)
 
     def widths(self, u: np.ndarray) -> np.ndarray:
-        """A natural scale for each parameter: 1 / RMS of ∂ℓ/∂u, estimated with random signs.
+        """Estimate a natural scale for each of the prior parameters u.
 
-        Where the data say nothing, it is the error of an estimate from one exact draw.
+        It is 1 over the root mean square, across draws, of the log joint density's derivative in that
+        parameter, estimated from sums with random signs. Where the data say nothing, it is the error of an
+        estimate from one exact draw.
         """
         rng, roots = np.random.default_rng(0), np.sqrt(normalise(self.log_weights(u)))
         signs = (rng.choice([-1, 1], roots.shape) for _ in range(_PROBES))
@@ -97,10 +100,12 @@ def typical_ess(log_weights: np.ndarray) -> float:
 class Ascent:
     """Maximises the `training` experiments' log evidence over the prior parameters u, a step at a time.
 
-    A penalty anchor Σ log(1 + v²), with v = (u - start) / widths, holds u near its start.
-    From u₀, with normalised weights W there, a step maximises Σₑ log(Σᵢ Wᵢ exp t(ℓᵢ(u) - ℓᵢ(u₀))) / t. As
-    t → 0 this is EM's bound, and t = 1 is the evidence itself, where endless EM steps on reweighted draws
-    would end. Every t gives a lower bound that touches at u₀; the largest that keeps enough ESS is taken.
+    The penalty `anchor` · Σ log(1 + v²), with v = (u - start) / widths, holds u near its start.
+
+    Let ℓᵢ be draw i's log joint density, and Wᵢ its normalised weight at the current parameters u₀. A step
+    maximises the sum over experiments of log(Σᵢ Wᵢ exp t(ℓᵢ(u) - ℓᵢ(u₀))) / t. As the exponent t → 0 this is
+    EM's bound, and t = 1 is the evidence itself, where endless EM steps on reweighted draws would end. Every
+    t gives a lower bound that touches at u₀; the largest that keeps enough effective sample size is taken.
     """
 
     start: np.ndarray
@@ -115,11 +120,11 @@ class Ascent:
 
     @property
     def arrived(self) -> bool:
-        """True if the ESS limit didn't shorten the last step, and it wasn't lengthened either."""
+        """True if the last EM step was neither cut short to keep effective sample size, nor lengthened."""
         return self._exponent >= _EXPONENTS[1] and self._stride.max() == 1
 
     def step(self, pool: PooledRuns) -> None:
-        """Take the longest step for which the reweighted draws keep enough ESS."""
+        """Update the prior parameters, by the longest EM step that leaves enough effective sample size."""
         for exponent in _EXPONENTS:
             step, trusted = self._maximise(pool, exponent)
             if trusted:
@@ -131,11 +136,20 @@ class Ascent:
         self.u = self.u + self._stride * step
 
     def follow(self, leader: "Ascent", pool: PooledRuns) -> None:
-        """Take a step with the `leader`'s last exponent and stride, to stay within reach of its draws."""
+        """Take an EM step on this fit's own experiments, with the step-length settings of `leader`'s last.
+
+        New draws are made only at the leader's parameters, so this keeps the fit close enough to reweight
+        them.
+        """
         self.u = self.u + leader._stride * self._maximise(pool, leader._exponent)[0]
 
     def _maximise(self, pool: PooledRuns, exponent: float) -> tuple[np.ndarray, bool]:
-        """Maximise the bound with t = `exponent`. Returns the step, and whether enough ESS was left."""
+        """Maximise a penalised lower bound on the log evidence over the prior parameters, by L-BFGS.
+
+        The bound is EM's as `exponent` → 0, and the evidence itself at 1. Returns the change in the
+        parameters, and whether the reweighted draws kept enough effective sample size; it stops early if they
+        don't.
+        """
         before, log_weights = pool.values(self.u), pool.log_weights(self.u)
         log_weights -= logsumexp(log_weights, axis=-1, keepdims=True)
         before[np.isinf(before)] = 0  # these draws have no weight
