@@ -12,14 +12,15 @@ from ppl_rom.rom.validation.windows import cut_windows, squared_errors
 HORIZON, WINDOWS = 4, 256  # each fold is judged on so many roll-outs of so many steps
 PER_DECADE = 4
 CUTOFFS = 10 ** (-np.arange(1, 16 * PER_DECADE + 1) / PER_DECADE)
-DIRECTIONS = 200  # that are always tried, since a weak direction may predict a strong one
+DIRECTIONS = 200  # singular directions that are always tried, since a weak one may predict a strong one
 WORTH_KEEPING = 0.99  # more directions must lower the squared error to this share
 WORTH_WIDENING = 0.8  # and the last decade of cut-offs to this share, for the search to go on past DIRECTIONS
 
 
 def settle_cutoff(pairs: Pairs, rank: int, cutoff: float | None) -> tuple[Pairs, float]:
-    """Return the pairs in a subspace that holds all the directions above the cut-off, and the cut-off.
+    """Choose the relative cut-off of DMD's pseudo-inverse, and enlarge the subspace to suit it.
 
+    Returns the snapshot pairs in a subspace that holds all the directions above the cut-off, and the cut-off.
     If none is given, it is the one with the least error on held-out steps. Of near ties, it is the largest.
     """
     subspace, starts = pairs.subspace, np.flatnonzero(np.any(pairs.folds, axis=0))
@@ -32,7 +33,7 @@ def settle_cutoff(pairs: Pairs, rank: int, cutoff: float | None) -> tuple[Pairs,
             cutoff, _ = _search(pairs, rank, 3 * most)
         pairs.subspace = pairs.subspace.measure_outside()  # which leaves the coordinates as they are
         return pairs, cutoff
-    # The singular values of a are below the snapshots', so this resolves every one above the cut-off.
+    # The steps' starts have smaller singular values than the snapshots, so none above the cut-off is missed.
     leading = np.sqrt(subspace.weights[starts, None]) * subspace.coordinates[starts, :rank]
     largest = np.sqrt(np.linalg.norm(leading.T @ leading, 2))
     threshold = max((cutoff or 0) * largest, subspace.noise_floor)
@@ -41,9 +42,10 @@ def settle_cutoff(pairs: Pairs, rank: int, cutoff: float | None) -> tuple[Pairs,
 
 
 def held_out_maps(pairs: Pairs, subspace: Subspace, rank: int, cutoff: float) -> list[LowRankMap]:
-    """Fit a map without each fold, in the coordinates of `subspace`, which contains that of the `pairs`.
+    """Fit one DMD map for each cross-validation fold, on the snapshot pairs of the other folds.
 
-    Each is (rank, l), with rows of zeros if its own rank is lower.
+    The maps are in the coordinates of `subspace`, which contains that of the `pairs`. Their factors are
+    (rank, subspace.size), with rows of zeros if a map's own rank is lower.
     """
     frame = pairs.subspace.frame
     onward = frame @ subspace.frame[:, : frame.shape[1]].T
@@ -58,16 +60,20 @@ def held_out_maps(pairs: Pairs, subspace: Subspace, rank: int, cutoff: float) ->
 
 
 def _leading(rank: int) -> int:
-    """Count the coordinates that held-out fits predict. Weaker ones would hardly move the error.
+    """Choose how many leading subspace coordinates a cross-validation fit of this rank predicts.
 
-    Neighbouring ranks get the same number, and so share their factorisations.
+    Weaker ones would hardly move the error. Neighbouring ranks get the same number, and so share their
+    factorisations.
     """
     doublings = ((rank - 1) // 30).bit_length()  # that take 30 to at least the rank
     return 20 + 60 * 2**doublings
 
 
 def _search(pairs: Pairs, rank: int, most: int) -> tuple[float, bool]:
-    """Find the best cut-off that keeps at most `most` directions, and tell whether more might do better."""
+    """Find the cut-off of least held-out error among those that keep at most `most` singular values.
+
+    Also tell whether keeping more might do better.
+    """
     subspace = pairs.subspace
     scorers = [_fold_scorer(pairs, fold, rank) for fold, steps in enumerate(pairs.folds) if steps.any()]
     spectrum = subspace.singular_values / subspace.singular_values[0]

@@ -19,26 +19,29 @@ from ppl_rom.rom.validation.windows import Windows
 
 
 class LowRankMap(NamedTuple):
-    """The linear map u = basisᵀ reader, in a subspace's coordinates."""
+    """A linear map of rank k on the l coordinates x of a subspace: x' = basisᵀ reader x."""
 
     basis: np.ndarray  # (k, l), orthonormal; or only its leading columns
     reader: np.ndarray  # (k, l)
 
     @property
     def matrix(self) -> np.ndarray:
-        """The same map on reduced states, (k, k)."""
+        """The matrix (k, k) that advances a reduced state, the coefficients of the k rows of `basis`."""
         return self.reader[:, : self.basis.shape[1]] @ self.basis.T
 
     def forecast(self, starts: np.ndarray, windows: Windows) -> np.ndarray:
-        """Give the reduced states (W, H, k) that follow the windows' first snapshots (W, l)."""
+        """Forecast H steps of W `windows`, as reduced states (W, H, k), from subspace coordinates (W, l)."""
         return powers(self.matrix, starts @ self.reader.T, windows.horizon)
 
 
 class Regression:
-    """The least-squares problem b ≈ a uᵀ for pairs of rows, held in the singular coordinates of a."""
+    """DMD's least-squares problem b ≈ a uᵀ for the map u, from snapshots a to their successors b, as rows.
+
+    It is held as the SVD of a, so that it is quick to solve at any rank and cut-off.
+    """
 
     def __init__(self, parts: Iterable[Sequence[np.ndarray]], noise_floor: float) -> None:
-        """`parts` are blocks of rows (a, b)."""
+        """Factorise the problem. Each of `parts` holds a block of snapshots and one of their successors."""
         a, b = compress_blocks(parts)
         left, self.singular_values, self.axes = np.linalg.svd(a, full_matrices=False)
         self._explained = left.T @ b  # its first r rows are what r directions of a can predict
@@ -46,14 +49,14 @@ class Regression:
         self._solved: dict[tuple[int, int | None], tuple[np.ndarray, np.ndarray]] = {}
 
     def directions(self, cutoff: float) -> int:
-        """Count the singular values of a that are above `cutoff` times the largest, and above rounding."""
+        """Count the snapshots' singular values that exceed `cutoff` times the largest, and rounding."""
         threshold = max(cutoff * self.singular_values.max(initial=0), self._noise_floor)
         return int(np.count_nonzero(self.singular_values > threshold))
 
     def solve(self, rank: int, count: int, leading: int | None = None) -> LowRankMap:
-        """Find the best map of at most that rank which reads `count` directions of a.
+        """Find the best map of at most `rank` that uses the snapshots' first `count` singular directions.
 
-        It predicts the `leading` coordinates of b, or by default all of them.
+        It predicts the `leading` coordinates of their successors, or by default all of them.
         """
         if (count, leading) not in self._solved:
             left, strengths, basis = np.linalg.svd(self._explained[:count, :leading], full_matrices=False)
@@ -63,28 +66,31 @@ class Regression:
 
 
 class Pairs:
-    """A subspace's weighted pairs of a snapshot and its successor, compressed to at most l rows a fold."""
+    """DMD's training data: weighted pairs of a snapshot and its successor, in a subspace's coordinates.
+
+    Each cross-validation fold's pairs are compressed to at most as many rows as the subspace has directions.
+    """
 
     def __init__(self, subspace: Subspace) -> None:
         self.subspace, self.folds = subspace, fold_steps(subspace.snapshots.draws)
 
     def within(self, subspace: Subspace) -> "Pairs":
-        """Give the pairs in another subspace. If it is the same one, nothing is computed again."""
+        """Give the snapshot pairs in another subspace. If it is the same one, nothing is computed again."""
         return self if subspace is self.subspace else Pairs(subspace)
 
     @cached_property
     def parts(self) -> list[list[np.ndarray]]:
-        """Each fold's compressed (a, b)."""
+        """For each fold, its snapshots and their successors, as two matrices compressed to a few rows."""
         return [compress_blocks(_pair_blocks(self.subspace, steps)) for steps in self.folds]
 
     @cached_property
     def without_each_fold(self) -> list[Regression]:
-        """For each fold, the regression on the pairs of the others."""
+        """For each cross-validation fold, DMD's least-squares problem on the other folds' snapshot pairs."""
         return [Regression(others, self.subspace.noise_floor) for others in without_each(self.parts)]
 
 
 def fit_dmd(pairs: Pairs, rank: int, cutoff: float) -> tuple[Subspace, LowRankMap, int]:
-    """Fit the map of this rank to all the pairs, without singular values below `cutoff` times the largest.
+    """Fit DMD of this rank to all snapshot pairs, without singular values below `cutoff` times the largest.
 
     Returns the subspace whose coordinates it is in, the map, and the number of singular values that it kept.
     """
@@ -94,13 +100,13 @@ def fit_dmd(pairs: Pairs, rank: int, cutoff: float) -> tuple[Subspace, LowRankMa
     fit = regression.solve(rank, count)
     gaps = (a @ fit.reader.T @ fit.basis - b for a, b in _pair_blocks(subspace, steps))
     if not subspace.complete and not subspace.covers(sum(np.vdot(gap, gap) for gap in gaps)):
-        # What a predicts of b may be weak among the snapshots, and so outside. Take it in exactly.
+        # The successors' predictable part may be weak, and so outside the subspace. Add it exactly.
         subspace = subspace.extend(_predicted_mixing(subspace, steps, regression.axes[:count]))
         subspace = subspace.measure_outside()
         regression = Regression(_pair_blocks(subspace, steps), subspace.noise_floor)
         count = regression.directions(cutoff)
         fit = regression.solve(rank, count)
-    if missing := rank - len(fit.basis):  # the cut-off left u a lower rank, so add the POD of what it misses
+    if missing := rank - len(fit.basis):  # the cut-off lowered the rank, so add the POD of what is missed
         rest = complement(fit.basis)
         extra = np.linalg.svd(subspace.singular_values[:, None] * rest).Vh[:missing] @ rest.T
         fit = LowRankMap(np.vstack([fit.basis, extra]), np.vstack([fit.reader, np.zeros_like(extra)]))
@@ -108,7 +114,10 @@ def fit_dmd(pairs: Pairs, rank: int, cutoff: float) -> tuple[Subspace, LowRankMa
 
 
 def _predicted_mixing(subspace: Subspace, steps: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """Make the matrix (N, r) that weights each snapshot by its predecessor's coordinates along `axes`."""
+    """Give the coefficients (N, r) of r combinations of the N snapshots that span what DMD can predict.
+
+    Each snapshot is weighted by its predecessor's coordinates along the r `axes`.
+    """
     mixing = np.zeros((len(subspace.weights), len(axes)))
     for starts in _start_blocks(steps):
         mixing[starts + 1] = subspace.weights[starts, None] * (subspace.coordinates[starts] @ axes.T)
@@ -116,7 +125,10 @@ def _predicted_mixing(subspace: Subspace, steps: np.ndarray, axes: np.ndarray) -
 
 
 def _pair_blocks(subspace: Subspace, steps: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the weighted rows (a, b) of the `steps` (P, T), one block at a time."""
+    """Yield the weighted coordinates of snapshots and of their successors, one block of rows at a time.
+
+    `steps` (trajectories, times) marks the snapshots to take.
+    """
     for starts in _start_blocks(steps):
         roots = np.sqrt(subspace.weights[starts, None])
         yield roots * subspace.coordinates[starts], roots * subspace.coordinates[starts + 1]

@@ -1,4 +1,4 @@
-"""A linear map of rank k, which is run in k dimensions (ROM-2, Héas and Herzet's equation 27)."""
+"""DMD's dynamics: a low-rank linear map, run on the reduced state (Héas and Herzet's ROM-2, equation 27)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class LinearDynamics:
 
 @dataclass(frozen=True)
 class FactoredMap:
-    """The map writerᵀ reader on all l coordinates of a subspace, in the form that refinement works on."""
+    """DMD's step x' = writerᵀ reader x on a subspace's coordinates x, whose factors gradients can tune."""
 
     operators: Arrays  # "reader" and "writer", both (k, l)
 
@@ -59,7 +59,7 @@ class FactoredMap:
 def follow(
     dynamics: Stepper, basis: Basis, states: np.ndarray, batch: BatchLabels, steps: int, *forcing: PyTree
 ) -> np.ndarray:
-    """Give the reduced states (B, steps, k) that follow full ones (B, n), given the params and inputs.
+    """Forecast reduced states (B, steps, k) from full `states` (B, n). `forcing` is the params and inputs.
 
     DMD's first step reads the whole state. Any other model starts from its projection on the basis.
     """

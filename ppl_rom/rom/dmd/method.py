@@ -1,4 +1,4 @@
-"""DMD as a ROM method: the closed form at the best cut-off, its refinement, and its figures."""
+"""DMD as a method of `build_rom`: the fit at the best cut-off, its gradient refinement, and its errors."""
 
 from collections.abc import Callable
 
@@ -17,19 +17,23 @@ from ppl_rom.rom.validation.windows import squared_errors
 
 
 class Dmd(RomMethod):
-    """The linear map of rank k that best predicts each snapshot from the whole of the one before."""
+    """Dynamic mode decomposition: the low-rank linear map that best predicts each snapshot from the last.
+
+    The map reads the whole of the previous snapshot, and not only its projection on the basis.
+    """
 
     def __init__(self, options: MethodOptions, *_: object) -> None:
         self._options = options
-        self._scanned: Pairs | None = None  # in the subspace that a scan widened, which the fit goes on from
+        self._scanned: Pairs | None = None  # in the subspace that `scan` widened, for `fit` to reuse
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float]:
-        """Choose the cut-off once, at the highest rank."""
+        """Return a function from a rank to its held-out error. The cut-off is chosen once, at `highest`."""
         pairs, cutoff = settle_cutoff(Pairs(subspace), highest, self._options.cutoff)
         self._scanned, trials = pairs, Trials(pairs.subspace, unforced)
         return lambda rank: trials.error_share(trials.run(held_out_maps(pairs, pairs.subspace, rank, cutoff)))
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
+        """Choose the cut-off, fit the map of this rank, refine it if asked to, and measure its errors."""
         pairs, cutoff = settle_cutoff(self._scanned or Pairs(subspace), rank, self._options.cutoff)
         subspace, found, directions = fit_dmd(pairs, rank, cutoff)
         held_out = held_out_maps(pairs, subspace, rank, cutoff)
@@ -44,7 +48,10 @@ class Dmd(RomMethod):
 
 
 def _refined(subspace: Subspace, found: LowRankMap, held_out: list[LowRankMap]) -> tuple[LowRankMap, dict]:
-    """Lower the map's roll-out error by gradients in both of its factors, so that the basis moves too."""
+    """Lower a DMD map's roll-out error by gradients in both of its factors, so that the basis moves too.
+
+    Returns the map, which is `found` if refinement didn't help, and the entries for the ROM's summary.
+    """
     from ppl_rom.rom.validation.refine import refined  # DMD loads JAX for nothing else
 
     *without, whole = ({"reader": reader, "writer": basis} for basis, reader in (*held_out, found))
@@ -61,9 +68,10 @@ def _refined(subspace: Subspace, found: LowRankMap, held_out: list[LowRankMap]) 
 
 @np.errstate(over="ignore", invalid="ignore")
 def _error_figures(assessment: Assessment, fit: LowRankMap) -> dict:
-    """Give the errors of a roll-out, of one step and of POD alone, with Lemma 1's bound on the first.
+    """Give DMD's summary entries: the errors of a roll-out, of one step and of POD alone, and related norms.
 
-    Héas and Herzet call these three models ROM-2, ROM-2* and ROM-1*. The first state counts as exact.
+    Héas and Herzet call these three models ROM-2, ROM-2* and ROM-1*. "rollout_bound" is their Lemma 1, which
+    bounds the roll-out error by a multiple of the one-step error. The first state counts as exact.
     """
     subspace, reduced = assessment.subspace, assessment.reduced
     later, counted = reduced[:, 1:], assessment.counted[:, 1:]

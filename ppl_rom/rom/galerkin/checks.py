@@ -1,4 +1,4 @@
-"""The checks that a fast step must pass before it stands in for the exact Galerkin projection."""
+"""The checks that a cheap, grid-free reduced step must pass to stand in for the exact Galerkin projection."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -28,7 +28,10 @@ _STABLE_REACH = 1.5  # of |λ| dt. A 3-stage method is stable up to 1.73 in the 
 
 @dataclass
 class StepChecks:
-    """The checks of fast steps on one basis. A check returns what failed, in words, or "" for a pass."""
+    """Checks that a cheap reduced step (`FastStep`) agrees with the `exact` Galerkin projection.
+
+    A check returns what failed, in words, or "" for a pass.
+    """
 
     exact: GalerkinDynamics
     assessment: Assessment
@@ -37,7 +40,12 @@ class StepChecks:
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def first_to_pass(self, function: Projected, readings: np.ndarray) -> tuple[GalerkinDynamics, str, str]:
-        """Give the cheapest fast form of `function` that passes, its kind and a note; or `Unsupported`."""
+        """Find the cheapest reduced form of `function` that passes the checks, or raise `Unsupported`.
+
+        Returns the dynamics that use it, its kind ("polynomial" or "deim") and a note for the summary.
+        `readings` marks the parameters and inputs that come from observed data, which no interpolated term
+        may take.
+        """
         if not self.assessment.counted[self.chosen, 1:].any():
             raise Unsupported("the draws hold no step to check it on")
         fresh, failure = self._made_up(_FRESH_POINTS), ""
@@ -47,7 +55,7 @@ class StepChecks:
                 raise Unsupported("a nonlinear term takes readings, which its interpolation would give away")
             with np.errstate(all="ignore"):
                 failure = self._on_fresh_points(function, candidate, fresh)
-                if not failure and (function.integrator or candidate.cells):  # or it is the exact projection
+                if not failure and (function.integrator or candidate.cells):  # otherwise it is exact already
                     failure = self._on_roll_outs(function, candidate.step)
                 if not failure:
                     step = self._with_merged_steps(function, candidate.step, fresh)
@@ -56,7 +64,7 @@ class StepChecks:
         raise Unsupported(failure)
 
     def _snapshots(self, count: int) -> TrainingPoints:
-        """Draw snapshots by their weights, each with the forcing of a step that it starts or ends."""
+        """Draw reduced snapshots by weight, each with the parameters and inputs of a step next to it."""
         assessment, chosen = self.assessment, self.chosen
         # A heavy draw is chosen once, and a light one stands for the many that weren't.
         weights = assessment.draws.weights[chosen].clip(1 / len(chosen))
@@ -70,21 +78,22 @@ class StepChecks:
         return TrainingPoints(assessment.reduced[chosen[row], time], np.asarray(known))
 
     def _made_up(self, count: int) -> TrainingPoints:
-        """Draw perturbed points between two snapshots, with the forcing of a third."""
+        """Draw perturbed points between two random snapshots, with the parameters and inputs of a third."""
         one, other, third = (self._snapshots(count) for _ in range(3))
         between = one.reduced + self.rng.uniform(size=(count, 1)) * (other.reduced - one.reduced)
         between *= 1 + _JITTER * self.rng.standard_normal(between.shape)
         return TrainingPoints(between, third.known)
 
     def _training(self, count: int) -> TrainingPoints:
-        """Draw points of which half are snapshots and half are made up."""
+        """Draw points to fit on: half are snapshots, and half are perturbed blends of two snapshots."""
         halves = zip(self._snapshots(count // 2), self._made_up(count // 2), strict=True)
         return TrainingPoints(*map(np.concatenate, halves))
 
     def _box(self, taken: np.ndarray) -> np.ndarray:
-        """Bound the states, and the known values that interpolated terms take, around the draws: (2, k + K).
+        """Give lower and upper bounds (2, k + K) around the draws, on k modes and K parameters and inputs.
 
-        Interpolation cells can't show a term that has moved away from them all, so it is trusted only here.
+        Of the latter, only those that interpolated terms depend on (`taken`) are bounded. Interpolation cells
+        can't show a term that has moved away from them all, so it is trusted only within these bounds.
         """
         states, known = self.assessment.reduced[self.assessment.counted], self._snapshots(4096).known
         # Every mode gets the widest one's room, since a few draws understate the later modes many times over.
@@ -93,7 +102,10 @@ class StepChecks:
         return np.hstack([_bounds(states, widest), _bounds(known, margins)])
 
     def _on_fresh_points(self, function: Projected, candidate: Candidate, fresh: TrainingPoints) -> str:
-        """Check `function` against the program's own step, and then the operators against `function`."""
+        """Check `function` against the program's own step, and `candidate`'s operators against `function`.
+
+        The points `fresh` weren't used in fitting. Returns what failed, in words, or "" for a pass.
+        """
         (reduced, known), basis, integrator = fresh, self.exact.basis, function.integrator
         states, rounding = basis.decode(reduced), 3 * np.sqrt(function.rounding)
         values = function(states, known)
@@ -112,7 +124,7 @@ class StepChecks:
         return "" if gap <= allowed else f"its reduced operators are off by {gap:.2g} on fresh points"
 
     def _on_roll_outs(self, function: Projected, step: FastStep) -> str:
-        """Check that roll-outs of the draws are nearly as good as the exact projection's."""
+        """Check that `step` forecasts the draws nearly as well as the exact projection; "" means it does."""
         error = self._error(self.exact.with_fast_step(step))
         rounding = max(function.rounding, self.assessment.subspace.snapshots.precision)
         floor = max(100 * rounding, NEGLIGIBLE_ERROR)
@@ -124,12 +136,15 @@ class StepChecks:
         )
 
     def _with_merged_steps(self, function: Projected, step: FastStep, fresh: TrainingPoints) -> FastStep:
-        """Merge sub-steps if that is as good. A fine grid needs many, but its reduced model is less stiff."""
+        """Replace the program's many Runge-Kutta sub-steps in `step` by a few large ones, if that is as good.
+
+        A fine grid needs many, but its reduced model is less stiff.
+        """
         if step.integrator is None or step.calls < 6 or not step.integrator.duration:
             return step
         radius = _spectral_radius(step, _MARGIN * fresh.reduced, _MARGIN * fresh.known)
         repeats = max(radius * abs(step.integrator.duration) / _STABLE_REACH, 1)
-        drift = min(self._least_error, 0.02)  # the most in any roll-out, and 5% of it in one like the draws
+        drift = min(self._least_error, 0.02)  # the most added error; 5% of it over the draws' length
         points = fresh.reduced.T, fresh.known.T
         expected, usual = step(*points), self._training(256)
         while 6 * np.ceil(repeats) <= step.calls:  # at least twice as quick
@@ -148,7 +163,7 @@ class StepChecks:
 
     @cached_property
     def _least_error(self) -> float:
-        """The projection error, which no roll-out is below."""
+        """The error of projecting the draws on the basis, which no roll-out's error is below."""
         return _figure(self.assessment.error("least", self.assessment.missed.sum(axis=1)), "least")
 
     @cached_property
@@ -194,7 +209,7 @@ def _gap(found: Array, expected: Array, origin: Scalar = 0) -> float:
 
 
 def _describe(candidate: Candidate, step: FastStep) -> str:
-    """Say what the fast step is, for the ROM's summary."""
+    """Say, for the ROM's summary, what the reduced step is made of: its degree, DEIM cells and integrator."""
     what = f"The right-hand side, in {step.integrator}," if step.integrator else "The step"
     note = f"{what} is a polynomial of degree {candidate.degree} in the state"
     if candidate.cells:

@@ -26,17 +26,19 @@ _compiled_step = jax.jit(FastStep.__call__)
 
 @dataclass(frozen=True)
 class GalerkinDynamics:
-    """The reduced step z' = encode(f(decode(z))) + z C, where f is the step of the program's own scan.
+    """The step z' = encode(f(decode(z))) + z C of a reduced state z, where f is the program's own step.
 
-    This exact projection is the paper's ROM-1 (21), and costs as much as the full program. A `FastStep`
-    stands in for it if there is one, except where `params` changes a stored argument of the program, which
-    is part of that step's weights, and in a roll-out that leaves the box where it is `trusted`.
+    This exact projection is Héas and Herzet's ROM-1 (equation 21), and costs as much as the full program. A
+    `FastStep`, made of small precomputed operators, stands in for it if there is one. The exceptions are
+    where `params` changes a stored argument of the program, which is part of that step's weights, and a
+    roll-out that leaves the bounds `trusted`.
 
     Attributes:
-        operators: what refinement may move. That is the "weights" of the fast step if there is one, and
+        operators: what refinement may change. That is the "weights" of the fast step if there is one, and
             otherwise the "closure" C (k, k), a correction that starts at zero.
         form: the fast step as it was before any refinement.
-        trusted: (2, k + K), the least and the most of (z, known) at which interpolated terms hold.
+        trusted: (2, k + K), the bounds on z and on the K parameters and inputs, within which interpolated
+            terms hold.
     """
 
     basis: Basis
@@ -51,7 +53,10 @@ class GalerkinDynamics:
         return self.full_step.transition
 
     def with_fast_step(self, form: FastStep, trusted: np.ndarray | None = None) -> "GalerkinDynamics":
-        """Let `form` stand in for the exact projection."""
+        """Return dynamics that run the cheap step `form` in place of the exact projection.
+
+        `trusted` bounds the states, parameters and inputs at which its interpolated terms hold.
+        """
         return replace(self, operators={"weights": form.weights}, form=form, trusted=trusted)
 
     def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
@@ -123,7 +128,7 @@ class GalerkinDynamics:
     def from_dataset(
         cls, saved: xr.Dataset, layout: StateLayout, basis: Basis, model: Model | None
     ) -> "GalerkinDynamics":
-        """Read what `to_dataset` gave. A `model` must be the program that the ROM was built with."""
+        """Rebuild saved dynamics. A `model` must be the program that the ROM was built with."""
         full_step = FullStep(ProgramStep.from_dataset(saved, model), layout, saved["fills"].values)
         reference = ReferenceStep(saved["signature"].values, saved["signature_forcing"].values)
         if model is not None:
@@ -152,7 +157,7 @@ class GalerkinDynamics:
         return np.zeros((rank, rank)) if self.form else self.operators["closure"]
 
     def _fast_step_for(self, params: Mapping | None) -> FastStep | None:
-        """Give the fast step, unless there is none or `params` changes a value that is built into it."""
+        """Give the precomputed step, unless there is none or `params` changes a value built into it."""
         if not self.form or not (names := overridden(self.transition, params)):
             return self._fast
         if self.transition.model is None:

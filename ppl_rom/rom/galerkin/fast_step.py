@@ -37,11 +37,12 @@ _SAVED_DIMS = {  # of the step's arrays, in the order of its fields
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FastStep:
-    """A reduced step built on f(z) = weights @ monomials(1, z, known, e), in NumPy or in JAX.
+    """A step of the reduced state z whose cost doesn't depend on the grid, in NumPy or in JAX.
 
-    `known` (K,) is the parameters and inputs. e holds whatever is no polynomial: coefficients such as 1 / Re,
-    and nonlinear terms at their interpolation cells. The elementwise operations `steps` compute it from
-    ``reads @ (1, z, known)`` and `constants`. f is dz/dt if there is an `integrator`, or else the next state.
+    It is built on f(z) = weights @ monomials(1, z, known, e), where `known` (K,) is the parameters and
+    inputs. e holds whatever is no polynomial: coefficients such as 1 / Re, and nonlinear terms at their
+    interpolation cells. The elementwise operations `steps` compute it from ``reads @ (1, z, known)`` and
+    `constants`. f is dz/dt if there is an `integrator`, or else the next state.
     """
 
     weights: Array  # (k, F)
@@ -55,13 +56,13 @@ class FastStep:
 
     @property
     def calls(self) -> int:
-        """The number of evaluations of f in one step."""
+        """The number of times that one step evaluates the reduced polynomial."""
         if self.merged:
             return 3 * self.merged.repeats
         return self.integrator.calls if self.integrator else 1
 
     def __call__(self, reduced: Array, known: Array) -> Array:
-        """Step states (k, ...) once, under known values (K, ...)."""
+        """Step reduced states (k, ...) once, given the parameters and inputs `known` (K, ...)."""
         if self.integrator is None:
             return self.evaluate(reduced, known)
         rate = partial(self.evaluate, known=known)
@@ -70,7 +71,10 @@ class FastStep:
         return self.integrator.advance(rate, reduced)
 
     def evaluate(self, reduced: Array, known: Array) -> Array:
-        """Evaluate f at states (k, ...), under known values (K, ...)."""
+        """Evaluate the reduced polynomial at states (k, ...), given parameters and inputs `known` (K, ...).
+
+        The result is the states' rate of change if there is an `integrator`, or else the next states.
+        """
         xp, batch = namespace(reduced), reduced.shape[1:]
         variables = xp.concatenate([xp.ones((1, *batch)), reduced, known])
         if self.outputs:
@@ -81,7 +85,11 @@ class FastStep:
         return product(self.weights, monomials(variables, self.table))
 
     def roll_out(self, starts: np.ndarray, known: np.ndarray, steps: int) -> np.ndarray:
-        """Follow states (B, k) to give (B, steps, k), under `known` (B, steps or 1, K)."""
+        """Advance reduced states (B, k) for `steps` steps, to give (B, steps, k).
+
+        `known` (B, steps or 1, K) holds the parameters and inputs. Short roll-outs run in NumPy, and long
+        ones are compiled.
+        """
         if self.merged and steps > self.merged.horizon:
             return self._unmerged.roll_out(starts, known, steps)
         count, times, n_known = known.shape
@@ -113,7 +121,7 @@ class FastStep:
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset, rank: int, n_known: int) -> "FastStep":
-        """Read what `to_dataset` gave. It must be a step of `rank` modes and `n_known` known values."""
+        """Rebuild and check a saved step. It must have `rank` modes and `n_known` parameters and inputs."""
         plain = json.loads(saved.attrs["fast_step"])
         weights, table, reads, constants = (saved[name].values for name in _SAVED_DIMS)
         try:
@@ -152,7 +160,11 @@ class FastStep:
         jax.eval_shape(FastStep.__call__, self, np.zeros(rank), np.zeros(n_known))
 
     def _follow(self, packed: Array, times: int, steps: int) -> Array:
-        """Roll out to give (steps, k, ...). `packed` (k + times · K, ...) is the start, then known values."""
+        """Advance a reduced state for `steps` steps, in NumPy or JAX, to give (steps, k, ...).
+
+        `packed` (k + times · K, ...) is the start, and then the K parameters and inputs at each of `times`
+        times. If `times` is 1, they are the same at every step.
+        """
         start, rest = packed[: len(self.weights)], packed[len(self.weights) :]
         known = rest.reshape(times, len(rest) // times, *packed.shape[1:])
         if isinstance(packed, np.ndarray):
@@ -193,7 +205,10 @@ def padded_blocks(count: int, size: int) -> list[np.ndarray]:
 
 
 def power_of_two_blocks(count: int, most: int) -> list[np.ndarray]:
-    """Give `padded_blocks` of about `most` numbers at most. Each size is compiled, so there are few sizes."""
+    """Cut the indices below `count` into equal, padded blocks, of about `most` indices at most.
+
+    The size is rounded up to a power of two, since each size needs its own compilation.
+    """
     return padded_blocks(count, 1 << (max(1, min(count, most)) - 1).bit_length())
 
 
@@ -208,6 +223,7 @@ def _fetch(result: jax.Array) -> np.ndarray:
 
 @cache
 def _compiled_follow() -> jax.stages.Wrapped:
+    """Make the jitted roll-out of a `FastStep`, once for the whole process."""
     # Wide vectors, where the CPU has them, make the step a tenth faster. XLA's options come and go.
     known_to_work = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
     options = {"xla_cpu_prefer_vector_width": 512} if known_to_work else None

@@ -33,13 +33,13 @@ class ReferenceStep(NamedTuple):
 
 
 class FullStep:
-    """The program's step on flat states. It knows no basis, so every rank shares its compilations.
+    """The program's step on full states, flattened to vectors. Every rank shares its compilations.
 
     The program is traced once, and that graph runs from then on, whatever becomes of the program's globals.
 
     Attributes:
         fills: what the scan's carry holds in the cells that the state masks, variable by variable.
-        specs: the shape and kind of each known value: the required parameters, and then the inputs.
+        specs: the shape and kind of each required parameter, and then of each input.
         sizes: how many numbers each of those holds.
         batched: the step of states (B, n), given a `Forcing` with a value for each and one that all share.
     """
@@ -66,7 +66,10 @@ class FullStep:
         return self._graph_for(Forcing(self._stored() | given.params, given.inputs))
 
     def marked_graph(self) -> Graph:
-        """Trace the step with its `right_hand_side` marks, in the state and each known value as floats."""
+        """Trace the step so that calls of a function marked by `right_hand_side` show in the graph.
+
+        The graph's arguments are the state and each parameter and input, all as floats.
+        """
         if any(spec.kind == "c" for spec in self.specs):
             raise Unsupported("it takes complex parameters or inputs")
 
@@ -81,7 +84,7 @@ class FullStep:
             return Graph.trace(step, *arguments).select()  # without the observations
 
     def _by_name(self, values: Iterable[Array]) -> Forcing:
-        """Name the known values, which come in the order of `specs`."""
+        """Give the parameters and inputs their names. `values` come in the order of `specs`."""
         given = Forcing({}, {})
         for (part, name, _), value in zip(known_specs(self.transition), values, strict=True):
             given[part][name] = value
@@ -104,13 +107,13 @@ class FullStep:
         return jnp.concatenate([after[name] for name in fields])
 
     def successor(self, state: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Step one state (n,) under the known values (K,)."""
+        """Step one full state (n,), given its parameters and inputs end to end in `known` (K,)."""
         pairs = zip(np.split(known, self.sizes.cumsum()), self.specs, strict=False)  # the last part is empty
         given = self._by_name(part.reshape(spec.shape).astype(spec.dtype) for part, spec in pairs)
         return np.asarray(self.batched(state[None], NO_FORCING, given), float)[0]
 
     def reproduces(self, reference: ReferenceStep) -> bool:
-        """Tell whether this step gives the reference's result, but for rounding."""
+        """Tell whether the program still gives the result recorded in `reference`, but for rounding."""
         found = self.successor(reference.states[0], reference.known)
         before, after, found = np.nan_to_num([*reference.states, found], posinf=0, neginf=0)
         allowed = 1e-3 * np.linalg.norm(after - before) + 1e-5 * np.linalg.norm(after)
@@ -137,7 +140,10 @@ class FullStep:
             )
 
     def require_counters_in_range(self, state: np.ndarray, own: Forcing, shared: Forcing) -> None:
-        """Refuse a roll-out that reads `forcing[t]` past its end, where JAX would repeat the last entry."""
+        """Refuse a roll-out in which an input, such as a time index, indexes an array past its end.
+
+        JAX would silently repeat the last entry. `own` holds values for each roll-out, and `shared` for all.
+        """
         inputs = {**shared.inputs, **own.inputs}
         counters = [name for name, each in self.transition.inputs.items() if each.may_index]
         if not counters or not inputs[counters[0]].size:
@@ -160,14 +166,17 @@ class FullStep:
             )
 
     def _single(self, vector: jax.Array, own: Forcing, shared: Forcing) -> jax.Array:
-        """Step one state (n,) by the frozen graph."""
+        """Step one full state (n,) by the traced program, given its `own` and `shared` params and inputs."""
         params = _typed(self._stored() | shared.params | own.params, self.transition.specs)
         specs = {name: each.spec for name, each in self.transition.inputs.items()}
         given = Forcing(params, _typed(shared.inputs | own.inputs, specs))
         return self._graph_for(given)(vector.astype(float), given)
 
     def _callbacks_after(self, reference: ReferenceStep) -> str | None:
-        """Hash the Python callbacks after the reference step. None means that they gave another result."""
+        """Run the step recorded in `reference`, and hash the state of the Python callbacks that it calls.
+
+        Returns None if the step no longer gives the recorded result.
+        """
         callbacks = next(iter(self._graphs.values())).hasher.callbacks
         return Hasher().describe(callbacks) if self.reproduces(reference) else None
 
@@ -191,6 +200,7 @@ class FullStep:
         return self._graphs[key]
 
     def _require_same_source(self, purpose: str) -> None:
+        """Raise ValueError if the program has changed since it was read. `purpose` goes in the message."""
         if Hasher().describe(self.transition.model) != self._source:
             raise ValueError(
                 f"The program, or a value that it reads, {_CHANGED}. To {purpose}, the ROM must read the "

@@ -14,19 +14,19 @@ from ppl_rom.types import Array
 
 
 class MergedSteps(NamedTuple):
-    """Take `repeats` large steps, or the program's own sub-steps from a state that is too stiff for them.
+    """A few large Runge-Kutta steps that replace the program's many sub-steps, unless a state is too stiff.
 
     The stiffness of a step of size h from z is h ‖k₁ - 2 k₂ + k₃‖ / ‖z‖, with its three slopes kᵢ. That is
     (2/9) |λ h|³ for dz/dt = λ z, so it shows stiffness from any cause: parameters, inputs or the state.
     States have the shape (k, ...), and `rate` gives their dz/dt.
     """
 
-    repeats: int
+    repeats: int  # the number of large steps in one step of the program
     limit: float  # of the stiffness
     horizon: float  # in a roll-out of more steps, the merged steps' small errors could add up
 
     def advance(self, integrator: RungeKutta, rate: Callable[[Array], Array], state: Array) -> Array:
-        """Advance by one step of the program, whose own method is `integrator`."""
+        """Take one step of the program: in a few large steps, or by its own `integrator` where stiff."""
         after, stiffness = self.attempt(integrator, rate, state)
         smooth = stiffness <= self.limit
 
@@ -41,11 +41,16 @@ class MergedSteps(NamedTuple):
     def attempt(
         self, method: RungeKutta, rate: Callable[[Array], Array], state: Array
     ) -> tuple[Array, Array]:
-        """Take the merged steps. Returns the new states, and the largest stiffness that each met."""
+        """Cover one step of `method` in `repeats` 3-stage Runge-Kutta steps of dz/dt = rate(z).
+
+        Returns the new states, and the largest stiffness that each met. A state stops advancing once that
+        exceeds `limit`.
+        """
         merged, xp = method.merged(self.repeats), namespace(state)
         size = abs(merged.duration) / self.repeats
 
         def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Take one large step, and update the largest stiffness so far."""
             state, stiffness = carry
             after, (first, second, third) = merged.sub_step(rate, state)
             curvature = xp.abs(first - 2 * second + third).max(axis=0)
@@ -61,7 +66,10 @@ class MergedSteps(NamedTuple):
 
 @custom_vmap
 def _all(flags: jax.Array) -> jax.Array:
-    """Reduce over a `vmap`'s batch too, since a condition that differs within it would run both branches."""
+    """Tell whether all `flags` are true, across a `vmap`'s batch too.
+
+    A `lax.cond` whose condition differs within the batch would run both branches.
+    """
     return jnp.all(flags)
 
 

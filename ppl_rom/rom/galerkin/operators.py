@@ -31,30 +31,34 @@ DEGREES = (4, 3, 2)  # tried in turn; higher powers of the state are interpolate
 CELLS_PER_MODE = (2, 4)  # of an interpolated term, tried in turn
 MOST_WEIGHTS = 2**22
 MOST_NODES = 3000  # in the function that is differentiated, which bounds the time to compile it
-_CHEAP_WEIGHTS = 2**16  # up to so many are kept even if the full model is quicker
+_CHEAP_WEIGHTS = 2**16  # up to so many weights are kept even if the full model is quicker
 _MOST_WORK = 2**30  # monomials times cells, which bounds the time to build
 _MOST_SAMPLED = 2**28  # numbers in an interpolated term's samples
 
 
 class TrainingPoints(NamedTuple):
-    """Points at which a reduced step is fitted or checked."""
+    """Reduced states, with their parameters and inputs, at which a reduced step is fitted or checked."""
 
     reduced: np.ndarray  # (N, k)
     known: np.ndarray  # (N, K): the parameters and inputs, flat
 
 
 class Candidate(NamedTuple):
-    """A fast step that has yet to pass its checks."""
+    """A cheap reduced step that has yet to be checked against the exact Galerkin projection."""
 
     step: FastStep
     degree: int  # in the state, of the polynomial part
     cells: int  # at which nonlinear terms are evaluated
-    # (K,): which known values the interpolated terms take. None if there are no such terms.
+    # (K,): which parameters and inputs the interpolated terms take. None if there are no such terms.
     interpolated_in: np.ndarray | None
 
 
 class Projected:
-    """The function that is projected: a `marked` right-hand side with its integrator, or the whole step."""
+    """The part of the program to project on the basis, as a traced function of the full state.
+
+    If `marked`, it is the time derivative that `right_hand_side` marks, and `integrator` is the Runge-Kutta
+    method around it. Otherwise it is the whole step.
+    """
 
     def __init__(self, graph: Graph, marked: bool) -> None:
         step = Unrolled(graph, cut=marked)
@@ -75,7 +79,7 @@ class Projected:
         self._compiled = jit(lambda node, *rows: jax.vmap(partial(values, node))(*rows), static_argnums=0)
 
     def __call__(self, states: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Evaluate the function at flat states (B, n), under known values (B, K), to give (B, n)."""
+        """Evaluate the function at full states (B, n), with parameters and inputs (B, K), to give (B, n)."""
         return self._values(self.output, states, known)[:, self.embedding.cells]
 
     def sample(self, node: Node, basis: Basis, points: TrainingPoints) -> np.ndarray:
@@ -90,7 +94,7 @@ class Projected:
         return values
 
     def leaves(self, state: Array, known: Array) -> dict[Node, Array]:
-        """Give the value of each of the function's arguments, for `evaluate`."""
+        """Map the graph's input nodes to their values: `state`, and the parameters and inputs in `known`."""
         ranges = _ranges(0, self.forcing, {})
         return {self.state: state} | {leaf: known[at.start : at.stop] for leaf, at in ranges.items()}
 
@@ -102,7 +106,11 @@ class Projected:
 def candidates(
     function: Projected, basis: Basis, training: Callable[[int], TrainingPoints]
 ) -> Iterator[Candidate]:
-    """Yield fast steps, the cheapest first. There are several only if a term is interpolated."""
+    """Yield reduced steps for `function` on `basis`, as a polynomial plus DEIM terms, the cheapest first.
+
+    There are several only if a term is interpolated, and they differ in its number of cells.
+    `training(count)` draws the points at which such terms are sampled.
+    """
     if len(function.nodes) > MOST_NODES:
         raise Unsupported(f"it takes over {MOST_NODES:,} operations")
     rank = len(basis.modes)
@@ -128,7 +136,7 @@ def candidates(
 
 
 def _affordable_expansion(function: Projected, rank: int) -> "_Expansion":
-    """Expand the function to the highest degree whose operators are worth building at this rank."""
+    """Expand `function` as a polynomial of the highest degree that is worth building at this `rank`."""
     size = function.state.aval.size
     of_state = [node for node in function.nodes if node.level == Level.STATE]
     full_cost = sum(node.aval.size * node.params.get(of_jax.LENGTH, 1) for node in of_state)
@@ -144,7 +152,10 @@ def _affordable_expansion(function: Projected, rank: int) -> "_Expansion":
 
 
 class _Expansion:
-    """A function as a polynomial in the variables (1, z, known, e) of `FastStep`, up to `degree` in z.
+    """A function as a polynomial in (1, z, known, e), up to `degree` in the reduced state z.
+
+    `known` is the parameters and inputs. e holds the values that are no polynomial in those, such as 1 / Re,
+    or a nonlinear term at its interpolation cells.
 
     Attributes:
         terms: the function's monomials, as products of nodes.
@@ -158,14 +169,18 @@ class _Expansion:
         self.factors = sorted(computed, key=lambda factor: factor.number)
 
     def blocks(self, rank: int, sizes: dict[Node, int]) -> list[MonomialBlock]:
-        """List the monomials in the variables, with the affine ones first. `sizes` counts the cells in e."""
+        """List the polynomial's monomials in blocks, the affine ones first.
+
+        A block has one range of variable numbers for each factor. `sizes` counts the cells at which each
+        non-polynomial factor is evaluated.
+        """
         ranges = _ranges(1 + rank, [*self.function.forcing, *self.factors], sizes)
         affine = range(1 + rank + sum(leaf.aval.size for leaf in self.function.forcing))
         ranges[self.function.state] = range(1 + rank)  # the state is center + z modes, so it takes in the 1
         return [[affine], *([ranges[factor] for factor in term] for term in self.terms)]
 
     def project(self, basis: Basis, interpolants: dict[Node, deim.Interpolant]) -> Candidate:
-        """Find the weights of encode(f(decode(z))), with these interpolants for the nonlinear terms."""
+        """Build the reduced step: the projection on `basis`, with `interpolants` for nonlinear terms."""
         function, rank, tracer = self.function, len(basis.modes), CellTracer(self.monomials)
         cells = {factor: np.arange(factor.aval.size) for factor in self.factors}
         cells |= {factor: each.cells for factor, each in interpolants.items()}
@@ -176,7 +191,7 @@ class _Expansion:
         in_order = np.array_equal(embedding.cells, np.arange(len(embedding.background)))
 
         def projected(variables: jax.Array, arrays: PyTree) -> jax.Array:
-            """Give the function on the basis (k,), followed by the values that e is computed from."""
+            """Give the projected function (k,), then the arguments of its non-polynomial terms."""
             center, modes, encoder, lifts = arrays
             reduced, known = variables[1 : 1 + rank], variables[1 + rank :]
             given = function.leaves(center + product(reduced, modes), known)
@@ -215,6 +230,7 @@ def taylor_weights(
     n_variables, count = table.max() + 1, table.shape[1]
 
     def derivative(monomial: jax.Array, arrays: PyTree, point: jax.Array) -> jax.Array:
+        """Differentiate `fn` at `point` once along each variable that `monomial` lists."""
         if not len(monomial):
             return fn(point, arrays)
         direction = jax.nn.one_hot(monomial[-1], n_variables)

@@ -31,11 +31,11 @@ _MARK_IT = "If it takes sub-steps or Runge-Kutta stages, mark its dx/dt with ppl
 
 
 class Projection:
-    """A program, tied to the draws of the variables that make up its scan's carry. It knows no basis.
+    """A program's time step, matched to the draws of the variables that its scan carries, for any basis.
 
     Attributes:
         arguments: what the program was sampled with, by keyword.
-        observed: the arguments and constants of the program that hold readings.
+        observed: the arguments and constants of the program that hold observed data.
         reading: the program's step, with how it lines up with the draws.
         draws: the trajectories of the state.
     """
@@ -66,7 +66,7 @@ class Projection:
         require_arguments(model, keywords)
         self.observed = find_observed(model, keywords, draws.n_times)
         arguments.observed.update(self.observed.arguments)
-        # The ROM stores plain numbers, so readings must not stay among them.
+        # The ROM stores plain numbers, so observed data must not stay among them.
         arguments.make_arrays(self.observed.arguments)
         arrays, sites = arguments.of_experiment(experiment), sites_of(draws, example, site_names(draws))
         given = Example(arguments.static, arrays, arguments.observed, arguments.split, sites, series)
@@ -80,7 +80,7 @@ class Projection:
         self._schedule = cache(schedule)
 
     def forcing(self, chosen: np.ndarray, of_means: bool = False) -> Forcing:
-        """Give the parameters (B, ...) and inputs (B, T - 1, ...) of the `chosen` draws.
+        """Give the parameters (B, ...) and inputs (B, steps, ...) of the B trajectories numbered in `chosen`.
 
         With `of_means`, `chosen` numbers experiments, and the parameters are their posterior means.
         """
@@ -113,7 +113,7 @@ class Projector:
         self.forcing = partial(projection.forcing, of_means=snapshots.draws is not projection.draws)
         fills = np.concatenate([reading.fills[name] for name in snapshots.layout.fields])
         self.full_step = FullStep(reading.transition, snapshots.layout, fills)
-        # Whether each parameter and input is computed from readings, in the order of `full_step.specs`.
+        # Whether each parameter and input is computed from observed data, in the order of `full_step.specs`.
         self._observed = [name in projection.arguments.observed for name in reading.transition.required]
         self._observed += [name in reading.observed_inputs for name in reading.transition.inputs]
         self._graph = cache(self.full_step.marked_graph)
@@ -126,7 +126,7 @@ class Projector:
             )
 
     def project(self, basis: Basis, assessment: Assessment) -> tuple[GalerkinDynamics, dict]:
-        """Give the dynamics on `basis`, with the summary's entries on which kind they are, and why."""
+        """Project the program on `basis`. Returns the dynamics, and summary entries on their kind and why."""
         order = np.argsort(assessment.draws.experiment, kind="stable")
         chosen, _ = subsample(order, assessment.draws.weights[order], ROLL_OUTS)
         forcing = self.forcing(chosen)
@@ -143,7 +143,11 @@ class Projector:
         return dynamics, figures
 
     def _choose(self, checks: StepChecks) -> tuple[GalerkinDynamics, str, str]:
-        """Try a fast form of a marked right-hand side, then of the whole step, or keep the exact one."""
+        """Choose the reduced dynamics, and return them with their kind and a note for the summary.
+
+        It tries precomputed operators for a time derivative marked by `right_hand_side`, and then for the
+        whole step. If neither passes `checks`, it keeps the exact projection, which calls the program.
+        """
         readings = np.repeat(np.array(self._observed, bool), self.full_step.sizes)
         reasons: list[str] = []
         for marked, what in ((True, "the right-hand side"), (False, "the step")):
@@ -163,7 +167,7 @@ class Projector:
         return checks.exact, "exact", note
 
     def _inputs_are_arguments(self, experiment: int, forcing: Forcing) -> bool:
-        """Tell whether the scan takes the program's arguments row for row.
+        """Tell whether the scan's time-varying inputs are the program's own arguments, row for row.
 
         It is tried on the first trajectory of `forcing`, which belongs to `experiment`.
         If the program shifts an argument before the scan, that argument's time labels mean other steps.
@@ -181,9 +185,10 @@ class Projector:
         return bool(names)
 
     def _typical(self, forcing: Forcing) -> np.ndarray:
-        """Make up parameters and inputs (K,) of a usual size. Of what may be data, only its scale is kept.
+        """Make up parameters and inputs (K,) of a usual size, for the step by which a program is recognised.
 
-        A callback may refuse made-up values, such as two equal times. It gets real ones, readings aside.
+        They are saved with the ROM, so of what may be data, only its scale is kept. A Python callback may
+        refuse made-up values, such as two equal times, so it gets real ones, except for observed data.
         """
         parts: list[Array] = [np.empty(0)]
         real = bool(self.full_step.graph.hasher.callbacks)

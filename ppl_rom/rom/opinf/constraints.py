@@ -1,6 +1,7 @@
 """Constraints on a regressed model: a quadratic part that preserves energy, or a stable linear map.
 
-The fits take the normal equations as `cross` (k, F) and the `inverse` (F, F) of the penalised Gram matrix.
+The fits take the normal equations for k modes and F features as the right-hand side `cross` (k, F) and the
+`inverse` (F, F) of the penalised Gram matrix.
 """
 
 from functools import lru_cache
@@ -16,9 +17,10 @@ NEWTON_STEPS, SWEEPS = 20, 5
 
 @lru_cache(maxsize=4)
 def _work_terms(terms: ModelTerms) -> np.ndarray:
-    """Number the monomials pₐ yᵢ yⱼ yₗ in y·f(y), the rate at which the quadratic part adds energy.
+    """Number the monomials in y·H(y, y), the rate at which a model's quadratic part H adds energy.
 
-    The result (k, quadratic features) tells which of them each weight contributes to.
+    Each is a product of three entries of the state y, times one or a parameter. The result (modes, quadratic
+    features) tells which of them each weight contributes to.
     """
     modes = np.arange(1, terms.rank + 1)
     pairs = terms.table[:, terms.table[1] > 0]
@@ -30,9 +32,10 @@ def _work_terms(terms: ModelTerms) -> np.ndarray:
 
 
 def fit_conserving(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray) -> Array:
-    """Find the least-squares weights whose quadratic part H does no work: y·H(y, y) = 0 for every y.
+    """Find the least-squares weights whose quadratic part H preserves energy: y·H(y, y) = 0 for all states y.
 
-    That holds when the weights of each monomial sum to zero, and each sum has a Lagrange multiplier.
+    That holds when the weights of each monomial sum to zero, and each sum has a Lagrange multiplier. The
+    unconstrained weights are ``cross @ inverse``.
     """
     free, numbers, products = cross @ inverse, _work_terms(terms), terms.degrees == 2
     work = np.bincount(numbers.ravel(), free[:, products].ravel())
@@ -45,7 +48,7 @@ def fit_conserving(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray) ->
 
 
 def without_work(terms: ModelTerms, weights: Array) -> Array:
-    """Find the nearest weights (k, F) whose quadratic part preserves energy, in NumPy or JAX."""
+    """Find the nearest weights (modes, features) whose quadratic part preserves energy, in NumPy or JAX."""
     xp = weights.__array_namespace__()
     numbers = np.zeros(weights.shape, int)  # 0 for the weights that aren't quadratic
     numbers[:, terms.degrees == 2] = 1 + _work_terms(terms)
@@ -56,9 +59,11 @@ def without_work(terms: ModelTerms, weights: Array) -> Array:
 
 
 def fit_stable(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray, points: np.ndarray) -> Array:
-    """Find nearly the best linear map that has no eigenvalue above one in size at `points` p (1 + q, B).
+    """Find nearly the least-squares linear map that has no eigenvalue outside the unit circle.
 
-    Newton steps move the offending eigenvalues onto the circle, each by the change that adds least residual.
+    That holds at each column of `points` (1 + q, B), which is a one and then q standardised parameters. From
+    the unconstrained weights ``cross @ inverse``, Newton steps move the offending eigenvalues onto the
+    circle, each by the change that adds least residual.
     """
     weights, linear = cross @ inverse, terms.degrees == 1
     for _ in range(SWEEPS):
@@ -82,7 +87,10 @@ def fit_stable(terms: ModelTerms, cross: np.ndarray, inverse: np.ndarray, points
 
 
 def damped(terms: ModelTerms, weights: Array, points: np.ndarray) -> Array:
-    """Scale the linear part down, if need be, to a spectral radius under one at each of the `points`."""
+    """Scale a model's linear part down, if need be, to a spectral radius under one.
+
+    That holds at each column of `points`, which is a one and then the standardised parameters.
+    """
     xp = weights.__array_namespace__()
     radius = xp.abs(xp.linalg.eigvals(terms.matrices(weights, points))).max()
     return weights / xp.where(terms.degrees == 1, xp.maximum(radius / LARGEST_EIGENVALUE, 1), 1)

@@ -20,7 +20,7 @@ _EVEN = 0.15  # the share by which a clock's steps may differ, as calendar month
 
 
 class Covariates(NamedTuple):
-    """How named parameters or inputs are laid end to end, as d numbers of mean zero and variance one."""
+    """How named parameters or inputs are joined and standardised, as d numbers of mean 0 and variance 1."""
 
     shapes: dict[str, tuple[int, ...]]
     mean: np.ndarray  # (d,)
@@ -30,8 +30,9 @@ class Covariates(NamedTuple):
     def of(cls, values: Arrays, weights: np.ndarray, readings: Collection) -> "Covariates":
         """Measure the means and spreads of `values`, whose leading axes have the shape of `weights`.
 
-        A saved ROM holds the means and spreads, from which two readings could be worked out. So for those
-        that are `readings`, the spread is rounded to a power of two, and the mean to a multiple of that.
+        A saved ROM holds the means and spreads, from which two observed values could be worked out. So for
+        the names in `readings`, which hold observed data, the spread is rounded to a power of two, and the
+        mean to a multiple of that.
         """
         means, gains = [np.empty(0)], [np.empty(0)]
         shares = weights.ravel() / weights.sum()
@@ -57,7 +58,7 @@ class Covariates(NamedTuple):
         return len(self.mean)
 
     def standardise(self, values: Mapping[str, Array], outer: tuple[int, ...], xp: Namespace = np) -> Array:
-        """Give the d numbers (*outer, d) of values whose leading axes broadcast to `outer`."""
+        """Join and standardise named `values`, whose leading axes broadcast to `outer`, as (*outer, size)."""
         parts = [xp.zeros((*outer, 0))]
         for name, shape in self.shapes.items():
             parts.append(xp.broadcast_to(values[name], outer + shape).reshape(*outer, prod(shape)))
@@ -65,7 +66,7 @@ class Covariates(NamedTuple):
 
 
 def read_params(groups: Groups, draws: Trajectories, names: Sequence[str]) -> Arrays:
-    """Read each trajectory's value (P, ...) of the named sites or arguments."""
+    """Read the named sample sites or program arguments, each as an array (trajectories, ...)."""
     values = {}
     for name in names:
         variable = _find(groups, draws, name, "params")
@@ -78,10 +79,10 @@ def read_params(groups: Groups, draws: Trajectories, names: Sequence[str]) -> Ar
 def read_inputs(
     groups: Groups, draws: Trajectories, names: Sequence[str], leads: Sequence[int] = (0, 1)
 ) -> dict[int, Arrays]:
-    """Read the named variables at each step, (P, T - 1, ...), for each of the `leads` that they allow.
+    """Read the named time-varying inputs as (trajectories, steps, ...), in each alignment that they allow.
 
-    At lead 0, the value at time t drives the step from t. At lead 1, for a program that records its state
-    after advancing, it drives the step to t.
+    The result is keyed by the alignment, one of `leads`. At 0, the value at time t drives the step from t. At
+    1, for a program that records its state after advancing, it drives the step to t.
     """
     series = {}
     for name in names:
@@ -132,7 +133,7 @@ def varying_arguments(groups: Groups, draws: Trajectories) -> dict[str, int]:
 
 
 def experiment_means(values: Arrays, draws: Trajectories) -> Arrays:
-    """Average the trajectories' values (P, ...) within each of the D experiments, by weight, to (D, ...)."""
+    """Average `values` (trajectories, ...) within each experiment, by weight, to (experiments, ...)."""
     members = np.argsort(draws.experiment, kind="stable").reshape(draws.n_experiments, -1)
     shares = draws.weights[members] * draws.n_experiments  # (D, draws of each)
     return {name: np.einsum("dp,dp...->d...", shares, array[members]) for name, array in values.items()}
@@ -157,7 +158,7 @@ def _time_axis(variable: xr.DataArray, draws: Trajectories) -> Hashable | None:
 
 
 def _by_trajectory(variable: xr.DataArray, draws: Trajectories) -> np.ndarray:
-    """Give a variable's value (P, ...) for each trajectory, repeating any that they share."""
+    """Give a variable as an array (trajectories, ...), repeating any value that trajectories share."""
     if extra := (set(variable.dims) & set(BATCH_DIMS)) - {*draws.batch_dims, draws.time_dim}:
         raise ValueError(f"{variable.name!r} varies along {sorted(map(str, extra))}, which the state lacks.")
     own = {dim: size for dim, size in variable.sizes.items() if dim not in draws.batch_dims}
@@ -166,7 +167,7 @@ def _by_trajectory(variable: xr.DataArray, draws: Trajectories) -> np.ndarray:
 
 
 def _where_counted(values: Arrays, counted: np.ndarray) -> Arrays:
-    """Check that values (*counted.shape, ...) are finite where they count, and set them to zero elsewhere."""
+    """Check that `values` are finite where the mask `counted` of their leading axes is set; zero the rest."""
     for name, array in values.items():
         if not np.isfinite(array[counted]).all():
             raise ValueError(f"{name!r} has missing or infinite values where the draws count. Fill them in.")

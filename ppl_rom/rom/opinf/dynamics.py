@@ -26,9 +26,10 @@ _SETTINGS = ("scale", "quadratic", "continuous", "conserving", "trap")  # the fi
 
 @dataclass(frozen=True)
 class LearntDynamics:
-    """A polynomial step of the scaled state y, where the reduced state is origin + scale y.
+    """Reduced dynamics fitted by regression: a polynomial in the state, the parameters and the inputs.
 
-    `ModelTerms` describes the step. Its weights (k, F) are `operators["weights"]`.
+    It acts on the scaled state y, where the reduced state is origin + scale y. `ModelTerms` lists its terms,
+    and their weights (modes, features) are `operators["weights"]`.
     """
 
     operators: dict[str, Array]
@@ -40,8 +41,8 @@ class LearntDynamics:
     continuous: bool = False  # whether the polynomial is a rate of change, and not the next state
     conserving: bool = False  # whether its quadratic part preserves energy
     trap: float | None = None  # the radius of a ball, in y, that no roll-out leaves
-    stable_at: np.ndarray | None = None  # (1 + q, B): the p at which a linear map is kept stable
-    points_withheld: bool = False  # whether it had such p, which a file omits since they are draws
+    stable_at: np.ndarray | None = None  # columns (1, parameters) at which a linear map is kept stable
+    points_withheld: bool = False  # whether it had `stable_at`, which a file omits since they are draws
 
     @cached_property
     def terms(self) -> ModelTerms:
@@ -62,6 +63,7 @@ class LearntDynamics:
         return ProgramStep(None, {}, [], [], specs, {}, required=list(specs), inputs=inputs)
 
     def step(self, reduced: Array, params: Mapping | None, inputs: object) -> Array:
+        """Advance reduced states (..., k) by one step, in JAX."""
         import jax  # building and predicting need only NumPy
 
         shape = reduced.shape[:-1]
@@ -75,7 +77,10 @@ class LearntDynamics:
     def roll_out(
         self, reduced: np.ndarray, batch: BatchLabels, steps: int, params: Mapping | None, inputs: object
     ) -> np.ndarray:
-        """With the weights of S models, (S, k, F), they run side by side and give (S, B, steps, k)."""
+        """Advance reduced states (B, k) for `steps` steps in NumPy, to give (B, steps, k).
+
+        If the weights are a stack of S models, those run side by side and give (S, B, steps, k).
+        """
         p, u = self._standardised(batch, steps, params, inputs, np)
         y, states = (reduced - self.origin).T / self.scale, []
         y = np.broadcast_to(y, (*self.operators["weights"].shape[:-2], *y.shape))
@@ -86,7 +91,10 @@ class LearntDynamics:
         return self.origin + self.scale * path
 
     def constrained(self, operators: Mapping[str, Array]) -> dict[str, Array]:
-        """Give operators near these that keep the model's constraints, in NumPy or JAX. Any keep `trap`."""
+        """Give operators near these that preserve energy or are stable, if the model must, in NumPy or JAX.
+
+        The bound `trap` on the state's norm needs nothing here, since each step enforces it.
+        """
         weights = operators["weights"]
         if self.conserving:
             weights = without_work(self.terms, weights)
@@ -108,6 +116,7 @@ class LearntDynamics:
         return replace(smaller, operators=smaller.constrained({"weights": weights}))
 
     def to_dataset(self) -> xr.Dataset:
+        """Give the arrays and settings to save. Draws of the parameters in `stable_at` are left out."""
         saved = xr.Dataset({"weights": (("mode", "feature"), self.operators["weights"])})
         saved["origin"] = "mode", self.origin
         settings = {name: getattr(self, name) for name in _SETTINGS}
@@ -123,6 +132,7 @@ class LearntDynamics:
 
     @classmethod
     def from_dataset(cls, saved: xr.Dataset) -> "LearntDynamics":
+        """Rebuild the dynamics from what `to_dataset` gave."""
         settings = json.loads(saved.attrs["learnt"])
         for name in ("params", "inputs"):
             shapes = {key: tuple(shape) for key, shape in settings[name].items()}
@@ -131,6 +141,7 @@ class LearntDynamics:
         return cls({"weights": saved["weights"].values}, saved["origin"].values, **settings)
 
     def _advance(self, y: Array, p: Array, u: Array) -> Array:
+        """Step the scaled states `y` under parameters `p` and inputs `u`, enforcing any bound on the norm."""
         weights = self.operators["weights"]
         if self.trap is None:
             return self.terms.advance(weights, self.continuous, y, p, u)
@@ -142,7 +153,11 @@ class LearntDynamics:
     def _standardised(
         self, batch: BatchLabels, steps: int | None, params: Mapping | None, inputs: object, xp: Namespace
     ) -> tuple[Array, Array]:
-        """Turn the user's values into p (1 + q, B) and u (m, steps, B), or (m, B) if `steps` is None."""
+        """Standardise the user's q parameters and m inputs, for a batch of B states.
+
+        Returns the parameters below a row of ones, (1 + q, B), and the inputs (m, steps, B), or (m, B) if
+        `steps` is None.
+        """
         count, time = prod(batch.shape), () if steps is None else (steps,)
         given_params, given_inputs = {}, {}
         if self.params.size or self.inputs.size or params is not None or inputs is not None:

@@ -25,7 +25,7 @@ from ppl_rom.rom.validation.windows import Windows, select
 from ppl_rom.types import Arrays
 
 MOST_FEATURES = 1500
-HORIZON = 50  # steps of the held-out roll-outs that choose the final model's setting
+HORIZON = 50  # steps of the held-out roll-outs that choose the final model's form and penalties
 ALIGNING_RANK = 12  # of the models that tell which step an input drives
 STABLE_POINTS = 16  # draws of the parameters at which DMD is kept stable, besides the extreme ones
 
@@ -36,7 +36,7 @@ class OperatorInference(RomMethod):
     def __init__(self, options: MethodOptions, groups: Groups, draws: Trajectories, *_: object) -> None:
         self._options, weights = options, draws.snapshot_weights
         self._values = read_params(groups, draws, options.params)
-        self._series = read_inputs(groups, draws, options.inputs)  # by lead
+        self._series = read_inputs(groups, draws, options.inputs)  # by alignment in time, 0 or 1
         if options.of_means:
             self._values = experiment_means(self._values, draws)
             self._series = {lead: experiment_means(each, draws) for lead, each in self._series.items()}
@@ -50,7 +50,7 @@ class OperatorInference(RomMethod):
         self._scanned: tuple[ScaledDraws, int] | None = None  # what a scan prepared, which the fit reuses
 
     def scan(self, subspace: Subspace, highest: int) -> Callable[[int], float]:
-        """Judge each rank in the best setting of a short search."""
+        """Return a function from a rank to its held-out error, after a short search for ridge penalties."""
         scaled, lead = self._scanned = self._prepare(subspace)
         held_out = trials.Trials(subspace, partial(self._forcing, lead))
 
@@ -61,7 +61,10 @@ class OperatorInference(RomMethod):
         return error
 
     def fit(self, subspace: Subspace, rank: int) -> Fit:
-        """Choose a setting by held-out roll-outs, and for quadratic models by long runs too. Then fit it."""
+        """Choose the model's form and ridge penalties by held-out roll-outs, and then fit it to all steps.
+
+        For a quadratic model, the choice also weighs how it behaves in long roll-outs.
+        """
         self._require_size(rank)
         scaled, lead = self._scanned or self._prepare(subspace)
         terms = self._terms(rank)
@@ -99,9 +102,10 @@ class OperatorInference(RomMethod):
         return select(self._values, chosen), select(self._series[lead], chosen)
 
     def _prepare(self, subspace: Subspace) -> tuple[ScaledDraws, int]:
-        """Scale the draws, and find the inputs' lead.
+        """Scale the snapshots, parameters and inputs for regression, and find how the inputs line up in time.
 
-        That is 1 if an input clearly drives the step to its time, and otherwise 0, for the step from it.
+        The second result is 1 if the input at time t clearly drives the step to t, and otherwise 0, for the
+        step from t.
         """
         count, times = subspace.snapshots.draws.snapshot_weights.shape
         p = np.insert(self._params.standardise(self._values, (count,)), 0, 1, axis=1)
@@ -119,10 +123,15 @@ class OperatorInference(RomMethod):
         return scaled._replace(u=u[lead]), lead
 
     def _held_out(self, search: Search, setting: Setting) -> dict[int, "_FoldModel"]:
+        """Fit, for each cross-validation fold, a model with this `setting` to the other folds."""
         return {at: _FoldModel(fit.axes, self._model(fit, setting)) for at, fit in search.trainings.items()}
 
     def _model(self, training: Training, setting: Setting) -> LearntDynamics:
-        """Fit a model. With stable=True, a quadratic one is kept in a ball, and a linear one contracts."""
+        """Fit the dynamics to `training`, with the form and penalties of `setting`.
+
+        With stable=True, a quadratic model's state is kept in a ball, and a linear one's eigenvalues are kept
+        within the unit circle, at extreme and typical draws of the parameters.
+        """
         scaled, quadratic, trap, stable_at = training.scaled, training.terms.quadratic, None, None
         origin, scale, largest = scaled.spread
         if self._options.stable and quadratic:
@@ -138,6 +147,7 @@ class OperatorInference(RomMethod):
         return LearntDynamics(operators, origin, scale, self._params, self._inputs, *form, trap, stable_at)
 
     def _require_size(self, rank: int) -> None:
+        """Raise ValueError if a model of this rank would have too many terms to fit."""
         if rank > self.most_rank:
             lower = f"a rank of at most {self.most_rank}, or " if self.most_rank else ""
             raise ValueError(
@@ -148,7 +158,7 @@ class OperatorInference(RomMethod):
 
 
 class _FoldModel(NamedTuple):
-    """A basis (k, l) and dynamics on it, which were both fitted without one fold."""
+    """A basis (modes, subspace coordinates) and its dynamics, fitted without one cross-validation fold."""
 
     basis: np.ndarray
     dynamics: LearntDynamics

@@ -13,26 +13,30 @@ TINY = 1e-60  # for a feature that is zero throughout
 
 
 class SnapshotPairs(NamedTuple):
-    """B steps in scaled coordinates, one a column."""
+    """B time steps, one a column: the scaled states before and after, parameters `p` and inputs `u`."""
 
     before: np.ndarray  # (k, B)
     after: np.ndarray  # (k, B)
-    p: np.ndarray  # (1 + q, B)
+    p: np.ndarray  # (1 + q, B): a one, and then the q standardised parameters
     u: np.ndarray  # (m, B)
     weights: np.ndarray  # (B,)
 
 
 class NormalEquations(NamedTuple):
-    """weights @ (gram + penalty) = cross minimises the weighted mean of ‖target - weights @ features‖²."""
+    """The normal equations of a penalised regression of k targets on F features.
+
+    The solution of weights @ (gram + penalty) = cross minimises the weighted mean of ‖target - weights @
+    features‖², plus the penalty.
+    """
 
     terms: ModelTerms
     gram: np.ndarray  # (F, F)
     cross: np.ndarray  # (k, F)
-    roughness: np.ndarray  # (F, F): the penalty's matrix, before its two sizes
+    roughness: np.ndarray  # (F, F): the penalty's matrix, before the two ridge strengths scale it
 
     @classmethod
     def of_map(cls, terms: ModelTerms, chunks: Iterable[SnapshotPairs]) -> "NormalEquations":
-        """Set up the fit of y' = f(y), where y' is the next state.
+        """Set up the fit of a discrete-time model y' = f(y), from the state y to the next state y'.
 
         The penalty is on the mean square of ∂f/∂y, so a disturbance dies out in directions that the draws
         leave open.
@@ -47,10 +51,11 @@ class NormalEquations(NamedTuple):
     def of_flow(
         cls, terms: ModelTerms, chunks: Iterable[SnapshotPairs], pilot: np.ndarray | None
     ) -> "NormalEquations":
-        """Set up the fit of y' - y = ∫ f(y) dt over one step. It needs no derivatives or neighbouring steps.
+        """Set up the fit of a continuous-time model dy/dt = f(y), from each step's change y' - y = ∫ f(y) dt.
 
-        With the weights of a `pilot` fit, the midpoint is Hermite's and the rule Simpson's, of order four.
-        Without, it is the midpoint rule.
+        It needs no derivatives or neighbouring steps. Given the weights of a rough `pilot` fit, the integral
+        is by Simpson's rule with a Hermite-interpolated midpoint, of order four. Without, it is by the
+        midpoint rule.
         """
 
         def averaged(steps: SnapshotPairs) -> np.ndarray:
@@ -82,7 +87,11 @@ class NormalEquations(NamedTuple):
         return cls(terms, gram / total, cross / total, np.eye(size))
 
     def penalised(self, linear: float, quadratic: float, anchored: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Give `gram` and `cross` under two ridge penalties, which pull f to zero, or if `anchored`, to y."""
+        """Give `gram` and `cross` with a ridge penalty on the `quadratic` terms, and `linear` on the others.
+
+        The constant term has none. The penalties pull the model to zero, or if `anchored`, to the identity
+        map.
+        """
         penalties = np.where(self.terms.degrees == 2, quadratic, linear)
         roots = np.sqrt(penalties)
         if self.terms.constant:
@@ -100,7 +109,11 @@ class NormalEquations(NamedTuple):
 
 
 def _slope_products(terms: ModelTerms, gram: np.ndarray) -> np.ndarray:
-    """Give E[∇φ·∇ψ] (F, F) for features φ and ψ of one parameter, and a ridge on those without the state."""
+    """Make the matrix (F, F) of a penalty on the mean squared gradient of the model in the state.
+
+    For features φ and ψ that multiply the same parameter, the entry is E[∇φ·∇ψ], from the moments in `gram`.
+    Features without the state get a plain ridge.
+    """
     modes = np.where(terms.table <= terms.rank, terms.table, 0)  # an input counts as the constant, 0
     places = np.append(0, terms.linear)
     moments = gram[np.ix_(places, places)]  # of (1, y)

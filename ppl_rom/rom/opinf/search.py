@@ -28,7 +28,10 @@ BATCH = 2**17  # feature values of roll-outs that run side by side
 
 
 class Search:
-    """The held-out errors of the settings tried so far. Making one tries two forms, with equal penalties.
+    """A cross-validated search over a regressed model's settings: its form and its ridge penalties.
+
+    Making one tries two forms over a range of equal linear and quadratic penalties: a discrete map, and
+    either a continuous model (if quadratic) or a map that is pulled to the identity.
 
     Each fold's steps are forecast by a model whose basis and weights come from the other folds.
 
@@ -60,14 +63,18 @@ class Search:
         self._judge(maps + other if scaled.cutoff is None else [Setting(0, 0)])
 
     def ranked(self) -> list[Setting]:
-        """List the settings tried, best first. Of near ties, the most constrained comes first."""
+        """List the forms and penalties tried, by held-out error. Near ties go to the most constrained."""
         tied = NEAR_TIE * min(self.errors.values())
         return sorted(self.errors, key=lambda each: (max(self.errors[each], tied), each.freedom))
 
     def descend(self, start: Setting) -> None:
-        """From `start`, vary one penalty at a time: over its whole range, and then a decade either way."""
+        """Search the two ridge penalties from `start`, one at a time, and record the errors in `errors`.
+
+        Each is varied over its whole range, and then by a decade either way.
+        """
 
         def best_of(pairs: list[tuple[float, float]]) -> Setting:
+            """Try these (linear, quadratic) penalties, and return the best of them and `start`."""
             if not self.terms.quadratic:
                 pairs = [(linear, linear) for linear, _ in pairs]
             tried = [start, *(start._replace(linear=a, quadratic=b) for a, b in pairs if a <= b)]
@@ -81,9 +88,10 @@ class Search:
         best_of([(10.0 ** (linear + i), 10.0 ** (quadratic + j)) for i, j in neighbours])
 
     def confirm(self) -> None:
-        """After a search on one fold, judge its winner on all, beside heavier penalties and the other form.
+        """If the search used only one fold to save time, score its best setting again on all the folds.
 
-        The remaining settings keep their ratio to the best.
+        Two heavier penalties are scored beside it, and the best rival of another form if that was close. The
+        remaining settings' errors are scaled to keep their order, behind the best.
         """
         if self._folds.stop is None:
             return
@@ -111,17 +119,19 @@ class Search:
     def best_in_long_runs(
         self, training: Training, template: LearntDynamics, runs: LongRuns, prefer_bounded: bool
     ) -> tuple[Setting, dict]:
-        """Choose the best setting for `training` in the light of long runs, and give those runs' figures.
+        """Choose the form and penalties in the light of long roll-outs, and give those runs' summary entries.
 
-        Held-out roll-outs are short, and miss a slow instability, such as a limit cycle that repels. So a
-        setting's held-out error is multiplied by the square of the factor by which the mismatch of its long
-        runs exceeds what is expected. `template` is a model that any setting's weights can be put in.
+        Held-out roll-outs are short, and miss a slow instability, such as a limit cycle that repels. So
+        promising settings are fitted to `training` and rolled out much further. Each one's held-out error is
+        multiplied by the square of the factor by which the mismatch between its statistics and the draws'
+        exceeds what is expected. `template` is a model that any setting's weights can be put in.
         """
         first, errors = self.ranked()[0], self.errors
         expected = max(errors[first], TINY) if self._is_biased[first] else CHANCE
         scores: dict[Setting, tuple[float, bool, float]] = {}
 
         def score(settings: list[Setting]) -> None:
+            """Make these settings' long roll-outs side by side, and record their `scores`."""
             weights = np.array([training.weights(each) for each in settings])
             models = replace(template, operators={"weights": weights}, continuous=settings[0].continuous)
             for each, bounded, mismatch in zip(settings, *runs.judge(models), strict=True):
@@ -145,7 +155,10 @@ class Search:
 
     @np.errstate(over="ignore", invalid="ignore")
     def _judge(self, settings: Iterable[Setting]) -> None:
-        """Roll out the settings that are new, with many of them and all the folds side by side."""
+        """Record in `errors` the held-out roll-out error of each of `settings` that hasn't been tried yet.
+
+        Many settings, and all the folds in use, are rolled out side by side.
+        """
         states, p, u, weights = (each[self._folds] for each in self._windows)
         fits = list(self.trainings.values())[self._folds]
         new = [each for each in dict.fromkeys(settings) if each not in self.errors]
@@ -165,7 +178,11 @@ class Search:
 
 
 def _batches(settings: list[Setting], values_each: int) -> Iterator[list[Setting]]:
-    """Yield groups of settings of one form, whose roll-outs can run side by side."""
+    """Yield groups of settings, all discrete or all continuous in time, that can be rolled out together.
+
+    `values_each` is the number of feature values that one setting needs at a step, which limits a group's
+    size.
+    """
     for form in (False, True):
         same = [each for each in settings if each.continuous == form]
         yield from (same[some] for some in slices(len(same), max(1, BATCH // values_each)))

@@ -16,7 +16,11 @@ from ppl_rom.types import Array
 
 @dataclass(frozen=True)
 class ModelTerms:
-    """The features of a model with k modes, q numbers of parameters and m numbers of inputs."""
+    """The terms (features) of a regressed model with `rank` modes, scalar parameters and scalar inputs.
+
+    With the state y, the inputs u and p = (1, parameters), they are p ⊗ (1, u, y, yᵢyⱼ for j ≤ i). The
+    products yᵢyⱼ are there only if `quadratic`.
+    """
 
     rank: int
     n_params: int = 0
@@ -36,7 +40,7 @@ class ModelTerms:
 
     @cached_property
     def table(self) -> np.ndarray:
-        """The monomials in the variables (1, y, u) that each entry of p multiplies."""
+        """The monomials in (1, state, inputs), as a table of their factors. Each parameter multiplies all."""
         return regression_table(self.rank, self.n_inputs, constant=self.constant, quadratic=self.quadratic)
 
     @cached_property
@@ -46,20 +50,25 @@ class ModelTerms:
 
     @cached_property
     def linear(self) -> np.ndarray:
-        """The positions (k,) of y itself among the features."""
+        """The positions (rank,) of the features that are the state's own entries, times no parameter."""
         return np.flatnonzero(self.degrees == 1)[: self.rank]
 
     def features(self, y: np.ndarray, p: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """Evaluate the features (F, B) at the states y (k, B), with p (1 + q, B) and u (m, B)."""
+        """Evaluate all F terms, as (F, B), at B states `y` (k, B) with inputs `u` (m, B).
+
+        `p` (1 + q, B) is a row of ones and then the q parameters.
+        """
         plain = monomials(np.concatenate([p[:1], y, u]), self.table)
         if self.n_params:
             plain = p[:, None] * plain
         return np.reshape(plain, (self.size, -1))
 
     def advance(self, weights: Array, continuous: bool, y: Array, p: Array, u: Array) -> Array:
-        """Give the next state: f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with u held.
+        """Advance the states `y` by one step of the model f(y) = weights @ features.
 
-        `weights` (..., k, F) and `y` (..., k, B) have the same axes in front.
+        The next state is f(y), or if `continuous`, one Runge-Kutta step of dy/dt = f(y) with the inputs `u`
+        held. `p` is a row of ones and then the parameters. `weights` (..., k, F) and `y` (..., k, B) have the
+        same axes in front.
         """
         xp, (*outer, rank, count) = y.__array_namespace__(), y.shape
         ones = xp.ones((*outer, 1, count))
@@ -68,6 +77,7 @@ class ModelTerms:
             weights = weights.reshape(*outer, rank * (1 + self.n_params), -1)
 
         def f(y: Array) -> Array:
+            """Evaluate the polynomial model at the states `y` (..., k, B)."""
             variables = xp.concatenate([ones, y, *inputs], axis=-2)
             values = weights @ monomials(variables, self.table, axis=-2)
             if not self.n_params:
@@ -84,6 +94,6 @@ class ModelTerms:
         return y + (first + f(y + third) + 2 * (second + third)) / 6
 
     def matrices(self, weights: Array, p: np.ndarray) -> Array:
-        """Give the model's linear part (B, k, k) at each of the parameters p (1 + q, B)."""
+        """Give the model's linear part (B, k, k) at each column of `p`: a one, and then the parameters."""
         blocks = weights[:, np.flatnonzero(self.degrees == 1)].reshape(self.rank, -1, self.rank)
         return (p.T @ blocks).swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""The draws' steps in scaled coordinates, and the weights that they give on any basis and in any setting."""
+"""The data of operator inference in scaled coordinates, and the regression that fits weights to them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ PILOT, PILOT_PER_FEATURE = 1e-9, 3  # the penalty and the steps of the fit that 
 
 
 class Setting(NamedTuple):
-    """How a model is fitted. Penalties are on weights in coordinates whose mean square norm is one."""
+    """A regressed model's hyperparameters: its two ridge penalties and its form.
+
+    The penalties are on weights in coordinates whose mean square norm is one.
+    """
 
     linear: float  # the ridge penalty on all but the constant and the quadratic terms
     quadratic: float  # the ridge penalty on the quadratic terms
@@ -32,17 +35,17 @@ class Setting(NamedTuple):
 
     @property
     def form(self) -> tuple[bool, ...]:
-        """All but the sizes of the penalties."""
+        """The model's structure, without its penalties: (continuous, conserving, anchored)."""
         return self.continuous, self.conserving, self.anchored
 
     @property
     def freedom(self) -> tuple[float, ...]:
-        """A key that sorts the most constrained settings first."""
+        """A sort key that puts energy-preserving models first, and then those with heavier penalties."""
         return not self.conserving, -self.quadratic, -self.linear, self.continuous
 
 
 class ScaledDraws(NamedTuple):
-    """What every regression is made from: snapshots y = (coordinates - origin) / scale, and their forcing."""
+    """The data of every regression: snapshots y = (coordinates - origin) / scale, parameters and inputs."""
 
     subspace: Subspace
     spread: Spread  # its origin and typical distance are that origin and scale
@@ -52,7 +55,11 @@ class ScaledDraws(NamedTuple):
     cutoff: float | None  # of a pseudo-inverse, which takes the place of the ridge penalties
 
     def gather(self, axes: np.ndarray, windows: Windows) -> tuple[np.ndarray, ...]:
-        """Give the windows' y (1 + H, k, W) on `axes`, p (1 + q, W), u (H, m, W) and weights (H, W)."""
+        """Collect the regression's data along W stretches of trajectory of H steps each.
+
+        Returns the scaled states (1 + H, k, W) on the k `axes`, the parameters below a row of ones
+        (1 + q, W), the inputs (H, m, W) and the steps' weights (H, W).
+        """
         origin, scale, _ = self.spread
         rows = windows.rows(self.subspace.snapshots.draws).T
         y = np.stack([axes @ (self.subspace.coordinates[at] - origin).T for at in rows])
@@ -62,16 +69,19 @@ class ScaledDraws(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """The regression on one basis and some of the steps."""
+    """The regression of a model's weights on the basis `axes`, from the time steps that `steps` marks."""
 
     scaled: ScaledDraws
     terms: ModelTerms
     axes: np.ndarray  # (k, l)
     steps: np.ndarray  # (P, T)
-    thorough: bool = False  # whether to use them all, or a sample
+    thorough: bool = False  # whether to use all those steps, or a sample
 
     def weights(self, setting: Setting, stable_at: np.ndarray | None = None) -> Array:
-        """Solve for the weights (k, F). A linear map is made stable at the parameters `stable_at`."""
+        """Solve for the weights (modes, features), with the form and penalties of `setting`.
+
+        A linear map is made stable at the parameters `stable_at`, if they are given.
+        """
         equations, cutoff = self._flow if setting.continuous else self._map, self.scaled.cutoff
         gram, cross = equations.penalised(setting.linear, setting.quadratic, setting.anchored)
         if cutoff is None and stable_at is None and not setting.conserving:
@@ -87,12 +97,16 @@ class Training:
 
     @cached_property
     def _flow(self) -> NormalEquations:
+        """The continuous-time model's normal equations. A rough first fit places each step's midpoint."""
         few = self._chunks(max(FEWEST_IN_CHUNK, PILOT_PER_FEATURE * self.terms.size))
         gram, cross = NormalEquations.of_flow(self.terms, few, None).penalised(PILOT, PILOT, False)
         return NormalEquations.of_flow(self.terms, self._chunks(), np.linalg.solve(gram, cross.T).T)
 
     def _chunks(self, most: int | None = None) -> Iterator[SnapshotPairs]:
-        """Yield a sample of `most` steps, a few at a time. By default, `thorough` decides how many."""
+        """Yield the snapshot pairs of at most `most` sampled steps, a few at a time.
+
+        By default it takes all steps if `thorough`, and otherwise a sample that grows with the model's size.
+        """
         if most is None and not self.thorough:
             most = max(SAMPLE, SAMPLE_PER_FEATURE * self.terms.size)
         windows = cut_windows(self.scaled.subspace.snapshots.draws, self.steps, 1, most)

@@ -1,1 +1,1 @@
-"""Reading the draws a tile at a time, into a subspace that holds their leading directions."""
+"""Finding a subspace that holds the draws' leading POD modes, while reading them one block at a time."""

@@ -1,4 +1,4 @@
-"""A pass over the snapshots as a Dask graph: each tile is reduced where it is read, and only sums travel.
+"""A pass over the snapshot matrix as a Dask graph: each block is reduced where it is read; only sums travel.
 
 On the same chunks, two passes take 0.4 to 1.0 s this way, and 0.7 to 1.8 s as products of Dask's own arrays.
 """
@@ -30,7 +30,10 @@ def add_with_dask(
     rows: SnapshotSide,
     totals: Matrices,
 ) -> None:
-    """Add the task's results on every tile to `totals`, on `client` or else on Dask's own scheduler."""
+    """Apply `task` to every block of the snapshot matrix, and add the results to `totals` in place.
+
+    `strips` are the matrix's groups of columns. The work runs on `client`, or else on Dask's own scheduler.
+    """
     any_strip = {name: strip for strip in strips for name in strip.live}
     grids = {name: _tile_grid(variables[name], strip) for name, strip in any_strip.items()}
     partials: dict[Hashable, tuple[Place, list[Delayed]]] = {}
@@ -51,7 +54,10 @@ def add_with_dask(
 
 
 def _tile_grid(variable: xr.Variable, strip: Strip) -> np.ndarray:
-    """Cut a variable into delayed blocks (tile, strip), at the edges that any one of its strips holds."""
+    """Cut a variable into a 2-D grid of Dask's delayed blocks, by range of snapshots and by range of cells.
+
+    `strip` is any one of the variable's groups of columns, since each records where all the cuts are.
+    """
     edges = {dim: [0, size] for dim, size in variable.sizes.items()} | strip.row_edges | strip.cell_edges
     sizes = {dim: tuple(np.diff(each).tolist()) for dim, each in edges.items()}
     chunked = variable.chunk(sizes, name=f"draws-{uuid4().hex}").transpose(*strip.row_edges, ...)
@@ -64,7 +70,10 @@ def _call(rows: SnapshotSide, reducer: Callable[..., Matrices], *stored: np.ndar
 
 
 def _reduce_tile(task: Pass, strip: Strip, heights: list, rows: SnapshotSide, stored: Matrices) -> Matrices:
-    """Give the task's results on one tile. They have `heights` rows, unless a sparse operand uses fewer."""
+    """Apply `task` to one block of the snapshot matrix, whose raw values are `stored`, on a Dask worker.
+
+    The resulting matrices have `heights` rows, unless a sparse operand uses fewer.
+    """
     values = strip.live_values(stored, rows.counted)
     if isinstance(rows.operand, sparse.csr_array):
         heights = [rows.operand.shape[1]]
@@ -77,6 +86,7 @@ def _reduce_tile(task: Pass, strip: Strip, heights: list, rows: SnapshotSide, st
 
 
 def _tree_sum(results: list[Delayed]) -> Delayed:
+    """Add up delayed results `FAN_IN` at a time, so that no one task needs them all."""
     while len(results) > 1:
         results = [delayed(passes.add_results)(*results[some]) for some in slices(len(results), FAN_IN)]
     return results[0]

@@ -20,7 +20,9 @@ FILL_RATIO = 1e6  # at the least weight, a value this many times the other cells
 
 
 class Geometry(NamedTuple):
-    """The working coordinates w = stretch * (x - center) of a state x, in which ⟨w, w'⟩ = wᵀ coupling w'.
+    """The centring, scaling and inner product under which states of n cells are compared.
+
+    A state x has the *working coordinates* w = stretch * (x - center), in which ⟨w, w'⟩ = wᵀ coupling w'.
 
     None stands for zero, one and the identity. `coupling` has a unit diagonal, so units never reach it.
     """
@@ -34,7 +36,7 @@ class Geometry(NamedTuple):
         return self.center is None and self.stretch is None
 
     def working(self, states: np.ndarray) -> np.ndarray:
-        """Convert NumPy or JAX states (B, n) to working coordinates in float64, copying only if need be."""
+        """Centre and scale NumPy or JAX states (B, n), in float64, copying only if need be."""
         vectors = states.astype(np.float64, copy=not self.is_identity)
         if self.center is not None:
             vectors -= self.center
@@ -43,19 +45,28 @@ class Geometry(NamedTuple):
         return vectors
 
     def dual(self, vectors: np.ndarray) -> np.ndarray:
-        """Give the rows d such that d · w = ⟨vector, w⟩, for working vectors (B, n)."""
+        """Multiply centred, scaled states (B, n) by the inner product's matrix.
+
+        The plain dot product of a resulting row with any w is then the inner product ⟨vector, w⟩.
+        """
         return vectors if self.coupling is None else vectors @ self.coupling
 
     def squared_norms(self, vectors: np.ndarray) -> np.ndarray:
-        """Give ⟨w, w⟩ for working vectors (B, n), in NumPy or JAX."""
+        """Give the squared norms (B,) of centred, scaled states (B, n) in this inner product.
+
+        It takes NumPy or JAX arrays.
+        """
         return vectors.__array_namespace__().vecdot(vectors, self.dual(vectors))
 
     def directions(self, vectors: np.ndarray) -> np.ndarray:
-        """Convert working vectors (B, n) back to the state's own units, without adding the centre."""
+        """Convert scaled vectors (B, n) back to the state's own units, without adding the centre."""
         return vectors if self.stretch is None else vectors / self.stretch
 
     def functionals(self, vectors: np.ndarray) -> np.ndarray:
-        """Give the rows f such that f · (x - center) = ⟨vector, w(x)⟩, for working vectors (B, n)."""
+        """Give rows f (B, n) that take inner products with scaled `vectors` (B, n) from unscaled states.
+
+        For a state x in its own units, f · (x - center) = ⟨vector, stretch * (x - center)⟩.
+        """
         return self.dual(vectors) if self.stretch is None else self.dual(vectors) * self.stretch
 
 

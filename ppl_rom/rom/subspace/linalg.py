@@ -60,7 +60,7 @@ def tail_sums(values: np.ndarray) -> np.ndarray:
 
 
 def complement(rows: np.ndarray) -> np.ndarray:
-    """Give orthonormal columns (l, l - k) that span what is orthogonal to the k `rows` (k, l)."""
+    """Give an orthonormal basis, as columns (l, l - k), of the orthogonal complement of `rows` (k, l)."""
     return np.linalg.qr(rows.T, mode="complete").Q[:, len(rows) :]
 
 
@@ -118,7 +118,10 @@ def compress_rows(matrix: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
 
 
 def compress_blocks(blocks: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """Do as `compress_rows` does, for matrices that come one block of rows at a time."""
+    """Shrink tall matrices by projecting them on the first one's column space, as `compress_rows` does.
+
+    Each item of `blocks` holds the same range of rows of every matrix, so none is ever held whole.
+    """
     parts = [compress_rows(*block) for block in blocks]
     return compress_rows(*map(np.vstack, zip(*parts, strict=True)))
 

@@ -1,8 +1,9 @@
-"""One pass over the snapshot matrix: a kernel is applied to each tile, and its results are added up.
+"""One pass over the snapshot matrix: a kernel is applied to each block (tile), and the results are added up.
 
-A kernel is a pure function of a panel x (r, w) of a tile in working coordinates, the matching parts of two
-operands, (r, ·) and (·, w), and the geometry. It returns matrices that have either a column for each cell, or
-one for each snapshot. The same kernel runs in NumPy, on an accelerator and on Dask's workers.
+A kernel is a pure function of four things: the centred, scaled values x (r, w) of r snapshots at w cells, the
+matching parts of two operands, (r, ·) and (·, w), and the geometry. It returns matrices that have either a
+column for each cell, or one for each snapshot. The same kernel runs in NumPy, on an accelerator and on Dask's
+workers.
 """
 
 import sys
@@ -30,29 +31,34 @@ Place = tuple[Selector, Selector]  # the rows and columns of a total that a resu
 
 
 def mixtures(x: np.ndarray, mixing: np.ndarray, *_: object) -> Matrices:
+    """Form m linear combinations (m, w) of the snapshots `x` (r, w), with coefficients `mixing` (r, m)."""
     return [(x.T @ mixing).T]  # in the memory order of the total
 
 
 def squared_deviations(x: np.ndarray, weights: np.ndarray, mean: np.ndarray, _: Geometry) -> Matrices:
+    """Sum each cell's weighted squared deviation from `mean` over the snapshots `x` (r, w)."""
     return [weights.T @ (x - mean) ** 2]
 
 
 def products(x: np.ndarray, _: None, vectors: np.ndarray, __: Geometry) -> Matrices:
+    """Give the dot products (m, r) of `vectors` (m, w) with the snapshots `x` (r, w)."""
     return [vectors @ x.T]
 
 
 def products_and_energies(x: np.ndarray, _: None, vectors: np.ndarray, geometry: Geometry) -> Matrices:
+    """Give the dot products (m, r) of `vectors` with the r snapshots `x`, and the latter's squared norms."""
     return [vectors @ x.T, geometry.squared_norms(x)[None]]
 
 
 def residuals(x: np.ndarray, coordinates: np.ndarray, vectors: np.ndarray, geometry: Geometry) -> Matrices:
+    """Give the squared norms (1, r) of what ``coordinates @ vectors`` misses of the r snapshots `x`."""
     return [geometry.squared_norms(x - coordinates @ vectors)[None]]
 
 
 class SnapshotSide(NamedTuple):
-    """What a pass knows of each of r snapshots."""
+    """The inputs of a pass over the snapshot matrix that have one entry for each of r snapshots."""
 
-    counted: np.ndarray  # (r,); the others may hold anything, and read as zero
+    counted: np.ndarray  # (r,): whether each has weight; the others may hold anything, and read as zero
     operand: RowOperand  # (r, ·); the columns of a sparse one are the total's rows
     along: Selector = slice(None)  # the rows or the columns of the totals that their results go to
 
@@ -61,7 +67,7 @@ class SnapshotSide(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """A kernel, with what it knows of each cell."""
+    """A computation to run on every block of the snapshot matrix: a `kernel` and its inputs for each cell."""
 
     kernel: Kernel
     by_cell: bool  # whether its results have a column for each cell, and not for each snapshot
@@ -70,7 +76,10 @@ class Pass(NamedTuple):
     blocks: Matrices  # the operand (·, n), one block of rows after another
 
     def tiles(self, strip: Strip, rows: SnapshotSide) -> Iterator[tuple[int, Box, SnapshotSide]]:
-        """Yield the tiles of a strip that add something to the totals: each one's number, box and rows."""
+        """Yield the blocks of rows, in the group of columns `strip`, that add something to the totals.
+
+        Each comes as its number, its slices of the stored variables, and its part of `rows`.
+        """
         for number, (box, indices) in enumerate(strip.tiles()):
             counted, operand, along = rows.part(as_slice(indices))
             if isinstance(operand, sparse.csr_array):
@@ -88,21 +97,28 @@ class Pass(NamedTuple):
         return (rows.along, columns) if self.by_cell else (slice(None), rows.along)
 
     def on_cells(self, at: Selector) -> "Pass":
-        """Restrict the pass to some cells, with the operand in one block."""
+        """Restrict the computation to the cells `at`, with the operand's blocks stacked into one matrix."""
         center, stretch = (None if each is None else each[at] for each in self.geometry[:2])
         parts = [block[:, at] for block in self.blocks]
         geometry = Geometry(center, stretch, self.geometry.coupling)
         return self._replace(geometry=geometry, blocks=[np.vstack(parts)] if len(parts) > 1 else parts)
 
     def apply(self, values: np.ndarray, rows: SnapshotSide) -> Matrices:
-        """Run the kernel on stored values (r, w) of all the cells that this pass is restricted to."""
+        """Centre and scale raw `values` (snapshots, cells), and run the kernel on them.
+
+        `values` must hold all the cells that this pass is restricted to. Snapshots that don't count read as
+        zero.
+        """
         x = self.geometry.working(values)
         if not rows.counted.all():
             x = x.__array_namespace__().where(rows.counted[:, None], x, 0)
         return self.kernel(x, rows.operand, *self.blocks, self.geometry)
 
     def sums(self, totals: Matrices) -> "Sums":
-        """Start adding to `totals`. JAX needs a plug-in for an accelerator, so with none it isn't loaded."""
+        """Make the accumulator that adds this pass's results to `totals`, on an accelerator if worthwhile.
+
+        JAX needs a plug-in for an accelerator, so if none is installed, JAX isn't imported.
+        """
         if not (self.accelerate and ("jax" in sys.modules or find_spec("jax_plugins"))):
             return Sums(self, totals)
         from ppl_rom.device import fusable
@@ -112,13 +128,13 @@ class Pass(NamedTuple):
 
 @dataclass
 class Sums:
-    """Adds a kernel's results on one tile after another to `totals`."""
+    """Runs `task` on one block of the snapshot matrix after another, and adds the results to `totals`."""
 
     task: Pass
     totals: Matrices
 
     def add(self, values: np.ndarray, rows: SnapshotSide, columns: np.ndarray) -> None:
-        """Add a tile of stored `values` (r, w), whose cells are these `columns` of the snapshot matrix."""
+        """Add the results for raw `values` (snapshots, cells), at these `columns` of the snapshot matrix."""
         used: Selector = slice(None)
         if isinstance(rows.operand, sparse.csr_array):  # it may take a few snapshots only
             used = as_slice(np.flatnonzero(np.diff(rows.operand.indptr)))
@@ -128,7 +144,7 @@ class Sums:
             release(*self.totals, *self.task.blocks)
 
     def finish(self) -> None:
-        """Make sure that the totals hold every tile's results."""
+        """Make sure that `totals` holds the results of every block added. In NumPy it already does."""
 
     @np.errstate(invalid="ignore", over="ignore")  # the caller names a draw that isn't finite
     def _add_panel(self, values: np.ndarray, rows: SnapshotSide, at: Selector) -> None:
@@ -137,10 +153,11 @@ class Sums:
 
 @dataclass
 class DeviceSums(Sums):
-    """Adds a kernel's results on JAX's device, which keeps the cells' operand and the sums until `finish`.
+    """Adds up results over blocks of the snapshot matrix on JAX's device, and fetches them at `finish`.
 
-    Products are in float64, which no accelerator rounds to TF32. The switch to it covers our own arithmetic
-    alone, since reading a tile may run the user's program.
+    The operand that has a column for each cell is uploaded once. Products are in float64, which no
+    accelerator rounds to TF32. The switch to it covers our own arithmetic alone, since reading a block may
+    run the user's program.
     """
 
     uploaded: dict[Hashable, Pass] = field(default_factory=dict)
@@ -170,12 +187,12 @@ class DeviceSums(Sums):
 
 
 def add_results(*results: Matrices) -> Matrices:
-    """Add up several results of one kernel that belong at the same place."""
+    """Add up several lists of matrices entry by entry. They are partial sums of the same totals."""
     return [sum(parts[1:], parts[0]) for parts in zip(*results, strict=True)]
 
 
 def add_at(totals: Matrices, place: Place, results: Matrices) -> None:
-    """Add each of a kernel's results to its total, at the rows and columns of `place`."""
+    """Add each matrix in `results` to its counterpart in `totals`, at the rows and columns of `place`."""
     rows, columns = place
     if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
         rows = rows[:, None]

@@ -1,4 +1,4 @@
-"""The draws as a matrix of snapshots, one a row, that is read a tile at a time and never held whole."""
+"""The draws as a matrix of snapshots, one a row, that is read a block at a time and never held whole."""
 
 from copy import copy
 from math import prod
@@ -24,11 +24,11 @@ _NOT_KEPT = (ROLE, TIME_DIM, "actual_range")
 
 
 class Snapshots:
-    """The matrix X (N, n) of the N = P x T snapshots of `draws`, in the working coordinates of `geometry`.
+    """The matrix X (N, n) of the draws' N snapshots of n cells, centred and scaled by `geometry`.
 
-    Row p T + t is trajectory p at time t, and the columns are the cells that aren't masked. Rows that don't
-    count (zero weight, or past the end) read as zero. Each product with X is one pass over the draws, which
-    `client`'s workers make unless the draws are in this process.
+    With T times in each trajectory, row p T + t is trajectory p at time t. The columns are the cells that
+    aren't masked. Rows that don't count (zero weight, or past the end) read as zero. Each product with X is
+    one pass over the draws, which `client`'s workers make unless the draws are in this process.
     """
 
     def __init__(self, draws: Trajectories, client: Cluster = None) -> None:
@@ -46,13 +46,16 @@ class Snapshots:
         self.geometry = Geometry()
 
     def with_geometry(self, geometry: Geometry) -> "Snapshots":
-        """Return the same snapshots in other working coordinates."""
+        """Return the same snapshots under another centring, scaling and inner product."""
         other = copy(self)
         other.geometry = geometry
         return other
 
     def mix(self, mixing: np.ndarray | sparse.csr_array, zeros: np.ndarray | None = None) -> np.ndarray:
-        """Compute mixingᵀ X for `mixing` (N, m). The result is written to `zeros` (m, n), if it is given."""
+        """Form m linear combinations (m, n) of the N snapshots, with the coefficients `mixing` (N, m).
+
+        The result is written to the zero-filled array `zeros`, if it is given.
+        """
         if zeros is None:
             shape = mixing.shape[1], self.shape[1]
             zeros = np.zeros(shape, order="C" if sparse.issparse(mixing) else "F")
@@ -75,23 +78,33 @@ class Snapshots:
         return scales
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
-        """Compute each snapshot's inner products (N, m) with working `vectors` (m, n)."""
+        """Compute the N snapshots' inner products (N, m) with `vectors` (m, n) that are scaled like them."""
         totals = [np.zeros((len(vectors), self.shape[0]))]
         return self._sum(passes.products, totals, None, [self.geometry.dual(vectors)])[0].T
 
     def products_and_energies(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Compute `products`, and in the same pass each snapshot's squared norm (N,)."""
+        """Compute the snapshots' inner products (N, m) with m `vectors`, and their squared norms (N,).
+
+        Both come from one pass over the draws.
+        """
         totals = [np.zeros((height, self.shape[0])) for height in (len(vectors), 1)]
         self._sum(passes.products_and_energies, totals, None, [self.geometry.dual(vectors)])
         return totals[0].T, totals[1][0]
 
     def residual_energies(self, coordinates: np.ndarray, blocks: Matrices) -> np.ndarray:
-        """Compute the squared norms (N,) of X - coordinates Q, where Q is `blocks` one below the other."""
+        """Compute each snapshot's squared distance (N,) from its reconstruction ``coordinates @ basis``.
+
+        The basis vectors are the rows of `blocks`, one block below the other.
+        """
         (total,) = self._sum(passes.residuals, [np.zeros((1, self.shape[0]))], coordinates, blocks)
         return total[0]
 
     def _sum(self, kernel: Kernel, totals: Matrices, by_row: RowOperand, blocks: Matrices = ()) -> Matrices:
-        """Make one pass: add the kernel's results on every tile to `totals`, and return them."""
+        """Read the draws once, add `kernel`'s results on each part of them to `totals`, and return those.
+
+        The kernel's operands are `by_row`, with a row for each snapshot, and `blocks`, with a column for each
+        cell. A result that isn't finite raises ValueError.
+        """
         by_cell = kernel in (passes.mixtures, passes.squared_deviations)
         geometry = self.geometry._replace(coupling=None) if by_cell else self.geometry
         accelerate = prod(self.shape) >= ACCELERATED and not sparse.issparse(by_row)
@@ -123,7 +136,11 @@ class Snapshots:
         return totals
 
     def _uses_dask(self, long_vectors: Matrices) -> bool:
-        """Tell whether a pass that reads or writes these vectors of all cells should run as a Dask graph."""
+        """Tell whether to read the draws through a Dask graph.
+
+        `long_vectors` are the arrays with a column for each cell that the pass reads or writes. Each of
+        Dask's threads would copy them, so large ones count against it.
+        """
         if self._client is not None:
             return not self.in_memory
         if all(variable.chunks is None for variable in self._variables.values()):
@@ -133,7 +150,10 @@ class Snapshots:
         return sum(each.size for each in long_vectors) <= LARGEST_PER_THREAD or get_scheduler() is not None
 
     def _strips(self, may_view: bool) -> list[Strip]:
-        """Cut all variables into strips. With `may_view`, the kernel needs no copy of a tile in float64."""
+        """Cut the snapshot matrix into groups of columns, each within one variable.
+
+        `may_view` says that the computation needs no float64 copy of a block, so blocks may be larger.
+        """
         strips: list[Strip] = []
         for name, field in self.layout.fields.items():
             variable = self._variables[name]
@@ -149,7 +169,7 @@ class Snapshots:
         return [part.transpose(*self._dims, ...).values for part in parts]
 
     def _fault(self) -> ValueError:
-        """Find out why a pass gave a result that isn't finite."""
+        """Make the error for a result that isn't finite, naming the snapshot at fault if there is one."""
         for strip in self._strips(may_view=False):
             ((name, live),) = strip.live.items()
             for box, rows in strip.tiles():
@@ -159,7 +179,7 @@ class Snapshots:
         return ValueError("The draws are too large to square in float64. Rescale them.")
 
     def _read_first(self, name: str) -> xr.DataArray:
-        """Read a variable's first snapshot that counts, with the labels of its cells alone."""
+        """Read a variable's first snapshot of nonzero weight, with the labels of its cells alone."""
         trajectory, time = divmod(self._first, self.draws.n_times)
         variable = self.draws.group[name]
         labels = {key for key, coord in variable.coords.items() if set(coord.dims) & set(self._dims)}
@@ -189,7 +209,10 @@ def _template(snapshot: xr.DataArray) -> xr.DataArray:
 
 
 def averaging_matrix(draws: Trajectories) -> sparse.csc_array:
-    """Make the matrix (D T, N) that takes snapshots to each of D experiments' weighted mean at each time."""
+    """Make the sparse matrix (D T, N) that averages N snapshots over the draws, by weight.
+
+    It has a row for each of D experiments at each of T times.
+    """
     target = np.add.outer(draws.experiment * draws.n_times, np.arange(draws.n_times)).ravel()
     weights = draws.snapshot_weights.ravel() * draws.n_experiments
     shape = (draws.n_experiments * draws.n_times, len(target))
@@ -197,7 +220,7 @@ def averaging_matrix(draws: Trajectories) -> sparse.csc_array:
 
 
 def experiment_lengths(draws: Trajectories) -> np.ndarray:
-    """Count the snapshots (D,) in the trajectories of each experiment."""
+    """Give the number of snapshots in a trajectory of each experiment, (experiments,)."""
     return draws.lengths[np.unique(draws.experiment, return_index=True)[1]]
 
 

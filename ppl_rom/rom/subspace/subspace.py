@@ -32,16 +32,16 @@ SLACK = 0.02  # a squared error this far above the optimum is an error 1% above 
 OVERSAMPLING = 26  # directions beyond those wanted
 MIXED = 4  # snapshots in each of the first directions
 SMALL = 256  # a subspace is complete from the start if that takes no more directions than this
-RUNGS = (250, 750, 3000)  # the sizes that are tried for an unknown number of modes, before all directions
+RUNGS = (250, 750, 3000)  # subspace sizes tried for an unknown number of modes, before the full rank
 REFINEMENTS = 3  # extensions that improve the wanted modes: random directions, and then Krylov steps
 RESIDENT = 2**26  # values of the directions that are kept in memory when the draws aren't
-# Subtracting squared coordinates tells what is outside down to the first of these shares of the energy. One
+# The energy outside the subspace, found by subtraction, is good down to the first of these shares. One
 # pass that measures it is good down to the second, and another down to rounding.
 RESOLUTIONS = (1e-13, 1e-21)
 
 
 class Spread(NamedTuple):
-    """How far the snapshots lie from a point. Neither distance is less than their rounding errors."""
+    """How far the snapshots lie from the point `origin`. Neither distance is below their rounding errors."""
 
     origin: np.ndarray  # the point's coordinates
     typical: float  # the root-mean-square distance
@@ -50,10 +50,11 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Subspace:
-    """l orthonormal directions Q, which are the snapshots' weighted POD modes within their own span.
+    """An orthonormal basis Q of l directions, with the coordinates in it of all N snapshots.
 
-    It never changes. `resolve`, `widen` and `extend` read the draws and return a larger subspace, and
-    `measure_outside` may read them too. Nothing else does.
+    The directions are the snapshots' weighted POD modes within their own span. A subspace never changes.
+    `resolve`, `widen` and `extend` read the draws and return a larger subspace, and `measure_outside` may
+    read them too. Nothing else does.
     """
 
     snapshots: Snapshots
@@ -67,7 +68,7 @@ class Subspace:
     sought: int = 0  # random directions that were asked of the snapshots
     drawn: int = 0  # those of them that mix all the snapshots
     converged: int = 0  # leading modes that a Krylov step no longer improved
-    resolutions: tuple[float, ...] = RESOLUTIONS  # those that a pass has yet to get `outside` past
+    resolutions: tuple[float, ...] = RESOLUTIONS  # shares of the energy below which `outside` needs a pass
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))  # copied before use
 
     @property
@@ -100,16 +101,19 @@ class Subspace:
         return int(np.count_nonzero(self.singular_values > self.noise_floor))
 
     def discarded(self) -> np.ndarray:
-        """Give the energy (l + 1,) that POD leaves out at ranks 0, 1, 2, …"""
+        """Give the snapshots' weighted squared error under POD at each rank from 0 to `size`."""
         return linalg.tail_sums(np.append(self.singular_values**2, self.outside_energy))
 
     def covers(self, squared_error: float) -> bool:
-        """Tell whether all that is outside the subspace is too little to matter beside `squared_error`."""
+        """Tell whether the snapshots' energy outside the subspace is negligible beside `squared_error`."""
         negligible = max(SLACK / (1 + SLACK) * squared_error, 100 * self.noise_floor**2)
         return self.complete or self.outside_energy <= negligible
 
     def spread(self, rank: int | None = None, centred: bool = True) -> Spread:
-        """Measure the leading `rank` coordinates about their mean, or about zero if not `centred`."""
+        """Measure the snapshots' typical and largest distance from their mean, or zero if not `centred`.
+
+        Only their leading `rank` coordinates are used.
+        """
         shares, points = self.weights / self.weights.sum(), self.coordinates[:, :rank]
         origin = shares @ points if centred else np.zeros(points.shape[1])
         # From the differences, since a large mean would cancel in ‖x‖² - ‖mean‖².
@@ -118,7 +122,7 @@ class Subspace:
         return Spread(origin, typical, max(sqrt(squares[shares > 0].max()), typical))
 
     def lift(self, coordinates: np.ndarray, columns: slice | np.ndarray = slice(None)) -> np.ndarray:
-        """Turn coordinates (B, l) into working vectors (B, n), or into those `columns` of them."""
+        """Turn coordinates (B, l) in the subspace into centred, scaled states (B, n), or their `columns`."""
         coordinates, start = coordinates @ self.frame, 0
         vectors = np.zeros((len(coordinates), self.blocks[0][:0, columns].shape[1]))
         for block in self.blocks:
@@ -147,16 +151,20 @@ class Subspace:
         return self if self.complete or missing <= 0 else self._draw(max(missing, 16))
 
     def extend(self, mixing: np.ndarray) -> "Subspace":
-        """Return the subspace with the directions mixingᵀ X added. `mixing` (N, added) is overwritten."""
+        """Return the subspace enlarged by linear combinations of the N snapshots.
+
+        Each column of `mixing` (N, added) holds one combination's coefficients. It is overwritten.
+        """
         mixing /= np.maximum(np.sqrt(squared_lengths(mixing.T)), np.finfo(float).tiny)
         directions = self._mixtures(mixing)
         del mixing  # as large as the coordinates to come
         return self._joined(directions)
 
     def measure_outside(self) -> "Subspace":
-        """Return the subspace with `outside` accurate however small it is. That may take a pass.
+        """Return the subspace with each snapshot's squared residual, `outside`, accurate however small.
 
-        Until then, as after `widen` or `extend`, it is accurate only to 1e-13 of the energy.
+        That may take a pass over the draws. Until then, as after `widen` or `extend`, it is accurate only to
+        1e-13 of the snapshots' total squared norm.
         """
         known = max(self.outside_energy, self.noise_floor**2) / self.total_energy
         if self.complete and known < RESOLUTIONS[0]:
@@ -173,7 +181,7 @@ class Subspace:
         return min(int(np.count_nonzero(self.weights)), self.snapshots.shape[1])
 
     def _resolves(self, count: int) -> bool:
-        """Tell whether the leading `count` modes are good enough.
+        """Tell whether the leading `count` POD modes found so far are within 1% of the optimal error.
 
         By the interlacing of singular values, the optimal modes discard at least what these discard inside
         the subspace. So if little is outside it, that is a proof.
@@ -204,7 +212,11 @@ class Subspace:
         return replace(grown, complete=complete, sought=size, rng=rng)
 
     def _draw(self, added: int) -> "Subspace":
-        """Add random mixtures of all the snapshots. When some of them find nothing new, nothing is left."""
+        """Return the subspace enlarged by `added` random linear combinations of all the snapshots.
+
+        If several of them fail to raise the rank, the snapshots have no directions left, and the result is
+        marked `complete`. If the snapshots can't have many more directions, all of them are sought at once.
+        """
         known, rng = self.numerical_rank, deepcopy(self.rng)
         everything = self._capacity <= max(SMALL, 1.25 * (known + added))
         if everything:  # with some to spare, since a square random matrix is ill-conditioned
@@ -216,6 +228,7 @@ class Subspace:
         return replace(grown, complete=complete, sought=sought, drawn=drawn, rng=rng)
 
     def _mixtures(self, mixing: np.ndarray | sparse.csr_array) -> np.ndarray:
+        """Form the combinations of snapshots that `mixing`'s columns give, in memory or a scratch file."""
         added, width = mixing.shape[1], self.snapshots.shape[1]
         self._require_memory(added)
         return self.snapshots.mix(mixing, zeros_on_disk(added, width) if self._spills(added) else None)
@@ -226,7 +239,10 @@ class Subspace:
         return too_many and not self.snapshots.in_memory and self.snapshots.geometry.coupling is None
 
     def _joined(self, directions: np.ndarray) -> "Subspace":
-        """Add `directions` (m, n), which are overwritten, and turn all the directions to be POD modes."""
+        """Return the subspace with `directions` (m, n) added, and its whole basis rotated to POD modes.
+
+        It reads the draws once, for the new coordinates. `directions` is overwritten.
+        """
         block = linalg.orthonormalise(directions, self.blocks, self.snapshots.geometry.dual)
         if self.blocks:
             new, energies, outside = self.snapshots.products(block), self.energies, self.outside
@@ -252,6 +268,7 @@ class Subspace:
         return replace(grown, outside=outside, frame=frame, blocks=(*self.blocks, block))
 
     def _require_memory(self, added: int) -> None:
+        """Raise if a subspace with `added` more directions wouldn't fit in memory."""
         count, width = self.snapshots.shape
         size, directions = self.size + added, 0 if self._spills(added) else added * width
         require_memory(
@@ -286,6 +303,7 @@ def span(
 
 
 def _random_mixing(rng: np.random.Generator, weights: np.ndarray, added: int) -> np.ndarray:
+    """Draw coefficients (snapshots, added) for random combinations, scaled by the weights' square roots."""
     mixing = rng.uniform(-1, 1, (len(weights), added))
     mixing *= np.sqrt(weights)[:, None]
     return mixing
@@ -303,4 +321,5 @@ def _columns(block: np.ndarray, columns: slice | np.ndarray) -> np.ndarray:
 
 
 def _oversampled(count: int) -> int:
+    """Give the number of random directions to draw in order to capture `count` modes."""
     return count + max(OVERSAMPLING, count // 4)

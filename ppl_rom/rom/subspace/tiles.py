@@ -1,4 +1,4 @@
-"""Cutting the snapshot matrix into tiles, each made of whole chunks of the storage.
+"""Cutting the snapshot matrix into blocks (tiles), each made of whole chunks of the storage.
 
 A *strip* is a set of columns: a box of one variable's cells. A *tile* is the part of a strip that belongs to
 a box of the dimensions that count snapshots.
@@ -31,23 +31,24 @@ class NotMasked(Exception):
 
 
 class Strip(NamedTuple):
-    """Some columns of the snapshot matrix, and where their rows are cut into tiles."""
+    """A group of columns of the snapshot matrix, and where its rows are cut into blocks (tiles) to read."""
 
-    live: dict[str, np.ndarray]  # for each variable in it, whether each cell of the box isn't masked
+    live: dict[str, np.ndarray]  # for each variable in it, which cells of `box` aren't masked
     columns: np.ndarray  # of those cells, in the snapshot matrix
     row_edges: Edges
-    cell_edges: Edges  # of all the strips of its variable
-    box: Box  # of its own cells
+    cell_edges: Edges  # where its variable's cells are cut into strips
+    box: Box  # the slices that select its own cells
     number: int  # among the strips of its variable
 
     def tiles(self) -> Iterator[tuple[Box, np.ndarray]]:
-        """Yield each tile's box in the stored variables, and its rows in the snapshot matrix."""
+        """Yield each block's slices of the stored variables, and its row numbers in the snapshot matrix."""
         return ((box | self.box, rows) for box, rows in _boxes(self.row_edges))
 
     def live_values(self, stored: Sequence[np.ndarray], counted: np.ndarray) -> np.ndarray:
-        """Make a tile (r, w) from each variable's stored values, which have the snapshots' axes in front.
+        """Join the variables' `stored` values into one matrix (snapshots, cells), without the masked cells.
 
-        In the rows that are `counted`, the masked cells must be NaN.
+        Each array has the snapshots' axes in front. In the rows that are `counted`, the masked cells must be
+        NaN, or `NotMasked` is raised.
         """
         parts = []
         for (name, live), values in zip(self.live.items(), stored, strict=True):
@@ -64,7 +65,11 @@ class Strip(NamedTuple):
 def strips_of(
     field: Field, variable: xr.Variable, row_dims: Sequence[Hashable], views: bool
 ) -> Iterator[Strip]:
-    """Cut one variable into strips. With `views`, a tile takes no memory of its own, so it may be larger."""
+    """Cut one variable into groups of columns of the snapshot matrix, along its storage's chunks.
+
+    `row_dims` are the dims that count snapshots. With `views`, a block that is read takes no memory of its
+    own, so it may be larger.
+    """
     edges, cell_dims = _chunk_edges(variable), field.template.dims
     name, width = str(field.template.name), field.template.size
     rows = variable.size // width if views else _wanted_rows(variable, row_dims, width)
@@ -82,7 +87,10 @@ def strips_of(
 
 
 def whole_rows(fields: Mapping[str, Field], first: xr.Variable, row_dims: Sequence[Hashable]) -> Strip:
-    """Put all cells in one strip. It follows the `first` variable's chunks, if a tile can hold them."""
+    """Make one group of all the snapshot matrix's columns, so that each block read holds whole snapshots.
+
+    Its rows are cut along the `first` variable's chunks, unless a block would then be too large.
+    """
     live = {name: ~np.isnan(field.template.values).ravel() for name, field in fields.items()}
     edges, width = _chunk_edges(first), sum(map(len, live.values()))
     if _volume(edges, row_dims) * width > LARGEST:
@@ -93,7 +101,7 @@ def whole_rows(fields: Mapping[str, Field], first: xr.Variable, row_dims: Sequen
 
 
 def _wanted_rows(variable: xr.Variable, row_dims: Sequence[Hashable], width: int) -> int:
-    """Choose a tile's number of rows. If the draws are in memory, a tile's copy stays small beside them."""
+    """Choose how many snapshots to read at a time. For draws in memory, the copy stays small beside them."""
     count = prod(variable.sizes[dim] for dim in row_dims)
     return max(min(ROWS, count // 32) if in_memory(variable) else ROWS, SMALLEST // width)
 
@@ -112,19 +120,22 @@ def _chunk_edges(variable: xr.Variable) -> Edges:
 
 
 def _volume(edges: Edges, dims: Sequence[Hashable]) -> int:
-    """Count the points of the largest box along `dims`."""
+    """Count the points along `dims` in the largest block of the grid that is cut at `edges`."""
     return prod(int(np.diff(edges[dim]).max()) for dim in dims)
 
 
 def _merge(edges: Edges, dims: Sequence[Hashable], most: int) -> None:
-    """Join neighbouring boxes, along the last of `dims` first, while they hold at most `most` points."""
+    """Drop cuts from `edges` in place, to join neighbouring blocks while they hold at most `most` points.
+
+    Blocks are joined along the last of `dims` first.
+    """
     for dim in reversed(dims):
         step = max(1, most // _volume(edges, dims))
         edges[dim] = np.append(edges[dim][:-1:step], edges[dim][-1])
 
 
 def _boxes(edges: Edges) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield the boxes of a grid in C order, each with the flat indices of its points."""
+    """Yield the blocks of the grid cut at `edges`, in C order, as slices and their points' flat indices."""
     for ranges in product(*(pairwise(each.tolist()) for each in edges.values())):
         flat = np.zeros(1, int)
         for (start, stop), each in zip(ranges, edges.values(), strict=True):

@@ -1,8 +1,9 @@
 """Error bands, calibrated on held-out roll-outs.
 
-The error of cell c, t steps after a start, is modelled as  profile[c] · sₜ · ε.  sₜ² is a non-negative
-combination, fitted for each lead time, of a constant, the squared size of what the basis misses of the start,
-and that of the prediction. |ε| has the quantiles that were seen at that lead.
+The error of cell c, t steps after a start, is modelled as profile[c] · sₜ · ε: a spatial pattern, a scale and
+a standardised error. sₜ² is a non-negative combination, fitted for each lead time, of a constant, the squared
+size of what the basis misses of the start, and that of the prediction. |ε| has the quantiles that were seen
+at that lead time.
 
 A forecast *runs away* when it leaves the draws far behind, which shows without the truth. Its error says
 nothing about forecasts that don't, so a held-out one counts as a forecast of the mean snapshot. If any did, a
@@ -22,8 +23,8 @@ from ppl_rom.rom.subspace.snapshots import Snapshots
 from ppl_rom.rom.validation.longrun import REACH
 from ppl_rom.rom.validation.trials import Trials
 
-CELLS = 512  # on which errors are measured
-DIRECTIONS = 24  # of the errors, that shape the profile; the rest count as even
+CELLS = 512  # the most cells on which errors are measured
+DIRECTIONS = 24  # principal components of the errors that shape their pattern; the rest count as even
 MEMBERS = 512  # least size of the sample that mixes a start's uncertainty with the model's
 PERSISTENCE = 0.02  # the weight of the prior in `_fit_variance`, where all the trials together have 1
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 64))  # of the quantiles, closer together in the tail
@@ -32,7 +33,11 @@ _FILE_DIMS = ("cell", "probe", "lead", ("lead", "feature"), ("lead", "level"), "
 
 
 class ErrorModel(NamedTuple):
-    """The distribution of a ROM's forecast errors in each of n cells, as measured at G lead times."""
+    """The distribution of a ROM's forecast errors in each of n cells, as measured at G lead times.
+
+    A cell's error is profile[cell] · sₜ · ε, with a scale sₜ that depends on the lead time, the start and the
+    forecast, and a standardised error ε whose size has the measured `quantiles`.
+    """
 
     profile: np.ndarray  # (n,), in the state's units
     cells: np.ndarray  # (C,), the indices of the cells that were measured
@@ -44,7 +49,7 @@ class ErrorModel(NamedTuple):
 
     @classmethod
     def calibrate(cls, trials: Trials, forecasts: np.ndarray) -> "ErrorModel":
-        """Fit the model to the held-out `forecasts` that `trials.run` gave."""
+        """Fit the error distribution to the held-out `forecasts` that `trials.run` gave."""
         subspace, rng = trials.subspace, np.random.default_rng(0)
         size = subspace.snapshots.shape[1]
         cells = np.sort(rng.choice(size, min(CELLS, size), replace=False))
@@ -61,7 +66,10 @@ class ErrorModel(NamedTuple):
         at_cells = subspace.lift(np.eye(subspace.size), cells)
 
         def standardised(at: int) -> np.ndarray:
-            """Give errors (W, C) over the profile. Outside the subspace, only their size is known."""
+            """Give the errors (windows, measured cells) at time index `at`, divided by each cell's scale.
+
+            Of the part outside the subspace only the size is known, so random noise stands in for it.
+            """
             noise = rng.standard_normal((len(errors), len(cells)))
             outside = np.sqrt(trials.outside[:, at, None]) * unseen[cells] * noise
             return (errors[:, at] @ at_cells + outside) / profile[cells]
@@ -113,7 +121,11 @@ class ErrorModel(NamedTuple):
         return bands
 
     def _at(self, lead: int, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Interpolate sₜ (M,) and the quantiles of |ε| to any lead. Past the last one, sₜ² grows with t²."""
+        """Give M forecasts' error scales (M,), and the standardised error's quantiles, `lead` steps ahead.
+
+        Variances are interpolated between the calibrated lead times, and past the last one they grow with the
+        square of time. The quantiles are those of the nearest calibrated lead time.
+        """
         variances, last = features @ self.coefficients.T, self.leads[-1]
         if lead >= last:
             half = int(np.searchsorted(self.leads, last / 2, "right")) - 1
@@ -135,15 +147,20 @@ class ErrorModel(NamedTuple):
 
 
 def _features(left_out: np.ndarray, forecasts: np.ndarray) -> np.ndarray:
-    """Stack the terms (B, G, 3) of sₜ², from what the basis misses of the starts (B,) and the forecasts."""
+    """Stack the three predictors (B, G, 3) of the error variance of B forecasts at G lead times.
+
+    They are a constant, the squared size `left_out` (B,) of what the basis misses of the start, and the
+    forecast's squared norm.
+    """
     sizes = np.vecdot(forecasts, forecasts)
     return np.stack(np.broadcast_arrays(1.0, left_out[:, None], sizes), axis=-1)
 
 
 def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Find c ≥ 0 such that squares ≈ features c in ratio: a gamma regression, by reweighted least squares.
+    """Fit coefficients c ≥ 0 such that ``features @ c`` predicts the squared errors `squares`, in ratio.
 
-    Where the starts' residuals are too small to tell, a weak prior has them persist as they are.
+    It is a gamma regression, by reweighted least squares. The second feature is what the basis misses of a
+    forecast's start. Where that is too small to tell, a weak prior has it persist, with a coefficient of one.
     """
     if not weights @ squares:
         return np.array([1.0, 0, 0])
@@ -162,7 +179,10 @@ def _fit_variance(features: np.ndarray, squares: np.ndarray, weights: np.ndarray
 def _cross_fitted(
     features: np.ndarray, squares: np.ndarray, weights: np.ndarray, folds: np.ndarray
 ) -> np.ndarray:
-    """Predict each window's variance by a fit without its fold, so that the quantiles show its error too."""
+    """Predict each roll-out's error variance by a regression that leaves out its cross-validation fold.
+
+    Errors that are standardised by these variances then show the regression's own error too.
+    """
     variances = np.empty(len(squares))
     for fold in np.unique(folds):
         others = weights * (folds != fold)
@@ -172,7 +192,7 @@ def _cross_fitted(
 
 
 def _unseen_pattern(snapshots: Snapshots) -> np.ndarray:
-    """Spread an error of norm one, whose pattern isn't known, evenly over the n working cells.
+    """Spread an error of norm one, whose pattern isn't known, evenly over the cells of the scaled state.
 
     A cell of negligible weight, as at a pole, would then get a huge error in its own units. So in those units
     it gets the same as its variable's heaviest cell.
@@ -185,7 +205,11 @@ def _unseen_pattern(snapshots: Snapshots) -> np.ndarray:
 
 
 def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray, unseen: np.ndarray) -> np.ndarray:
-    """Give each working cell's root-mean-square error (n,), with all errors brought to one expected size."""
+    """Give the spatial pattern (n,) of the held-out errors: each cell's root mean square, in scaled units.
+
+    Each error is first divided by its expected size. What the leading principal components leave out is
+    spread over the cells in the pattern `unseen`.
+    """
     subspace, size = trials.subspace, len(unseen)
     squares = np.square(errors).sum(axis=-1) + trials.outside
     features = _features(squares[:, 0], forecasts[:, 1:])
@@ -204,7 +228,7 @@ def _profile(trials: Trials, errors: np.ndarray, forecasts: np.ndarray, unseen: 
 
 
 def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Give the quantiles at `LEVELS` of all the scores (W, C), each of which has its row's weight.
+    """Give the quantiles at `LEVELS` of all entries of the matrix `scores`, each with its row's weight.
 
     On 128 x 512 scores this takes 2 ms, and `np.quantile` with weights takes 3 ms.
     """
@@ -215,7 +239,10 @@ def _weighted_quantiles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _central(sample: np.ndarray, prob: float) -> np.ndarray:
-    """Give the two ends (2, cells) of each row's central interval. A member that ran away widens both."""
+    """Give the two ends (2, cells) of the central interval of probability `prob` in each row of `sample`.
+
+    A value that isn't finite, from a forecast that diverged, widens both ends.
+    """
     tail, finite = (1 - prob) / 2, np.isfinite(sample)
     if finite.all():
         return np.quantile(sample, [tail, 1 - tail], axis=1, method="hazen")

@@ -1,4 +1,4 @@
-"""An uncertain start and uncertain parameters, as the draws that a band pools."""
+"""Grouping draws of an uncertain start and uncertain parameters, so that one error band covers each group."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -15,10 +15,10 @@ POOLED = (CHAIN, DRAW, "sample")
 def pool(
     states: np.ndarray, batch: BatchLabels, others: Sequence[object]
 ) -> tuple[np.ndarray, BatchLabels, BatchLabels]:
-    """Group flat states (B, n) so that draws of one start, along the dims in `POOLED`, are its members.
+    """Group flat states (B, n) so that each group holds the draws of one start, along the dims in `POOLED`.
 
-    Returns the states (groups, members, n), the batch that they now have, and that of the groups alone.
-    Pooled dims that only the labelled values in `others` have are added to the states.
+    Returns the states (groups, draws, n), their labels in that order, and the labels of the groups alone. The
+    states are repeated along any of those dims that only the labelled values in `others` have.
     """
     labels = xr.Dataset(coords=batch.coords)
     numbers = xr.Variable(batch.dims, np.arange(len(states)).reshape(batch.shape))

@@ -1,7 +1,7 @@
-"""What "held out" means. Draws of one experiment are near copies, so a fold is whole experiments.
+"""Cross-validation folds. Draws of one experiment are near copies, so a fold is whole experiments.
 
 With one experiment it is a block of time, and if that is too short, a block of draws. A step is named by the
-snapshot that it starts from, so a set of steps is a boolean array (P, T).
+snapshot that it starts from, so a set of steps is a boolean array (trajectories, times).
 """
 
 from typing import TypeVar
@@ -17,15 +17,16 @@ _Part = TypeVar("_Part")
 
 
 def counted_steps(draws: Trajectories) -> np.ndarray:
-    """Mark the snapshots (P, T) that have weight, and a successor in their own trajectory."""
+    """Mark the snapshots (trajectories, times) that have weight, and a successor in their own trajectory."""
     n_steps = np.where(draws.weights > 0, draws.lengths - 1, 0)
     return np.arange(draws.n_times) < n_steps[:, None]
 
 
 def step_folds(draws: Trajectories) -> np.ndarray:
-    """Number the fold (P, T) of each snapshot, and of the step that starts from it; -1 if it doesn't count.
+    """Assign each snapshot, and the step from it, a cross-validation fold, as (trajectories, times).
 
-    The last snapshot goes with the step that ends in it. There may be fewer than `FOLDS`, or just one.
+    Snapshots of zero weight get -1. The last snapshot goes with the step that ends in it. There may be fewer
+    than `FOLDS` folds, or just one.
     """
     trajectory, time = np.nonzero(draws.snapshot_weights > 0)
     unit = draws.experiment[trajectory]
@@ -39,18 +40,27 @@ def step_folds(draws: Trajectories) -> np.ndarray:
 
 
 def fold_steps(draws: Trajectories) -> list[np.ndarray]:
-    """Mark the steps (P, T) of each fold. A fold of single snapshots has none."""
+    """For each cross-validation fold, mark the snapshots (trajectories, times) that its steps start from.
+
+    A fold whose trajectories are single snapshots has no steps.
+    """
     counted, folds = counted_steps(draws), step_folds(draws)
     return [counted & (folds == fold) for fold in range(folds.max() + 1)]
 
 
 def without_each(parts: list[_Part]) -> list[list[_Part]]:
-    """List, for each fold's part, those of the other folds. A lone fold has no others, and gets its own."""
+    """Given one item for each cross-validation fold, list for each fold the items of all the others.
+
+    A lone fold has no others, and gets its own.
+    """
     return [parts[:fold] + parts[fold + 1 :] or parts for fold in range(len(parts))]
 
 
 def fold_factors(subspace: Subspace) -> list[np.ndarray]:
-    """Compress each fold's weighted coordinates to at most l rows that have the same Gram matrix."""
+    """Compress each fold's weighted snapshot coordinates to a small matrix with the same Gram matrix.
+
+    It has at most as many rows as the subspace has directions.
+    """
     folds = step_folds(subspace.snapshots.draws).ravel()
     roots = np.sqrt(subspace.weights)[:, None]
     masks = (folds == fold for fold in range(folds.max() + 1))
@@ -58,7 +68,7 @@ def fold_factors(subspace: Subspace) -> list[np.ndarray]:
 
 
 def held_out_axes(subspace: Subspace, factors: list[np.ndarray] | None = None) -> list[np.ndarray]:
-    """Find, for each fold, the POD modes of the other folds, as orthonormal rows of coordinates (l, l).
+    """Find, for each fold, the POD modes of the other folds, as orthonormal rows of subspace coordinates.
 
     Rows past the others' numerical rank are zero, since any completion would span the fold itself. Pass
     `fold_factors` if they are at hand.

@@ -16,9 +16,10 @@ FEWEST_BLOCKS, MOST_BLOCKS = 4, 20
 
 
 class LongRuns:
-    """Long roll-outs from a few snapshots, on a basis of leading POD modes.
+    """A test of a model's stability and statistics, by long roll-outs from a few of the draws' snapshots.
 
-    Each has its trajectory's parameters, and its inputs repeat when they run out.
+    They run on a basis of leading POD modes. Each has its trajectory's parameters, and its inputs repeat when
+    they run out.
     """
 
     def __init__(self, assessment: Assessment, forcing: ForcingOf) -> None:
@@ -39,10 +40,11 @@ class LongRuns:
 
     @np.errstate(over="ignore", invalid="ignore")
     def judge(self, model: Stepper) -> tuple[np.ndarray, np.ndarray]:
-        """Tell whether a model stays bounded, and give its squared mismatch as a share of the variance.
+        """Tell if a model's long roll-outs stay bounded, and how far their statistics are from the draws'.
 
-        The mismatch is in each mode's mean and standard deviation over blocks of steps, so a drift in phase
-        is none. Several models that run side by side get one answer each.
+        The second result is the squared mismatch in each mode's mean and standard deviation over blocks of
+        steps, as a share of the variance, so a drift in phase doesn't count. Several models that run side by
+        side get one answer each.
         """
         path = self._windows.forecast(model, self._starts)
         farthest = np.linalg.norm(path - self.spread.origin, axis=-1).max(axis=(-2, -1))
@@ -50,13 +52,19 @@ class LongRuns:
         return farthest <= REACH * self.spread.largest, squares.sum(axis=(-2, -1))
 
     def figures(self, bounded: bool, mismatch: float) -> dict:
-        """Give what `judge` found as figures for the summary."""
+        """Turn the results of `judge` into entries of the ROM's summary.
+
+        The mismatch is left out if the draws are too short to compare with.
+        """
         if not self.comparable:
             return {"bounded": int(bounded)}
         return {"bounded": int(bounded), "long_run_mismatch": np.sqrt(mismatch)}
 
     def _block_statistics(self, path: np.ndarray) -> np.ndarray:
-        """Reduce a path (..., steps, k) to each block's means and deviations (..., blocks, 2 k), rescaled."""
+        """Give each mode's mean and standard deviation over each `BLOCK` steps of a path (..., steps, k).
+
+        The result (..., blocks, 2 k) is in units of the snapshots' typical distance from their mean.
+        """
         blocks = path.reshape(*path.shape[:-2], -1, BLOCK, path.shape[-1])
         statistics = blocks.mean(axis=-2), blocks.std(axis=-2)
         return np.concatenate(statistics, axis=-1) / self.spread.typical

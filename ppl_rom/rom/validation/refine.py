@@ -26,23 +26,25 @@ from ppl_rom.rom.validation.whitening import Whitening, probes_needed
 from ppl_rom.rom.validation.windows import Windows, cut_windows, squared_errors
 from ppl_rom.types import Arrays
 
-_Batch = tuple[np.ndarray, Windows]  # B windows, after their true reduced states (1 + H, B, k)
+_Batch = tuple[np.ndarray, Windows]  # the true reduced states (1 + H, B, k) of B windows, and the windows
 _Model = TypeVar("_Model", bound=Stepper)
 
 HORIZON = 64  # longer trajectories are cut into roll-outs of so many steps
 MOST_STEPS, MOST_WINDOWS = 8192, 1024  # that are fitted; half as many are held out
 BATCH = 32  # roll-outs in one call
-ITERATIONS, PATIENCE = 200, 15  # the most, and how many may pass without a gain on the held-out fold
+ITERATIONS, PATIENCE = 200, 15  # the most iterations, and the most without a gain on the held-out fold
 WORTH_KEEPING = 0.98  # held-out squared error must fall to this share
 FIRST_STEP = 0.1  # the change of the roll-outs that L-BFGS tries first, as a share of their error
-JITTER = 0.1  # of the probes' starts, as a share of the spread
+JITTER = 0.1  # the noise on the starts of the preconditioner's roll-outs, as a share of the spread
 LONG_RUN_SLACK = 2.0  # the factor by which the squared mismatch of long runs may grow
 
 
 def refined(
     dynamics: _Model, forcing: ForcingOf, assessment: Assessment, without: Callable[[int], Arrays] | None
 ) -> tuple[_Model, dict]:
-    """Return the dynamics with better `operators`, or as they were, and figures that say which.
+    """Tune the dynamics' `operators` by gradient descent on the roll-out error, if that makes them better.
+
+    Returns the new or the unchanged dynamics, and summary entries that say which.
 
     Better means a lower held-out error, with long runs that are about as near the draws as before.
     Operators that were fitted to the draws need `without(fold)`, the same fit without that fold's steps, to
@@ -85,7 +87,10 @@ class _Objective:
         self._scale, limit = spread.typical, REACH**2 * spread.largest
 
         def value(operators: Arrays, batch: _Batch, noise: np.ndarray, share: float) -> jax.Array:
-            """Add `share` times the error to the inner product of the weighted path with `noise`."""
+            """Give `share` times the roll-out error, plus the weighted path's inner product with `noise`.
+
+            So one compiled gradient serves both the descent and the preconditioner's random gradients.
+            """
             model, (states, windows) = _with_operators(dynamics, operators), batch
 
             @jax.checkpoint
@@ -104,7 +109,7 @@ class _Objective:
         self._compiled = device.jit(jax.value_and_grad(value))
 
     def __call__(self, operators: Arrays, batches: list[_Batch]) -> tuple[float, Arrays]:
-        """Give the error and its gradient."""
+        """Give the roll-out error over all `batches`, and its gradient with respect to `operators`."""
         operators, noise = jax.device_put(operators), np.zeros_like(batches[0][0][1:])
         parts = [self._compiled(operators, batch, noise, 1.0) for batch in batches]
         return jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *jax.device_get(parts))
@@ -129,7 +134,7 @@ class _Objective:
 def _trial(
     objective: _Objective, start: Arrays, fitted: list[_Batch], held_out: list[_Batch], missed: float
 ) -> tuple[Arrays, int, float]:
-    """Descend on the `fitted` roll-outs until the error on the `held_out` ones stalls.
+    """Minimise the error of the `fitted` roll-outs, stopping early when that of the `held_out` ones stalls.
 
     Returns the operators of least held-out squared error, their iteration, and that error over the start's.
     `missed` is the part of that error which lies outside the basis.
@@ -137,6 +142,7 @@ def _trial(
     best, errors = start, [missed + objective(start, held_out)[0]]
 
     def watch(operators: Arrays) -> None:
+        """Record the held-out error and the best operators, and stop when the error no longer falls."""
         nonlocal best
         error = missed + objective(operators, held_out)[0]
         best = operators if error < min(errors) else best
@@ -152,7 +158,7 @@ def _trial(
 def _descend(
     objective: _Objective, start: Arrays, batches: list[_Batch], count: int, watch: Callable | None = None
 ) -> Arrays:
-    """Take `count` iterations of L-BFGS on the log of the error, in float64 whatever JAX's precision.
+    """Take `count` iterations of L-BFGS on the log roll-out error, in float64 whatever JAX's precision.
 
     `watch` gets the operators after each iteration, and may end the descent by raising StopIteration.
     """
@@ -167,6 +173,7 @@ def _descend(
         return {name: array + whitenings[name].push(x.reshape(array.shape)) for (name, array), x in pieces}
 
     def log_error(point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the log of the error over the start's, and its gradient in preconditioned coordinates."""
         error, slopes = objective(operators_at(point), batches)
         gradient = np.concatenate([whitenings[name].pull(slopes[name]).ravel() for name in start])
         if not (0 < error < np.inf and np.isfinite(gradient).all()):
@@ -188,7 +195,10 @@ def _with_operators(dynamics: _Model, operators: Arrays) -> _Model:
 
 
 def _batches(windows: Windows, size: int, reduced: np.ndarray) -> list[_Batch]:
-    """Split windows into batches of one shape, so that one compilation serves all. Weights sum to one."""
+    """Split the stretches of trajectory `windows` into batches of `size`, each with its true reduced states.
+
+    All have one shape, so that one compilation serves all. The weights are scaled to sum to one.
+    """
     count = size * ceil(len(windows.trajectory) / size)
     windows = windows._replace(weights=windows.weights / windows.weights.sum()).padded(count)
     return [(reduced[each.trajectory, each.times.T], each) for each in map(windows.part, slices(count, size))]

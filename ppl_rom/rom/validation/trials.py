@@ -18,22 +18,25 @@ HORIZON = 8  # of the roll-outs that choose a rank. On long ones, a chaotic syst
 
 
 class HeldOutModel(Protocol):
-    """A basis and dynamics that were fitted without one fold."""
+    """A basis and dynamics that were fitted without one cross-validation fold, to be tested on it."""
 
     @property
     def basis(self) -> np.ndarray:
-        """Its modes (k, l), as orthonormal rows of the subspace's coordinates."""
+        """The model's k modes, as orthonormal rows (k, l) of coordinates in the snapshots' subspace."""
 
     def forecast(self, starts: np.ndarray, windows: Windows) -> np.ndarray:
-        """Give the reduced states (W, H, k) that follow the windows' first snapshots (W, l)."""
+        """Forecast H steps of W `windows`, as reduced states (W, H, k), from subspace coordinates (W, l)."""
 
 
-# By the fold that each was fitted without.
+# The models are indexed by the fold that each was fitted without.
 HeldOutModels = Sequence[HeldOutModel] | Mapping[int, HeldOutModel]
 
 
 class Trials:
-    """W windows of up to `horizon` steps, none of which leaves its fold, scored at G lead times.
+    """The test cases of cross-validation: W stretches (windows) of the draws, scored at G lead times.
+
+    Each has up to `horizon` steps and stays within one fold. States are coordinates in the l directions of
+    `subspace`.
 
     Attributes:
         leads: (G,), the numbers of steps after the start at which forecasts are scored.
@@ -58,9 +61,10 @@ class Trials:
 
     @np.errstate(over="ignore", invalid="ignore")
     def run(self, models: HeldOutModels) -> np.ndarray:
-        """Forecast each window by its fold's model, as coordinates (W, 1 + G, l) that match `states`.
+        """Forecast each test window by the model that was fitted without its fold.
 
-        The first of each window is the projection of its start on the model's basis.
+        The result has the shape of `states`: (windows, 1 + lead times, subspace coordinates). The first entry
+        of each window is the projection of its start on the model's basis.
         """
         forecasts = np.empty_like(self.states)
         for fold in np.unique(self.folds):
@@ -79,9 +83,10 @@ class Trials:
 
 
 def _choose_starts(draws: Trajectories, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pick the rows of the snapshots that windows start from, and their weights.
+    """Pick the snapshots that held-out roll-outs start from, as rows of the snapshot matrix and weights.
 
-    Half of the weight goes to starts that are as early in their stretch as they can be.
+    `room` (trajectories, times) counts the steps that follow each snapshot within its fold. Half of the
+    weight goes to starts that are the first of such a run of steps.
     """
     earliest = np.diff(room, axis=1, prepend=0) >= 0
     shares = [draws.snapshot_weights * (room > 0) * kind for kind in (earliest, ~earliest)]

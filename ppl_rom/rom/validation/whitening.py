@@ -21,14 +21,17 @@ def probes_needed(shape: tuple[int, ...]) -> int:
 
 
 class Whitening(NamedTuple):
-    """A linear map from coordinates in which the curvature is about the identity."""
+    """A preconditioner for one array of unknowns, with one Kronecker factor for each of its axes.
+
+    It is a linear map from coordinates in which the objective's curvature is about the identity.
+    """
 
     factors: list[np.ndarray]  # for each axis a matrix, or a vector that is its diagonal
     gain: float = 1.0
 
     @classmethod
     def of(cls, probes: np.ndarray) -> "Whitening":
-        """Estimate it from S random gradients of the array, (S, *shape)."""
+        """Fit the preconditioner to random gradients (count, *shape) whose covariance is the curvature."""
         factors = []
         for axis in range(1, probes.ndim):
             rows = np.moveaxis(probes, axis, 0).reshape(probes.shape[axis], -1)
@@ -53,6 +56,7 @@ class Whitening(NamedTuple):
         return self._apply(self.factors, gradient)
 
     def _apply(self, factors: list[np.ndarray], array: np.ndarray) -> np.ndarray:
+        """Multiply each axis of `array` by its factor, and the whole by `gain`."""
         for factor in factors:  # each turn takes the first axis and leaves it last
             array = np.moveaxis(array, 0, -1)
             array = array @ factor if factor.ndim == 2 else array * factor

@@ -31,7 +31,10 @@ def squared_errors(
 
 
 class Windows(NamedTuple):
-    """W stretches of up to H steps. One that ends early repeats its last snapshot, at weight zero."""
+    """W stretches of the draws' trajectories, of up to H steps each, on which a model is rolled out.
+
+    One that ends early repeats its last snapshot, at weight zero.
+    """
 
     trajectory: np.ndarray  # (W,)
     times: np.ndarray  # (W, 1 + H), of the snapshots
@@ -41,9 +44,9 @@ class Windows(NamedTuple):
 
     @classmethod
     def starting(cls, rows: np.ndarray, weights: np.ndarray, room: np.ndarray, horizon: int) -> "Windows":
-        """Start at the snapshots `rows` (W,), and go on for `horizon` steps or as many as `room` allows.
+        """Make windows that start at the snapshots `rows` (W,) and last `horizon` steps, or as many as fit.
 
-        `room` (P, T) is from `steps_ahead`.
+        `room` (trajectories, times), from `steps_ahead`, counts the steps that may follow each snapshot.
         """
         trajectory, first = np.divmod(rows, room.shape[1])
         steps, lengths = np.arange(horizon + 1), room[trajectory, first, None]
@@ -55,11 +58,11 @@ class Windows(NamedTuple):
         return self.weights.shape[1]
 
     def rows(self, draws: Trajectories) -> np.ndarray:
-        """Give the rows (W, 1 + H) of their snapshots in the snapshot matrix."""
+        """Give the row in the snapshot matrix of each snapshot of each window, (windows, 1 + horizon)."""
         return self.trajectory[:, None] * draws.n_times + self.times
 
     def driven_by(self, forcing: ForcingOf) -> "Windows":
-        """Give them their trajectories' parameters and inputs. Past its end, a window's input repeats."""
+        """Attach to each window its trajectory's parameters and inputs. Past its end, its input repeats."""
         distinct, which = np.unique(self.trajectory, return_inverse=True)
         params, inputs = forcing(distinct)
         steps = which[:, None], self.times[:, 1:] - 1
@@ -78,15 +81,19 @@ class Windows(NamedTuple):
 
     @np.errstate(over="ignore", invalid="ignore")
     def forecast(self, dynamics: Stepper, starts: np.ndarray) -> np.ndarray:
-        """Roll `dynamics` out from reduced states (W, k), to (W, H, k). After a blow-up it isn't finite."""
+        """Roll `dynamics` out over the windows, from reduced states (W, k) to paths (W, horizon, k).
+
+        After a blow-up, a path isn't finite.
+        """
         batch = BatchLabels(("window",), (len(starts),), {})
         return dynamics.roll_out(starts, batch, self.horizon, self.params or None, self.inputs or None)
 
 
 def steps_ahead(parts: np.ndarray) -> np.ndarray:
-    """Count the steps (P, T) that follow each snapshot in a row, without leaving its part.
+    """Count the consecutive steps from each snapshot that stay in one part, such as a fold, of the draws.
 
-    `parts` (P, T) numbers the part that each step lies in, with -1 for none.
+    `parts` (trajectories, times) numbers the part that each step lies in, with -1 for none. The result has
+    the same shape.
     """
     time = np.arange(parts.shape[1])
     ends = np.where(parts != np.roll(parts, -1, axis=1), time, time[-1])
@@ -97,9 +104,10 @@ def steps_ahead(parts: np.ndarray) -> np.ndarray:
 def cut_windows(
     draws: Trajectories, steps: np.ndarray, horizon: int, most: int | None = None, overlap: bool = False
 ) -> Windows:
-    """Cut the `steps` (P, T) into windows of up to `horizon` steps, and pick at most `most` by weight.
+    """Cut the marked steps into stretches of up to `horizon` steps, and pick at most `most` by weight.
 
-    Each window starts where the last one ends, or with `overlap`, one starts at every step.
+    `steps` is a mask (trajectories, times). Each stretch starts where the last one ends, or with `overlap`,
+    one starts at every step.
     """
     time = np.arange(draws.n_times)
     since_gap = time - np.maximum.accumulate(np.where(steps, -1, time), axis=1) - 1
