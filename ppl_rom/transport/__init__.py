@@ -1,4 +1,7 @@
-"""Transport maps from N(0, I) to a target, and their fitting. This part knows densities and arrays alone."""
+"""Transport maps from N(0, I) to a target distribution, and their fitting.
+
+This subpackage works on log densities and arrays, and knows nothing of probabilistic programs.
+"""
 
 from ppl_rom.transport.fitting.density import MapFit, fit_map, fit_terms
 from ppl_rom.transport.fitting.samples import SampleFit, fit_samples

@@ -19,7 +19,8 @@ class Batched:
     """Maps ``fn(point, args)`` over the rows of an array, `block` rows to a compiled call.
 
     The last block is padded, so new numbers of points compile nothing. Threads may share an instance, and
-    `args` must keep their shapes from call to call. For `heavy`, see `device.jit`.
+    `args` must keep their shapes from call to call. A `heavy` function runs for long enough to repay a
+    slower, fully optimised compilation.
     """
 
     def __init__(self, fn: Callable[[jax.Array, PyTree], PyTree], block: int, heavy: bool = False) -> None:
@@ -30,11 +31,11 @@ class Batched:
         self._lock = RLock()
 
     def traces(self, points: Array, args: PyTree) -> bool:
-        """Return False if `fn` needs a derivative that JAX lacks. Any other error in tracing is raised."""
+        """Return False if the batched function needs a derivative that JAX lacks. Other errors are raised."""
         return not isinstance(self._lower(points, args), Exception)
 
     def _lower(self, points: Array, args: PyTree) -> jax.stages.Lowered | Exception:
-        """Trace `fn` once, and keep the result or the error that says which derivative is lacking."""
+        """Trace the batched function once, and keep the result, or the error if JAX lacks a derivative."""
         with self._lock:
             if self._lowered is None:
                 block = jax.ShapeDtypeStruct((self.block, *points.shape[1:]), jnp.result_type(points))
@@ -47,7 +48,7 @@ class Batched:
             return self._lowered
 
     def compile(self, points: Array, args: PyTree) -> jax.stages.Compiled:
-        """Compile `fn` for one block of points like these, unless that is done already."""
+        """Compile the batched function for one block of points like these, unless that is done already."""
         with self._lock:
             if isinstance(lowered := self._lower(points, args), Exception):
                 raise lowered
@@ -55,7 +56,10 @@ class Batched:
             return self._compiled
 
     def __call__(self, points: Array, args: PyTree) -> PyTree:
-        """Stack the results for `points` ``(N, ...)``, as NumPy arrays unless the points are traced."""
+        """Evaluate the function at each row of `points` ``(N, ...)``, and stack the results.
+
+        They are NumPy arrays, unless JAX is tracing the points.
+        """
         if isinstance(points, of_jax.Tracer):
             return jax.lax.map(lambda point: self._fn(point, args), points, batch_size=self.block)
         compiled = self.compile(points, args)

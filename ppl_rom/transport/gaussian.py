@@ -25,7 +25,10 @@ def upper_root(matrix: SameArray) -> SameArray:
 
 
 class Factor(NamedTuple):
-    """A lower-triangular matrix L ``(d, d)`` and its inverse; or their diagonals ``(d,)``, if that is all."""
+    """A covariance's lower-triangular factor L ``(d, d)``, and its inverse.
+
+    If L is diagonal, only the two diagonals ``(d,)`` are stored.
+    """
 
     matrix: np.ndarray
     inverse: np.ndarray
@@ -40,11 +43,11 @@ class Factor(NamedTuple):
 
     @property
     def dense(self) -> np.ndarray:
-        """L as a matrix ``(d, d)``, even if it is diagonal."""
+        """The triangular factor as a full matrix ``(d, d)``, even if only its diagonal is stored."""
         return self.matrix if self.is_dense else np.diag(self.matrix)
 
     def times(self, v: SameArray, power: int = 1, transposed: bool = False) -> SameArray:
-        """Multiply the last axis of v by L, or by L⁻¹ if `power` is -1, or by the transpose of either."""
+        """Multiply the last axis of v by this factor, by its inverse if `power` is -1, or by a transpose."""
         matrix = self.matrix if power > 0 else self.inverse
         matrix = matrix if transposed else matrix.T
         return v @ matrix if self.is_dense else v * matrix  # type: ignore[return-value]
@@ -83,7 +86,7 @@ class Gaussian(Transform):
 
     @property
     def log_det(self) -> float:
-        """log det L S, which is half the log-determinant of the covariance."""
+        """The log-determinant of the map from N(0, I), which is half that of the covariance."""
         log_det = namespace(self.scales).log(self.scales).sum()
         if not self.factor:
             return log_det
@@ -96,7 +99,10 @@ class Gaussian(Transform):
 
     @precise
     def stretch(self, v: SameArray, power: int = 1) -> SameArray:
-        """Multiply the last axis of v by L S, or by the covariance if `power` is 2. -1 and -2 invert them."""
+        """Multiply the last axis of v by the covariance's square root, or by the covariance if `power` is 2.
+
+        The square root is the linear part of the map from N(0, I). The powers -1 and -2 give the inverses.
+        """
         if not self.factor:
             return self._along_directions(v, power)
         if power > 0:
@@ -107,12 +113,15 @@ class Gaussian(Transform):
 
     @precise
     def pull(self, gradient: SameArray) -> SameArray:
-        """Turn a gradient in x into one in u, by multiplying its last axis by (L S)ᵀ."""
+        """Turn a gradient in the Gaussian's variables into one in its standard normal coordinates.
+
+        This multiplies the last axis by the transpose of the covariance's square root.
+        """
         gradient = self.factor.times(gradient, transposed=True) if self.factor else gradient
         return self._along_directions(gradient, 1)
 
     def _along_directions(self, v: SameArray, power: int) -> SameArray:
-        """Multiply the last axis of v by a power of S."""
+        """Scale the component of v along each of the `directions` by its entry of ``scales**power``."""
         if self.factor and not len(self.scales):
             return v
         along = v @ self.directions

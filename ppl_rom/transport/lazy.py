@@ -1,4 +1,7 @@
-"""Find the few directions in which a target departs from N(0, I), and see the target along them alone."""
+"""Find the few directions in which a target density departs from N(0, I), and restrict it to them.
+
+A map that acts only along such directions is called lazy.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,14 +15,17 @@ from ppl_rom.transport.maps import AffineMap, GaussianMap, Map
 from ppl_rom.transport.quality import HostDensity
 from ppl_rom.types import Array, SameArray
 
-_BLOCK = 2**17  # NumPy lifts about this many numbers at a time
+_BLOCK = 2**17  # NumPy makes full-space points in blocks of about this many numbers
 _HESSIANS = 6
 _HESSIAN_STEP = 0.05
 
 
 @pytree("target", "map", static=("dim",))
 class PullBack:
-    """The density that x has if T(x) has the target's. It is N(0, I) if the map T is exact."""
+    """A target density pulled back through a map T: the density of x, if T(x) follows the target.
+
+    It is N(0, I) if the map is exact.
+    """
 
     def __init__(self, target: HostDensity, transport: Map) -> None:
         self.target, self.map, self.dim, self.offset = target, transport, target.dim, target.offset
@@ -35,11 +41,12 @@ class PullBack:
 
 @pytree("_target", "_axes", "_anchors", "_offsets", static=("dim",))
 class Section:
-    """A pull-back, seen along the orthonormal columns of U = `basis` alone.
+    """A pulled-back density, restricted to the subspace spanned by the orthonormal columns of U = `basis`.
 
-    It is a density of y: the pull-back's at x = U y + x⊥, divided by the reference density of x⊥.
-    Row n of a batch takes x⊥ from row n mod K of `anchors` ``(K, d)``. With anchors drawn from the reference,
-    a map on y has the same log weights here as its lazy map has on the whole space.
+    It is a density of the subspace's coordinates y: the pull-back's at x = U y + x⊥, divided by the standard
+    normal density of the orthogonal remainder x⊥. Row n of a batch takes x⊥ from row n mod K of `anchors`
+    ``(K, d)``. With standard normal anchors, a map on y has the same log importance weights here as it has on
+    the whole space, when extended by the identity.
     """
 
     def __init__(self, pull_back: PullBack, basis: np.ndarray, anchors: np.ndarray) -> None:
@@ -55,7 +62,10 @@ class Section:
             self._offsets += log_det
 
     def _lifted(self, y: Array) -> Iterator[Array]:
-        """Yield the points U y + x⊥: in blocks that stay in the cache, or under a trace all at once."""
+        """Yield the full-space points for the subspace coordinates y, each with its fixed orthogonal part.
+
+        They come in blocks that stay in the cache, or all at once under a JAX trace.
+        """
         count = len(self._anchors)
         size = count * max(_BLOCK // self._anchors.size, 1) if namespace(y) is np else len(y)
         for start in range(0, len(y), size):
@@ -88,10 +98,11 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, target: HostDensity, x: np.ndarray, under_target: bool = False) -> "Spectrum":
-        """Estimate H from the gradients at draws x ``(N, d)`` of N(0, I). Nothing larger than x is formed.
+        """Estimate H = E[∇r ∇rᵀ], where r is the log ratio of the target to N(0, I), and decompose it.
 
-        The mean is under N(0, I), or with `under_target` by importance weights under the target. Only
-        the second makes `bounds` a bound, but it needs a target that is close to the reference.
+        It takes the gradients at standard normal draws x ``(N, d)``, and forms nothing larger than x. The
+        mean is under N(0, I), or with `under_target` by importance weights under the target. Only the second
+        makes `bounds` a true bound on the KL divergence, but it needs a target that is close to N(0, I).
         """
         values, gradients = target.value_and_grad(x)
         finite = np.isfinite(values)
@@ -108,31 +119,37 @@ class Spectrum(NamedTuple):
 
     @property
     def bounds(self) -> np.ndarray:
-        """½ Σ_{i ≥ r} λᵢ for r = 0, 1, …: the trace bound on KL(target ‖ the best lazy map of rank r)."""
+        """Bounds on KL(target ‖ map) for the best map that acts on only r directions, for r = 0, 1, …
+
+        Each is the trace bound: half the sum of the eigenvalues after the r largest.
+        """
         return np.append(np.cumsum(self.eigenvalues[::-1])[::-1], 0) / 2
 
     def rank(self, tolerance: float) -> int:
-        """Find the least rank of a lazy map whose bound on the KL divergence is within `tolerance`."""
+        """Find the fewest directions that a map must act on, to bound its KL divergence by `tolerance`."""
         return int(np.argmax(self.bounds <= tolerance))
 
     def directions(self, rank: int) -> np.ndarray:
-        """Find the leading eigenvectors ``(d, rank)`` of H."""
+        """Find the `rank` orthonormal directions ``(d, rank)`` in which the target is least like N(0, I)."""
         leading = self.mixtures[:, :rank]
         vectors: np.ndarray = self.factor.T @ leading
         return np.linalg.qr(vectors).Q
 
     @property
     def diagonal(self) -> np.ndarray:
-        """The diagonal ``(d,)`` of H, which says how far each variable is from standard normal."""
+        """How far each variable is from standard normal, as a vector ``(d,)``.
+
+        It is the mean square of the derivative of log(target / N(0, I)) by that variable.
+        """
         return np.einsum("nd,nd->d", self.factor, self.factor)
 
 
 def separating_rotation(section: HostDensity, rng: np.random.Generator) -> np.ndarray:
     """Find the rotation ``(r, r)`` after which a density is closest to a product of one-dimensional ones.
 
-    A `Spectrum`'s eigenvectors mix directions of like eigenvalue, and a map on the mixture needs O(r³)
-    terms. The Hessians of a product are all diagonal, so this diagonalises several jointly. Less Gaussian
-    axes come first.
+    The eigenvectors of a `Spectrum` mix directions of similar eigenvalue, and a polynomial map on the mixed
+    axes needs O(r³) terms. A product density has diagonal Hessians everywhere, so this jointly diagonalises
+    the log density's Hessians at several random points. The least Gaussian axes come first.
     """
     rank = section.dim
     stencil = np.vstack([np.zeros(rank), _HESSIAN_STEP * np.eye(rank)])

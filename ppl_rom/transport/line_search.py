@@ -10,7 +10,7 @@ _Position = TypeVar("_Position")  # a pytree: a point, with whatever the caller 
 
 
 class StepOutcome(NamedTuple, Generic[_Position]):
-    """Where a trial step ended, and whether it is accepted."""
+    """The result of one trial step of a line search: the point reached, and whether it is accepted."""
 
     point: _Position
     better: Condition
@@ -47,6 +47,7 @@ def line_search(
         return blank_start and search.trials == 0
 
     def step(search: LineSearch) -> LineSearch:
+        """Try one step. Move there if it is accepted, and otherwise shorten the next trial."""
         point, better, length = attempt(search.best, search.length)
         better = better | is_blank(search)
         if length is None:

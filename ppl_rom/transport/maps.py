@@ -1,4 +1,4 @@
-"""What every map offers, and the maps that are linear or made of other maps.
+"""The base class of transport maps, and the maps that are linear or made of other maps.
 
 A map T takes reference points x ~ N(0, I) to target points z. NumPy arrays in give NumPy arrays out, with
 nothing compiled; if the points or the map's own arrays are JAX's, so is the result.
@@ -19,18 +19,24 @@ Mapped = tuple[SameArray, SameArray]  # points (..., dim), and the log-determina
 
 
 class Map(Transform):
-    """A smooth bijection of R^dim. Points have the shape ``(..., dim)``, and log-determinants ``(...)``."""
+    """A transport map T: a smooth bijection of R^dim, from reference points x ~ N(0, I) to target points z.
+
+    Points have the shape ``(..., dim)``, and log-determinants ``(...)``.
+    """
 
     domain = codomain = dist.constraints.real_vector
     dim: int
     leaves: tuple[str, ...] = ()  # the attributes that JAX traces
 
     def forward(self, x: SameArray) -> Mapped[SameArray]:
-        """Give z = T(x) and log |det ∇T(x)|."""
+        """Map reference points x to target points z = T(x), and give log |det ∇T(x)| too."""
         return self._checked_apply(x, 1)
 
     def inverse(self, z: SameArray) -> Mapped[SameArray]:
-        """Give x = T⁻¹(z) and log |det ∇T⁻¹(z)|, which is minus the log-determinant of `forward` at x."""
+        """Map target points z back to reference points x = T⁻¹(z), and give log |det ∇T⁻¹(z)| too.
+
+        That is minus the log-determinant of `forward` at x.
+        """
         return self._checked_apply(z, -1)
 
     @precise
@@ -40,24 +46,27 @@ class Map(Transform):
         return self._apply(points, power)
 
     def _apply(self, points: Array, power: int) -> Mapped:
-        """Apply T if `power` is 1, or T⁻¹ if it is -1. Each kind of map defines this."""
+        """Apply the map if `power` is 1, or its inverse if it is -1. Each kind of map defines this."""
         raise NotImplementedError
 
     def pull_gradient(self, x: Array, gradient: Array) -> Array:
-        """Find ∇ₓ[f(T(x)) + log |det ∇T(x)|], given the `gradient` ∇f at T(x). All are ``(N, dim)``."""
+        """Turn the `gradient` of a log density f at the mapped points T(x) into that of its pull-back at x.
+
+        The result is ∇ₓ[f(T(x)) + log |det ∇T(x)|]. All arrays are ``(N, dim)``.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no gradient written out: use jax.grad")
 
     def log_prob(self, z: Array) -> Array:
-        """Evaluate at z the log density that T(x) has, for x ~ N(0, I)."""
+        """Evaluate at z the log density of the distribution to which this map takes N(0, I)."""
         x, log_det = self.inverse(z)
         return standard_normal_log_density(x) + log_det
 
     def push_forward(self) -> dist.Distribution:
-        """Make the NumPyro distribution of T(x), for x ~ N(0, I)."""
+        """Make the NumPyro distribution of standard normal draws that have been sent through this map."""
         return dist.TransformedDistribution(dist.Normal().expand([self.dim]).to_event(1), self)
 
     def pull_back(self, log_density: Callable[[SameArray], SameArray]) -> Callable[[SameArray], SameArray]:
-        """Turn a log density of z into that of x = T⁻¹(z)."""
+        """Turn a log density of the map's outputs into that of its inputs, by a change of variables."""
 
         def pulled_back(x: SameArray) -> SameArray:
             z, log_det = self.forward(x)
@@ -118,7 +127,10 @@ class AffineMap(Map):
 
 
 class GaussianMap(Map):
-    """A `Gaussian` as a map. If its covariance is the identity plus a low rank, nothing is d x d."""
+    """The affine map from N(0, I) to a `Gaussian`.
+
+    If the covariance is the identity plus a low-rank matrix, no matrix of the full dimension is formed.
+    """
 
     leaves = ("gaussian",)
 
@@ -141,7 +153,7 @@ class GaussianMap(Map):
 
 
 class LazyMap(Map):
-    """A map that acts along a few directions, and is the identity across them.
+    """A map that transforms only a low-dimensional subspace, and is the identity orthogonal to it.
 
     z = U τ(Uᵀx) + (I - UUᵀ) x, where τ is `inner`, and U = `basis` ``(d, r)`` has orthonormal columns.
     """

@@ -1,7 +1,7 @@
-"""The increasing function I(x) = ∫₀ˣ h(t̄)² + ε dt of one variable, and its inverse.
+"""The increasing function I(x) = ∫₀ˣ h(t̄)² + ε dt, which makes a triangular map monotone, and its inverse.
 
-h is a polynomial, given by its coefficients of 1, t, t², … along the first axis, and t̄ is t clipped to
-±`SLOPE_RADIUS`. So I is linear beyond that radius. Everything is elementwise, in NumPy or JAX.
+h is a polynomial, given by its coefficients of 1, t, t², … along the first axis, and ε is `MIN_SLOPE`. t̄ is
+t clipped to ±`SLOPE_RADIUS`, so I is linear beyond that radius. Everything is elementwise, in NumPy or JAX.
 """
 
 from functools import cache
@@ -21,7 +21,10 @@ _MAX_ITERATIONS = 100
 
 @cache
 def unit_quadrature(count: int) -> list[tuple[float, float]]:
-    """List Gauss-Legendre nodes and weights on [0, 1], which are exact for h² if h has `count` terms."""
+    """List `count` Gauss-Legendre nodes and weights on [0, 1].
+
+    They integrate exactly the square of a polynomial that has `count` coefficients.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
 
@@ -35,7 +38,10 @@ def polynomial(coefficients: Array, t: Array) -> Array:
 
 
 def integral(h: Array, x: Array) -> tuple[Array, Array]:
-    """Evaluate I(x) = ∫₀ˣ h² + ε dt, and its slope at x."""
+    """Evaluate the increasing function ∫₀ˣ h(t)² + `MIN_SLOPE` dt, and its slope at x.
+
+    `h` holds a polynomial's coefficients, lowest power first. The slope is constant beyond ±`SLOPE_RADIUS`.
+    """
     if len(h) == 1:
         slope = h[0] ** 2 + MIN_SLOPE
         return slope * x, slope
@@ -48,7 +54,10 @@ def integral(h: Array, x: Array) -> tuple[Array, Array]:
 
 
 def solve(h: Array, value: Array) -> tuple[Array, Array]:
-    """Find the x at which ∫₀ˣ h² + ε dt = value, and the integral's slope there."""
+    """Invert `integral`: find the x at which ∫₀ˣ h(t)² + `MIN_SLOPE` dt = `value`, and the slope there.
+
+    `h` holds a polynomial's coefficients, lowest power first.
+    """
     if len(h) == 1:
         slope = h[0] ** 2 + MIN_SLOPE
         return value / slope, slope
@@ -65,7 +74,7 @@ def solve(h: Array, value: Array) -> tuple[Array, Array]:
 
 
 def _search(h: Array, value: Array) -> Array:
-    """Solve I(x) = value to half precision, by Newton's method.
+    """Find the x at which ``integral(h, x)`` reaches `value`, to half precision, by Newton's method.
 
     It bisects instead where a step would leave the bracket around the root, or where the steps stall.
     """
@@ -82,6 +91,7 @@ def _search(h: Array, value: Array) -> Array:
         return (iteration < _MAX_ITERATIONS) & (last_move > tolerance).any()
 
     def step(state: PyTree) -> PyTree:
+        """Narrow the bracket around the root, and take a Newton step inside it or else bisect it."""
         iteration, x, low, high, last_move = state
         reached, slope = integral(h, x)
         low = xp.where(reached < value, x, low)

@@ -29,9 +29,10 @@ def fill(array: Array, shape: tuple[int, ...], value: float = 0) -> np.ndarray:
 
 @pytree(*_TABLES, static=("dim", "table_degree"))
 class PaddedTerms:
-    """The tables of `Terms`, followed by idle entries. `live` is False at the terms that only fill space.
+    """The index tables of a triangular map's `Terms`, padded to standard sizes with unused entries.
 
-    JAX traces these tables, where it would compile anew for each `Terms`.
+    `live` is False at the padding. JAX traces these tables as arrays, whereas it would compile anew for each
+    `Terms`.
     """
 
     def __init__(self, terms: Terms) -> None:
@@ -43,6 +44,7 @@ class PaddedTerms:
         self.feature = fill(terms.feature, (size,))
 
         def widened(factors: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """Pad the tables of Hermite products and of term indices to a standard count and order."""
             features = standard_size(slots.shape[-1], _LEAST_FEATURES)
             slots = np.where(slots < len(terms), slots, size)  # the new index of "no term"
             slots = fill(slots, (order + 1, terms.dim, features), size)
@@ -57,7 +59,10 @@ class PaddedTerms:
 
 
 def pad_maps(tree: PyTree) -> PyTree:
-    """Replace each triangular map in `tree` by one of `PaddedTerms`, which computes the same."""
+    """Pad the terms of each triangular map in `tree` to a standard size, so that compiled code is reused.
+
+    The padded maps compute the same values.
+    """
 
     def pad(node: PyTree) -> PyTree:
         if not isinstance(node, TriangularMap) or isinstance(node.terms, PaddedTerms):

@@ -1,4 +1,4 @@
-"""Weighted points that stand for the reference N(0, I)."""
+"""Quadrature rules for means under N(0, I): Monte Carlo, quasi-Monte Carlo and Gauss-Hermite."""
 
 from typing import NamedTuple
 

@@ -15,7 +15,8 @@ from ppl_rom.types import SameArray
 class HostDensity(Protocol):
     """A log density of batches of points ``(N, dim)``, such as a `Target`. It is -inf where there is no mass.
 
-    It is a pytree, and takes batches under a JAX trace too. Their values are lower by `offset`.
+    It is a pytree, and takes NumPy arrays or arrays that JAX is tracing. Under a trace, the constant `offset`
+    is subtracted from its values, to keep them precise in float32.
     """
 
     @property
@@ -31,7 +32,10 @@ class HostDensity(Protocol):
 
 @pytree("target", static=("dim",))
 class Counted:
-    """A target that counts its evaluations, and takes a density so low that it would overflow as none."""
+    """A wrapper that counts a target density's evaluations.
+
+    Log densities so low that later arithmetic would overflow become -inf.
+    """
 
     count = 0
 
@@ -51,7 +55,7 @@ class Counted:
 
 
 def add_evaluations(target: HostDensity, count: int) -> None:
-    """Tell any `Counted` inside `target` of evaluations that were made inside a compiled loop."""
+    """Add evaluations that were made inside a compiled loop to each evaluation counter within `target`."""
     for node in jax.tree.leaves(target, is_leaf=lambda node: isinstance(node, Counted)):
         if isinstance(node, Counted):
             node.count += count
@@ -89,7 +93,10 @@ class Quality(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """The diagnostic, plus the divergence that the points outside the support stand for."""
+        """Half the variance of the log importance weights, plus a penalty for draws outside the support.
+
+        The penalty is the KL divergence that those draws stand for, -log(1 - their share).
+        """
         return self.diagnostic - np.log1p(-self.outside) if self.outside < 1 else np.inf
 
     def beats(self, other: "Quality", margin: float = 0.0) -> bool:

@@ -1,6 +1,6 @@
-"""Maps as netCDF files: one group for each map, with the maps that it is made of as its subgroups.
+"""Write transport maps to netCDF: a group for each map, and a subgroup for each map that it is made of.
 
-Each kind of map gives its own `StoredMap`, and `loading` makes maps of those again.
+Each kind of map describes itself as a `StoredMap`. The module `loading` reads the files back.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,6 +30,7 @@ class StoredMap(NamedTuple):
         save_tree(self._tree(), path, MAP_FORMAT)
 
     def _tree(self) -> "xr.DataTree":
+        """Convert the map to an xarray tree, with a child for its arrays and one for each map inside it."""
         import xarray as xr
 
         children = {f"part{index}": part._tree() for index, part in enumerate(self.parts)}

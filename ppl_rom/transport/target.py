@@ -24,11 +24,11 @@ class Density:
     """The compiled forms of one log density, shared by every data set of the same shape.
 
     Args:
-        log_terms: ``(z, args) ->`` a scalar, or an array of terms that the host adds up in float64.
+        log_terms: ``(z, args) ->`` a scalar, or an array of terms that NumPy adds up in float64.
         dim: the length of z.
         block: points per compiled call; see `device.block_size`.
         residuals: ``(z, args) -> r``, if the log density is -½|z|² - ½|r|² plus a constant.
-        heavy: see `device.jit`.
+        heavy: True if it runs for long enough to repay a slower, fully optimised compilation.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Density:
         self.gauss_newton = Batched(partial(_with_jacobian, residuals or log_terms), 1, heavy)
 
     def _terms_and_grad(self, z: jax.Array, args: PyTree) -> tuple[jax.Array, jax.Array]:
-        """Evaluate the terms ``(m,)`` and the gradient of their sum ``(dim,)``, in reverse mode."""
+        """Evaluate the log density's terms ``(m,)`` and their sum's gradient ``(dim,)``, in reverse mode."""
         terms, pull_back = jax.vjp(lambda z: jnp.ravel(self.log_terms(z, args)), z)
         return terms, pull_back(jnp.ones_like(terms))[0]
 
@@ -84,7 +84,11 @@ class Target:
         return float(np.sum(self.level, dtype=np.float64))
 
     def near(self, z: np.ndarray) -> "Target":
-        """Take the terms at the typical point z as the `level`, if loops will run on an accelerator."""
+        """Prepare the target for compiled loops on an accelerator, which may lack float64.
+
+        The log density's terms at the typical point z become the baseline, `level`, that is subtracted before
+        they are added up there. On a CPU the target is returned unchanged.
+        """
 
         def levelled() -> Target:
             terms = self.density.terms(z[None], self._device_args)[0]
@@ -103,12 +107,18 @@ class Target:
 
     @property
     def least_squares(self) -> bool:
-        """True if `linearise` works. It needs residuals, and forward mode, which ODE solvers often lack."""
+        """True if the density has least-squares residuals whose Jacobian `linearise` can evaluate.
+
+        That needs forward-mode derivatives, which ODE solvers often lack.
+        """
         gauss_newton, point = self.density.gauss_newton, np.zeros((1, self.dim))
         return self.density.residuals is not None and gauss_newton.traces(point, self._device_args)
 
     def compile_derivative(self, least_squares: bool) -> None:
-        """Compile `linearise` if that is wanted and works, or else `value_and_grad` if that works."""
+        """Compile the residuals' Jacobian if `least_squares` asks for it and it exists.
+
+        Otherwise compile the log density's gradient, if that exists.
+        """
         point = np.zeros((1, self.dim))
         if least_squares and self.least_squares:
             self.density.gauss_newton.compile(point, self._device_args)
@@ -131,12 +141,12 @@ class Target:
         return value, xp.where(xp.isfinite(value)[:, None], grad, 0).astype(float)
 
     def linearise(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Evaluate the residuals ``(m,)`` at one point, and their transposed Jacobian ``(dim, m)``."""
+        """Evaluate the least-squares residuals ``(m,)`` at z, and their transposed Jacobian ``(dim, m)``."""
         residuals, jacobian = self.density.gauss_newton(z[None], self._device_args)
         return residuals[0].astype(np.float64), jacobian[0].astype(np.float64)
 
     def _total(self, terms: SameArray) -> SameArray:
-        """Add up each point's terms ``(N, m)``, giving -inf where the sum isn't finite."""
+        """Add up each point's log density terms ``(N, m)``, giving -inf where the sum isn't finite."""
         xp = namespace(terms)
         with np.errstate(invalid="ignore"):
             total = xp.sum(terms if xp is np else terms - self.level, axis=-1, dtype=float)

@@ -1,9 +1,12 @@
-"""Which Hermite products a triangular map is made of, and the tables that evaluate them.
+"""The polynomial terms that a triangular map is made of, and the tables that evaluate them.
+
+Component k of the map is a shift cₖ, plus an integral over its own variable t of the slope hₖ² + ε. Both cₖ
+and hₖ are sums of products of the normalised Hermite polynomials ψₙ = Heₙ / √n!.
 
 A term ``(k, variables)`` belongs to component k. `variables` is a sorted tuple of indices up to k, with one
-entry for each degree: (0, 0, 2) stands for ψ₂(x₀) ψ₁(x₂), where ψₙ = Heₙ / √n!. A term without k itself is
-part of the shift cₖ. One that names k, m times, is part of hₖ, with the factor ψₘ₋₁(t). So the order of a
-term, ``len(variables)``, is the degree that it has in the map near the identity.
+entry for each degree: (0, 0, 2) stands for ψ₂(x₀) ψ₁(x₂). A term without k itself is part of cₖ. One that
+names k, m times, is part of hₖ, with the factor ψₘ₋₁(t). So the order of a term, ``len(variables)``, is the
+degree that it has in the map near the identity.
 """
 
 from collections.abc import Iterable, Sequence
@@ -31,9 +34,9 @@ _TOO_LARGE = (
 
 
 def hermite_table(x: SameArray, degree: int, radius: float = RADIUS) -> SameArray:
-    """Stack the rows 1, x, ψ₁(x̄), …, ψ_degree(x̄), for x ``(d, N)`` and x̄ = x clipped to ±radius.
+    """Tabulate Hermite polynomials of x ``(d, N)``, as the stacked rows 1, x, ψ₁(x̄), …, ψ_degree(x̄).
 
-    The ψₙ are the Hermite polynomials that are orthonormal under N(0, 1).
+    The polynomials ψₙ are orthonormal under N(0, 1), and x̄ is x clipped to ±radius.
     """
     xp = namespace(x)
     psi = [1.0, xp.clip(x, -radius, radius)]
@@ -45,12 +48,18 @@ def hermite_table(x: SameArray, degree: int, radius: float = RADIUS) -> SameArra
 
 
 def table_rows(variables: Sequence[int], dim: int) -> tuple[int, ...]:
-    """List the rows of `hermite_table` whose product is the Hermite product of `variables`."""
+    """List the rows of `hermite_table` whose product is the multivariate polynomial that `variables` names.
+
+    An index appears once for each degree: (0, 0, 2) is of degree 2 in variable 0 and degree 1 in variable 2.
+    """
     return tuple(1 + variables.count(j) * dim + j for j in dict.fromkeys(variables))
 
 
 def shift_rows(variables: Sequence[int], dim: int) -> tuple[int, ...]:
-    """Do as `table_rows` does, but leave a lone variable unclipped, so that it goes on into the tails."""
+    """List the rows of `hermite_table` whose product is the multivariate polynomial that `variables` names.
+
+    Unlike in `table_rows`, a linear term uses the unclipped variable, so that it keeps growing in the tails.
+    """
     return (1 + variables[0],) if len(variables) == 1 else table_rows(variables, dim)
 
 
@@ -77,10 +86,12 @@ def up_to_order(variables: Sequence[int], order: int) -> list[tuple[int, ...]]:
 
 @jax.tree_util.register_static
 class Terms:
-    """The ordered terms of a triangular map in `dim` dimensions. It is hashable, and static under `jit`.
+    """The ordered polynomial terms of a triangular map in `dim` dimensions.
 
-    Term i adds its coefficient times the product `feature[i]` to `part[i]` of `component[i]`. Part 0 is the
-    shift, and part m > 0 is the coefficient of ψₘ₋₁(t) in h.
+    Each component of the map is a shift plus the integral of a squared polynomial h in its own variable. Term
+    i adds its coefficient, times the Hermite product of earlier variables numbered `feature[i]`, to `part[i]`
+    of `component[i]`. Part 0 is the shift, and part m > 0 is h's coefficient of the Hermite polynomial of
+    degree m - 1. An instance is hashable, and static under `jit`.
     """
 
     live: Array | None = None  # False at terms that only fill space; see `PaddedTerms`
@@ -137,14 +148,22 @@ class Terms:
 
     @cached_property
     def slots(self) -> np.ndarray:
-        """The term at each ``(part, component, feature)``, by its index; len(self) where there is none."""
+        """A lookup table of the index of the term at each ``(part, component, feature)``.
+
+        A part is a component's shift or one degree of its slope's square root, and a feature is a Hermite
+        product of earlier variables. The entry is len(self) where there is no such term.
+        """
         slots = np.full((self.parts, self.dim, len(self.factors)), len(self), np.int32)
         slots[self.part, self.component, self.feature] = np.arange(len(self))
         return slots
 
     @cached_property
     def by_component(self) -> tuple[np.ndarray, np.ndarray]:
-        """`factors` ``(dim, M, ·)`` and `slots` ``(parts, dim, M)``, for each component's M products."""
+        """The lookup tables cut down to the M Hermite products that each component uses, for inverting a map.
+
+        They are `factors` ``(dim, M, ·)``, the rows of `hermite_table` that make each product, and `slots`
+        ``(parts, dim, M)``, the indices of the terms that use it.
+        """
         is_used = self.slots.min(axis=0) < len(self)
         used = padded([np.flatnonzero(row).tolist() for row in is_used], -1)
         slots = np.take_along_axis(self.slots, used[None], axis=-1)
@@ -153,7 +172,10 @@ class Terms:
 
     @cached_property
     def to_powers(self) -> np.ndarray:
-        """The matrix ``(parts, parts)`` that takes h's coefficients of ψₙ(t) to those of tⁿ. Shifts stay."""
+        """The matrix ``(parts, parts)`` that converts Hermite coefficients to coefficients of plain powers.
+
+        It acts on the polynomial whose square is a component's slope. Entry 0, the shift, is left alone.
+        """
         matrix = np.eye(self.parts)
         for n in range(self.parts - 1):
             powers = herme2poly(np.eye(n + 1)[n])  # of Heₙ

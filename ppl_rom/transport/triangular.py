@@ -1,7 +1,8 @@
 """Monotone triangular maps, Tₖ(x) = cₖ(x₀, …, xₖ₋₁) + ∫₀^xₖ hₖ(x₀, …, xₖ₋₁, t)² + ε dt.
 
-The shifts cₖ and the roots hₖ of the slopes are sums of the Hermite products that `terms` describes.
-Inside this file points are columns, ``(dim, N)``, so that each variable is contiguous.
+Component k is a shift cₖ plus the integral of a slope hₖ² + ε, which the small constant ε keeps positive.
+Both cₖ and hₖ are sums of products of Hermite polynomials, as `terms` describes. Inside this file points are
+columns, ``(dim, N)``, so that each variable is contiguous.
 """
 
 from functools import partial
@@ -22,9 +23,10 @@ _BLOCK = 2**15  # NumPy works through about this many numbers at a time, which s
 
 
 class TriangularMap(Map):
-    """The monotone triangular map that has one coefficient for each of `terms`; by default, the identity.
+    """A polynomial map whose component k depends only on the variables up to k, and increases in the last.
 
-    It is a bijection whatever the coefficients are, and grows at most linearly.
+    It has one coefficient for each of the polynomial `terms`, and is the identity by default. It is a
+    bijection whatever the coefficients are, and grows at most linearly.
     """
 
     leaves = ("coefficients", "terms")
@@ -37,11 +39,15 @@ class TriangularMap(Map):
         self.terms, self.coefficients, self.dim = terms, coefficients, terms.dim
 
     def with_terms(self, terms: Terms) -> "TriangularMap":
-        """Make a map of other terms. Shared terms keep their coefficients, and new ones start at zero."""
+        """Make a map with another set of polynomial terms.
+
+        Terms that this map has too keep their coefficients, and new ones start at zero.
+        """
         known = dict(zip(self.terms.terms, self.coefficients.tolist(), strict=True))
         return TriangularMap(terms, np.array([known.get(term, 0.0) for term in terms.terms]))
 
     def _apply(self, points: Array, power: int) -> Mapped:
+        """Apply the map if `power` is 1, or its inverse if it is -1, and give the log-determinants too."""
         xp = namespace(points, self.coefficients)
         rows = xp.asarray(points, xp.result_type(points, self.coefficients)).reshape(-1, self.dim)
         if power > 0:
@@ -62,19 +68,22 @@ class TriangularMap(Map):
         return moved.reshape(points.shape), log_det.reshape(points.shape[:-1])
 
     def _forward_columns(self, weights: Array, x: Array) -> tuple[Array, Array]:
-        """Give T(x) and the diagonal of its Jacobian, for x ``(dim, N)``."""
+        """Evaluate the map, and the diagonal of its Jacobian, at the columns of x ``(dim, N)``."""
         parts = _combine(weights, products(self.table(x), self.terms.factors))
         rise, slope = monotone.integral(parts[1:], x)
         return parts[0] + rise, slope
 
     def _inverse_columns(self, weights: Array, z: Array) -> tuple[Array, Array]:
-        """Give T⁻¹(z) and the diagonal of its Jacobian, for z ``(dim, N)``, solving for each xₖ in turn."""
+        """Invert the map at the columns of z ``(dim, N)``, solving for one variable after another.
+
+        The diagonal of the inverse's Jacobian is returned too.
+        """
         xp = namespace(z)
         factors, weights = xp.asarray(self.terms.by_component[0]), xp.asarray(weights)
         own_rows = 1 + self.dim * np.arange(self.terms.table_degree + 1)
 
         def solve_component(k: int, state: Mapped) -> Mapped:
-            """Solve for xₖ, and add it to the table of the earlier variables' polynomials."""
+            """Solve for variable k, and add its Hermite polynomials to the table of the earlier ones'."""
             table, slopes = state
             parts = weights[:, k] @ products(table, factors[k])
             straight = xp is np and not weights[2:, k].any()  # a constant h needs no search
@@ -99,7 +108,11 @@ class TriangularMap(Map):
         return hermite_table(x, self.terms.table_degree)
 
     def weights(self, slots: np.ndarray) -> Array:
-        """Lay the coefficients out as `Terms.slots` says, with h in powers of t."""
+        """Arrange the coefficients as an array ``(parts, dim, products)``, by the term indices in `slots`.
+
+        Part 0 gives each component's shift. Part n + 1 gives the coefficient of the nth power of the
+        component's own variable, in the polynomial whose square is its slope.
+        """
         xp = namespace(self.coefficients)
         spread = xp.concatenate([self.coefficients, xp.zeros_like(self.coefficients[:1])])[slots]
         return _combine(self.terms.to_powers.astype(spread.dtype), spread)
@@ -117,10 +130,11 @@ def _combine(weights: Array, features: Array) -> Array:
 
 
 class Linearisation:
-    """A triangular map at the points x ``(N, dim)``, with the derivatives of L = f(T(x)) + log det ∇T(x).
+    """A triangular map T evaluated at the points x ``(N, dim)``, ready to be differentiated there.
 
-    They are written out because automatic differentiation would compile for each new set of terms.
-    The methods take `gradient` ``(N, dim)``, which is ∇f at the images `z`.
+    The methods differentiate the pulled-back log density L = f(T(x)) + log det ∇T(x), for any log density f.
+    They take `gradient` ``(N, dim)``, which is ∇f at the images `z` = T(x). The derivatives are written out
+    because automatic differentiation would compile for each new set of terms.
     """
 
     def __init__(self, transport: TriangularMap, x: Array) -> None:
@@ -137,10 +151,14 @@ class Linearisation:
         self.log_det = xp.log(self.slope).sum(axis=0)
 
     def _power_gradient(self, gradient: Array) -> Array:
-        """Find the derivatives ``(parts, dim, N)`` of L by the shifts, and by the coefficients of tⁿ in h."""
+        """Differentiate the pulled-back log density by each component's shift and slope coefficients.
+
+        The result is ``(parts, dim, N)``. Part 0 is for the shift, and part n + 1 for the coefficient of tⁿ
+        in the polynomial h(t) whose square is the component's slope.
+        """
         g, h, edge = gradient.T, self._h, self._edge
         result = [g, *[0.0] * len(h)]
-        # L depends on h through its values at the quadrature's nodes, and at the edge.
+        # The density depends on h through its values at the quadrature's nodes, and at the clipped x.
         nodes = [(node * edge, weight * g * edge) for node, weight in monotone.unit_quadrature(len(h))]
         beyond = self._x - edge
         edge_weight = g * beyond + 1 / self.slope
@@ -152,24 +170,38 @@ class Linearisation:
         return self._xp.stack(result)
 
     def part_gradient(self, gradient: Array) -> Array:
-        """Find the derivatives ``(parts, dim, N)`` of L by the shifts, and by h's coefficients of ψₙ(t)."""
+        """Differentiate the pulled-back log density by each component's shift and Hermite coefficients.
+
+        The result is ``(parts, dim, N)``. Part 0 is for the shift, and part n + 1 for the coefficient of the
+        Hermite polynomial of degree n, in the polynomial whose square is the component's slope.
+        """
         return _combine(self._terms.to_powers.T, self._power_gradient(gradient))
 
     def coefficient_gradient(self, gradient: SameArray) -> SameArray:
-        """Find the derivatives ``(terms, N)`` of L at each point by each coefficient."""
+        """Differentiate the pulled-back log density at each point by each of the map's coefficients.
+
+        `gradient` ``(N, dim)`` is the target's at the mapped points, and the result is ``(terms, N)``.
+        """
         terms = self._terms
         result = self.part_gradient(gradient)[terms.part, terms.component]
         result *= self._features[terms.feature]
         return result if terms.live is None else result * terms.live[:, None]  # type: ignore[return-value]
 
     def mean_coefficient_gradient(self, gradient: Array, weights: Array) -> Array:
-        """Find ``coefficient_gradient(gradient) @ weights``, without forming that matrix."""
+        """Average over the points the pulled-back log density's gradient in the map's coefficients.
+
+        This is ``coefficient_gradient(gradient) @ weights``, without forming that matrix.
+        """
         terms = self._terms
         sums = _combine(self.part_gradient(gradient), (self._features * weights).T)
         return sums[terms.part, terms.component, terms.feature]
 
     def point_gradient(self, gradient: SameArray) -> SameArray:
-        """Find ∇ₓL ``(N, dim)``: through each component's own variable, and then through earlier ones."""
+        """Differentiate the pulled-back log density by the map's input points, giving ``(N, dim)``.
+
+        `gradient` is the target's at the mapped points. The chain rule goes through each component's own
+        variable, and then through the earlier ones.
+        """
         xp, terms, x, h = self._xp, self._terms, self._x, self._h
         result = gradient.T * self.slope
         if len(h) > 1:

@@ -1,4 +1,4 @@
-"""Keep a fit from giving up a hard tail.
+"""A penalty that stops a fitted map from dropping a tail of the target that is hard to fit.
 
 KL(map ‖ target) charges little for mass that the map misses, and the map's own draws can't show it. So tail
 points that earlier maps reached are kept, and a map pays a penalty for each one at which its density has
@@ -21,7 +21,7 @@ _MAX_MASS = 0.02  # of one point, since importance weights can be wild
 
 
 class TailPoints(NamedTuple):
-    """Points in the target's tails, which every later map must go on covering."""
+    """Points in the target's tails that earlier maps reached, and that later maps must go on covering."""
 
     z: np.ndarray  # (N, dim)
     log_density: np.ndarray  # (N,), the target's
@@ -36,7 +36,11 @@ class TailPoints(NamedTuple):
 
 
 class TailPenalty:
-    """The penalty Σ mass · (e - log(1 + e)), over the tail points whose log(target / map) has an excess e."""
+    """A penalty on a map whose density is far below the target's at known points in the target's tails.
+
+    It is proportional to Σ mass · (e - log(1 + e)), where mass is the target's probability that a point
+    stands for, and e is the amount by which log(target / map) there exceeds a free allowance.
+    """
 
     def __init__(self, transport: TriangularMap, tails: TailPoints, log_evidence: float) -> None:
         x, log_det = transport.inverse(tails.z)
@@ -53,12 +57,16 @@ class TailPenalty:
 
     @cached_property
     def _jacobian(self) -> np.ndarray:
-        """The derivatives ``(terms, missed)`` of the excess by the coefficients, with z held fixed."""
+        """The derivatives ``(terms, points)`` of log(target / map) by the map's coefficients.
+
+        They are taken at the penalised tail points, which stay fixed in the target's space.
+        """
         if not len(self._x):
             return np.empty((len(self._map.terms), 0))
         xp, local = namespace(self._x), Linearisation(self._map, self._x)
 
-        # The map's own score pulls back to -x. That system is triangular: each sweep settles a level.
+        # Solve for the gradient of the map's own log density, which pulls back to -x. That system is
+        # triangular, so each sweep settles at least one more variable.
         def sweep(state: PyTree) -> PyTree:
             sweeps, score, _ = state
             correction = (local.point_gradient(score) + self._x) / local.slope.T
@@ -73,9 +81,9 @@ class TailPenalty:
         return xp.where(self._missed, local.coefficient_gradient(score), 0)
 
     def gradient(self) -> np.ndarray:
-        """Find the penalty's derivatives ``(terms,)`` by the map's coefficients."""
+        """Find the derivatives ``(terms,)`` of the penalty for missed tails, by the map's coefficients."""
         return self._jacobian @ (self._mass * self._excess / (1 + self._excess))
 
     def curvature(self) -> np.ndarray:
-        """Find Gauss-Newton's approximation ``(terms, terms)`` to the penalty's Hessian."""
+        """Find the Gauss-Newton Hessian ``(terms, terms)`` of the penalty for missed tails."""
         return self._jacobian * (self._mass / (1 + self._excess)) @ self._jacobian.T

@@ -1,4 +1,4 @@
-"""Fit a map to an unnormalised density: with given terms and points, or automatically in greedy layers.
+"""Fit a transport map to an unnormalised density: with given terms, or by greedily composing small maps.
 
 A map is judged by the variance diagnostic: half the variance of its log importance weights, which is zero if
 it is exact.
@@ -41,7 +41,10 @@ class MapFit(NamedTuple):
 
 @dataclass
 class _LayerSearch:
-    """The settings of one automatic fit, and the held-out points on which it compares whole maps."""
+    """The state of a fit that greedily composes small maps, called layers, to approximate a density.
+
+    It holds the settings, the evaluation budget, and the held-out points on which whole maps are compared.
+    """
 
     target: Counted
     rng: np.random.Generator
@@ -59,9 +62,11 @@ class _LayerSearch:
         return transport, Quality.of(log_weights(transport, self.target, self.check))
 
     def add_layer(self, base: Map) -> tuple[Map, Quality] | None:
-        """Give each set of axes one round of growth, until one does fairly well. Then grow the best of them.
+        """Fit one more polynomial map to the error that `base` leaves. Give their composition and quality.
 
-        Returns None if what `base` leaves is spread over more directions than a layer has.
+        Each candidate set of axes gets one round of adding terms, until one does fairly well, and the best
+        then gets further rounds. Returns None if the error is spread over more directions than one such map
+        can act on.
         """
         entries = []
         for basis, section in _layer_axes(PullBack(self.target, base), self.rng, self.tolerance):
@@ -81,7 +86,10 @@ class _LayerSearch:
         return first, quality
 
     def _rounds(self, base: Map, basis: np.ndarray | None, section: HostDensity) -> Iterator[Map]:
-        """Grow a layer on the density along `basis`, and yield it with `base` after each round."""
+        """Add terms in rounds to a map along `basis`, and after each yield the best composed with `base`.
+
+        `section` is the target, pulled back through `base` and restricted to those directions.
+        """
         before, best, whole = self.target.count, None, base
         for grown in grow(section, self.rng, self.tolerance, self.max_order):
             self.budget -= (self.target.count - before) * max(section.dim / _WIDE_LAYER - 1, 0)
@@ -101,15 +109,16 @@ def fit_map(
     max_layers: int = 4,
     max_evaluations: int = 200_000,
 ) -> MapFit:
-    """Fit a map from N(0, I) to the target: a Gaussian, and as many nonlinear layers and terms as pay.
+    """Fit a transport map from N(0, I) to the target: a Gaussian, composed with polynomial maps (layers).
 
-    Each layer is fitted to what the earlier ones leave. It is kept only if it does better on held-out
-    points, so the result is never worse than `start` there. Only the target's own functions are compiled.
+    Each layer is fitted to the error that the earlier ones leave. It is kept only if it does better on
+    held-out points, so the result is never worse than `start` there. Only the target's own functions are
+    compiled.
 
     Args:
         start: by default, the Laplace fit at the mode above the origin.
-        tolerance: growth stops once half the variance of the log importance weights is below this.
-        max_evaluations: no round of growth starts after this many evaluations of the target. In a
+        tolerance: fitting stops once half the variance of the log importance weights is below this.
+        max_evaluations: no round of new terms starts after this many evaluations of the target. In a
             layer of r > 16 directions, where the map's own algebra is the cost, each counts r / 16 times.
     """
     if not tolerance > 0 or max_order < 1:
@@ -177,14 +186,21 @@ def _checked_start(target: Target, start: Gaussian | None) -> Gaussian:
 
 
 def _gaussian_map(start: Gaussian) -> Map:
-    """Make a map of a Gaussian. A small one is triangular, which keeps each variable clear of later ones."""
+    """Make the affine map from N(0, I) to a Gaussian.
+
+    In few dimensions it uses the Cholesky factor, so that no variable depends on later ones.
+    """
     return AffineMap(start.mean, start.cholesky()) if start.dim <= MAX_RANK else GaussianMap(start)
 
 
 def _layer_axes(
     pull_back: PullBack, rng: np.random.Generator, tolerance: float
 ) -> Iterator[tuple[np.ndarray | None, HostDensity]]:
-    """Propose axes for the next layer, the likeliest first: a lazy map's basis, and the density along it."""
+    """Propose axes on which to fit the next polynomial map, the most promising first.
+
+    Each is an orthonormal basis, or None for all the variables as they are, with the density restricted to
+    it.
+    """
     dim = pull_back.dim
     anchors = rng.standard_normal((_PROBES, dim))
     spectrum = Spectrum.of(pull_back, anchors)
@@ -197,7 +213,7 @@ def _layer_axes(
         basis = basis @ separating_rotation(Section(pull_back, basis, np.zeros_like(anchors)), rng)
         yield basis, Section(pull_back, basis, anchors)
 
-    # The least Gaussian variables first, if a layer's worth of them hold most of the trace.
+    # The least Gaussian variables first, if `MAX_RANK` of them hold most of the departure from N(0, I).
     ranked = np.argsort(-spectrum.diagonal)[:MAX_RANK]
     if spectrum.diagonal[ranked].sum() > spectrum.bounds[0]:
         basis = (np.arange(dim)[:, None] == ranked).astype(float)
@@ -205,6 +221,10 @@ def _layer_axes(
 
 
 def _held_share(pull_back: PullBack, basis: np.ndarray, rng: np.random.Generator) -> float:
-    """Find the share of a `Spectrum`'s trace along `basis`, at new points: those that chose it flatter it."""
+    """Estimate the share of a density's departure from N(0, I) that lies along `basis`.
+
+    The departure is the mean squared gradient of their log ratio. It is taken at fresh points, since those
+    that chose the basis would overstate the share.
+    """
     factor = Spectrum.of(pull_back, rng.standard_normal((_PROBES // 4, pull_back.dim))).factor
     return float(np.square(factor @ basis).sum() / np.square(factor).sum())

@@ -26,10 +26,11 @@ _PROGRESS = 0.1  # the share by which a round must lower the diagnostic, to coun
 def grow(
     target: HostDensity, rng: np.random.Generator, tolerance: float, max_order: int
 ) -> Iterator[TriangularMap]:
-    """Add terms and refit, until the diagnostic on held-out points is below `tolerance` or stops falling.
+    """Fit a triangular map in rounds that each add polynomial terms, and yield the best so far after each.
 
-    Yields the best map so far after each round. A round may use one more order than the last. After a round
-    without progress, the training points are doubled and weaker evidence admits a term.
+    It stops once half the variance of the log importance weights, at held-out points, is below `tolerance` or
+    stops falling. A round may use one more order than the last. After a round without progress, the training
+    points are doubled and the significance test for new terms is relaxed.
     """
     dim, no_tails = target.dim, TailPoints.none(target.dim)
     check = rng.standard_normal((_CHECK_POINTS, dim))
@@ -44,7 +45,7 @@ def grow(
         needed = _BATCH * ceil(_POINTS_PER_TERM * len(terms) / _BATCH)
         count = max(needed, 2 * len(x) if stalled else len(x))
         x = np.vstack([x, _wide_draws(count - len(x), dim, rng)])
-        can_flatten = any(len(used) > 1 and k in used for k, used in terms.terms)  # a constant h can't
+        can_flatten = any(len(used) > 1 and k in used for k, used in terms.terms)  # constant slopes can't
         problem = Problem(target, _weighted(x), tails if can_flatten else no_tails)
         trial = minimise(current.with_terms(terms), problem, Limits(float(tolerance), _MAX_STEPS, 0.01))
         tails = tails.join(trial.tail_points(_TAIL_POINTS))
@@ -71,7 +72,7 @@ def _wide_draws(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _weighted(x: np.ndarray) -> Points:
-    """Give the points from `_wide_draws` the importance weights with which they stand for N(0, I)."""
+    """Give draws that `_wide_draws` stretched the importance weights with which they stand for N(0, I)."""
     exponents = x**2 * (1 - _WIDE_SCALE**-2) / 2
     ratios = np.exp(exponents).mean(axis=1) / _WIDE_SCALE
     weights = 1 / (1 - _WIDE_SHARE + _WIDE_SHARE * ratios)
@@ -79,11 +80,12 @@ def _weighted(x: np.ndarray) -> Points:
 
 
 def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: bool) -> list[Term]:
-    """Choose the absent terms that promise most, among those that stand out from the sampling noise.
+    """Choose the new polynomial terms that promise to improve a map most, among those above sampling noise.
 
-    Near the identity, the term (k, β) changes the log weight ℓ by a multiple of ψ_β with one more degree in
-    xₖ. By Stein's identity, ℓ has the coefficient E[∂ₖℓ ψ_β] / √(βₖ + 1) there. So each gradient tells of
-    every candidate at once. A candidate is a present term, or a low power of one variable, times a variable.
+    Let ψ_β be the Hermite product with the degrees β. Near the identity, adding it to component k changes the
+    log importance weight ℓ by a multiple of ψ_β with one more degree in xₖ. By Stein's identity, ℓ has the
+    coefficient E[∂ₖℓ ψ_β] / √(βₖ + 1) there. So one batch of gradients scores every candidate at once. A
+    candidate is a present term, or a low power of one variable, times a variable.
     """
     terms, x = trial.map.terms, trial.problem.points.x.T
     table = hermite_table(x, order + 1)
@@ -93,7 +95,7 @@ def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: boo
         present = [used for component, used in terms.terms if component == k and len(used) < order]
         parents = list(dict.fromkeys(powers + present))
         means, squares = _moments(residual, table, parents, k, terms.dim)
-        # On the squared z-score: about the largest of as many nulls, or just beyond a typical one.
+        # The squared z-score must top about the largest that noise gives, or if lenient a typical one.
         threshold = 3 if lenient else 1.5 * np.log(terms.dim * means.size)
         significant = len(residual) * means**2 > threshold * (squares - means**2)
         for row, j in np.argwhere(significant).tolist():
@@ -111,7 +113,7 @@ def _promising_terms(trial: TrialMap, order: int, tolerance: float, lenient: boo
 
 
 def _tamed_residuals(trial: TrialMap) -> np.ndarray:
-    """Centre and weight the log weights' gradients ``(N, dim)``.
+    """Centre and weight the log importance weights' gradients ``(N, dim)`` at the training points.
 
     One wild point would hide every signal, so they are clipped too.
     """
@@ -125,7 +127,11 @@ def _tamed_residuals(trial: TrialMap) -> np.ndarray:
 def _moments(
     residual: np.ndarray, table: np.ndarray, parents: list[tuple[int, ...]], k: int, dim: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Find the means ``(parents, k + 1)`` of residual ψ_β and of its square, for β = a parent times an xⱼ."""
+    """Find the mean and mean square of `residual` times each candidate term's Hermite product.
+
+    A candidate is one of the products `parents`, with one more degree in one of the variables 0 to k. So both
+    results are ``(parents, k + 1)``.
+    """
     repeats = [(row, j) for row, parent in enumerate(parents) for j in set(parent)]
     listed = [*parents, *((*parents[row], j) for row, j in repeats)]
     weighted = residual * products(table, padded([table_rows(variables, dim) for variables in listed]))

@@ -1,6 +1,6 @@
 """Fit a map to weighted samples, by maximum likelihood: this minimises KL(target ‖ map).
 
-The triangular map S that is fitted runs from the standardised samples to the reference.
+The triangular map that is fitted runs from the standardised samples to the reference.
 """
 
 from typing import NamedTuple
@@ -36,9 +36,10 @@ def fit_samples(
     terms: Terms | None = None,
     max_order: int = 5,
 ) -> SampleFit:
-    """Fit a map to the samples ``(N, dim)``. Without `terms`, it grows while held-out samples gain by it.
+    """Fit a transport map from N(0, I) to the samples ``(N, dim)``, by maximum likelihood.
 
-    Samples are held out in runs, so keep a chain's draws, or a particle's copies, side by side.
+    Without `terms`, polynomial terms are added while they raise the likelihood of held-out samples. Samples
+    are held out in consecutive runs, so keep a Markov chain's draws, or a particle's copies, side by side.
     """
     points = _checked(samples, log_weights, terms)
     mean = points.weights @ points.x
@@ -113,7 +114,10 @@ def _maximise(start: TriangularMap, points: Points) -> TriangularMap:
 
 
 def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
-    """Add terms to a linear map, until two rounds in a row haven't raised the score on `check`."""
+    """Add terms to a linear map, until two rounds in a row haven't raised the likelihood of `check`.
+
+    The maps are fitted to `training`, and the one that scores best on the held-out `check` is returned.
+    """
     dim = training.x.shape[1]
     best = current = _maximise(TriangularMap(Terms.total_order(dim, 1)), training)
     stalls = 0
@@ -128,9 +132,12 @@ def _grow(training: Points, check: Points, max_order: int) -> TriangularMap:
 
 
 def _significant_terms(standardiser: TriangularMap, points: Points, order: int) -> list[Term]:
-    """Choose each component's best one or two absent terms, if Rao's score test finds them clearly needed."""
+    """Choose up to two new polynomial terms for each of a map's components, by Rao's score test.
+
+    A term is chosen only if the test shows clearly that it would raise the likelihood of `points`.
+    """
     dim, root = standardiser.dim, np.sqrt(points.weights)
-    # One idle term of full order makes room for every part of h.
+    # One term of full order, with a zero coefficient, gives us derivatives for every degree of the slopes.
     roomy = Terms(dim, [*standardiser.terms.terms, (0, (0,) * order)])
     local = Linearisation(standardiser.with_terms(roomy), points.x)
     by_part, table = local.part_gradient(-local.z) * root, hermite_table(points.x.T, order)

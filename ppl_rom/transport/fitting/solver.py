@@ -1,13 +1,14 @@
-"""Minimise KL(T♯ρ ‖ π) = log Z - E[ℓ] over a triangular map's coefficients.
+"""Find the coefficients of a triangular map T that minimise KL(map ‖ target) = log Z - E[ℓ].
 
-Here ρ = N(0, I), π is the target with the integral Z, and ℓ(x) = log π(T(x)) + log det ∇T(x) - log ρ(x) is
-the log importance weight.
+Z is the integral of the unnormalised target π, and ℓ(x) = log π(T(x)) + log det ∇T(x) - log N(x; 0, I) is the
+log importance weight of a standard normal point x.
 
-The objective is λ log Ẑ - mean ℓ, where Ẑ is the mean of exp ℓ over the same points. Far from the optimum Ẑ
-is too noisy to use, so λ = 0, and the steps are quasi-Newton. Near it λ tends to 1, and the steps are
-Gauss-Newton. The two sampling errors then cancel: the objective is about ½ Var ℓ, and zero at an exact map
-whatever the points. With λ = 1 throughout, a map could lower it by shrinking onto a part of the target;
-while λ > 0, the penalty of `coverage` is added against that too.
+The objective is λ log Ẑ - mean ℓ, where Ẑ, the mean of exp ℓ over the same points, estimates Z, and λ is the
+trust put in that estimate. Far from the optimum Ẑ is too noisy to use, so λ = 0, and the steps are
+quasi-Newton. Near it λ tends to 1, and the steps are Gauss-Newton. The two sampling errors then cancel: the
+objective is about ½ Var ℓ, and zero at an exact map whatever the points. With λ = 1 throughout, a map could
+lower it by shrinking onto a part of the target; while λ > 0, the penalty of `coverage` for missed tails is
+added against that too.
 """
 
 from dataclasses import dataclass
@@ -28,15 +29,15 @@ from ppl_rom.types import Array
 
 _MIN_STIFFNESS = 0.3
 _MEMORY = 12  # secant pairs
-_SECANT_LIMIT = 0.9  # above this λ, Gauss-Newton does better alone
-_MAX_SLOPE_STEP = 0.5  # in a coefficient of h: longer steps can jump across h = 0, to a poor local minimum
+_SECANT_LIMIT = 0.9  # above this `trust`, Gauss-Newton does better alone
+_MAX_SLOPE_STEP = 0.5  # in a slope's square root: longer steps can jump across zero, to a poor local minimum
 _LEAST_ROWS = 1024  # on an accelerator, training points and tail points are padded to standard sizes
 
 
 @pytree("target", "points", "tails")
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What stays fixed while a map's coefficients move."""
+    """The fixed inputs of a map's fit: the target density, the training points, and tail points to cover."""
 
     target: HostDensity
     points: Points  # of the reference, on which the map is trained
@@ -49,15 +50,16 @@ class Problem:
     static=("problem",),
 )
 class TrialMap:
-    """A map on the training points, for one batch of the target's gradients. In NumPy, or under a JAX trace.
+    """A candidate map evaluated at the training points, which gives the fit's objective and its derivatives.
 
-    If some points have no density, the objective is that of the map cut down to the target's support.
+    It costs one batch of the target's gradients, and works in NumPy or under a JAX trace. If some points have
+    no density, the objective is that of the map cut down to the target's support.
 
     Attributes:
         inside: ``(N,)``, True where the target has density.
         weights: ``(N,)``, the points' weights, which sum to 1 over those inside.
-        errors: ``(N,)``, ℓ - log Ẑ.
-        divergence: log Ẑ - mean ℓ, which estimates KL(map ‖ target).
+        errors: ``(N,)``, the log importance weights, less the log of the mean importance weight.
+        divergence: minus the mean of `errors`, which estimates KL(map ‖ target).
     """
 
     def __init__(self, transport: TriangularMap, problem: Problem) -> None:
@@ -65,7 +67,8 @@ class TrialMap:
         xp, points = namespace(transport.coefficients), problem.points
         values, gradient = problem.target.value_and_grad(self._local.z)
         self._values, self.inside = values, xp.isfinite(values)
-        # Points outside stand for the flow across the support's edge, with about the map's own score.
+        # Points outside the support stand for the flow of mass across its edge. In place of the target's
+        # gradient they get roughly that of the map's own log density.
         own_score = -points.x / self._local.slope.T
         self._gradient = xp.where(self.inside[:, None], gradient, own_score)
         share = points.weights @ self.inside
@@ -73,6 +76,7 @@ class TrialMap:
         self.weights = self.inside * self._all_weights
 
         def weigh() -> tuple[np.ndarray, float, float]:
+            """Find the centred log importance weights, and estimate the KL divergence and log evidence."""
             log_weights = values + self._local.log_det - standard_normal_log_density(points.x)
             peak = log_weights.max()
             log_mean = peak + xp.log(self.weights @ xp.exp(log_weights - peak))
@@ -83,7 +87,10 @@ class TrialMap:
         self.errors, self.divergence, self._log_evidence = either(share > 0, weigh, lambda: nowhere)
 
     def tail_points(self, count: int) -> TailPoints:
-        """Pick the `count` images of highest log weight, where the map is thinnest. For NumPy alone."""
+        """Pick the `count` mapped points of highest importance weight, where the map has too little density.
+
+        This works in NumPy only, and not under a JAX trace.
+        """
         order = np.argsort(np.where(self.inside, -self.errors, np.inf))
         rows = order[: min(count, self.inside.sum())]
         log_mass = self._log_evidence + self.errors[rows] + np.log(self.weights[rows])
@@ -99,7 +106,11 @@ class TrialMap:
 
     @property
     def trust(self) -> float:
-        """λ, which is zero unless the importance weights are even enough to estimate Z and its gradient."""
+        """The weight, from 0 to 1, that the fit's objective gives to its estimate of the log evidence.
+
+        It is zero unless the importance weights are even enough to estimate the evidence and its gradient,
+        and nears 1 as the KL divergence falls.
+        """
         xp, terms = namespace(self.errors), self.map.terms
         effective = 1 / xp.sum((self.weights * xp.exp(self.errors)) ** 2)
         enough = effective > 1.5 * (len(terms) if terms.live is None else terms.live.sum())
@@ -107,26 +118,30 @@ class TrialMap:
 
     @cached_property
     def jacobian(self) -> np.ndarray:
-        """The derivatives ``(terms, N)`` of the log weights ℓ by the coefficients."""
+        """The derivatives ``(terms, N)`` of the log importance weights by the map's coefficients."""
         return self._local.coefficient_gradient(self._gradient)
 
     def residuals(self) -> np.ndarray:
-        """Find the log weights' gradients ∇ₓℓ ``(N, dim)``, which are zero if the map is exact."""
+        """Differentiate the log importance weights by the points ``(N, dim)``. An exact map gives zeros."""
         return self._local.point_gradient(self._gradient) + self.problem.points.x
 
     def loss(self, trust: float) -> float:
-        """Evaluate the objective λ log Ẑ - mean ℓ for λ = `trust`, with the penalty for missed tails."""
+        """Evaluate the fit's objective: `trust` times the estimated log evidence, less the mean log weight.
+
+        The weights are the training points' importance weights. If `trust` is positive, the penalty for
+        missing the target's tails is added.
+        """
         loss = self.divergence - (1 - trust) * self._log_evidence
         return loss + either((trust > 0) & (loss < np.inf), lambda: self.penalty.value, lambda: 0.0)
 
     def gradient(self, trust: float) -> np.ndarray:
-        """Find the derivatives ``(terms,)`` of `loss` by the coefficients."""
+        """Find the derivatives ``(terms,)`` of the fit's objective, `loss`, by the map's coefficients."""
         excess = namespace(self.errors).expm1(self.errors)
         gradient = self.jacobian @ (self._all_weights * (trust * excess + trust - 1))
         return gradient + either(trust > 0, lambda: self.penalty.gradient(), lambda: 0.0)
 
     def curvature(self, trust: float) -> np.ndarray:
-        """Make a positive definite stand-in ``(terms, terms)`` for the Hessian of `loss`."""
+        """Approximate the Hessian ``(terms, terms)`` of the fit's objective by a positive definite matrix."""
         xp, doubt = namespace(self.errors), (1 - trust) ** 2
         far = either(doubt > 1e-3, lambda: doubt * self._block_curvature(), lambda: 0.0)
         matrix = xp.add(far, either(trust > 0, lambda: self._gauss_newton(1 - doubt), lambda: 0.0))
@@ -134,9 +149,10 @@ class TrialMap:
         return matrix + xp.diag(ridge * xp.diag(matrix) + 1e-9)
 
     def _gauss_newton(self, share: float) -> np.ndarray:
-        """Add the penalty's curvature to a `share` of that of reweighted least squares on the log weights.
+        """Find the Gauss-Newton Hessian of the log importance weights' spread, scaled by `share`.
 
-        In the reweighting, very low log weights count linearly.
+        The squares are reweighted so that very low log weights count linearly. The curvature of the penalty
+        for missed tails is added in full.
         """
         xp = namespace(self.errors)
         errors = xp.where(self.errors == 0, 1e-20, self.errors)
@@ -146,9 +162,10 @@ class TrialMap:
         return share * (scaled @ scaled.T) + self.penalty.curvature()
 
     def _block_curvature(self) -> np.ndarray:
-        """Find the Hessian as if each component stood alone, with the target's mean curvature along it.
+        """Approximate the KL divergence's Hessian in the coefficients, with one block for each map component.
 
-        That mean comes from the gradients, by Stein's identity.
+        Each block uses the target's mean curvature along that component, which comes from the gradients by
+        Stein's identity.
         """
         xp, slope, groups = namespace(self.errors), self._local.slope.T, self.map.terms.component
         stiffness = (self.weights @ (-self._gradient * slope * self.problem.points.x)).clip(_MIN_STIFFNESS)
@@ -166,7 +183,7 @@ class TrialMap:
 
 
 class Limits(NamedTuple):
-    """When the descent of a map's coefficients stops."""
+    """The stopping criteria for the optimisation of a map's coefficients."""
 
     tolerance: float  # below this divergence, steps must head for an exact map; a millionth of it ends them
     max_steps: int
@@ -174,12 +191,15 @@ class Limits(NamedTuple):
 
 
 def minimise(start: TriangularMap, problem: Problem, limits: Limits) -> TrialMap:
-    """Fit the coefficients of a map's terms, from those of `start`."""
+    """Optimise a triangular map's coefficients to minimise KL(map ‖ target), from those of `start`."""
     return fusable(_descend, lambda: _descend_padded)(start, problem, limits)[0]
 
 
 def _descend_padded(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[TrialMap, int]:
-    """Run `_descend` as one compiled program, with all arrays padded so that other problems can reuse it."""
+    """Optimise a map's coefficients in one compiled program, for an accelerator.
+
+    All arrays are padded to standard sizes, so that other problems can reuse the compilation.
+    """
     target, (x, weights), tails = problem.target, problem.points, problem.tails
     rows = standard_size(len(x), _LEAST_ROWS)
     points = Points(np.resize(x, (rows, target.dim)), fill(weights, (rows,)))
@@ -192,23 +212,23 @@ def _descend_padded(start: TriangularMap, problem: Problem, limits: Limits) -> t
 
 
 def _coefficients_reached(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[Array, int]:
-    """Run `_descend`, and keep only what a compiled program can return: arrays."""
+    """Optimise a map, and return only arrays, as compiled code must: its coefficients and the trial count."""
     trial, trials = _descend(start, problem, limits)
     return trial.map.coefficients, trials
 
 
 class _Descent(NamedTuple):
-    """The state of the descent, between two steps."""
+    """The state of the L-BFGS optimisation of a map's coefficients, between two steps."""
 
     trial: TrialMap
     secants: np.ndarray  # (2, _MEMORY, terms): the last steps and their changes in the gradient, or zeros
-    before: tuple[Array, Array, float]  # the last trial's coefficients, gradient and λ
+    before: tuple[Array, Array, float]  # the last trial's coefficients, gradient and `trust`
     steps_left: int
     trials: int
 
 
 def _descend(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[TrialMap, int]:
-    """Take preconditioned L-BFGS steps. Returns the map that they reach, and the number of maps tried."""
+    """Optimise a map's coefficients by preconditioned L-BFGS. Give the result and the count of maps tried."""
     # Measured, `fit_map` with SciPy's L-BFGS needs 2.4 to 4.5 times the evaluations, for a poorer map.
     xp = namespace(start.coefficients)
 
@@ -217,6 +237,7 @@ def _descend(start: TriangularMap, problem: Problem, limits: Limits) -> tuple[Tr
         return (state.steps_left > 0) & (1e-6 * limits.tolerance < divergence) & (divergence < np.inf)
 
     def iterate(state: _Descent) -> _Descent:
+        """Update the L-BFGS history, and search along the quasi-Newton step if it promises enough gain."""
         trial, trust = state.trial, state.trial.trust
         gradient, coefficients, loss = trial.gradient(trust), trial.map.coefficients, trial.loss(trust)
         last_coefficients, last_gradient, last_trust = state.before

@@ -1,7 +1,7 @@
-"""The curvature H = -∇²log π of a density at a point z, as the Gaussian N(z, H⁻¹).
+"""Estimate the curvature H, minus a log density's Hessian, at a point z, as the Gaussian N(z, H⁻¹).
 
-A small density's H is found whole: from its residuals' Jacobian, from differences of gradients, or from
-differences of values. A large density's is found in the cheapest of these forms that matches it:
+In few dimensions H is found whole: from the residuals' Jacobian, from differences of gradients, or from
+differences of values. In a large dimension d, it is found in the cheapest of these forms that matches it:
 
 | form of H                   | suits                                    | gradients | a draw costs |
 |-----------------------------|------------------------------------------|-----------|--------------|
@@ -40,7 +40,7 @@ class NoCurvatureError(ArithmeticError):
 
 
 def from_derivatives(target: HostDensity, z: np.ndarray, last: Gaussian | None) -> _LocalFit:
-    """Fit all of H at z, and give the gradient there too.
+    """Fit the Gaussian N(z, H⁻¹), where H is minus the log density's Hessian at z. Give the gradient too.
 
     If the log density is -½|z|² - ½|r|², for residuals r with the Jacobian J, H is Gauss-Newton's I + JᵀJ.
     Otherwise it comes from 2 d differences of gradients, along the axes of the `last` fit.
@@ -60,10 +60,11 @@ def from_derivatives(target: HostDensity, z: np.ndarray, last: Gaussian | None) 
 
 
 def from_values(log_density: OfBatch, z: np.ndarray, value: float, last: Gaussian | None) -> _LocalFit:
-    """Fit all of H, and the gradient, from d (d + 1) values around the `value` at z.
+    """Fit the Gaussian N(z, H⁻¹) and the gradient at z, from values of the log density alone.
 
-    A central difference along v gives vᵀH v, for v = each axis of the last fit and each sum of two axes. The
-    steps are half a standard deviation, so the density may be rough on finer scales.
+    H is minus the Hessian. In d dimensions this takes d (d + 1) values besides the `value` at z. A central
+    difference along v gives vᵀH v, for v = each axis of the `last` fit and each sum of two axes. The steps
+    are half a standard deviation, so the density may be rough on finer scales.
     """
     dim = len(z)
     rows, columns = np.tril_indices(dim, -1)
@@ -83,18 +84,20 @@ def from_values(log_density: OfBatch, z: np.ndarray, value: float, last: Gaussia
 
 
 def _widened(z: np.ndarray, frame: np.ndarray, whitened: np.ndarray, floor: float) -> Gaussian:
-    """Make N(z, H⁻¹) from the lower triangle of `whitened` = F H F, where F = `frame` is symmetric.
+    """Make the Gaussian N(z, H⁻¹), from a curvature H that was measured along the axes F = `frame`.
 
-    Eigenvalues are made positive and at least `floor`, so that flat directions widen step by step.
+    F is symmetric, and the lower triangle of `whitened` = F H F is read. Its eigenvalues are made positive
+    and at least `floor`, so that flat directions widen step by step.
     """
     curvatures, axes = np.linalg.eigh(whitened)
     return Gaussian.from_factor(z, frame @ axes / np.sqrt(np.abs(curvatures).clip(floor)))
 
 
 def _hessian_times(target: HostDensity, z: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Find H v for each row v of `vectors` ``(k, d)``, and the gradient at z.
+    """Multiply each row of `vectors` ``(k, d)`` by minus the log density's Hessian at z.
 
-    The central differences get shorter until the density is positive at both ends of each.
+    The gradient at z is returned too. The products are central differences of gradients, which get shorter
+    until the density is positive at both ends of each.
     """
     for step in _PROBE * np.logspace(0, -4, 5):
         offsets = step * vectors
@@ -106,9 +109,10 @@ def _hessian_times(target: HostDensity, z: np.ndarray, vectors: np.ndarray) -> t
 
 
 def mismatch(target: HostDensity, fit: Gaussian) -> float:
-    """Estimate ¼ ‖H - I‖² in the coordinates that `fit` whitens, from a few random directions.
+    """Estimate how far the Gaussian `fit` is from the target's curvature, from a few random directions.
 
-    Were the target Gaussian, that would be half the variance of the fit's log importance weights.
+    The measure is ¼ ‖H - I‖², where H is minus the log density's Hessian in the coordinates that `fit`
+    whitens. Were the target Gaussian, that would be half the variance of the fit's log importance weights.
     """
     rng = np.random.default_rng([fit.dim, len(fit.scales)])  # not the stream that the fit was probed with
     probes = rng.standard_normal((7, fit.dim)) / np.sqrt(fit.dim)
@@ -121,7 +125,11 @@ def mismatch(target: HostDensity, fit: Gaussian) -> float:
 
 
 def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian:
-    """Fit a large density's H at the mean of `last`, trying the three forms in turn from that of `last`."""
+    """Fit a Gaussian to a high-dimensional density's curvature at the mean of `last`, in the cheapest form.
+
+    The forms are the identity plus a low rank, the same with a diagonal scaling, and dense. They are tried in
+    that order, from the form of `last` on, until one matches.
+    """
     fit, matches = (last, False) if last.factor else _low_rank(target, last)
     if not matches and not (last.factor and last.factor.is_dense):
         fit, matches = _low_rank(target, _diagonal(target, last))
@@ -129,15 +137,17 @@ def structured_curvature(target: HostDensity, last: Gaussian) -> Gaussian:
 
 
 def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian, bool]:
-    """Refit the directions of `fit`, keeping its factor L, and say whether the result matches H.
+    """Refit the low-rank part of the Gaussian `fit`, and say whether it then matches the target's curvature.
 
-    They are the leading eigenvectors of LᵀH L - I, by subspace iteration from the old ones. The subspace
-    doubles while it is full and the fit doesn't match, up to `MAX_RANK`.
+    Its triangular factor L is kept. The new directions are the leading eigenvectors of LᵀH L - I, where H is
+    minus the log density's Hessian, by subspace iteration from the old ones. The subspace doubles while it is
+    full and the fit doesn't match, up to `MAX_RANK`.
     """
     z, rank = fit.mean, len(fit.scales)
     outer = Gaussian.standard(z, fit.factor or Factor.diagonal(np.ones(len(z))))
     width, rng = min(max(rank + 8, 16), MAX_RANK), np.random.default_rng(rank)
-    # Beside the prior, a flat direction means a poor point; beside a diagonal, a shared unknown.
+    # A direction much flatter than the prior means a poor point. One much flatter than a fitted diagonal
+    # means an unknown that the others share, so it may be far wider.
     floor = 1e-8 if fit.factor else 1e-2
     while True:
         fresh = rng.standard_normal((width - len(fit.scales), len(z)))
@@ -159,10 +169,10 @@ def _low_rank(target: HostDensity, fit: Gaussian) -> tuple[Gaussian, bool]:
 
 
 def _diagonal(target: HostDensity, last: Gaussian) -> Gaussian:
-    """Fit H's diagonal by Hutchinson's estimator, E[v ⊙ H v] over random signs v.
+    """Fit a Gaussian with independent components to the diagonal of H, minus the log density's Hessian.
 
-    It is exact if H is diagonal. Each pass works in the units that the one before found, so that large
-    entries don't drown the others.
+    Hutchinson's estimator, E[v ⊙ H v] over random signs v, gives the diagonal, exactly if H is diagonal. Each
+    pass works in the units that the one before found, so that large entries don't drown the others.
     """
     widths = last.factor.matrix if last.factor else np.ones(last.dim)
     rng = np.random.default_rng(0)
@@ -174,9 +184,10 @@ def _diagonal(target: HostDensity, last: Gaussian) -> Gaussian:
 
 
 def _dense(target: HostDensity, last: Gaussian) -> Gaussian:
-    """Fit all of H as a Cholesky factor, by probing along the columns of the last factor L.
+    """Fit a Gaussian with a dense Cholesky factor to H, minus the log density's Hessian at `last`'s mean.
 
-    With LᵀH L = U Uᵀ for an upper triangular U, the new factor is L U⁻ᵀ.
+    H is probed along the columns of the last factor L. With LᵀH L = U Uᵀ for an upper triangular U, the new
+    factor is L U⁻ᵀ.
     """
     z, dim = last.mean, last.dim
     require_memory(6 * 8 * dim**2, f"A Gaussian fit to {dim:,} coupled unknowns", "Use method='nuts'.")
@@ -192,7 +203,10 @@ def _dense(target: HostDensity, last: Gaussian) -> Gaussian:
 
 
 def _positive_cholesky(matrix: np.ndarray) -> np.ndarray:
-    """Take the Cholesky factor. Away from a peak there is none, until the eigenvalues are made positive."""
+    """Take a symmetric matrix's Cholesky factor, first making its eigenvalues positive if need be.
+
+    A density's curvature can be indefinite away from a peak.
+    """
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:

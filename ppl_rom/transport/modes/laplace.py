@@ -1,6 +1,7 @@
-"""The Laplace fit: ascend to a mode z of a density π, and fit N(z, H⁻¹) there, where H = -∇²log π.
+"""The Laplace fit: ascend to a mode z of a density, and fit the Gaussian N(z, H⁻¹) there.
 
-Up to `DENSE_LIMIT` dimensions the ascent is by damped Newton steps. Above it, SciPy's L-BFGS ascends.
+H is minus the Hessian of the log density. Up to `DENSE_LIMIT` dimensions the ascent is by damped Newton
+steps. Above it, SciPy's L-BFGS ascends.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,7 @@ class DerivativeFree(NamedTuple):
 
 
 class _Iterate(NamedTuple):
-    """A point on the way up to a mode."""
+    """A point in the ascent to a density's mode, with its log density and the latest Gaussian fit."""
 
     z: np.ndarray
     value: float  # of the log density
@@ -69,7 +70,7 @@ def _add_mode(fits: list[LaplaceFit], target: HostDensity | DerivativeFree, at: 
     """Ascend from a point. Add the mode above it to `fits`, or count a known one as reached once more."""
     bulk = 1.125 if isinstance(target, DerivativeFree) else 2 + np.sqrt(len(at.z))
     ascent = _ascent(target, at, fits[0].gaussian if fits else Gaussian.standard(at.z))
-    with suppress(NoCurvatureError):  # the last curvature stands
+    with suppress(NoCurvatureError):  # keep the last curvature that could be fitted
         for at in ascent:
             for index, mode in enumerate(fits):
                 drop = np.square(mode.gaussian.inv(at.z)).sum() / 2  # below the peak, by the known fit
@@ -88,15 +89,20 @@ def _add_mode(fits: list[LaplaceFit], target: HostDensity | DerivativeFree, at: 
 
 
 def _has_valley(target: DerivativeFree, first: LaplaceFit, second: LaplaceFit) -> bool:
-    """True if the density dips between two fits. If it doesn't, noise has stopped an ascent short."""
+    """True if the density dips on the line between two fitted modes.
+
+    If it doesn't, they are one mode, and noise in the density has stopped an ascent short.
+    """
     between = np.linspace(first.gaussian.mean, second.gaussian.mean, 5)[1:-1]
     return not target.log_density(between).min() > min(first.log_peak, second.log_peak) - 1
 
 
 def _ascent(target: HostDensity | DerivativeFree, at: _Iterate, guess: Gaussian) -> Iterator[_Iterate]:
-    """Take damped Newton steps H⁻¹g, until the Newton decrement gᵀH⁻¹g is small and H has settled.
+    """Yield the points of an ascent to a mode by damped Newton steps, H⁻¹g.
 
-    A large density is left to L-BFGS, which starts with the curvature of `guess`.
+    Here g is the log density's gradient and H is minus its Hessian. The ascent ends once the Newton decrement
+    gᵀH⁻¹g is small and H has settled. Above `DENSE_LIMIT` dimensions, a differentiable density is left to
+    L-BFGS, which starts with the curvature of `guess`.
     """
     dense = len(at.z) <= DENSE_LIMIT
     least_squares = dense and isinstance(target, Target) and target.least_squares
@@ -124,9 +130,11 @@ def _ascent(target: HostDensity | DerivativeFree, at: _Iterate, guess: Gaussian)
 
 
 def _damped_step(target: HostDensity, at: _Iterate, fit: Gaussian, gradient: np.ndarray) -> _Iterate:
-    """Take the best of 16 steps, if it gains: multiples of Newton's H⁻¹g, and Levenberg's (H + μI)⁻¹g.
+    """Try 16 uphill steps, and take the best if it raises the log density.
 
-    A compiled block evaluates them all for the price of one.
+    They are multiples of Newton's step H⁻¹g, and Levenberg's steps (H + μI)⁻¹g for several dampings μ, where
+    g is the `gradient` and H the precision of `fit`. One compiled call evaluates them all for the price of
+    one.
     """
     precisions = fit.scales**-2.0
     least, most = precisions.min(initial=1), precisions.max(initial=1)
@@ -141,7 +149,7 @@ def _damped_step(target: HostDensity, at: _Iterate, fit: Gaussian, gradient: np.
 
 
 def _halved_step(target: DerivativeFree, at: _Iterate, fit: Gaussian, gradient: np.ndarray) -> _Iterate:
-    """Halve Newton's step until it gains, or is under a twentieth of a standard deviation of `fit`."""
+    """Halve Newton's step until the density rises, or it is under 1/20 of a standard deviation of `fit`."""
     step = fit.stretch(gradient, 2)
     step /= max(abs(step).max() / 2, 1)  # at most two of the prior's standard deviations
     shortest = 0.05 / max(abs(fit.stretch(step, -1)).max(), 0.05)
@@ -198,7 +206,10 @@ def _lbfgs(target: HostDensity, fit: Gaussian, value: float) -> tuple[_Iterate, 
         return (-reached if reached > -np.inf else 1 - value), -unit * gradient
 
     def stop_if_stalled(_: np.ndarray) -> None:
-        """Test a step's gain itself. SciPy's test is relative, and would stop far below a steep mode."""
+        """Stop L-BFGS once a step's absolute gain in log density is small.
+
+        SciPy's own test is relative, and would stop far below a steep mode.
+        """
         nonlocal passed
         if best.value - passed < _LEAST_GAIN:
             raise StopIteration

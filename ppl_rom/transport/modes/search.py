@@ -1,7 +1,8 @@
-"""The search for a density's modes. It widens until a round finds no new mode that matters.
+"""The search for a density's modes, which goes on in rounds until one finds no new mode of notable mass.
 
-It serves any density that can be evaluated and ascended: a whole program's, or the marginal of a chain's
-static parameters. A missed mode gives a wrong posterior that no later check on the draws would notice.
+It serves any density that can be evaluated and ascended: a whole program's posterior, or the marginal of a
+state-space model's static parameters. A missed mode gives a wrong posterior that no later check on the draws
+would notice.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +15,12 @@ from scipy.special import ndtri
 
 from ppl_rom.transport.modes.laplace import LaplaceFit
 
-MOST_MODES = 8  # that a sampler holds
+MOST_MODES = 8  # the most modes that a sampler keeps
 STARTS = 4  # ascents from each kind of candidate in a round
 
 _ROUNDS = 6
 _NEGLIGIBLE = 20  # a mode's log evidence, below the best one's
-_WAY = np.array([0, 0.08, 0.25, 0.5, 0.75])  # where the way from a candidate to a mode is looked at
+_WAY = np.array([0, 0.08, 0.25, 0.5, 0.75])  # where to evaluate, on the line from a candidate to a mode
 _FIRST_GRID, _RUGGED_GRID = 16, 64  # intervals on a line: at first, and at least, where it has several peaks
 _RESOLVED_GAP = 5  # grid points from peak to peak. Unresolved ripples look like noise, which gives 3.
 _PROMINENCE = 0.5  # of a peak's log density over the valleys beside it
@@ -44,7 +45,11 @@ class Modes(NamedTuple):
 
 
 def search_modes(landscape: Landscape, starts: np.ndarray, rng: np.random.Generator) -> Modes:
-    """Ascend from `starts`, then from peaks on lines through the modes, and from beyond known valleys."""
+    """Find a density's modes, by ascending from `starts` and then from new starts in further rounds.
+
+    The new starts are peaks on axis-parallel lines through the known modes, and points that a dip in the
+    density separates from the nearest known mode.
+    """
     fits = landscape.climb(starts, [])
     if not fits:
         return Modes([], True)
@@ -83,16 +88,16 @@ def _confirmed(fits: list[LaplaceFit]) -> bool:
 
 
 def _heavy(fits: list[LaplaceFit]) -> list[LaplaceFit]:
-    """Keep the modes whose mass isn't negligible beside that of the first."""
+    """Keep the modes whose mass isn't negligible beside that of the first, which has the most."""
     return [fit for fit in fits if fit.log_evidence > fits[0].log_evidence - _NEGLIGIBLE]
 
 
 def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random.Generator) -> np.ndarray:
-    """Pick the highest few candidates from which the straight way to the nearest known mode goes down first.
+    """Pick a few starts of high density that a dip in the density separates from the nearest known mode.
 
     Candidates are prior draws, and known modes with one coordinate mirrored or drawn afresh, or with two
-    swapped, as labels are. Among many well-measured coordinates, a prior draw's gains in the rest would hide
-    a valley in one.
+    swapped, as in label switching. Prior draws alone aren't enough: among many well-measured coordinates, the
+    density's rise in the others would hide a dip in one.
     """
     peaks, count = np.array([fit.gaussian.mean for fit in fits]), landscape.candidates
     dim = peaks.shape[1]
@@ -122,7 +127,7 @@ def _beyond_valleys(landscape: Landscape, fits: list[LaplaceFit], rng: np.random
 
 @dataclass(eq=False)
 class _Line:
-    """The log density along one axis through a point, on a grid that doubles until it resolves the ripples.
+    """The log density along one axis through a point, on a grid that doubles until it resolves the peaks.
 
     A narrow mode, such as a frequency's, is about as wide as the side lobes around it. So a grid that
     resolves those has a point on it too.
@@ -139,19 +144,26 @@ class _Line:
         return points
 
     def finer_points(self) -> np.ndarray:
-        """List the points that the next grid adds to the present one."""
+        """List the points at which to evaluate the density next, to halve the spacing of this line's grid."""
         size = len(self.heights)
         return self.points(_grid(2 * size + 2)[::2] if size else _grid(_FIRST_GRID))
 
     def is_resolved(self, least: int) -> bool:
-        """True if the grid has `least` intervals; or, with several peaks, if it is fine beside their gaps."""
+        """True if the grid along this line is fine enough to show the density's peaks.
+
+        With at most one peak it needs `least` intervals. With several it needs `_RUGGED_GRID` intervals, and
+        typically `_RESOLVED_GAP` of them from one peak to the next.
+        """
         peaks, intervals = self.peaks(), len(self.heights) + 1
         if len(peaks) < 2:
             return intervals >= least
         return intervals >= _RUGGED_GRID and bool(np.median(np.diff(peaks)) >= _RESOLVED_GAP)
 
     def peaks(self) -> np.ndarray:
-        """Index the local maxima that stand above the local minima on both sides. The ends can be peaks."""
+        """Find the grid indices of the log density's local maxima that clearly top the minima beside them.
+
+        The ends of the grid can be peaks.
+        """
         padded: np.ndarray = np.pad(self.heights, 1, constant_values=-np.inf)
         before, after = padded[:-1], padded[1:]
         rising = after > before
@@ -162,7 +174,10 @@ class _Line:
         return tops[is_prominent] - 1
 
     def new_peaks(self, fits: list[LaplaceFit]) -> tuple[np.ndarray, np.ndarray]:
-        """Give the heights and the points of those peaks that have none of `fits` within a grid step."""
+        """Give the log densities and positions of this line's peaks that aren't known modes.
+
+        A peak is known if one of `fits` lies within a grid step of it.
+        """
         peaks = self.peaks()
         edges = np.concatenate([[-np.inf], _grid(len(self.heights) + 1), [np.inf]])
         for fit in fits:
@@ -173,10 +188,11 @@ class _Line:
 
 
 def _scan(landscape: Landscape, known: dict, fits: list[LaplaceFit]) -> tuple[np.ndarray, bool]:
-    """Find the highest few peaks ``(N, d)`` on the axes through the first of `fits`, apart from those modes.
+    """Scan the density along each axis through the first mode in `fits`, for peaks that aren't in `fits`.
 
-    With them comes False if the budget left ripples unresolved that the mode doesn't tower over. `known`
-    keeps the lines from one scan to the next.
+    Returns the highest few ``(N, d)``, and whether the scan was conclusive. It isn't if the evaluation budget
+    ran out on a line with many unresolved peaks that aren't far below the mode. `known` caches the scanned
+    lines from one call to the next.
     """
     centre, budget = fits[0].gaussian.mean, landscape.scan_budget
     least = _RUGGED_GRID if len(fits) > 1 else _FIRST_GRID

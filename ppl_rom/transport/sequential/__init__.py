@@ -1,1 +1,4 @@
-"""Transport for Markov chains, at a cost linear in their length. It knows densities and arrays alone."""
+"""Transport maps for state-space models, at a cost linear in the number of time steps.
+
+This subpackage works on densities and arrays, and knows nothing of probabilistic programs.
+"""

@@ -1,4 +1,4 @@
-"""A filter as a record of pure functions, and the lag-1 recursion of `lag_one` in that form."""
+"""The interface of a sequential filter as pure functions, and the transport-map filter in that form."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ _CHECK_POINTS = 256
 
 
 class Update(NamedTuple):
-    """What a filter makes of one move."""
+    """The result of assimilating one time step: the filter's new state, its record, and the log evidence."""
 
     state: PyTree  # what the next update needs
     record: PyTree  # what drawing needs; it is kept for every step
@@ -38,17 +38,20 @@ class Filter(NamedTuple):
     index for particles.
     """
 
-    update: Callable[..., Update]  # (state, args, key); the state is None for the chain's first move
+    update: Callable[..., Update]  # (state, args, key); the state is None in the first update
     draw: Callable[..., tuple[jax.Array, jax.Array]]  # (record, key, count) -> θ, position
     states: Callable[..., jax.Array]  # (record, θ, position) -> (count, state_dim)
-    # (record, θ, position, key) -> the position in the record before, and the noise of the move between them
+    # (record, θ, position, key) -> the position in the record before, and the noise of the step between them
     back: Callable[..., tuple[jax.Array, jax.Array]]
     # (the record before, record, args, key) -> the log weights by which to judge that step
     log_weights: Callable[..., jax.Array]
 
 
 def lag_one_filter(make_chain: _MakeChain, recursion: Recursion) -> Filter:
-    """The lag-1 recursion for a chain without parameters. Its records are `Link`s."""
+    """Make the transport-map filter and smoother for a state-space model without static parameters.
+
+    Its record of each step is a `Link`, the map that couples the state to the one before.
+    """
 
     def update(belief: Link | None, args: PyTree, _: jax.Array) -> Update:
         link, log_evidence = recursion.advance(make_chain(jnp.zeros(0), args), 0, belief)
@@ -73,7 +76,7 @@ def lag_one_filter(make_chain: _MakeChain, recursion: Recursion) -> Filter:
 
 
 class _AtNodes(NamedTuple):
-    """The state of the filter with parameters."""
+    """The state of a filter that runs at several values (nodes) of the static parameters θ at once."""
 
     log_density: jax.Array  # (nodes,), of θ's posterior
     beliefs: Link  # the filter given θ, at each node
@@ -81,10 +84,12 @@ class _AtNodes(NamedTuple):
 
 
 def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion, nodes: Nodes) -> Filter:
-    """The lag-1 recursion at each of `nodes`, which are points in θ. Its records are `Surface`s of `Link`s.
+    """Make the transport-map filter and smoother for a state-space model with static parameters.
 
-    The nodes sit in a Gaussian frame. When θ's posterior drifts from it, the frame moves and the filter is
-    interpolated onto the new nodes, so every step costs the same.
+    It filters at each of a few parameter values, the `nodes`, and records each step's map as polynomials in
+    the parameters. The nodes are placed by a Gaussian fit to the parameters' posterior. When the posterior
+    drifts, that Gaussian moves and the filter is interpolated onto the new nodes, so every step costs the
+    same.
     """
     dim = nodes.points.shape[1]
 
@@ -92,10 +97,11 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
         return record._replace(values=jax.vmap(recursion.belief, -1, -1)(record.values))
 
     def update(state: _AtNodes | None, args: PyTree, _: jax.Array) -> Update:
+        """Assimilate one step at each parameter node, moving the nodes until they cover the new posterior."""
         advance = jax.vmap(lambda theta, belief: recursion.advance(make_chain(theta, args), 0, belief))
 
         def evaluate(frame: Frame, moved: Condition) -> tuple[Frame, Link, jax.Array]:
-            """Fit the link at each node of `frame`, and give θ's log posterior there."""
+            """Fit the step's map at each parameter node that `frame` places, with the log posterior there."""
             thetas = frame.place(nodes.points)
             log_prior, beliefs = standard_normal_log_density(thetas), None
             if state is not None:
@@ -104,7 +110,10 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
             return frame, links, log_prior + log_evidence
 
         def reframe(search: PyTree) -> PyTree:
-            """`search` is the count of tries, whether to go on, the next frame, and the last one's fit."""
+            """Evaluate the posterior at the parameter nodes, and move their Gaussian frame toward it.
+
+            `search` holds the count of tries, whether to go on, the next frame, and the last one's fit.
+            """
             tries, _, frame, _ = search
             _, links, log_density = evaluate(frame, tries > 0)
             better, near = nodes.reframe(frame, log_density)
@@ -134,6 +143,7 @@ def lag_one_filter_with_parameters(make_chain: _MakeChain, recursion: Recursion,
         return jax.vmap(recursion.back)(nodes.at(record, theta)[1], jnp.hstack([z, v]))
 
     def log_weights(before: Surface, record: Surface, args: PyTree, key: jax.Array) -> jax.Array:
+        """Find the log importance weights of a step's map, with the parameters fixed near their mean."""
         theta = record.frame.mean
         links = [nodes.at(surface, theta[None])[1] for surface in (before, record)]
         at_centre = lag_one_filter(lambda _, args: make_chain(theta, args), recursion)

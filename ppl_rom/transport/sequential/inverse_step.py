@@ -1,7 +1,7 @@
-"""Solve a chain's step for its noise: find the u with step(s', u) = s, for two given states s' and s.
+"""Solve a state-space model's transition for its noise: find the u that takes the state s' to the state s.
 
 A program states how noise moves the state, and gives no transition density. Whatever needs that density gets
-it by a change of variables, from the noise u that makes the move:
+it by a change of variables, from the noise u that makes the transition:
 
     p(s | s') = N(u; 0, I) exp(log weight) / volume(J),    J = ∂step/∂u  (state_dim, noise_dim)
 
@@ -26,17 +26,17 @@ LinearSolver = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]  # 
 
 
 class NewtonStep(NamedTuple):
-    """One step of Newton's method, from `noise` to ``noise + change``."""
+    """One Newton step in solving a transition for its noise, from `noise` to ``noise + change``."""
 
     noise: jax.Array  # (noise_dim,)
     change: jax.Array  # δ (noise_dim,)
-    log_volume: jax.Array  # of J at `noise`
+    log_volume: jax.Array  # of the state's Jacobian by the noise, at `noise`
 
 
 def newton_step(
     step: Transition, before: jax.Array, after: jax.Array, noise: jax.Array, solver: LinearSolver
 ) -> NewtonStep:
-    """Linearise the step at `noise`, and find the change in it that would take `before` to `after`."""
+    """Linearise a transition at `noise`, and find the change in noise that takes `before` to `after`."""
     jacobian, reached = _linearise(step, before, noise)
     return NewtonStep(noise, *solver(jacobian, after - reached))
 
@@ -49,9 +49,10 @@ def solve_for_noise(
     solver: LinearSolver,
     iterations: int | None = None,
 ) -> NewtonStep:
-    """Take Newton steps from `guess`, and return the last. The caller judges whether it has converged.
+    """Find the noise with which the transition `step` takes the state `before` to `after`.
 
-    By default it stops at `NOISE_TOLERANCE`. A fixed number of `iterations` allows reverse-mode derivatives.
+    It takes Newton steps from `guess` and returns the last, from which the caller judges convergence. By
+    default it stops at `NOISE_TOLERANCE`. A fixed number of `iterations` allows reverse-mode derivatives.
     """
 
     def iterate(search: tuple[int, NewtonStep]) -> tuple[int, NewtonStep]:
@@ -69,12 +70,18 @@ def solve_for_noise(
 
 
 def solve_square(jacobian: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The `LinearSolver` for a step with as many noise components as states, and an invertible J."""
+    """Find the change in noise that moves the state by `miss`, and log |det| of the `jacobian`.
+
+    The Jacobian, of the state by the noise, must be square and invertible.
+    """
     return jnp.linalg.inv(jacobian) @ miss, jnp.linalg.slogdet(jacobian)[1]
 
 
 def solve_damped(jacobian: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The `LinearSolver` for any J, by least squares with a slight ridge. It gives no volume."""
+    """Find the change in noise that best moves the state by `miss`, by least squares with a slight ridge.
+
+    The `jacobian` may have any shape or rank. Zero is returned in place of its log volume.
+    """
     scales = _row_scales(jacobian)
     scaled = scales[:, None] * jacobian
     ridge = 100 * jnp.finfo(miss.dtype).eps * jnp.eye(jacobian.shape[1])
@@ -82,15 +89,16 @@ def solve_damped(jacobian: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.A
 
 
 class NoiseDirections(NamedTuple):
-    """The directions V in which the noise moves the state. Discrete latents have no part in them."""
+    """The directions of a transition's noise that change the state. Discrete latents have no part in them."""
 
     basis: jax.Array  # V (noise_dim, noise_dim), whose columns are orthonormal or zero
     row_scales: jax.Array  # one over how far the noise moves each component of the state; zero if it doesn't
 
     def solve(self, jacobian: jax.Array, miss: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The `LinearSolver` that changes the noise along V alone, by least squares.
+        """Find by least squares the change in noise, within these directions, that moves the state by `miss`.
 
-        Its volume is that of the scaled J V, so volumes with the same `row_scales` can be compared.
+        It also returns the log volume of the row-scaled `jacobian` on these directions, so volumes with the
+        same `row_scales` can be compared.
         """
         scaled = self.row_scales[:, None] * jacobian @ self.basis
         unused = jnp.diag((self.basis == 0).all(axis=0).astype(float))
@@ -100,7 +108,10 @@ class NoiseDirections(NamedTuple):
 
 
 def noise_directions(step: Transition, before: jax.Array, noise: jax.Array) -> NoiseDirections | None:
-    """Find the `NoiseDirections` at one typical move. None if the step has no derivatives."""
+    """Find the directions of the noise that change the state, at one typical state and noise.
+
+    Returns None if the transition has no derivatives.
+    """
     with if_differentiable():
         jacobian = jnp.nan_to_num(_linearise(step, before, noise)[0], posinf=0, neginf=0)
         scales = _row_scales(jacobian)
@@ -111,11 +122,11 @@ def noise_directions(step: Transition, before: jax.Array, noise: jax.Array) -> N
 
 
 def _linearise(step: Transition, before: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """J, and the state that the step reaches."""
+    """Give the Jacobian of the next state with respect to the noise, and that next state."""
     return jax.jacfwd(lambda noise: (step(before, noise).state,) * 2, has_aux=True)(noise)
 
 
 def _row_scales(jacobian: jax.Array) -> jax.Array:
-    """One over the length of each row of J, which evens out the states' units; zero for an empty row."""
+    """Give one over the length of each row of a Jacobian, to even out the states' units; 0 for a zero row."""
     lengths = jnp.linalg.norm(jacobian, axis=1)
     return jnp.where(lengths > 0, 1 / lengths, 0)

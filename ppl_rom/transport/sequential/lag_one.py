@@ -1,8 +1,9 @@
 """The lag-1 recursion: a filter and smoother made of one block-triangular transport map for each step.
 
-The filtering distribution of the state is held as a map sₜ = Mₜ(zₜ) from zₜ ~ N(0, I). Step t fits a map from
-a standard normal (zₜ, v) to the posterior of (sₜ, zₜ₋₁, uₜ), where uₜ is the step's noise. Its first block is
-Mₜ. Composed backwards, the maps draw the whole path. The method is that of Spantini, Bigoni and Marzouk.
+The filtering distribution of the state sₜ is held as a map sₜ = Mₜ(zₜ) from zₜ ~ N(0, I). Step t fits a map
+from zₜ and further standard normal variables v to the posterior of (sₜ, zₜ₋₁, uₜ), where uₜ is the step's
+noise. Its first block is Mₜ. Composed backwards, the maps draw the whole path. The method is that of
+Spantini, Bigoni and Marzouk.
 
 The step is preconditioned by Mₜ₋₁ and the transition: in (zₜ₋₁, uₜ) the prior is N(0, I), and a Gauss-Newton
 fit there is the map of order 1. Higher orders add a polynomial layer in front of it, which needs the
@@ -30,9 +31,11 @@ _SUBSPACE_SAMPLES = 50
 
 
 class Link(NamedTuple):
-    """One step's map, which links its state to the step before: (sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v).
+    """The transport map of one filtering step, which links the state sₜ to the step before.
 
-    sₜ depends on zₜ alone. That block, the *belief*, is the filtering distribution.
+    It is (sₜ, zₜ₋₁, uₜ) = mean + factor T(zₜ, v). Here zₜ is the state's standard normal coordinates, uₜ the
+    step's noise, v further standard normal variables, and T a polynomial map. sₜ depends on zₜ alone, and
+    that block, called the belief, gives the filtering distribution.
     """
 
     mean: jax.Array  # (2 state_dim + noise_dim,)
@@ -41,17 +44,17 @@ class Link(NamedTuple):
 
 
 class FirstLink(Link):
-    """The link of a chain's first move, which has no z before it."""
+    """The transport map for a state-space model's initial state, which has no earlier state to link to."""
 
 
 class Recursion:
-    """Fits and applies the lag-1 maps, for a state of `size` components.
+    """Fits and applies a filter's transport maps, one per time step, for a state of `size` components.
 
     Args:
         order: of the polynomials.
-        rank: if given, the polynomials are lazy: they act on this many directions of zₜ and of v, those in
-            which the target departs most from the Gaussian fit.
-        data_rank: if given, the affine part is lazy too: data updates the forecast in this many directions.
+        rank: if given, the polynomials act on only this many directions of the state, and as many of the
+            map's other inputs: those in which the target departs most from the Gaussian fit.
+        data_rank: if given, the affine part lets the data update the forecast in only this many directions.
         sparsity: ``(size, size)``, True where two components are neighbours. A polynomial term then involves
             a component's neighbours only. The affine part stays dense.
     """
@@ -70,9 +73,10 @@ class Recursion:
             self._active = np.r_[: self.width, size : size + self.width]
 
     def advance(self, chain: Chain, t: int, belief: Link | None) -> tuple[Link, jax.Array]:
-        """Fit the link of step `t`, from the `belief` before it. Also returns the step's log evidence.
+        """Assimilate step `t`: fit its transport map, and give the step's log evidence too.
 
-        Without a belief, it is the link of the chain's first move, which is always Gaussian.
+        `belief` is the map to the previous filtering distribution. If it is None, this fits the map of the
+        initial state, which is always Gaussian.
         """
         if belief is None:
             mode = find_mode(partial(chain.start, jnp.zeros(0)), chain.start_dim)
@@ -94,6 +98,7 @@ class Recursion:
         idle = (self.size - self.width) * LOG_TWO_PI  # the other directions are held at their mean
 
         def log_density(active: jax.Array) -> jax.Array:
+            """Evaluate the step's log posterior, given only the coordinates that the polynomials act on."""
             y = jnp.zeros((len(active), size)).at[:, self._active].set(active) if idle else active
             return self.log_density(transition, belief, link, y) + idle
 
@@ -102,25 +107,31 @@ class Recursion:
         return link._replace(coefficients=coefficients), log_evidence
 
     def belief(self, link: Link) -> Link:
-        """The block of a link that maps zₜ to sₜ: the filtering distribution."""
+        """Extract from a step's map the block that takes N(0, I) to the state's filtering distribution."""
         coefficients = None if link.coefficients is None else link.coefficients[: len(self._filter_terms)]
         return Link(link.mean[: self.size], link.factor[: self.size, : self.size], coefficients)
 
     def state(self, belief: Link, z: jax.Array) -> jax.Array:
-        """The states M(z) at the standard normal points z ``(..., size)``."""
+        """Map standard normal z ``(..., size)`` to states from the filtering distribution `belief`."""
         if belief.coefficients is not None:
             head = TriangularMap(self._filter_terms, belief.coefficients)(z[..., : self.width])
             z = jnp.concatenate([head, z[..., self.width :]], axis=-1)
         return belief.mean + z @ belief.factor.T
 
     def back(self, link: Link, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """One step of backward sampling: zₜ₋₁ and uₜ, for the standard normal x = (zₜ, v)."""
+        """Sample one step backwards: give the previous state's standard normal coordinates, and the noise.
+
+        x holds the present state's standard normal coordinates, followed by fresh standard normal draws.
+        """
         both = link.mean[self.size :] + self._polynomial(link, x)[0] @ link.factor[self.size :].T
         size = 0 if isinstance(link, FirstLink) else self.size
         return both[..., :size], both[..., size:]
 
     def log_weights(self, transition: Transition, belief: Link, link: Link, x: jax.Array) -> jax.Array:
-        """log(target / map) for one step, up to a constant, at the standard normal points x ``(N, dim)``."""
+        """Find the log importance weights of one step's map, at the standard normal points x ``(N, dim)``.
+
+        They are log(step's posterior / map's density), up to a constant.
+        """
         if self.layer is None:
             z, noise = self.back(link, x)
             moves = jax.vmap(transition)(self.state(belief, z), noise)
@@ -131,12 +142,14 @@ class Recursion:
         return log_density - standard_normal_log_density(x)
 
     def log_density(self, transition: Transition, belief: Link, link: Link, y: jax.Array) -> jax.Array:
-        """The step's log posterior at the points y ``(N, 2 size)``, pulled back through `link`'s affine part.
+        """Evaluate a step's log posterior, pulled back through `link`'s affine part, at y ``(N, 2 size)``.
 
-        That is log N(zₜ₋₁; 0, I) + log p(sₜ, data | sₜ₋₁), and NaN where no noise reaches sₜ.
+        The posterior is log N(zₜ₋₁; 0, I) + log p(sₜ, data given sₜ₋₁), for the states s and the previous
+        state's standard normal coordinates zₜ₋₁. It is NaN where no noise reaches sₜ.
         """
 
         def one(point: jax.Array) -> jax.Array:
+            """Evaluate two successive states' joint log density, by solving for the noise between them."""
             after, z, guess = jnp.split(point, 3)
             before = self.state(belief, z)
             last = solve_for_noise(transition, before, after, guess, solve_square, _NEWTON_STEPS)
@@ -148,23 +161,24 @@ class Recursion:
         return jax.vmap(one)(link.mean + y @ link.factor.T) + volume
 
     def _polynomial(self, link: Link, x: jax.Array) -> tuple[jax.Array, Scalar]:
-        """T(x) and its log-determinant, for x = (zₜ, v)."""
+        """Apply the polynomial part of a step's map, if it has one, to x. Give the log-determinant too."""
         if self.layer is None or isinstance(link, FirstLink):
             return x, 0.0
         active, log_det = self.layer.apply(link.coefficients, x[..., self._active])
         return x.at[..., self._active].set(active), log_det
 
     def _link(self, mode: Mode) -> Link:
-        """The affine link that the Gaussian fit at a move's `mode` gives."""
+        """Make a step's block-triangular affine map from the Laplace fit at the `mode` of its posterior."""
         factor = lower_root(jnp.vstack([mode.spread, mode.scale]), self.size)
         identity = None if self.layer is None else jnp.asarray(self.layer.identity)
         return Link(jnp.concatenate([mode.state, mode.mean]), factor, identity)
 
     def _rotate(self, transition: Transition, belief: Link, link: Link) -> Link:
-        """Rotate zₜ and v so that the directions in which the target is least Gaussian come first.
+        """Rotate a step's map's inputs, so that the directions in which the target is least Gaussian lead.
 
-        Each block is turned by the left singular vectors of its rows of H = E[∇r ∇rᵀ], where r is the log
-        weight. The rotation is block diagonal, so the link stays block triangular.
+        The inputs form two blocks: the state's coordinates and the rest. Each is turned by the left singular
+        vectors of its rows of E[∇r ∇rᵀ], where r is the log importance weight. The rotation is block
+        diagonal, so the map stays block triangular.
         """
         y = np.random.default_rng(0).standard_normal((_SUBSPACE_SAMPLES, 2 * self.size))
         slopes = jax.grad(lambda y: self.log_density(transition, belief, link, y).sum())(jnp.asarray(y)) + y

@@ -32,7 +32,10 @@ _SAFE_GAIN = 1e-3
 
 
 class Polynomials:
-    """The Hermite products up to `degree`, from the constant on. Past `radius` only linear ones grow."""
+    """A basis of multivariate Hermite polynomials up to the total `degree`, with the constant first.
+
+    The variables are clipped to ±`radius`, except in the linear polynomials.
+    """
 
     def __init__(self, dim: int, degree: int, radius: float = RADIUS) -> None:
         self.degree, self.radius = degree, radius
@@ -50,16 +53,20 @@ class Polynomials:
 
 
 class LayerFit(NamedTuple):
-    """The coefficients of a fitted `Layer`, and the log of its target's integral over the free variables."""
+    """A fitted conditional triangular map's coefficients, and the log normalising constant of its target.
+
+    The constant is an integral over the variables that the map transforms, so it depends on the given ones.
+    """
 
     coefficients: jax.Array
     log_integral: jax.Array  # as coefficients of `Layer.polynomials` in the given variables
 
 
 class Layer:
-    """Triangular maps of these `terms` that condition on the first `given` variables, and leave them alone.
+    """A family of triangular maps with these polynomial `terms`, for densities that are close to N(0, I).
 
-    It holds the fixed points and the regression matrices with which any such map is fitted.
+    The maps condition on the first `given` variables, and leave them alone. An instance holds the fixed
+    points and the regression matrices with which any such map is fitted.
     """
 
     def __init__(self, terms: Terms, given: int = 0) -> None:
@@ -87,7 +94,7 @@ class Layer:
         self._gram = effects.T @ effects / len(x)
 
     def apply(self, coefficients: Array | None, x: SameArray) -> Mapped[SameArray]:
-        """Map the points x ``(..., dim)``, and give the log-determinants too."""
+        """Apply the triangular map with these `coefficients` to x ``(..., dim)``, with log-determinants."""
         return TriangularMap(self.terms, coefficients).forward(x)
 
     def fit(self, log_density: Callable[[jax.Array], jax.Array], xp: Namespace = jnp) -> LayerFit:
@@ -100,6 +107,7 @@ class Layer:
         log_reference = standard_normal_log_density(x[:, self.given :])
 
         def attempt(best: PyTree, length: Array) -> StepOutcome:
+            """Try a step in the coefficients, and regress its log importance weights to find the next."""
             last, step, gain = best  # a fit, the step from it, and the fall in KL divergence that it promises
             coefficients = last.coefficients + length * step / xp.sqrt(xp.maximum(4 * gain, 1))
             (moved, log_det), carry_along = _linearise(partial(self.apply, coefficients), x)
@@ -126,7 +134,10 @@ class Layer:
 
 
 def _linearise(fn: Callable[[Array], Mapped], x: Array) -> tuple[Mapped, Callable[[Array], PyTree]]:
-    """Do as `jax.linearize` does. For NumPy arrays, which are in float64, take differences."""
+    """Give `fn` at x and its directional derivative there as a function, as `jax.linearize` does.
+
+    For NumPy arrays, which are in float64, it takes finite differences.
+    """
     if not isinstance(x, np.ndarray):
         return jax.linearize(fn, x)
     at = fn(x)
@@ -141,5 +152,8 @@ def _linearise(fn: Callable[[Array], Mapped], x: Array) -> tuple[Mapped, Callabl
 
 @lru_cache(maxsize=16)
 def full_layer(dim: int, order: int, given: int = 0) -> Layer:
-    """Make the layer that has all terms up to `order`."""
+    """Make the family of triangular maps that have all polynomial terms up to `order`.
+
+    The maps condition on the first `given` of their `dim` variables.
+    """
     return Layer(Terms.total_order(dim, order), given)

@@ -1,7 +1,7 @@
-"""A chain's static parameters θ. What depends on them is computed at a few nodes, and interpolated.
+"""Handle a state-space model's static parameters θ, by interpolating between a few values of them (nodes).
 
-The nodes sit in a Gaussian frame that follows θ's posterior. Given θ, a chain is often close to Gaussian when
-the joint posterior is far from it, as with an unknown variance.
+The nodes are placed by a Gaussian, called the frame, that follows θ's posterior. Given θ, the states are
+often close to Gaussian when the joint posterior is far from it, as with an unknown variance.
 """
 
 from functools import lru_cache
@@ -27,28 +27,32 @@ _MAX_SHIFT, _MAX_STRETCH = 0.5, 1.3  # by which the posterior may differ from it
 
 
 class Frame(NamedTuple):
-    """A Gaussian that is close to the posterior of θ, as the coordinates ξ in θ = mean + factor ξ."""
+    """A Gaussian close to the static parameters' posterior, which defines whitened coordinates for them.
+
+    The parameters are θ = mean + factor ξ, for the whitened coordinates ξ.
+    """
 
     mean: jax.Array
     factor: jax.Array  # lower triangular
 
     def place(self, xi: Array) -> jax.Array:
-        """Turn the coordinates ξ ``(..., dim)`` into parameters θ."""
+        """Turn whitened coordinates `xi` ``(..., dim)`` into the model's static parameters."""
         return self.mean + xi @ self.factor.T
 
     def whiten(self, theta: jax.Array) -> jax.Array:
-        """Turn the parameters θ ``(N, dim)`` into coordinates ξ."""
+        """Turn static parameters `theta` ``(N, dim)`` into coordinates in which this Gaussian is N(0, I)."""
         return jax.scipy.linalg.solve_triangular(self.factor, (theta - self.mean).T, lower=True).T
 
     def log_prob(self, xi: Array) -> jax.Array:
-        """Evaluate the Gaussian's log density at ``place(xi)``."""
+        """Evaluate the Gaussian's log density at the parameters whose whitened coordinates are `xi`."""
         return standard_normal_log_density(xi) - namespace(self.factor).log(self.factor.diagonal()).sum()
 
 
 class Surface(NamedTuple):
-    """The posterior density of θ and other functions of θ, as polynomials in a frame's coordinates ξ.
+    """Polynomial fits to the static parameters' log posterior, and to other functions of those parameters.
 
-    The last axis of `tilt`, and of each leaf of `values`, holds their coefficients.
+    The polynomials are in the coordinates that the Gaussian `frame` whitens. The last axis of `tilt`, and of
+    each leaf of `values`, holds their coefficients.
     """
 
     frame: Frame
@@ -58,10 +62,10 @@ class Surface(NamedTuple):
 
 
 class Nodes:
-    """The points ξ at which functions of θ are computed, so that polynomials up to `degree` can be fitted.
+    """The interpolation points for functions of a model's static parameters, in whitened coordinates.
 
-    The map to θ's posterior has an order up to `max_order`. Fits take JAX's arrays, or NumPy's, for which
-    they compile nothing.
+    There are enough to fit polynomials up to `degree`. The transport map to the parameters' posterior has an
+    order up to `max_order`. Fits take JAX's arrays, or NumPy's, for which they compile nothing.
     """
 
     def __init__(self, dim: int, degree: int, max_order: int) -> None:
@@ -76,15 +80,19 @@ class Nodes:
         self.layer = full_layer(dim, min(max(degree - 1, 1), max_order))
 
     def log_weights(self, frame: Frame, log_density: jax.Array) -> jax.Array:
-        """Find the nodes' log importance weights, whose sum estimates the evidence. Failed nodes get -inf."""
+        """Find the log importance weights of the interpolation points, given the `log_density` at each.
+
+        The weights' sum estimates the evidence. Points where the density isn't finite get -inf.
+        """
         xp = namespace(log_density)
         log_weights = log_density - frame.log_prob(self.points) + self._log_shares
         return xp.where(xp.isfinite(log_weights), log_weights, -np.inf)
 
     def reframe(self, frame: Frame, log_density: jax.Array) -> tuple[Frame, jax.Array]:
-        """Move a frame toward the moments of the density at its nodes, and say if it was near enough already.
+        """Move the Gaussian `frame` toward the posterior's moments, and say if it was near enough already.
 
-        Where a few nodes have all the weight, the weights are flattened, so that the frame moves by stages.
+        The moments are importance-weighted over the interpolation points. Where a few points have all the
+        weight, the weights are tempered, so that the Gaussian moves by stages.
         """
         xp, log_weights = namespace(log_density), self.log_weights(frame, log_density)
         powers = 0.5 ** np.arange(40)[:, None]
@@ -100,9 +108,10 @@ class Nodes:
         return Frame(frame.place(mean), frame.factor @ factor), near
 
     def fit(self, frame: Frame, log_density: jax.Array, values: PyTree) -> Surface:
-        """Fit polynomials to the log density and `values` ``(nodes, ...)`` at the nodes, by least squares.
+        """Fit polynomials in the parameters to the log density and `values` ``(nodes, ...)`` at the nodes.
 
-        Nodes where the density is far below the frame's count for little, and failed ones for nothing.
+        The fit is by weighted least squares. Nodes where the density is unusually low beside that of the
+        Gaussian `frame` count for little, and those where it isn't finite for nothing.
         """
         xp, tilt = namespace(log_density), log_density - frame.log_prob(self.points)
         valid = xp.isfinite(tilt)
@@ -112,6 +121,7 @@ class Nodes:
         regression = xp.linalg.pinv(weights[:, None] * self.polynomials(self.points)) * weights
 
         def coefficients(leaf: jax.Array) -> Array:
+            """Regress one array of values at the nodes on the polynomials, whose axis comes last."""
             leaf = xp.moveaxis(leaf, 0, -1)
             base = leaf[..., xp.argmax(weights)]  # so that constants stay exact
             fitted = xp.where(valid, leaf - base[..., None], 0) @ regression.T.astype(leaf.dtype)
@@ -121,25 +131,28 @@ class Nodes:
         return Surface(frame, coefficients(tilt), ceiling, jax.tree.map(coefficients, values))
 
     def at(self, surface: Surface, theta: jax.Array) -> tuple[jax.Array, PyTree]:
-        """Interpolate the log density and the values at the parameters `theta` ``(N, dim)``."""
+        """Interpolate the log posterior and other fitted functions at parameters `theta` ``(N, dim)``."""
         xi = surface.frame.whiten(theta)
         features = self.polynomials(xi)
         values = jax.tree.map(lambda leaf: jnp.moveaxis(leaf @ features.T, -1, 0), surface.values)
         return surface.frame.log_prob(xi) + self._tilt(surface, xi), values
 
     def fit_map(self, surface: Surface) -> jax.Array:
-        """Fit the coefficients of the `layer` that takes N(0, I) to the posterior of ξ."""
+        """Fit the coefficients of a triangular map from N(0, I) to the whitened parameters' posterior."""
         xp = namespace(surface.tilt)
         return self.layer.fit(lambda xi: standard_normal_log_density(xi) + self._tilt(surface, xi), xp)[0]
 
     def _tilt(self, surface: Surface, xi: jax.Array) -> jax.Array:
-        """Interpolate the log ratio of θ's posterior to the frame's Gaussian, at ξ ``(N, dim)``."""
+        """Interpolate the log ratio of the parameters' posterior to its Gaussian approximation.
+
+        `xi` ``(N, dim)`` holds whitened parameters. The ratio is capped at its largest value at a node.
+        """
         return namespace(xi, surface.tilt).minimum(self.polynomials(xi) @ surface.tilt, surface.ceiling)
 
 
 @lru_cache(maxsize=16)
 def nodes_for(dim: int, max_degree: int, max_order: int = 3, budget: int = _MAX_POLYNOMIALS) -> Nodes:
-    """Make the nodes for `dim` parameters, of the highest degree that needs at most `budget` polynomials."""
+    """Make interpolation points for `dim` parameters, for the highest degree within `budget` polynomials."""
     budget = min(budget, _MAX_POLYNOMIALS)
     fitting = (d for d in range(2, max_degree + 1) if comb(dim + d, d) <= budget)
     return Nodes(dim, max(fitting, default=1), max_order)

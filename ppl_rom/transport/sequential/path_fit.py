@@ -1,6 +1,7 @@
-"""Find the most probable path of a chain, and the rules for drawing around it, by the passes of `whole_path`.
+"""Find a state-space model's most probable path, and the transport map that draws paths around it.
 
-Methods take a chain's static parameters `theta`, and the `args` that hold its readings.
+The forward and backward passes are those of `whole_path`. Methods take the model's static parameters `theta`,
+and the `args` that hold its observations.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,15 +30,15 @@ _Pass = Callable[..., PyTree]  # one of `whole_path`'s, with (theta, args) in th
 
 
 class PathFit(NamedTuple):
-    """A fit to the posterior of a chain's path, for given parameters."""
+    """A transport map fitted to the posterior of a state-space model's path, for given static parameters."""
 
-    rules: Moves  # of `Rule`s, which draw each move's noise
-    path: Moves  # of `Visit`s, that the rules were planned around
+    rules: Moves  # of `Rule`s, the maps that draw each step's noise
+    path: Moves  # of `Visit`s, the path about which those maps were linearised
     log_evidence: float = -np.inf  # an approximation; -inf if the fit failed, or is only a start for one
 
 
 def zero_path(chain: ChainSizes, dtype: DTypeLike) -> _Ended:
-    """Make a last state and a path of a chain's sizes, with everything zero."""
+    """Make an all-zero last state and path, with the shapes of this state-space model."""
     zeros: Callable[..., PyTree] = partial(np.zeros, dtype=dtype)
     first, length = Visit(zeros(0), zeros(chain.start_dim), zeros(())), chain.length
     steps = Visit(zeros((length, chain.state_dim)), zeros((length, chain.noise_dim)), zeros(length))
@@ -45,10 +46,11 @@ def zero_path(chain: ChainSizes, dtype: DTypeLike) -> _Ended:
 
 
 class PathFitter:
-    """Fits the paths of the chains ``make_chain(theta, args)``. Each pass is compiled once, for all threads.
+    """Fits transport maps to the path posteriors of the state-space models ``make_chain(theta, args)``.
 
-    Fits start from a filter's path. Chains that are `linear` and Gaussian need none, since one step from
-    anywhere is exact. `origin` is the chains' `zero_path`.
+    Each pass over time is compiled once, for all threads. Fits start from an extended Kalman filter's path.
+    Models that are `linear` and Gaussian start from `origin`, their all-zero path, since one Gauss-Newton
+    step from anywhere is exact.
     """
 
     def __init__(self, make_chain: Callable[..., Chain], origin: _Ended, linear: bool) -> None:
@@ -68,7 +70,7 @@ class PathFitter:
         self._zero_starts = jax.device_put(Moves(*guesses))
 
     def quick_evidence(self, theta: np.ndarray, args: PyTree) -> float:
-        """Estimate the log evidence by the extended Kalman filter; exactly, if it is linear-Gaussian."""
+        """Estimate the log evidence by the extended Kalman filter, exactly for a linear-Gaussian model."""
         if self.linear:
             return self.affine(theta, args).log_evidence
         return float(_total(np, [log_densities(np, self.filtered(theta, args)[1])]))
@@ -78,15 +80,18 @@ class PathFitter:
         return self._filter((theta, args), starts or self._zero_starts)
 
     def around(self, theta: np.ndarray, args: PyTree, last: Array, path: Moves) -> PathFit:
-        """Make a start for `affine`, from a path whose moves needn't join up."""
+        """Make a starting fit for `affine`, by one backward Gauss-Newton pass around `path`.
+
+        A step of that path needn't end at the state where the next begins.
+        """
         return PathFit(self._plan((theta, args), last, path)[0], path)
 
     def follow(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> Moves:
-        """Run the chain along the centre of the fit's rules, and give that path."""
+        """Run the model with each step's noise at its mean under the fit's affine map, and give that path."""
         return self._follow((theta, args), fit.rules, fit.path, np.ones((), theta.dtype))[1]
 
     def affine(self, theta: np.ndarray, args: PyTree, near: PathFit | None = None) -> PathFit:
-        """Make the Laplace fit to the path, by Gauss-Newton steps, starting from any fit that is `near`."""
+        """Make the Laplace fit to the state path by Gauss-Newton steps, starting from `near` if given."""
         if near is None:
             start = self._origin if self.linear else self.filtered(theta, args)
             near = self.around(theta, args, *start)
@@ -99,15 +104,17 @@ class PathFitter:
         return PathFit(rules, path, float(value + min(decrement, TRUSTED_STEP) / 2 + volume))
 
     def with_polynomials(self, theta: np.ndarray, args: PyTree, fit: PathFit) -> PathFit:
-        """Add polynomial terms to the rules of an `affine` fit, for a posterior that isn't Gaussian."""
+        """Add polynomial terms to each step's map in a Laplace `fit`, for a posterior that isn't Gaussian."""
         rules, terms = self._add_polynomials((theta, args), fit.rules)
         return PathFit(rules, fit.path, float(_total(np, terms)))
 
 
 def _ascend(xp: Namespace, plan: _Pass, follow: _Pass, inputs: PyTree, rules: Moves, path: Moves) -> PyTree:
-    """Follow `rules` from `path`, and go on by Gauss-Newton steps to the most probable path.
+    """Find a state-space model's most probable path by Gauss-Newton steps, with a line search.
 
-    Returns the rules there, that path, and the squared length of the step from it to the rules' centre.
+    `rules` are the affine maps that give each step's noise, and the first step follows them from `path`.
+    Returns those maps at the optimum, the path there, and the squared length of the Gauss-Newton step that
+    remains.
     """
     one = xp.ones(())
 
@@ -116,6 +123,7 @@ def _ascend(xp: Namespace, plan: _Pass, follow: _Pass, inputs: PyTree, rules: Mo
         return rules, path, _total(xp, decrements)
 
     def attempt(best: PyTree, length: Array) -> StepOutcome:
+        """Try `length` times the Gauss-Newton step, and linearise anew if the path's density rises."""
         last, path = follow(inputs, *best[:2], length)
         new, old = log_densities(xp, path), log_densities(xp, best[1])
         # Differences first: a long path's total is too coarse in float32.
@@ -131,7 +139,7 @@ def _ascend(xp: Namespace, plan: _Pass, follow: _Pass, inputs: PyTree, rules: Mo
 
 
 def log_densities(xp: Namespace, path: Moves) -> np.ndarray:
-    """List each move's share ``(length + 1,)`` of a path's log density."""
+    """List the shares ``(length + 1,)`` of a path's log density: the initial state's, then each step's."""
     return xp.append(xp.asarray(path.first.log_density), xp.asarray(path.steps.log_density))
 
 

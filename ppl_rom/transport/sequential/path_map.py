@@ -1,6 +1,7 @@
-"""A map from a reference point to a chain's parameters θ and its whole path; and mixtures of such maps.
+"""Transport maps to a state-space model's static parameters θ and whole path, and mixtures of such maps.
 
-A mixture's reference point has one more coordinate, m, which picks the map k whose centre cₖ is nearest:
+A map Tₖ takes a standard normal reference point x to about the unnormalised posterior π. A mixture's
+reference point has one more coordinate, m, which picks the map k whose centre cₖ is nearest:
 
     p(x, m) = N(m; cₖ, 1) · rₖ(Tₖ(x)) · π(Tₖ(x)) |det ∇Tₖ(x)|
 
@@ -24,11 +25,11 @@ from ppl_rom.types import PyTree
 
 MODE_SPACING = 16.0  # between the centres: local moves never meet the jump from one map to the next
 
-_FRAME_RADIUS = 5.0  # standard deviations, beyond which a responsibility's rules stop following θ
+_FRAME_RADIUS = 5.0  # standard deviations, at which θ is clipped in interpolating maps for responsibilities
 
 
 class DrawnPath(NamedTuple):
-    """The parameters and the path that a `PathMap` makes of one reference point."""
+    """The static parameters and the state path that a transport map makes of one standard normal point."""
 
     terms: jax.Array  # of the pull-back's log density
     theta: jax.Array
@@ -37,11 +38,12 @@ class DrawnPath(NamedTuple):
 
 
 class PathMap(NamedTuple):
-    """A map from a standard normal x to a chain's parameters θ and its path.
+    """A transport map from a standard normal x to a state-space model's static parameters θ and its path.
 
-    x holds the coordinates for θ, then those for the first move, then those for each step.
-    With parameters, each leaf of `rules` has a last axis of polynomials in θ. A mixture's rules have an axis
-    of modes after that, and its other fields have one in front.
+    x holds the coordinates for θ, then those for the initial state, then those for each step. `rules` holds
+    each step's map to its noise. With parameters, each leaf of `rules` has a last axis of coefficients of
+    polynomials in θ. In a mixture, the rules have an axis of modes after that, and the other fields have one
+    in front.
     """
 
     rules: Moves
@@ -51,7 +53,7 @@ class PathMap(NamedTuple):
 
     @classmethod
     def mix(cls, maps: list["PathMap"]) -> "PathMap":
-        """Make the mixture of affine `maps`, one for each mode."""
+        """Make the mixture of affine `maps`, one for each mode of the posterior."""
 
         def stacked(trees: list[PyTree], axis: int) -> PyTree:
             return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
@@ -61,7 +63,10 @@ class PathMap(NamedTuple):
         return cls(rules, frame, coefficients, MODE_SPACING * jnp.arange(len(maps)))
 
     def draw(self, make_chain: Callable[[jax.Array], Chain], nodes: Nodes | None, x: jax.Array) -> DrawnPath:
-        """Map one reference point to θ and a path. `nodes` are those of the fit, if there is a θ."""
+        """Map one standard normal point x to the static parameters and a state path, with its log density.
+
+        `nodes` are the interpolation points that the map was fitted with, or None if there are no parameters.
+        """
         frame, coefficients, chosen = self.frame, self.coefficients, None
         theta, features, log_density = x[:0], None, jnp.zeros(())
         if self.centres is not None:
@@ -83,7 +88,10 @@ class PathMap(NamedTuple):
         return DrawnPath(terms, theta, last, visits)
 
     def _log_responsibilities(self, nodes: Nodes | None, theta: jax.Array, visits: Moves) -> jax.Array:
-        """Share out θ and a path among the modes, by each map's density there. θ's is taken as Gaussian."""
+        """Find the log probability that each map of the mixture drew these parameters and this path.
+
+        It is in proportion to each map's density there, with the parameters' density taken as Gaussian.
+        """
         choices = jnp.eye(self.rules.first.noise.shape[-1])
         features, log_densities = None, jnp.zeros(len(choices))
         if self.frame is not None and nodes is not None:
@@ -92,6 +100,8 @@ class PathMap(NamedTuple):
             features = nodes.polynomials(xi.clip(-_FRAME_RADIUS, _FRAME_RADIUS))
 
         def of_move(rules: Rule, visit: Visit) -> jax.Array:
+            """Find each mode's log density of one step's noise, less the largest."""
+
             def of_mode(chosen: jax.Array, features: jax.Array | None) -> jax.Array:
                 return _read(rules, chosen, features).affine_log_density(visit.before, visit.noise)
 
@@ -104,7 +114,11 @@ class PathMap(NamedTuple):
 
 
 def _read(rule: Rule, chosen: jax.Array | None, features: jax.Array | None) -> Rule:
-    """Evaluate a move's rule at the one-hot `chosen` mode, and at the θ whose polynomials are `features`."""
+    """Evaluate one step's stored noise map for one mode of a mixture and one value of the parameters.
+
+    `chosen` marks the mode, one-hot, and `features` are the basis polynomials at the parameters. Either may
+    be None.
+    """
     for weights in (chosen, features):
         if weights is not None:
             rule = jax.tree.map(lambda leaf, weights=weights: leaf @ weights, rule)

@@ -1,8 +1,9 @@
-"""The search for the modes of a chain's path, given its parameters.
+"""The search for the posterior modes of a state-space model's path, given its static parameters.
 
-A filter that starts each move's search at a random point ends at a random mode. A chain forgets, so two paths
-differ in separate episodes, and each episode can be exchanged by itself. That recombination finds the best
-path among exponentially many, and shows when too many of them matter.
+A filter that starts each step's search at a random point ends at a random mode. A Markov chain forgets its
+past, so two paths differ in separate stretches of time, called episodes, and each can be exchanged by itself.
+That recombination finds the best path among exponentially many, and shows when too many of them have notable
+mass.
 """
 
 from collections import deque
@@ -28,7 +29,7 @@ _LEAST_PAIRS, _MOST_PAIRS = 2, 128
 
 
 class PathModes(NamedTuple):
-    """The result of a search for the modes of a chain's path."""
+    """The result of a search for the posterior modes of a state-space model's path."""
 
     fits: list[PathFit]  # at the modes that matter, the heaviest first; none if no fit has a finite density
     complete: bool  # False if there may be others that matter
@@ -36,7 +37,7 @@ class PathModes(NamedTuple):
 
 
 class _Episode(NamedTuple):
-    """A run of moves in which one fitted path, the donor, differs from another, the base."""
+    """A stretch of time steps in which one fitted path, the donor, differs from another, the base."""
 
     moves: np.ndarray  # (length + 1,), True in the episode
     gain: float  # in log evidence, if the base takes it over
@@ -46,7 +47,11 @@ class _Episode(NamedTuple):
 def search_paths(
     fitter: PathFitter, theta: np.ndarray, args: PyTree, rng: np.random.Generator, check: Callable[[], None]
 ) -> PathModes:
-    """Restart the filter until it stops finding modes that matter. `check` is called between restarts."""
+    """Find the modes of a state path's posterior, by restarting a Kalman filter from random points.
+
+    It stops once restarts find no new mode of notable mass, or at a limit on modes or restarts. `check` is
+    called between restarts.
+    """
     if fitter.linear:
         fit = fitter.affine(theta, args)
         return PathModes([fit] if np.isfinite(fit.log_evidence) else [], True)
@@ -68,10 +73,11 @@ def search_paths(
 
 
 def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[Moves]:
-    """Draw two sets of starts for the filter: mirror images, each of which leaps where the other doesn't.
+    """Draw two sets of random starting points, each the negative of the other, for a filter's mode searches.
 
-    Later, every other pair moves only a random share of the components: among many that each have a second
-    mode, only a change in a few leaves a mode that matters.
+    At each time step, just one of the two first jumps to any distant peak of the density. After the first few
+    pairs, every other pair perturbs only a random share of the components: among many that each have a second
+    mode, only a change in a few leaves a mode of notable mass.
     """
     (length, noise_dim), state_dim = path.steps.noise.shape, path.steps.before.shape[1]
     lots = rng.random(max(noise_dim, state_dim, len(path.first.noise)))
@@ -90,7 +96,7 @@ def _mirrored_starts(rng: np.random.Generator, path: Moves, pair: int) -> list[M
 
 @dataclass
 class _PathSearch:
-    """The modes of a path that were found so far, the heaviest first, and the filters' tracks so far."""
+    """The state of a search for a path's modes: those found, by falling mass, and the filter's runs."""
 
     fitter: PathFitter
     inputs: tuple[np.ndarray, PyTree]  # theta and args
@@ -103,7 +109,10 @@ class _PathSearch:
         return [fit for fit in self.modes if fit.log_evidence > self.modes[0].log_evidence - _NEGLIGIBLE]
 
     def restart(self, starts: Moves | None) -> None:
-        """Run the filter from `starts`. If its track is new, fit a path to it and offer that to each mode."""
+        """Run the filter from `starts`, and look for new modes if its path differs from the earlier runs'.
+
+        That path is optimised, and its stretches are spliced into each known mode.
+        """
         last, path = jax.device_get(self.fitter.filtered(*self.inputs, starts))
         if any(_same_track(path, other) for other in self.filtered):
             return
@@ -122,7 +131,11 @@ class _PathSearch:
         return jax.device_get(self.fitter.affine(*self.inputs, start))
 
     def _recombine(self, base: PathFit, donor: PathFit) -> bool:
-        """Give the base all the donor's better episodes, then each rival one. True if that finds a mode."""
+        """Splice stretches of the `donor` path into `base`, and optimise. True if that finds a new mode.
+
+        It tries all the clearly better stretches at once, and then singly each that a deep dip in the density
+        separates from the base and that could leave a mode of notable mass.
+        """
         episodes = [] if base is donor else self._episodes(base, donor)
         self.rugged |= any(episode.valley > _DEEP for episode in episodes)
         least = self.modes[0].log_evidence - _NEGLIGIBLE - base.log_evidence
@@ -134,7 +147,11 @@ class _PathSearch:
         return False
 
     def _keep(self, fit: PathFit) -> bool:
-        """Add a fit that matters, unless a known mode with no valley between is about as good."""
+        """Add a fitted path to the known modes if its mass isn't negligible, and say whether it was added.
+
+        A known mode with no deep dip in the density between them is the same mode, and is replaced only if
+        the new fit is clearly better.
+        """
         if not fit.log_evidence > (self.modes[0].log_evidence - _NEGLIGIBLE if self.modes else -np.inf):
             return False
         others = []
@@ -147,7 +164,11 @@ class _PathSearch:
         return True
 
     def _episodes(self, base: PathFit, donor: PathFit) -> list[_Episode]:
-        """Split the difference between two paths into episodes, and judge each by the halfway path."""
+        """Find the stretches of time in which two fitted paths differ.
+
+        Each gets the donor's gain in log evidence, and the dip in log density on the path halfway between the
+        two.
+        """
         halfway = (
             own._replace(before=(own.before + other.before) / 2, noise=(own.noise + other.noise) / 2)
             for own, other in zip(base.rules, donor.rules, strict=True)
@@ -166,7 +187,7 @@ class _PathSearch:
 
 
 def _log_volumes(fit: PathFit) -> np.ndarray:
-    """Find each move's share ``(length + 1,)`` of the log-determinant of the fit's affine map."""
+    """Find each time step's share ``(length + 1,)`` of the log-determinant of a path's affine map."""
     return np.append(fit.rules.first.log_scale.sum(), fit.rules.steps.log_scale.sum(axis=1))
 
 
@@ -180,7 +201,7 @@ def _same_track(path: Moves, other: Moves) -> bool:
 
 
 def _splice(base: PathFit, donor: PathFit, moves: np.ndarray) -> PathFit:
-    """Make a start for a fit from `base`, with the donor's rules and path at the chosen `moves`."""
+    """Make a starting path for optimisation: `donor` at the time steps marked in `moves`, else `base`."""
 
     def by_step(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         return np.where(moves[1:], theirs.T, ours.T).T

@@ -1,4 +1,4 @@
-"""Gaussian approximations of one move of a chain, in square-root form: no covariance is ever formed."""
+"""Gaussian approximations of one step of a state-space model, in square-root form, without covariances."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,11 +33,11 @@ class Quadratic(NamedTuple):
 
     @classmethod
     def normal(cls, at: jax.Array, size: int) -> "Quadratic":
-        """Make log N(at + δ; 0, I), as a function of the first entries of a δ of length `size`."""
+        """Make the quadratic δ ↦ log N(at + δ; 0, I), in the first entries of a δ of length `size`."""
         return cls(jnp.zeros(size), jnp.eye(len(at), size), at)
 
     def after(self, matrix: jax.Array, shift: jax.Array) -> "Quadratic":
-        """Change variables, by putting `matrix` δ + `shift` in the place of δ."""
+        """Compose this quadratic with an affine map, giving the function δ ↦ self(matrix δ + shift)."""
         return Quadratic(self.gradient @ matrix, self.root @ matrix, self.residuals + self.root @ shift)
 
 
@@ -55,7 +55,7 @@ class Maximum(NamedTuple):
 
 
 def maximise(parts: list[Quadratic], size: int) -> Maximum:
-    """Maximise the sum of `parts` over its first `size` variables, by one QR factorisation."""
+    """Maximise the sum of the quadratics `parts` over its first `size` variables, by one QR factorisation."""
     gradient = sum(part.gradient for part in parts[1:]) + parts[0].gradient
     factor = upper_root(jnp.vstack([jnp.column_stack([part.root, part.residuals]) for part in parts]))
     head, tail = factor[:size], factor[size : len(gradient)]
@@ -68,7 +68,7 @@ def maximise(parts: list[Quadratic], size: int) -> Maximum:
 
 
 class Expansion(NamedTuple):
-    """A move near a point: its state to first order, and its log weight to second order."""
+    """A Taylor expansion of one transition: the next state to first order, and the log weight to second."""
 
     state: jax.Array
     jacobian: jax.Array  # of the state
@@ -77,7 +77,11 @@ class Expansion(NamedTuple):
 
 
 def expand(move: Callable[[jax.Array], Move], at: jax.Array) -> Expansion:
-    """Expand a move about `at`. Least squares get Gauss-Newton's curvature, and other weights their own."""
+    """Expand a transition about the point `at`: its next state to first order, and its log weight to second.
+
+    A least-squares log weight gets the Gauss-Newton curvature. Any other gets the concave part of its
+    Hessian, plus the curvature that the transition reports for its kinks.
+    """
 
     def differentiated(w: jax.Array) -> PyTree:
         result = move(w)
@@ -93,7 +97,10 @@ def expand(move: Callable[[jax.Array], Move], at: jax.Array) -> Expansion:
 
 
 class Mode(NamedTuple):
-    """The Laplace fit to N(w; 0, I) exp(log weight): w = mean + scale ξ, and state = `state` + spread ξ."""
+    """The Laplace fit to the posterior of one transition's inputs w, whose prior is N(0, I).
+
+    For a standard normal ξ, the inputs are w = mean + scale ξ, and the next state is `state` + spread ξ.
+    """
 
     mean: jax.Array
     scale: jax.Array
@@ -103,7 +110,7 @@ class Mode(NamedTuple):
 
 
 class _Linearised(NamedTuple):
-    """A point of the search for a move's mode, with the Gauss-Newton step from it and the fit there."""
+    """An iterate in the search for one transition's posterior mode, with its Gauss-Newton step and fit."""
 
     at: jax.Array
     value: jax.Array  # of the log density; NaN if the move fails
@@ -118,14 +125,16 @@ def find_mode(
     directions: jax.Array | None = None,
     start: jax.Array | None = None,
 ) -> Mode:
-    """Find the mode of N(w; 0, I) exp(log weight) by Gauss-Newton steps, under a JAX trace.
+    """Make the Laplace fit to the posterior of a transition's inputs w, by Gauss-Newton steps in JAX.
 
-    Outside `directions` ``(size, r)``, w stays N(0, I). The search begins at `start` if the move works there,
-    and otherwise at w = 0. The log evidence isn't finite if the move fails there too.
+    The posterior is N(w; 0, I) times the exponential of the log weight that `move` gives. Outside
+    `directions` ``(size, r)``, w stays N(0, I). The search begins at `start` if the transition is finite
+    there, and otherwise at w = 0. The log evidence isn't finite if the transition fails there too.
     """
 
     # Measured, optimistix's Levenberg-Marquardt is no faster, takes only least squares, and gives no scale.
     def linearise(w: jax.Array) -> _Linearised:
+        """Expand the transition at w, and find the Gauss-Newton step and the Gaussian fit there."""
         near = expand(move, w)
         change, ignored = near.change, jnp.zeros(())
         if directions is not None:
@@ -143,6 +152,7 @@ def find_mode(
         return _Linearised(w, value, best.step, best.decrement, mode)
 
     def attempt(best: _Linearised, length: Array) -> StepOutcome:
+        """Try `length` times the Gauss-Newton step. Accept it unless the density falls beyond rounding."""
         trial = linearise(best.at + length * best.step)
         rounding = 10 * jnp.finfo(length.dtype).eps * (1 + abs(best.value))
         # While steps go on in one direction and hardly shrink, they may grow beyond Gauss-Newton's length.
@@ -163,14 +173,17 @@ def find_mode(
 
 
 def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.Array:
-    """Move each of the first `axes` entries of `point` to the highest peak beyond a valley, if there is one.
+    """Move each of the first `axes` entries of `point` to the highest distant peak on its axis, if any.
 
-    With heavy tails, a surprising reading is an outlier or a jump. A search from the centre finds only the
-    first, and one from a random point crawls.
+    A distant peak is one that a dip in the transition's posterior separates from the origin. With heavy
+    tails, a surprising observation is an outlier or a jump in the state. A search from the origin finds only
+    the first, and one from a random point is very slow.
     """
     rays = jnp.array([-_LEAPS, _LEAPS], point.dtype)
 
     def along(axis: jax.Array) -> jax.Array:
+        """Scan both ways along one axis, for the highest point where the density rises after a dip."""
+
         def height(distance: jax.Array) -> jax.Array:
             return move(jnp.zeros_like(point).at[axis].set(distance)).log_weight - distance**2 / 2
 
@@ -185,9 +198,10 @@ def leap(move: Callable[[jax.Array], Move], point: jax.Array, axes: int) -> jax.
 
 
 def informed_directions(change: Quadratic, rank: int) -> jax.Array:
-    """Find the directions ``(k, rank)`` that the log weight q informs most: E[∇q ∇qᵀ]'s leading eigenvectors.
+    """Find the `rank` directions ``(k, rank)`` of a transition's inputs that the data informs most.
 
-    The mean is under N(0, I).
+    They are the leading eigenvectors of E[∇q ∇qᵀ] under N(0, I), where q is the quadratic log weight
+    `change`.
     """
     slope = change.gradient - change.residuals @ change.root
     stacked = jnp.vstack([upper_root(change.root.T) @ change.root, slope])
@@ -202,13 +216,14 @@ def lower_root(matrix: SameArray, columns: int = 0) -> SameArray:
 
 
 def positive_root(matrix: jax.Array) -> jax.Array:
-    """Find R with RᵀR = M by Cholesky's method. If M isn't positive semi-definite, drop its negative part."""
+    """Find R with RᵀR = `matrix` by Cholesky's method, dropping any negative part of an indefinite matrix."""
     if not len(matrix):
         return matrix
     index = jnp.arange(len(matrix))
     floor = 100 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Take row k of the Cholesky factor, or zeros if its pivot isn't positive, and subtract its part."""
         usable = rest[k, k] > floor[k]
         bound = jnp.sqrt(jnp.maximum(jnp.diag(rest), 0))
         row = jnp.clip(rest[k] / bound[k], -bound, bound)

@@ -1,6 +1,7 @@
-"""A triangular map for the noise of a whole chain, given all its data, at a cost linear in its length.
+"""A triangular map for all the noise of a state-space model given all its data, at a cost linear in time.
 
-Each move's noise is drawn given the state that the path has reached, and goes through the chain's own step:
+Each step's noise uₜ is made from a standard normal xₜ, given the state sₜ₋₁ that the path has reached, and
+goes through the model's own transition. A "move" is such a step, or the draw of the initial state.
 
     uₜ = ūₜ + Kₜ (sₜ₋₁ - s̄ₜ₋₁) + Lₜ Tₜ(xₜ; sₜ₋₁),    sₜ = step(t, sₜ₋₁, uₜ)
 
@@ -24,15 +25,17 @@ from ppl_rom.transport.sequential.layer import Layer, full_layer
 from ppl_rom.transport.sequential.quadratic import Quadratic, expand, find_mode, leap, lower_root, maximise
 from ppl_rom.types import Array, PyTree
 
-_LAYER_LIMIT = 8  # variables in a move's polynomial: its state and its noise
+_LAYER_LIMIT = 8  # the most variables in a step's polynomial map: its state and its noise
 
 _Each = TypeVar("_Each")
 
 
 class Rule(NamedTuple):
-    """How one move's noise u is drawn, given the state s before it: u = ū + K (s - s̄) + L T(x; s).
+    """The map that draws one step's noise u from a standard normal x, given the state s before the step.
 
-    Any finite entries give a bijection from x to u, so they may be interpolated.
+    It is u = ū + K (s - s̄) + L T(x; s), where s̄ and ū are a nominal state and noise, K is a feedback gain,
+    L a triangular scale, and T a monotone polynomial map. Any finite entries give a bijection from x to u, so
+    they may be interpolated.
     """
 
     before: jax.Array  # s̄
@@ -44,18 +47,18 @@ class Rule(NamedTuple):
     coefficients: jax.Array | None = None  # of T, which is otherwise the identity
 
     def affine(self, before: jax.Array, x: jax.Array) -> jax.Array:
-        """Find the noise for the reference point x, without the polynomials T."""
+        """Turn standard normal x into a step's noise, given the state `before`, by the affine part alone."""
         centre = self.noise + self.gain @ (before - self.before)
         return centre + self.shear @ (jnp.exp(self.log_scale) * x)
 
     def affine_log_density(self, before: jax.Array, noise: jax.Array) -> jax.Array:
-        """Evaluate the log density of `noise`, were it drawn by `affine` from x ~ N(0, I)."""
+        """Evaluate the Gaussian log density of a step's `noise` given the state `before`, under `affine`."""
         miss = noise - self.noise - self.gain @ (before - self.before)
         x = solve_triangular(self.shear, miss, unit_diagonal=True) / jnp.exp(self.log_scale)
         return standard_normal_log_density(x) - self.log_scale.sum()
 
     def draw(self, before: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Find the noise u for the reference point x, and log det ∂u/∂x."""
+        """Turn standard normal x into a step's noise, given the state `before`, with the log-determinant."""
         if self.whitening is None:
             return self.affine(before, x), self.log_scale.sum()
         both = jnp.concatenate([self.whitening @ (before - self.before), x])
@@ -64,7 +67,7 @@ class Rule(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """One move of a path: the state before it, its noise, and its share of the path's log density."""
+    """One step of a state path: the state before it, its noise, and its share of the path's log density."""
 
     before: jax.Array
     noise: jax.Array
@@ -73,23 +76,26 @@ class Visit(NamedTuple):
 
 
 class Moves(NamedTuple, Generic[_Each]):
-    """A record for a chain's first move, and records of the same kind for all its steps, stacked."""
+    """Per-step records of a state-space model: one for the initial state, and the later steps' stacked."""
 
     first: _Each
     steps: _Each
 
 
 class ModeGuess(NamedTuple):
-    """Where a filter's search for one move's mode begins."""
+    """The starting point from which a filter searches for the posterior mode of one time step."""
 
     point: Array  # the noise, then the whitened state before the move
-    leap: Array  # whether the noise first leaps to any far peak; see `leap`
+    leap: Array  # whether the noise first jumps to any distant peak of the density; see `leap`
 
 
 def _sweep(
     chain: Chain, visit: Callable[..., PyTree], carry: _Each, *inputs: Moves, backwards: bool = False
 ) -> tuple[_Each, Moves]:
-    """Scan ``carry, output = visit(transition, carry, *inputs)`` over a chain's first move and its steps."""
+    """Scan ``carry, output = visit(transition, carry, *inputs)`` over a state-space model's time steps.
+
+    The draw of the initial state is visited too: first, or last if the scan runs `backwards`.
+    """
     of_first, of_steps = zip(*inputs, strict=True)
 
     def on_step(carry: _Each, row: PyTree) -> PyTree:
@@ -106,10 +112,10 @@ def _sweep(
 def transport(
     chain: Chain, rules: Moves[Rule], x: jax.Array, read: Callable[[Rule], Rule]
 ) -> tuple[jax.Array, Moves[Visit]]:
-    """Run the chain with the noise that `rules` make of the reference point x. Give the last state and path.
+    """Map a standard normal x to a path of a state-space model. Give the last state and the path.
 
-    The path's log densities add up to the posterior's, as a density of x. `read` is applied to each move's
-    entry of `rules` first, so that these may be stored in another form.
+    `rules` turn x into each step's noise. The path's log densities add up to the posterior's, as a density of
+    x. `read` is applied to each step's entry of `rules` first, so that these may be stored in another form.
     """
 
     def visit(transition: Transition, before: jax.Array, rule: Rule, x: jax.Array) -> PyTree:
@@ -124,12 +130,14 @@ def transport(
 def filtered_path(chain: Chain, starts: Moves[ModeGuess]) -> tuple[jax.Array, Moves[Visit]]:
     """Run an iterated extended Kalman filter. Give its last mean, and its lag-1 smoothed means as a path.
 
-    That path has each move's log evidence for its log density. Its moves don't join up, which `plan_ahead`
-    allows for. Other `starts` than zero may lead it to other modes: they also displace the first move from
-    its mode, by that many standard deviations.
+    That path has each step's log evidence for its log density. A step needn't end at the state where the next
+    begins, which `plan_ahead` allows for. Each step's search for a mode begins at `starts`, so nonzero ones
+    may lead to other modes. They also displace the initial state from its mode, by that many standard
+    deviations.
     """
 
     def visit(transition: Transition, belief: tuple[jax.Array, jax.Array], start: PyTree) -> PyTree:
+        """Update the Gaussian filtering distribution by one step, by a Laplace fit at the step's mode."""
         (mean, factor), point = belief, start.point
         noise_dim = len(point) - len(mean)
 
@@ -153,13 +161,15 @@ def filtered_path(chain: Chain, starts: Moves[ModeGuess]) -> tuple[jax.Array, Mo
 
 
 def plan_ahead(chain: Chain, last: jax.Array, path: Moves[Visit]) -> tuple[Moves, ...]:
-    """Make one backward Gauss-Newton pass around `path`, which ends in the state `last`.
+    """Make one backward Gauss-Newton pass over a state-space model around `path`, which ends in `last`.
 
-    Returns three records for each move: its affine `Rule`; the squared length of its step from `path`, in
-    standard deviations; and log p(later data | state) after it, as a centre and a `Quadratic` about that.
+    Returns three records for each time step: the affine map, a `Rule`, that draws its noise; the squared
+    length of its Gauss-Newton step from `path`, in standard deviations; and the log-likelihood of the later
+    data given the state after it, as a centre and a `Quadratic` about that.
     """
 
     def visit(transition: Transition, future: tuple[jax.Array, Quadratic], at: Visit) -> PyTree:
+        """Maximise over one step's noise, and pass the quadratic log-likelihood back to the state before."""
         size, both = len(at.noise), jnp.concatenate([at.noise, at.before])
         near = expand(lambda w: transition(w[size:], w[:size]), both)
         later = future[1].after(near.jacobian, near.state - future[0])
@@ -173,7 +183,11 @@ def plan_ahead(chain: Chain, last: jax.Array, path: Moves[Visit]) -> tuple[Moves
 
 
 def follow(chain: Chain, rules: Moves, path: Moves, length: jax.Array) -> tuple[jax.Array, Moves[Visit]]:
-    """Go the share `length` of the way from `path` to the centre of `rules`. Give the last state and path."""
+    """Run the model forwards with its noise moved the share `length` of a Gauss-Newton step from `path`.
+
+    `rules` hold each step's proposed noise and its feedback on the state. Returns the last state and the new
+    path.
+    """
 
     def visit(transition: Transition, before: jax.Array, rule: Rule, old: Visit) -> PyTree:
         noise = old.noise + length * (rule.noise - old.noise) + rule.gain @ (before - rule.before)
@@ -184,7 +198,7 @@ def follow(chain: Chain, rules: Moves, path: Moves, length: jax.Array) -> tuple[
 
 
 class ChainSizes(Protocol):
-    """Anything that knows the sizes of a `Chain`."""
+    """Any object that has a state-space model's number of steps and its state and noise dimensions."""
 
     length: int
     start_dim: int
@@ -193,24 +207,27 @@ class ChainSizes(Protocol):
 
 
 def allows_polynomials(chain: ChainSizes) -> bool:
-    """True if a chain's state and noise are small enough for its rules to have polynomial terms."""
+    """True if a model's state and noise have few enough components for polynomial maps at each step."""
     return max(chain.state_dim + chain.noise_dim, chain.start_dim) <= _LAYER_LIMIT
 
 
 def add_polynomials(chain: Chain, rules: Moves[Rule]) -> tuple[Moves, ...]:
-    """Add polynomial terms to affine `rules`. Also give terms that add up to a bound on the log evidence.
+    """Add polynomial terms to `rules`, the affine maps that draw each step's noise given the state.
 
-    A forward pass finds each state's spread, by which it is whitened. Going backwards, log p(later data |
-    state) is a polynomial in the whitened state: fitting a move's map against it leaves, as the log of its
-    integral, the polynomial for the move before.
+    It also gives terms that add up to a bound on the log evidence. A forward pass finds each state's spread,
+    by which it is whitened. Going backwards, the log-likelihood of the later data is a polynomial in the
+    whitened state: fitting a step's map against it leaves, as the log of its integral, the polynomial for the
+    step before.
     """
 
     def widen(transition: Transition, spread: jax.Array, rule: Rule) -> PyTree:
+        """Propagate the state's covariance factor through one linearised step."""
         both = jnp.zeros(len(rule.before) + len(rule.noise))
         jacobian = jax.jacfwd(lambda both: _whitened_move(transition, rule, spread, both)[0].state)(both)
         return lower_root(jacobian, chain.state_dim), spread
 
     def visit(transition: Transition, future: PyTree, rule: Rule, spread: jax.Array) -> PyTree:
+        """Fit one step's polynomial map, and pass the later data's log-likelihood back a step."""
         centre, whitening_after, value = future
         spread, whitening = _whiten(spread)
 
@@ -237,14 +254,18 @@ def add_polynomials(chain: Chain, rules: Moves[Rule]) -> tuple[Moves, ...]:
 
 
 def _whitened_move(transition: Transition, rule: Rule, spread: jax.Array, both: jax.Array) -> PyTree:
-    """Give the move and the noise that an affine rule makes of a whitened state and a reference point."""
+    """Take one transition from whitened coordinates, and give its result and its noise.
+
+    `both` holds the state, in units of `spread` about the nominal one, and then the standard normal point
+    that the affine part of `rule` turns into noise.
+    """
     before = rule.before + spread @ both[: len(rule.before)]
     noise = rule.affine(before, both[len(rule.before) :])
     return transition(before, noise), noise
 
 
 def _layer(state_dim: int, noise_dim: int) -> Layer:
-    """Make the polynomial map of a move's noise given its state: cubic if they are small, else quadratic."""
+    """Make the polynomial maps of a step's noise given its state: cubic up to 4 variables, else quadratic."""
     size = state_dim + noise_dim
     return full_layer(size, 3 if size <= 4 else 2, state_dim)
 
