@@ -81,4 +81,6 @@ def resample(rng: np.random.Generator, log_weights: ArrayLike, count: int) -> np
 def pick(weights: SameArray, levels: Scalar) -> SameArray:
     """Find the indices at which the cumulative share of `weights` (N,) passes `levels` in [0, 1)."""
     xp, cumulative = weights.__array_namespace__(), weights.cumsum()
+    if np.ndim(levels) == 0:  # in JAX a search is a loop, which is slow for one level among a few weights
+        return xp.sum(cumulative[:-1] <= levels * cumulative[-1])
     return xp.searchsorted(cumulative, levels * cumulative[-1], side="right").clip(max=len(weights) - 1)

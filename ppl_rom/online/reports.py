@@ -53,7 +53,7 @@ class Reporter:
         return self._report(draw, sites, {}, None)
 
     def history(self) -> InferenceData:
-        """Report each step given the data up to it. Every site gets a time axis, unless it has one."""
+        """Give InferenceData of the filtering distribution at every step. Parameters run along time too."""
         times = np.array(self.memory.times)
 
         def refuse() -> Answer:

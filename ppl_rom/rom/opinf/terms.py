@@ -94,6 +94,9 @@ class ModelTerms:
         return y + (first + f(y + third) + 2 * (second + third)) / 6
 
     def matrices(self, weights: Array, p: np.ndarray) -> Array:
-        """Give the model's linear part (B, k, k) at each column of `p`: a one, and then the parameters."""
+        """Give the matrix of the model's linear terms (B, k, k), for each of B values of the parameters.
+
+        `weights` (k, F) are the fitted coefficients, and each column of `p` (1 + q, B) is (1, parameters).
+        """
         blocks = weights[:, np.flatnonzero(self.degrees == 1)].reshape(self.rank, -1, self.rank)
         return (p.T @ blocks).swapaxes(0, 1)

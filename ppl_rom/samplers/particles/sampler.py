@@ -79,11 +79,12 @@ def sample_particles(job: Job) -> Draws | None:
 
 
 def _without_parameters(filters: Filters, particles: int, count: int, budget: float) -> FilterPool:
-    """Run ever more and larger bootstrap filters, until they do well or the `budget` of work is spent.
+    """Draw `count` paths of a model that has no static parameters, from a pool of particle filters.
 
-    Before they grow costly, twisted filters are tried, which a Gaussian fit steers towards the later data.
-    Those follow one mode, where bootstrap filters keep all, so they are used only if the bootstrap filters
-    show no posterior mass that they lack.
+    Bootstrap filters grow in number and size, until the pool passes its checks or the `budget` of work is
+    spent. Before they grow costly, twisted filters are tried, which a Gaussian fit steers towards the later
+    data. A twisted filter follows one mode only, so it is used only if the bootstrap filters show no
+    posterior mass that it lacks.
     """
     paths = -(-2 * count // _FILTERS)  # spares, for the filters of more than average weight
 

@@ -114,10 +114,11 @@ class PathMap(NamedTuple):
 
 
 def _read(rule: Rule, chosen: jax.Array | None, features: jax.Array | None) -> Rule:
-    """Evaluate one step's stored noise map for one mode of a mixture and one value of the parameters.
+    """Give the coefficients that turn standard normal numbers into one step's noise, at one mode and θ.
 
-    `chosen` marks the mode, one-hot, and `features` are the basis polynomials at the parameters. Either may
-    be None.
+    `rule` holds them for every mode of a mixture, as polynomials in the static parameters θ. `chosen` marks
+    the mode, one-hot, and is None if there is one. `features` are the basis polynomials at θ, or None if
+    the coefficients don't depend on it.
     """
     for weights in (chosen, features):
         if weights is not None:
